@@ -34,18 +34,23 @@ class Place(NamedTuple):
 
 
 def pack(lengths: NDArray[np.int64], rows: int, width: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Put pairs, longest first, into the emptiest row. Returns each one's row (or -1) and two columns."""
-    source_room, target_room = np.full(rows, width), np.full(rows, width)
+    """Deal pairs, longest first, to the emptier half of the rows. Returns each one's row (or -1) and two columns.
+
+    Placing one pair at a time would take Python longer than a fast GPU takes to train a small model on them.
+    """
+    room = np.full((rows, 2), width)
     row_of, columns = np.full(len(lengths), -1), np.zeros_like(lengths)
-    order = np.argsort(-lengths.max(axis=1), kind="stable")
-    for pair, (source, target) in zip(order.tolist(), lengths[order].tolist(), strict=True):
-        spare = np.minimum(source_room - source, target_room - target)
-        row = spare.argmax()
-        if spare[row] >= 0:
-            row_of[pair] = row
-            columns[pair] = width - source_room[row], width - target_room[row]
-            source_room[row] -= source
-            target_room[row] -= target
+    order, hand = np.argsort(-lengths.max(axis=1), kind="stable"), max(1, rows // 2)
+    for start in range(0, len(order), hand):
+        pairs = order[start : start + hand]
+        takers = np.argsort(-room.min(axis=1), kind="stable")[: len(pairs)]
+        # A pair whose source is the longer side goes to a row with more room for sources.
+        pairs = pairs[np.argsort(lengths[pairs, 0] - lengths[pairs, 1], kind="stable")]
+        takers = takers[np.argsort(room[takers, 0] - room[takers, 1], kind="stable")]
+        fits = (lengths[pairs] <= room[takers]).all(axis=1)
+        pairs, takers = pairs[fits], takers[fits]
+        row_of[pairs], columns[pairs] = takers, width - room[takers]
+        room[takers] -= lengths[pairs]
     return row_of, columns
 
 
@@ -55,29 +60,31 @@ def assemble(tokens: Tokens, pairs: Sequence[int], rows: int, width: int) -> tup
     lengths = tokens.lengths[chosen].astype(np.int64)
     row_of, columns = pack(lengths, rows, width)
     fits = row_of >= 0
-    fields = np.full((len(Batch._fields), rows, width), PAD, np.int64)
+    fields = np.full((len(Batch._fields), rows * width), PAD, np.int64)
     for side in (0, 1):
         length = lengths[fits, side]
-        sentence = np.arange(len(length)).repeat(length)
-        position = np.arange(length.sum()) - (length.cumsum() - length)[sentence]
-        pieces = tokens.pieces[tokens.starts[chosen[fits], side][sentence] + position]
-        row, column = row_of[fits][sentence], columns[fits, side][sentence] + position
-        if side == 0:
-            fields[:3, row, column] = pieces, position, sentence + 1
-        else:
-            earlier = np.where(position == 0, START, np.roll(pieces, 1))
-            fields[3:, row, column] = earlier, position, sentence + 1, pieces
-    return torch.from_numpy(fields), chosen[~fits].tolist()
+        sentence = np.arange(1, len(length) + 1).repeat(length)
+        position = np.arange(len(sentence)) - (length.cumsum() - length).repeat(length)
+        pieces = tokens.pieces[tokens.starts[chosen[fits], side].repeat(length) + position]
+        cells = (row_of[fits] * width + columns[fits, side]).repeat(length) + position
+        values = [pieces, position, sentence]
+        if side == 1:
+            values = [np.where(position == 0, START, np.roll(pieces, 1)), position, sentence, pieces]
+        for field, value in zip(fields[3 * side :], values, strict=False):
+            field[cells] = value
+    return torch.from_numpy(fields).view(-1, rows, width), chosen[~fits].tolist()
 
 
-def shuffled(count: int, seed: int, cursor: int, stride: int) -> Iterator[int]:
-    """Every `stride`-th pair from `cursor` on, in epoch after epoch of fresh order."""
+def shuffled(tokens: Tokens, seed: int, cursor: int, stride: int) -> Iterator[tuple[int, int, int]]:
+    """Every `stride`-th pair from `cursor` on, with its two lengths, in epoch after epoch of fresh order."""
     while True:
-        epoch, start = divmod(cursor, count)
-        order = np.arange(count, dtype=np.uint32)
+        epoch, start = divmod(cursor, len(tokens))
+        order = np.arange(len(tokens), dtype=np.uint32)
         np.random.default_rng([seed, epoch]).shuffle(order)
-        yield from map(int, order[start::stride])
-        cursor += stride * len(order[start::stride])
+        mine = order[start::stride]
+        for part in np.array_split(mine, len(mine) // 1000 + 1):
+            yield from zip(part.tolist(), *tokens.lengths[part].T.tolist(), strict=True)
+        cursor += stride * len(mine)
 
 
 def training_batches(
@@ -85,14 +92,13 @@ def training_batches(
 ) -> Iterator[tuple[Tensor, Place]]:
     """This process's batches, each with the place that follows it."""
     cursor, waiting = place.cursor, list(place.waiting)
-    stream = shuffled(len(tokens), seed, cursor + rank, world)
+    stream, capacity = shuffled(tokens, seed, cursor + rank, world), rows * width
     while True:
         source, target = tokens.lengths[waiting].sum(axis=0).tolist()
-        while max(source, target) < rows * width:
-            waiting.append(next(stream))
-            cursor += world
-            more_source, more_target = tokens.lengths[waiting[-1]].tolist()
-            source, target = source + more_source, target + more_target
+        while source < capacity and target < capacity:
+            pair, more_source, more_target = next(stream)
+            waiting.append(pair)
+            cursor, source, target = cursor + world, source + more_source, target + more_target
         batch, waiting = assemble(tokens, waiting, rows, width)
         yield batch, Place(cursor, tuple(waiting))
 
