@@ -59,7 +59,9 @@ def record(job: Job, supervisor: int, ended: int) -> None:
         append(folder / GPUS, [{**now, **card, "in_job": int(card["gpu"] in own)} for card in cards.read()])
         append(folder / NAMES, [{"gpu": gpu, "name": name} for gpu, name in cards.names.items() if gpu not in named])
         named.update(cards.names)
-        if select.select([ended], [], [], pause(time.monotonic() - began, _cpu_seconds() - unspent))[0]:
+        # Utilisation is that of a moment, so evenly spaced readings could meet the same part of every epoch.
+        jitter = 0.75 + os.urandom(1)[0] / 510
+        if select.select([ended], [], [], jitter * pause(time.monotonic() - began, _cpu_seconds() - unspent))[0]:
             return
 
 

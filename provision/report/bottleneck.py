@@ -21,7 +21,16 @@ WAITING = 0.25
 SPINNING = 0.5
 """A GPU that waits inside NCCL reads as busy, but draws less than this share of its power limit."""
 _MOSTLY = 0.6
+_SURELY_IDLE = 20
+"""Readings. A starved GPU reads as idle at most of them, so a few in a row prove nothing."""
+_LONGER = "Let it run for a few minutes."
+_FEWER_PAUSES = "Validate and save less often."
 _LOG_TIMES = "Log time/step, time/data_wait and time/comm_wait to TensorBoard, and the report can say more."
+_NOT_YET = Finding(
+    "unknown",
+    "The GPUs have hardly worked yet, which may be only preparing data or compiling.",
+    "Report again after five minutes of running.",
+)
 
 
 def _mean(values: Iterable[float]) -> float:
@@ -38,7 +47,7 @@ def _named(gpus: list[GpuUse]) -> str:
 
 
 def judge(job: Message, phases: Phases, usage: Usage) -> Finding:
-    case = _Case(job, phases, usage.gpus, usage.nodes, usage.last_share)
+    case = _Case(job, phases, usage.gpus, usage.nodes, usage.last_share, usage.between_steps)
     rules = (case.too_short, case.unused, case.thermal, case.slow_node, case.data_wait, case.slow_gpu, case.network)
     found = next(filter(None, (rule() for rule in (*rules, case.starved, case.well_used))), None) or case.unexplained()
     known = {name: value for name, value in case.figures().items() if isfinite(value)}
@@ -69,6 +78,7 @@ class _Case:
     gpus: list[GpuUse]
     nodes: list[NodeUse]
     last_share: dict[str, float]
+    between_steps: float
 
     @property
     def working(self) -> list[GpuUse]:
@@ -77,6 +87,20 @@ class _Case:
     @property
     def utilisation(self) -> float:
         return _mean(gpu.utilisation for gpu in self.working)
+
+    @property
+    def doubt(self) -> float:
+        """How far off the utilisation may be, with few and scattered readings."""
+        return _mean(gpu.utilisation_error for gpu in self.working)
+
+    @property
+    def pauses(self) -> str:
+        return f"{self.between_steps:.0%} of the time went on work between steps"
+
+    @property
+    def maybe_compiling(self) -> bool:
+        stepping = any(isfinite(node.step_seconds) for node in self.nodes)
+        return not stepping and self.job["state"] != "succeeded" and self.phases.steady < LONG_IDLE
 
     @property
     def power(self) -> float:
@@ -98,6 +122,7 @@ class _Case:
             "gpu_power_share": self.power,
             "gpu_memory_peak_mib": _most(gpu.memory_mib for gpu in self.working),
             "data_wait_share": self.data_share,
+            "between_steps_share": self.between_steps,
             "cpu_percent": _mean(node.cpu for node in self.nodes),
             "iowait_percent": _mean(node.iowait for node in self.nodes),
             "job_cores": _mean(node.job_cores for node in self.nodes),
@@ -123,12 +148,14 @@ class _Case:
         everything, loaded = len(idle) == len(self.gpus), any(gpu.memory_mib > 500 for gpu in idle)
         if everything and loaded and self.data_share >= WAITING:
             return None
-        stepping = any(isfinite(node.step_seconds) for node in self.nodes)
-        if everything and not stepping and self.job["state"] != "succeeded" and self.phases.steady < LONG_IDLE:
-            summary = "The GPUs have not worked yet, which may be only preparing data or compiling."
-            return Finding("unknown", summary, "Report again after five minutes of running.")
+        if everything and self.maybe_compiling:
+            return _NOT_YET
+        if everything and loaded and idle[0].readings < _SURELY_IDLE:
+            summary = f"The GPUs held memory and read as idle, but there are only {idle[0].readings} readings."
+            return Finding("unknown", summary, _LONGER)
         wasted = self.job["hourly_usd"] * self.phases.steady / 3600 * len(idle) / len(self.gpus)
-        summary = f"{len(idle)} of {len(self.gpus)} GPUs sat idle for {format_duration(self.phases.steady)}"
+        which = f"{len(idle)} of {len(self.gpus)} GPUs" if len(self.gpus) > 1 else "The GPU"
+        summary = f"{which} sat idle for {format_duration(self.phases.steady)}"
         summary += f" ({_named(idle)})" + (f", which cost {format_usd(wasted)}." if wasted else ".")
         if not everything:
             advice = self.cheaper(len(self.gpus) - len(idle)) or "Start a process for each GPU: torchrun train.py"
@@ -232,20 +259,39 @@ class _Case:
 
     def starved(self) -> Finding | None:
         """By telemetry: the GPUs have slack and something on the host has none."""
-        if not self.utilisation < LOW:
+        if not self.utilisation + self.doubt < LOW:
             return None
+        if self.utilisation < 10 and self.maybe_compiling:
+            return _NOT_YET
+        slack = f"The GPUs were only {self.utilisation:.0f}% busy"
+        if self.data_share < 0.1:
+            return self.host_work(slack)
         for limit, figure, wording in (
             (15, [node.iowait for node in self.nodes], "the CPUs waited for the disk {:.0f}% of the time"),
             (85, [node.cpu for node in self.nodes], "the CPUs were {:.0f}% busy"),
             (85, [100 * node.job_busiest_thread for node in self.nodes], "one thread used {:.0f}% of a core"),
         ):
             if _mean(figure) >= limit:
-                summary = f"The GPUs were only {self.utilisation:.0f}% busy, while {wording.format(_mean(figure))}."
-                return Finding("input", summary, self.feed())
+                return Finding("input", f"{slack}, while {wording.format(_mean(figure))}.", self.feed())
         return None
+
+    def host_work(self, slack: str) -> Finding | None:
+        """The job's own timings clear its data loader, so the GPUs wait for something else that the CPU does."""
+        # Not the busiest thread: PyTorch's forward and backward passes take turns on two.
+        if not _mean(node.job_cores for node in self.nodes) >= 0.85 * len(self.working) / len(self.nodes):
+            return None
+        if self.between_steps >= WAITING:
+            return Finding("input", f"{slack}, and {self.pauses}.", _FEWER_PAUSES)
+        if len(self.working) > 1 and not self.comm_share < WAITING:
+            return None
+        summary = f"{slack}. Data took {self.data_share:.0%} of a step, so they waited for the training loop itself."
+        advice = "Give the GPU more work for each call from Python: a larger batch, torch.compile or CUDA graphs."
+        return Finding("input", summary, self.cheaper(len(self.working)) or advice)
 
     def well_used(self) -> Finding | None:
         if not self.working or not all(gpu.utilisation >= LOW for gpu in self.working) or self.utilisation < BUSY:
+            return None
+        if self.utilisation - self.doubt < LOW:
             return None
         if len(self.working) > 1:  # Busy may be only waiting, unless the job's timings or the power say otherwise.
             timed = _most(node.comm_share for node in self.nodes)
@@ -272,8 +318,15 @@ class _Case:
         elif not isfinite(self.utilisation):
             summary = "There are too few readings of the GPUs' utilisation."
             advice = "Let it run for a minute or more." if self.phases.steady < 60 else _LOG_TIMES
+        elif self.doubt > 15:
+            low, high = max(0, self.utilisation - self.doubt), min(100, self.utilisation + self.doubt)
+            summary = f"The readings are few and scattered: the GPUs were between {low:.0f}% and {high:.0f}% busy."
+            advice = _LONGER if high >= LOW else advice
         elif self.utilisation >= BUSY:
             summary = f"The GPUs read {self.utilisation:.0f}% busy, but some of that may be waiting inside NCCL."
+        elif self.between_steps >= 0.1:
+            summary = f"The GPUs were {self.utilisation:.0f}% busy, and {self.pauses}."
+            advice = _FEWER_PAUSES
         else:
             summary = f"The GPUs were {self.utilisation:.0f}% busy, and nothing shows what they waited for."
             advice = (self.utilisation < LOW and self.cheaper(len(self.working))) or _LOG_TIMES

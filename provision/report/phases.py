@@ -71,7 +71,7 @@ def _stepping(run: Run, started: float, ended: float) -> tuple[float, float] | N
 
 
 def _working(run: Run, started: float, ended: float) -> tuple[float, float] | None:
-    """With no curves: while some GPU is at half its usual load or more. A compile shows only as lone blips."""
+    """With no curves: while some GPU is at half its usual load or more. A compile before it shows as lone blips."""
     edges = []
     for gpu in run.paid_gpus:
         rows = inside(gpu.readings["time"], [(started, ended)]) & np.isfinite(gpu.readings["utilisation"])
@@ -79,7 +79,9 @@ def _working(run: Run, started: float, ended: float) -> tuple[float, float] | No
         if len(load) < 3 or (usual := np.percentile(load[load > 0] if load.any() else load, 75)) < 3:
             continue
         busy = load >= usual / 2
-        company = np.convolve(busy, np.ones(7))[3:-3] >= 3
-        if len(active := times[busy & company]):
+        sustained = busy & (np.convolve(busy, np.ones(7))[3:-3] >= 3)
+        # A reading covers a fraction of a second, so a starved GPU flickers and lone blips are all that it shows.
+        flickers = busy.sum() >= 3 and sustained.sum() < max(5, busy.sum() / 2)
+        if len(active := times[busy if flickers else sustained]):
             edges += [float(active[0]), float(active[-1])]
     return (min(edges), max(edges)) if edges else None

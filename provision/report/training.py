@@ -21,6 +21,8 @@ def judge(run: Run) -> Finding:
     train, held_out = (curve and curve[np.isfinite(curve.value)] for curve in (train, held_out))
     found = found or _blown_up(train) or unchecked
     found = found or _overfitting(train, held_out) or _trend(train, held_out, run.curve("lr"))
+    if found.verdict in ("improving", "converged"):
+        found = _contradicted(held_out) or found
     if found.verdict == "converged":
         found = _score_rising(run.curve("bleu"), "BLEU") or _score_rising(run.curve("accuracy"), "accuracy") or found
     figures: dict[str, float | str] = {}
@@ -113,6 +115,17 @@ def _overfitting(train: Curve | None, held_out: Curve | None) -> Finding | None:
             )
     advice = "Validate more often." if train else "Log the training loss too."
     return Finding("unknown", f"{turn}, but it is not clear why.", advice)
+
+
+def _contradicted(held_out: Curve | None) -> Finding | None:
+    """Too few validations to show a trend can still cast doubt on that of the training loss."""
+    if not held_out or len(held_out) >= FEWEST_EVAL:
+        return None
+    best, last = held_out.value.min(), held_out.value[-1]
+    if last - best <= 0.01 * abs(best):
+        return None
+    summary = f"The validation loss rose from {brief(best)} to {brief(last)}, but it has only {len(held_out)} points."
+    return Finding("unknown", summary, "Validate more often: it may be overfitting.")
 
 
 def _late_noise(curve: Curve) -> float:

@@ -22,6 +22,8 @@ class GpuUse:
     in_job: bool
     readings: int
     utilisation: float
+    utilisation_error: float
+    """Two standard errors of that mean."""
     memory_mib: float
     """The peak over the whole job, since that is what must fit."""
     memory_total_mib: float
@@ -60,23 +62,27 @@ class Usage:
     step_seconds: float
     rate: float
     unit: str
+    between_steps: float
+    """The share of steady time that the job's own step times leave out: validating, saving."""
     last_share: dict[str, float]
     """For each node, the share of points at which it waited least: the others were waiting for it."""
 
 
 def measure(run: Run, phases: Phases) -> Usage:
     spans = phases.spans
-    nodes = [_node(node, spans) for node in run.nodes]
-    step = next((node.step_seconds for node in nodes if np.isfinite(node.step_seconds)), _pace(run, spans))
+    nodes, pace = [_node(node, spans) for node in run.nodes], _pace(run, spans)
+    timed = [node.step_seconds for node in nodes if np.isfinite(node.step_seconds)]
+    step = timed[0] if timed else pace
     rate = run.curve("rate")
-    speeds = _steady(rate, spans)
-    speeds = speeds[(speeds > 0) & (speeds < np.inf)]
+    speeds, steps = _steady(rate, spans)
+    real = (speeds > 0) & (speeds < np.inf)
     return Usage(
         [_gpu(gpu, spans) for gpu in run.paid_gpus],
         nodes,
         step,
-        1 / mean(1 / speeds),  # Points are equal amounts of work, not of time.
+        1 / _each_step(1 / speeds[real], steps[real], fewest=1),  # Steps are equal amounts of work, not of time.
         tags.rate_unit(rate.tag) if rate else "",
+        float(np.clip(1 - step / pace, 0, 1)) if timed else np.nan,
         _last_share(run, spans),
     )
 
@@ -94,12 +100,14 @@ def _gpu(gpu: Gpu, spans: Spans) -> GpuUse:
     flags = np.nan_to_num(steady["throttle"]).astype(np.int64)
     # A hardware slowdown is heat or a weak power supply; the temperature tells which.
     hot = (flags & _THERMAL > 0) | ((flags & _SLOWDOWN > 0) & (steady["temperature_c"] >= 80))
+    load = steady["utilisation"][np.isfinite(steady["utilisation"])]
     return GpuUse(
         gpu.label,
         gpu.name,
         gpu.in_job,
         len(steady),
-        _enough(steady["utilisation"]) if 2 * np.isfinite(steady["utilisation"]).sum() >= len(steady) else np.nan,
+        _enough(load) if 2 * len(load) >= len(steady) else np.nan,
+        2 * float(load.std(ddof=1)) / len(load) ** 0.5 if len(load) >= FEWEST else np.nan,
         peak(gpu.readings["memory_mib"]),
         peak(gpu.readings["memory_total_mib"]),
         mean(steady["power_w"]),
@@ -110,9 +118,18 @@ def _gpu(gpu: Gpu, spans: Spans) -> GpuUse:
     )
 
 
-def _steady(curve: Curve | None, spans: Spans) -> Array:
-    """A point is a mean over the steps before it, so the one that opens a span belongs to the warm-up."""
-    return curve.value[inside(curve.time, [(start + 1e-4, end + 1) for start, end in spans])] if curve else np.empty(0)
+def _steady(curve: Curve | None, spans: Spans) -> tuple[Array, Array]:
+    """Values, and the steps that each stands for. Those come before it, so a span's first belongs to the warm-up."""
+    if not curve:
+        return np.empty(0), np.empty(0)
+    rows = inside(curve.time, [(start + 1e-4, end + 1) for start, end in spans])
+    return curve.value[rows], np.maximum(1, np.diff(curve.step, prepend=curve.step[0]))[rows]
+
+
+def _each_step(values: Array, steps: Array, fewest: int = FEWEST) -> float:
+    """The mean over steps, not points: a job that logs by the clock puts more steps into its faster points."""
+    known = np.isfinite(values)
+    return float(np.average(values[known], weights=steps[known])) if known.sum() >= fewest else np.nan
 
 
 def _pace(run: Run, spans: Spans) -> float:
@@ -126,12 +143,12 @@ def _pace(run: Run, spans: Spans) -> float:
 
 def _node(node: Node, spans: Spans) -> NodeUse:
     host = node.host.during(spans)
-    step = _enough(_steady(node.roles.get("step_time"), spans)) or np.nan
+    step = _each_step(*_steady(node.roles.get("step_time"), spans)) or np.nan
 
     def share(role: str) -> float:
-        waits = _steady(node.roles.get(role), spans)
+        waits, steps = _steady(node.roles.get(role), spans)
         # One stall can swell the mean, so the wait has to be there at a typical point too.
-        found = min(_enough(waits), 2 * float(np.median(waits))) / step if len(waits) else np.nan
+        found = min(_each_step(waits, steps), 2 * float(np.median(waits))) / step if len(waits) else np.nan
         return found if 0 <= found <= 1.05 else np.nan  # Or the two tags are not in the same unit.
 
     return NodeUse(

@@ -70,7 +70,7 @@ class Training:
         self.learner = Learner(self.model, recipe, team, precision, settings.compile, state)
         team.say(
             f"Model {recipe.size}: {sum(p.numel() for p in self.model.parameters()):,} parameters, "
-            f"{precision}, {team.world} x {team.hardware[0].name} over {team.backend}"
+            f"{precision}, {team.world} x {team.hardware[0].name}" + f" over {team.backend}" * (team.world > 1)
         )
         self.journal = Journal(settings.output, team, self.step)
 
