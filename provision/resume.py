@@ -45,6 +45,8 @@ def resume(cluster: Cluster, job: Message, settings: Sequence[str] = ()) -> Mess
     }
     request["about"]["vars"] = values
     console.say("Resuming with the code as it was deployed. For edited code, use fab deploy.")
+    for name in (name for name, value in job["vars"].items() if values[name] != value):
+        console.say(f"{name} was {job['vars'][name]!r}. It is now {values[name]!r}, for later resumes too.")
     return submit.enqueue(cluster, request, {"secrets": secrets, "addresses": addresses})
 
 

@@ -93,7 +93,8 @@ def override(workload: Workload, settings: Sequence[str], inputs: Sequence[str],
         remedy = f"{suggest(name, sorted(known))} A new one goes under `vars` in workload.yaml."
         raise HerdError(f"{workload.name} has no variable {name}.", remedy.strip())
     for name in sorted(places.keys() - known):
-        if (hint := suggest(name, known)).startswith("Did"):
+        # A workload that lists no names at all may well read this one in its code.
+        if (hint := suggest(name, sorted(known))).startswith("Did") or workload.vars or workload.inputs:
             console.warn(f"{workload.name} does not mention an input {name}. {hint}")
     kept = {name: place for name, place in workload.inputs.items() if name not in values}
     return replace(

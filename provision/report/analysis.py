@@ -1,6 +1,6 @@
 """A run with everything that has been worked out about it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isfinite
 
 from gpuherd.provision.report import bottleneck, phases, training, usage
@@ -31,4 +31,11 @@ def analyse(run: Run) -> Analysis:
     held_back = bottleneck.judge(run.job, times, figures)
     if times.stall:
         held_back = bottleneck.stalled(run, times.stall, held_back)
-    return Analysis(run, times, figures, held_back, training.judge(run))
+    return Analysis(run, times, figures, _unless_failed(run, held_back), _unless_failed(run, training.judge(run)))
+
+
+def _unless_failed(run: Run, finding: Finding) -> Finding:
+    """Running for longer or logging more is no help to a job that failed."""
+    if run.job["state"] != "failed" or finding.verdict != "unknown":
+        return finding
+    return replace(finding, advice=f"See why it failed: fab logs --job {run.job['id']}")

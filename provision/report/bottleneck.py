@@ -47,7 +47,7 @@ def _named(gpus: list[GpuUse]) -> str:
 
 
 def judge(job: Message, phases: Phases, usage: Usage) -> Finding:
-    case = _Case(job, phases, usage.gpus, usage.nodes, usage.last_share, usage.between_steps)
+    case = _Case(job, phases, usage)
     rules = (case.too_short, case.unused, case.thermal, case.slow_node, case.data_wait, case.slow_gpu, case.network)
     found = next(filter(None, (rule() for rule in (*rules, case.starved, case.well_used))), None) or case.unexplained()
     known = {name: value for name, value in case.figures().items() if isfinite(value)}
@@ -75,10 +75,15 @@ def stalled(run: Run, stall: tuple[float, float], before: Finding) -> Finding:
 class _Case:
     job: Message
     phases: Phases
-    gpus: list[GpuUse]
-    nodes: list[NodeUse]
-    last_share: dict[str, float]
-    between_steps: float
+    usage: Usage
+
+    @property
+    def gpus(self) -> list[GpuUse]:
+        return self.usage.gpus
+
+    @property
+    def nodes(self) -> list[NodeUse]:
+        return self.usage.nodes
 
     @property
     def working(self) -> list[GpuUse]:
@@ -95,7 +100,7 @@ class _Case:
 
     @property
     def pauses(self) -> str:
-        return f"{self.between_steps:.0%} of the time went on work between steps"
+        return f"{self.usage.between_steps:.0%} of the time went on work between steps"
 
     @property
     def maybe_compiling(self) -> bool:
@@ -122,7 +127,7 @@ class _Case:
             "gpu_power_share": self.power,
             "gpu_memory_peak_mib": _most(gpu.memory_mib for gpu in self.working),
             "data_wait_share": self.data_share,
-            "between_steps_share": self.between_steps,
+            "between_steps_share": self.usage.between_steps,
             "cpu_percent": _mean(node.cpu for node in self.nodes),
             "iowait_percent": _mean(node.iowait for node in self.nodes),
             "job_cores": _mean(node.job_cores for node in self.nodes),
@@ -138,7 +143,7 @@ class _Case:
     def too_short(self) -> Finding | None:
         if self.phases.steady >= SHORTEST:
             return None
-        summary = f"Too short to judge: {format_duration(self.phases.steady)} of steady running."
+        summary = f"Too short to judge: {int(self.phases.steady)}s of steady running."
         return Finding("unknown", summary, "Let it run for a minute or more.")
 
     def unused(self) -> Finding | None:
@@ -191,7 +196,8 @@ class _Case:
             return max(own / (1 + queued), own - node.job_cpu_wait) if queued > 0 else own
 
         gap = usual.comm_share - slow.comm_share
-        if not (gap >= WAITING and self.last_share[slow.name] >= 0.8 and own_work(slow) >= 1.33 * own_work(usual)):
+        last = self.usage.last_share[slow.name]
+        if not (gap >= WAITING and last >= 0.8 and own_work(slow) >= 1.33 * own_work(usual)):
             return None
         advice = f"Look on {slow.name} for a larger share of the work, or for another program: fab top"
         if slow.data_share - usual.data_share >= gap / 2:
@@ -201,7 +207,7 @@ class _Case:
             f"{slow.name} held the others back: they waited {usual.comm_share:.0%} of each step, "
             f"and it {slow.comm_share:.0%}.",
             advice,
-            {"slowest": slow.name, "others_wait_share": usual.comm_share, "last_share": self.last_share[slow.name]},
+            {"slowest": slow.name, "others_wait_share": usual.comm_share, "last_share": last},
         )
 
     def data_wait(self) -> Finding | None:
@@ -280,7 +286,7 @@ class _Case:
         # Not the busiest thread: PyTorch's forward and backward passes take turns on two.
         if not _mean(node.job_cores for node in self.nodes) >= 0.85 * len(self.working) / len(self.nodes):
             return None
-        if self.between_steps >= WAITING:
+        if self.usage.between_steps >= WAITING:
             return Finding("input", f"{slack}, and {self.pauses}.", _FEWER_PAUSES)
         if len(self.working) > 1 and not self.comm_share < WAITING:
             return None
@@ -324,7 +330,7 @@ class _Case:
             advice = _LONGER if high >= LOW else advice
         elif self.utilisation >= BUSY:
             summary = f"The GPUs read {self.utilisation:.0f}% busy, but some of that may be waiting inside NCCL."
-        elif self.between_steps >= 0.1:
+        elif self.usage.between_steps >= 0.1:
             summary = f"The GPUs were {self.utilisation:.0f}% busy, and {self.pauses}."
             advice = _FEWER_PAUSES
         else:
@@ -332,6 +338,8 @@ class _Case:
             advice = (self.utilisation < LOW and self.cheaper(len(self.working))) or _LOG_TIMES
         if advice == _LOG_TIMES and isfinite(self.data_share):
             advice = "Profile a few steps with torch.profiler."
+        elif advice == _LOG_TIMES and self.usage.logs_times and self.phases.steady < LONG_IDLE:
+            advice = _LONGER
         return Finding("unknown", summary, advice)
 
     def feed(self) -> str:

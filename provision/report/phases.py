@@ -37,13 +37,16 @@ def split(run: Run) -> Phases:
         ended = attempt["ended"]
         started = min(attempt["started"] or ended, ended)
         setup += started - attempt["began"]
-        span = _stepping(run, started, ended)
+        span = _stepping(run, started, ended) or _first_steps(run, started, ended)
         if not span or span[1] - span[0] < SHORTEST:
             span = _working(run, started, ended) or span
         start, end = span or (started, ended)
         if ended - end > max(LONG_IDLE, end - start):  # No mere last save: the job hung, or went on to other work.
             end = ended
         warmup, wind_down = warmup + start - started, wind_down + ended - end
+        for before, after in _recompiles(run, start, end):
+            spans.append((start, before))
+            warmup, start = warmup + after - before, after
         spans.append((start, end))
     return Phases(setup, warmup, wind_down, spans, _stall(run, spans))
 
@@ -68,6 +71,23 @@ def _stepping(run: Run, started: float, ended: float) -> tuple[float, float] | N
     slow = np.flatnonzero(early > 3 * np.median(pace))
     start, end = curve.time[slow[-1] + 1 if len(slow) else 0], curve.time[-1]
     return (float(start), float(end)) if end - start >= 0.5 else None  # Or they were all logged afterwards.
+
+
+def _first_steps(run: Run, started: float, ended: float) -> tuple[float, float] | None:
+    """A short job that times its steps, with too few points to tell their usual pace."""
+    if not (curve := run.curve("step_time")) or ended - started >= LONG_IDLE:
+        return None
+    times = curve.time[inside(curve.time, [(started, ended)])]
+    return (float(times[0]), float(times[-1])) if 0 < len(times) < 5 else None
+
+
+def _recompiles(run: Run, start: float, end: float) -> Spans:
+    """Up to three points at which the job's own step time leaps, as when a new shape is compiled. More are a habit."""
+    curve = run.curve("step_time")
+    if not curve or len(curve := curve[inside(curve.time, [(start, end)])]) < 10:
+        return []
+    leaps = np.flatnonzero((curve.value[1:] > 20 * np.median(curve.value)) & (np.diff(curve.time) >= SHORTEST))
+    return [(float(curve.time[at]), float(curve.time[at + 1])) for at in leaps] if len(leaps) <= 3 else []
 
 
 def _working(run: Run, started: float, ended: float) -> tuple[float, float] | None:

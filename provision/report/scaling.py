@@ -3,7 +3,7 @@
 from math import isfinite, nan
 from typing import TYPE_CHECKING
 
-from gpuherd.provision.report.finding import brief
+from gpuherd.provision.report.finding import SHORTEST, brief
 
 if TYPE_CHECKING:
     from gpuherd.provision.report.analysis import Analysis
@@ -14,6 +14,8 @@ Row = dict[str, float | str]
 def outlook(found: "Analysis") -> str:
     verdict, nodes = found.bottleneck.verdict, len(found.usage.nodes)
     waiting = found.bottleneck.evidence.get("comm_wait_share")
+    if found.phases.steady < SHORTEST:
+        return "Too short to tell."
     if verdict in ("unused", "straggler", "thermal"):
         return "Little, until the bottleneck is mended."
     if nodes > 1 and isinstance(waiting, float):
@@ -43,11 +45,18 @@ def compare(runs: list["Analysis"]) -> tuple[str, list[Row]]:
         basis = "The runs log no rate. They had the same command and values, so each is taken to do the same work."
     else:
         speeds, work = [nan] * len(runs), nan
-        basis = "The runs share no measure of work. Log a rate such as rate/samples_per_s to TensorBoard in each."
+        basis = "The runs share no measure of work. Log the same rate, like rate/samples_per_s, to TensorBoard in each."
+    if isfinite(work) and (unlike := _unlike(runs)):
+        basis += f" They also differ in {', '.join(unlike)}, so the ratios are not of the hardware alone."
     rows: list[Row] = []
     for run, speed in zip(runs, speeds, strict=True):
         job, speedup = run.run.job, speed / speeds[0]
         (workers, kind), (first_workers, first_kind) = _workers(run), _workers(first)
+        efficiency = speedup * first_workers / workers if kind == first_kind else nan
+        if workers < first_workers:  # It is always that of going from the smaller run to the larger.
+            efficiency = 1 / efficiency
+        elif workers == first_workers and run is not first:
+            efficiency = nan
         rows.append(
             {
                 "job": job["id"],
@@ -56,7 +65,7 @@ def compare(runs: list["Analysis"]) -> tuple[str, list[Row]]:
                 "step_seconds": run.usage.step_seconds,
                 "rate": run.usage.rate,
                 "speedup": speedup,
-                "scaling_efficiency": speedup * first_workers / workers if kind == first_kind else nan,
+                "scaling_efficiency": efficiency,
                 "cost_usd": float(job["cost_usd"]),
                 "same_work_usd": work / speed / 3600 * job["hourly_usd"] if isfinite(speed) else nan,
                 "bottleneck": run.bottleneck.verdict,
@@ -64,6 +73,16 @@ def compare(runs: list["Analysis"]) -> tuple[str, list[Row]]:
             }
         )
     return basis, rows
+
+
+def _unlike(runs: list["Analysis"]) -> list[str]:
+    """What sets the runs apart, besides their hardware and their length."""
+    jobs = [run.run.job for run in runs]
+    if len({job["workload"] for job in jobs}) > 1:
+        return ["their workloads"]
+    values = [{**job.get("vars", {}), **job.get("inputs", {})} for job in jobs]
+    names = {name for each in values for name in each} - {"STEPS", "MINUTES"}
+    return sorted(name for name in names if any(each.get(name) != values[0].get(name) for each in values))
 
 
 def _same_job(run: "Analysis", other: "Analysis") -> bool:

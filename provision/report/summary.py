@@ -79,6 +79,7 @@ def show(found: Analysis, page: Path) -> None:
     times = [f"{PHASES[name]} {format_duration(seconds)}" for name, seconds in found.phases.seconds().items()]
     lines = [
         ("Job", f"{job['id']}: {job['workload']} on {hardware(found)}, {job['state']}"),
+        ("Reason", " ".join(filter(None, (job.get("reason"), job.get("remedy"))))),
         ("Bottleneck", f"{found.bottleneck.verdict}. {found.bottleneck.summary}"),
         ("  Try", found.bottleneck.advice),
         ("Training", f"{found.training.verdict}. {found.training.summary}"),

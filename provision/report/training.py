@@ -13,6 +13,7 @@ from gpuherd.provision.report.run import Run
 FEWEST_TRAIN, FEWEST_EVAL = 8, 5
 _NAN_IN_LOG = re.compile(r"\bloss(?: is| was| became)?[\s:=]+-?(nan|inf)\b", re.IGNORECASE)
 _CALM_DOWN = "Lower the learning rate, warm up for longer and clip the gradients."
+_FLATTENED = "Train with a longer schedule, and see whether it ends lower."
 
 
 def judge(run: Run) -> Finding:
@@ -22,8 +23,8 @@ def judge(run: Run) -> Finding:
     found = found or _blown_up(train) or unchecked
     found = found or _overfitting(train, held_out) or _trend(train, held_out, run.curve("lr"))
     if found.verdict in ("improving", "converged"):
-        found = _contradicted(held_out) or found
-    if found.verdict == "converged":
+        found = _contradicted(train, held_out) or found
+    if found.verdict == "converged" or found.advice == _FLATTENED:
         found = _score_rising(run.curve("bleu"), "BLEU") or _score_rising(run.curve("accuracy"), "accuracy") or found
     figures: dict[str, float | str] = {}
     for name, curve in (("train_loss", train), ("eval_loss", held_out)):
@@ -117,15 +118,19 @@ def _overfitting(train: Curve | None, held_out: Curve | None) -> Finding | None:
     return Finding("unknown", f"{turn}, but it is not clear why.", advice)
 
 
-def _contradicted(held_out: Curve | None) -> Finding | None:
+def _contradicted(train: Curve | None, held_out: Curve | None) -> Finding | None:
     """Too few validations to show a trend can still cast doubt on that of the training loss."""
-    if not held_out or len(held_out) >= FEWEST_EVAL:
+    if not train or not held_out or len(held_out) >= FEWEST_EVAL:
         return None
     best, last = held_out.value.min(), held_out.value[-1]
-    if last - best <= 0.01 * abs(best):
+    if last - best > 0.01 * abs(best):
+        summary = f"The validation loss rose from {brief(best)} to {brief(last)}"
+    elif last > train.value[0] and held_out.time[-1] >= train.time[len(train) // 2]:
+        summary = f"The validation loss of {brief(last)} is above the first training loss"
+    else:
         return None
-    summary = f"The validation loss rose from {brief(best)} to {brief(last)}, but it has only {len(held_out)} points."
-    return Finding("unknown", summary, "Validate more often: it may be overfitting.")
+    summary += f", but it has only {len(held_out)} point{'s' * (len(held_out) > 1)}."
+    return Finding("unknown", summary, "It may be overfitting. Validate more often, or add data.")
 
 
 def _late_noise(curve: Curve) -> float:
@@ -145,8 +150,8 @@ def _score_rising(score: Curve | None, name: str) -> Finding | None:
     middle, late, last = _levels(score, 5)[2:]
     if not middle < late < last or last - middle <= max(0.03 * abs(last), 3 * _error(score)):
         return None
-    summary = f"The loss has levelled off, but {name} rose from {brief(middle)} to {brief(last)} in the second half."
-    return Finding("improving", summary, f"Train for longer, and choose the checkpoint by {name}.")
+    summary = f"The loss hardly moves, but {name} rose from {brief(middle)} to {brief(last)} in the second half."
+    return Finding("improving", summary, f"Train for longer, and judge it by {name}.")
 
 
 def _trend(train: Curve | None, held_out: Curve | None, lr: Curve | None) -> Finding:
@@ -155,7 +160,7 @@ def _trend(train: Curve | None, held_out: Curve | None, lr: Curve | None) -> Fin
     elif train and len(train) >= FEWEST_TRAIN:
         curve, name = train, "training loss"
     elif train or held_out:
-        return Finding("unknown", "The loss has too few points to judge.", "Train for longer, or log more often.")
+        return Finding("unknown", "The loss has too few points to judge.", "Train for longer.")
     else:
         advice = "If the job trains a model, log loss/train and loss/eval to TensorBoard under $OUTPUT_DIR."
         return Finding("unknown", "There is no loss curve among the outputs.", advice)
@@ -170,13 +175,14 @@ def _trend(train: Curve | None, held_out: Curve | None, lr: Curve | None) -> Fin
     # With few points a smooth bend passes for noise, but noise seldom falls every time and each time by less.
     drops = -np.diff(fifths)
     smooth = drops[-1] > 0 and (np.diff(drops) < 0).all()
+    caveat = " There are too few validations to rule out overfitting." * (curve is train)
     if recent > max(0.01 * scale, 0 if smooth else 3 * error):
         summary = f"The {name} was still falling: from {brief(fifths[3])} to {brief(last)} in the last fifth."
-        return Finding("improving", summary, "Train for longer.", evidence)
+        return Finding("improving", summary + caveat, "Train for longer.", evidence)
     # A decaying learning rate flattens any curve at its end, and noise can hide a slope from one fifth.
     if longer > max(0.03 * scale, 3 * error) and (annealed or recent > longer / 4):
         summary = f"The {name} fell from {brief(fifths[2])} to {brief(last)} in the second half."
-        return Finding("improving", summary, "Train with a longer schedule.", evidence)
+        return Finding("improving", summary + caveat, "Train with a longer schedule.", evidence)
     if gain <= max(0.05 * abs(fifths[0]), 6 * error):
         summary = f"The {name} has hardly moved: from {brief(fifths[0])} to {brief(last)}."
         return Finding("unknown", summary, "Check the learning rate and the labels.", evidence)
@@ -184,6 +190,9 @@ def _trend(train: Curve | None, held_out: Curve | None, lr: Curve | None) -> Fin
         summary = f"The {name} was {brief(best)} once, and has not come back from {brief(last)}."
         return Finding("unknown", summary, f"Go back to a checkpoint from before the rise. {_CALM_DOWN}", evidence)
     if abs(longer) <= max(0.02 * scale, min(0.05 * scale, 3 * error)) and 3 * error < 0.1 * gain:
+        if annealed and (curve is train or longer > 0.005 * scale):
+            summary = f"The {name} is nearly level at {brief(last)}, but a decaying learning rate flattens any curve."
+            return Finding("unknown", summary, _FLATTENED, evidence)
         summary = f"The {name} has levelled off at {brief(last)}."
         advice = "More steps will buy little. To do better, change the model or the data."
         if curve is train:

@@ -64,6 +64,7 @@ class Usage:
     unit: str
     between_steps: float
     """The share of steady time that the job's own step times leave out: validating, saving."""
+    logs_times: bool
     last_share: dict[str, float]
     """For each node, the share of points at which it waited least: the others were waiting for it."""
 
@@ -72,7 +73,8 @@ def measure(run: Run, phases: Phases) -> Usage:
     spans = phases.spans
     nodes, pace = [_node(node, spans) for node in run.nodes], _pace(run, spans)
     timed = [node.step_seconds for node in nodes if np.isfinite(node.step_seconds)]
-    step = timed[0] if timed else pace
+    sparse = _each_step(*_steady(run.curve("step_time"), spans), fewest=1)
+    step = next(filter(np.isfinite, [*timed, sparse]), pace)
     rate = run.curve("rate")
     speeds, steps = _steady(rate, spans)
     real = (speeds > 0) & (speeds < np.inf)
@@ -83,6 +85,7 @@ def measure(run: Run, phases: Phases) -> Usage:
         1 / _each_step(1 / speeds[real], steps[real], fewest=1),  # Steps are equal amounts of work, not of time.
         tags.rate_unit(rate.tag) if rate else "",
         float(np.clip(1 - step / pace, 0, 1)) if timed else np.nan,
+        bool(run.curve("step_time") and run.curve("data_wait")),
         _last_share(run, spans),
     )
 
@@ -122,7 +125,7 @@ def _steady(curve: Curve | None, spans: Spans) -> tuple[Array, Array]:
     """Values, and the steps that each stands for. Those come before it, so a span's first belongs to the warm-up."""
     if not curve:
         return np.empty(0), np.empty(0)
-    rows = inside(curve.time, [(start + 1e-4, end + 1) for start, end in spans])
+    rows = inside(curve.time, [(start + 0.05, end + 1) for start, end in spans])  # Tags are written one by one.
     return curve.value[rows], np.maximum(1, np.diff(curve.step, prepend=curve.step[0]))[rows]
 
 

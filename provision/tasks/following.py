@@ -88,7 +88,9 @@ def cancel(job: str = "", all: bool = False, stack: str = "") -> None:
             return
         console.say(f"Cancelling {', '.join(ids)}")
         library.cancel(cluster, ids)
-    console.say(f"No process is left. What was saved comes with: fab fetch --job {ids[0]}{cluster.stack.flag}")
+    which = f"--job {ids[0]}{cluster.stack.flag}"
+    console.say(f"No process is left. What was saved comes with: fab fetch {which}")
+    console.say(f"To go on from there: fab resume {which}")
 
 
 @task(all="Every job, and the notebook workspace.")

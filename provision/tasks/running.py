@@ -86,3 +86,4 @@ def workloads(json: bool = False, stack: str = "") -> None:
     else:
         rows = [(one.name, one.description, " ".join(one.vars)) for one in found]
         console.print_table(["Workload", "What it does", "Variables"], rows)
+        console.say(f"To change one, copy its folder from {found[0].folder.parent} and deploy the copy.")

@@ -104,7 +104,7 @@ def process(gpu: Gpu | None, results: Results, name: str, picture: Pixels, folde
     (folder / name).mkdir(parents=True, exist_ok=True)
     for number, (stage, pixels) in enumerate(zip(["before", *FILTERS], [picture, *stages], strict=True)):
         Image.fromarray(pixels).save(folder / name / f"{number}-{stage}.png")
-    print(f"  pictures are in {folder / name}")
+    print(f"  pictures are among the outputs, in {folder.name}/{name}")
 
 
 def run(gpu: Gpu | None, results: Results, paths: list[Path], folder: Path) -> None:

@@ -109,7 +109,7 @@ def main() -> None:
     if differing := metrics.get("differs_from_reference"):
         raise SystemExit(f"These columns differ from the reference: {', '.join(differing)}. Try ENGINE=cpu.")
     if cluster.RANK == 0:
-        print(f"The results equal the reference. All vertices are in {OUTPUT / 'vertices.csv'}")
+        print("The results equal the reference. All vertices are among the outputs, in vertices.csv")
 
 
 if __name__ == "__main__":

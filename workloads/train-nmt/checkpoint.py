@@ -10,7 +10,7 @@ from files import whole_file
 from settings import FORMAT, Recipe, UserError
 
 NAME = "checkpoint.pt"
-AFRESH = "To start afresh, delete it or use another OUTPUT_DIR."
+AFRESH = "To start afresh, deploy a new job, or by hand use another OUTPUT_DIR."
 
 
 class Progress(TypedDict):

@@ -101,7 +101,7 @@ class KernelProfile:
 
     def __init__(self, path: Path, on_gpu: bool) -> None:
         self.path, self.on_gpu, self.steps = path, on_gpu, 0
-        self.profiler = profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU])
+        self.profiler = profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU], acc_events=True)
 
     def after_step(self, last: bool) -> None:
         self.steps += 1
@@ -127,3 +127,4 @@ class KernelProfile:
                 for ms, calls, name in sorted(rows, reverse=True)
                 if ms > 0
             )
+        print(f"The profile is among the outputs, in {self.path.name}", flush=True)

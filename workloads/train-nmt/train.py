@@ -221,7 +221,7 @@ def main() -> None:
     if validation and test:
         training.write_results(validation, test)
     else:
-        team.say(f"Stopped and saved at step {training.step:,}. A resume goes on from there.")
+        team.say(f"Stopped and saved at step {training.step:,}. To go on: fab resume, or by hand the same command.")
     team.disband()
     sys.exit(0 if test else 128 + signal.SIGTERM)
 

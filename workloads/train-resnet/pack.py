@@ -56,9 +56,9 @@ def pack(files: Files, side: int, cache: Path) -> Photos:
         sizes: list[int] = []
         with (folder / "jpegs").open("wb") as file, ThreadPoolExecutor(cores()) as pool:
             for start in range(0, len(files.names), CHUNK):
-                print(f"Shrinking {files.root}: {start:,} of {len(files.names):,} images done", flush=True)
                 paths = [files.root / name for name in files.names[start : start + CHUNK]]
                 sizes += map(file.write, pool.map(partial(shrink, shorter=round(side * SHORTER_SIDE)), paths))
+                print(f"Shrinking images: {len(sizes):,} of {len(files.names):,} done", flush=True)
         np.save(folder / "sizes.npy", sizes)
 
     folder = cached(cache / f"photos-v{VERSION}-{side}-{key.hexdigest()[:16]}", fill)

@@ -4,7 +4,7 @@ import pytest
 
 from gpuherd.provision.report.analysis import analyse
 from gpuherd.provision.report.run import load
-from tests.made_up_runs import BEGAN, MadeUpRun
+from tests.made_up_runs import BEGAN, MadeUpRun, scalar_record
 
 IDLE = {"utilisation": 0, "power_w": 70, "memory_mib": 0, "throttle": 1}
 HALF = {"utilisation": 30, "power_w": 200, "memory_mib": 5000, "throttle": 0}
@@ -43,6 +43,11 @@ CASES = {
     "full cores": ("input", {}, lambda run: run.gpu(**HALF).host(cpu=97)),
     "one full thread": ("input", {}, lambda run: run.gpu(**HALF).host(job_busiest_thread=0.99)),
     "a slow disk": ("input", {}, lambda run: run.gpu(**HALF).host(iowait=30)),
+    "a GPU that flickers": (
+        "input",
+        {"seconds": 100},
+        lambda run: run.gpu(**HALF | {"utilisation": lambda t: 60 * (round(t * 20) % 4 == 0)}).host(cpu=97),
+    ),
     "a logged wait for data": ("input", {}, lambda run: run.gpu(**HALF).timings(data=0.2)),
     "a GPU starved to nothing": ("input", {}, lambda run: run.gpu(**HALF | {"utilisation": 1}).timings(data=0.29)),
     "busy GPUs on a full link": ("network", {"nodes": 2}, lambda run: both(run, SPINNING, FULL_LINK)),
@@ -89,6 +94,22 @@ CASES = {
     "three readings": ("unknown", {"seconds": 20}, lambda run: run.gpu(**IDLE)),
     "MIG's missing utilisation": ("unknown", {}, lambda run: run.gpu(utilisation=None, power_w=434).host(cpu=99)),
     "a compile under way": ("unknown", {"seconds": 90, "state": "running"}, lambda run: run.gpu(**IDLE).host(cpu=99)),
+    "a compile with blips": (
+        "unknown",
+        {"seconds": 100, "state": "running"},
+        lambda run: run.gpu(**HALF | {"utilisation": lambda t: 20 * (round(t * 20) % 4 == 0)}).host(cpu=99),
+    ),
+    "a few idle readings of a GPU in use": (
+        "unknown",
+        {"seconds": 40},
+        lambda run: run.gpu(**HALF | {"utilisation": 0}).host(),
+    ),
+    "a GPU that only holds memory": ("unused", {}, lambda run: run.gpu(**HALF | {"utilisation": 0}).host()),
+    "a few readings, one of them idle": (
+        "unknown",
+        {"seconds": 35},
+        lambda run: run.gpu(utilisation=lambda t: 99 * (not 0.5 < t < 0.6)).host(),
+    ),
     "slack everywhere": ("unknown", {}, lambda run: run.gpu(**HALF).host()),
     "busy but cool on a quiet link": ("unknown", {"nodes": 2}, lambda run: both(run, SPINNING)),
     "a neighbour's busy GPU": ("unknown", {}, lambda run: run.gpu(in_job=0).host()),
@@ -128,6 +149,37 @@ def test_set_up_and_compile_are_shown_apart(make):
     found = analyse(load(run.folder))
     assert found.phases.seconds() == pytest.approx({"setup": 200, "warmup": 603.5, "steady": 346.5, "wind_down": 50})
     assert found.bottleneck.evidence["gpu_utilisation_percent"] == 96
+
+
+def test_a_compile_in_the_middle_is_warm_up(make):
+    run = make().gpu(utilisation=lambda t: 0 if 0.3 < t < 0.9 else 97).host(job_busiest_thread=1)
+    path, moment = run.folder / "node0/outputs/events.out.tfevents.1.host", run.started
+    path.parent.mkdir()
+    with path.open("wb") as file:
+        for step in range(1, 242):
+            moment += (seconds := 360 if step == 181 else 1)
+            file.write(scalar_record("time/step", moment, step, seconds))
+            file.write(scalar_record("rate/images_per_s", moment + 0.002, step, 100 / seconds))
+    found = analyse(load(run.folder))
+    assert (found.phases.warmup, found.phases.steady, found.usage.rate) == pytest.approx((361, 239, 100))
+    assert found.bottleneck.verdict == "gpu"
+
+
+def test_a_short_job_with_few_points_is_steady_only_between_them(make):
+    found = analyse(load(make(seconds=100).host().timings(step=0.2, points=4, during=(0.5, 0.9)).folder))
+    assert (found.phases.warmup, found.phases.steady, found.usage.step_seconds) == pytest.approx((60, 30, 0.2))
+    assert found.bottleneck.advice == "Let it run for a few minutes."
+
+
+@pytest.mark.parametrize(("step", "advice"), [(0.3, "Give the GPU more work"), (0.1, "Validate and save less often")])
+def test_a_loader_that_keeps_up_is_not_blamed(make, step, advice):
+    run = make().gpu(**HALF).host(job_busiest_thread=0.99).timings(step=step).curve("loss/train", 1)
+    assert judge(run).advice.startswith(advice)
+
+
+def test_a_failed_job_is_not_told_to_run_for_longer(make):
+    found = analyse(load(make(seconds=2, state="failed").folder))
+    assert found.bottleneck.advice == found.training.advice == "See why it failed: fab logs --job job"
 
 
 def test_the_pause_between_attempts_is_not_counted(make):

@@ -63,6 +63,16 @@ def test_unlike_runs_get_no_made_up_efficiency(tmp_path):
     assert cells[1][5:9] == ["n/a", "n/a", "$0.66", "n/a"]
 
 
+def test_efficiency_is_from_the_smaller_run_to_the_larger_and_other_changes_are_named(tmp_path):
+    two = analysed(trained(tmp_path / "a", nodes=2, rate=1600, vars={"SIZE": "tiny", "STEPS": "1"}))
+    one = analysed(trained(tmp_path / "b", vars={"SIZE": "tiny", "STEPS": "2"}))
+    other = analysed(trained(tmp_path / "c", nodes=2, vars={"SIZE": "base"}))
+    assert "differ" not in scaling.compare([two, one])[0]
+    basis, rows = scaling.compare([two, one, other])
+    assert [f"{row['scaling_efficiency']:.2f}" for row in rows] == ["1.00", "0.80", "nan"]
+    assert "They also differ in SIZE, so" in basis
+
+
 def test_twice_the_nodes_are_estimated_from_the_exchange(tmp_path):
     assert scaling.outlook(analysed(trained(tmp_path / "a", nodes=2))).startswith(
         "At best 1.9 times the throughput on 4"

@@ -81,6 +81,25 @@ def test_a_level_loss_with_a_rising_score_is_still_improving(tmp_path, bleu, ver
     assert training.judge(load(run.folder)).verdict == verdict
 
 
+@pytest.mark.parametrize(
+    ("held_out", "verdict"), [(None, "unknown"), (lambda t: settles(t) - 0.03 * t, "unknown"), (settles, "converged")]
+)
+def test_under_a_decaying_rate_only_a_level_validation_loss_has_converged(tmp_path, held_out, verdict):
+    run = MadeUpRun(tmp_path / "job").curve("loss/train", settles).curve("lr", lambda t: 1 - t)
+    if held_out:
+        run.curve("loss/eval", held_out, points=10)
+    assert training.judge(load(run.folder)).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("held_out", "points", "verdict"), [(falls, 2, "improving"), (lambda t: 3 + t, 2, "unknown"), (6, 1, "unknown")]
+)
+def test_a_few_bad_validations_outweigh_a_falling_training_loss(tmp_path, held_out, points, verdict):
+    run = MadeUpRun(tmp_path / "job").curve("loss/train", falls).curve("loss/eval", held_out, points=points)
+    found = training.judge(load(run.folder))
+    assert found.verdict == verdict and "overfitting" in found.summary + found.advice
+
+
 def test_a_curve_flattened_by_its_schedule_has_not_converged(tmp_path):
     run = MadeUpRun(tmp_path / "job").curve("loss/train", lambda t: 4 + 3 * (1 - t) ** 4).curve("lr", lambda t: 1 - t)
     assert training.judge(load(run.folder)).advice == "Train with a longer schedule."

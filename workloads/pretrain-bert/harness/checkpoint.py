@@ -46,7 +46,7 @@ def restore(path: Path, learner: Learner, identity: dict[str, Any]) -> dict[str,
     team = learner.team
     notes = team.gather(read(path, learner, identity) if team.leads else None)[0]
     if isinstance(notes, str):
-        sys.exit(f"{notes} To start afresh, delete it or use another OUTPUT_DIR.")
+        sys.exit(f"{notes} To start afresh, deploy a new job, or by hand use another OUTPUT_DIR.")
     team.copy_from_leader(*learner.state().values())
     learner.optimizer.publish()
     if notes is None:

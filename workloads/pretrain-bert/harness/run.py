@@ -149,5 +149,5 @@ class Run:
                 file.write(json.dumps(metrics, indent=2).encode() + b"\n")
         team.disband()
         if not scores:
-            team.say(f"Stopped and saved at step {self.step:,}. The same command goes on from there.")
+            team.say(f"Stopped and saved at step {self.step:,}. To go on: fab resume, or by hand the same command.")
             sys.exit(128 + signal.SIGTERM)

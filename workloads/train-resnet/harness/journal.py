@@ -101,3 +101,4 @@ class KernelProfile:
                 for micros, calls, name in rows
                 if micros > 0
             )
+        print(f"The profile is among the outputs, in {self.path.name}", flush=True)
