@@ -7,8 +7,8 @@ from math import isfinite, nan
 import numpy as np
 
 from gpuherd.agent.wire import Message
-from gpuherd.core.aws.catalog import LIST_PRICES, TYPES
 from gpuherd.core.units import format_duration, format_usd
+from gpuherd.provision.report.cheaper import cheaper_type
 from gpuherd.provision.report.finding import SHORTEST, Finding, brief
 from gpuherd.provision.report.phases import LONG_IDLE, Phases
 from gpuherd.provision.report.run import Run, mean, peak
@@ -292,7 +292,7 @@ class _Case:
             return None
         summary = f"{slack}. Data took {self.data_share:.0%} of a step, so they waited for the training loop itself."
         advice = "Give the GPU more work for each call from Python: a larger batch, torch.compile or CUDA graphs."
-        return Finding("input", summary, self.cheaper(len(self.working)) or advice)
+        return Finding("input", summary, self.cheaper() or advice)
 
     def well_used(self) -> Finding | None:
         if not self.working or not all(gpu.utilisation >= LOW for gpu in self.working) or self.utilisation < BUSY:
@@ -307,7 +307,7 @@ class _Case:
         memory = _most(gpu.memory_mib / (gpu.memory_total_mib or nan) for gpu in self.working)
         advice = "To go faster, add GPUs or make the step itself cheaper: mixed precision, torch.compile."
         if memory < 0.5 and not self.power >= 0.7:
-            advice = self.cheaper(len(self.working)) or f"Try a larger batch: only {memory:.0%} of GPU memory was used."
+            advice = self.cheaper() or f"Try a larger batch: only {memory:.0%} of GPU memory was used."
         return Finding("gpu", f"The GPUs were well used: {self.utilisation:.0f}% busy{power}.", advice)
 
     def unexplained(self) -> Finding:
@@ -335,7 +335,7 @@ class _Case:
             advice = _FEWER_PAUSES
         else:
             summary = f"The GPUs were {self.utilisation:.0f}% busy, and nothing shows what they waited for."
-            advice = (self.utilisation < LOW and self.cheaper(len(self.working))) or _LOG_TIMES
+            advice = (self.utilisation < LOW and self.cheaper()) or _LOG_TIMES
         if advice == _LOG_TIMES and isfinite(self.data_share):
             advice = "Profile a few steps with torch.profiler."
         elif advice == _LOG_TIMES and self.usage.logs_times and self.phases.steady < LONG_IDLE:
@@ -348,24 +348,7 @@ class _Case:
             return "Pack the data into a few large files, or keep it in memory or on the node's NVMe disk."
         if _mean(node.job_cores / node.cores for node in self.nodes) >= 0.75:
             return "The cores are all in use. Decode and augment the data ahead of time, or rent more vCPUs."
-        return self.cheaper(len(self.working)) or "Prepare batches ahead, in more worker processes (num_workers)."
+        return self.cheaper() or "Prepare batches ahead, in more worker processes (num_workers)."
 
-    def cheaper(self, gpus: int) -> str:
-        """The cheapest type with `gpus` GPUs in all and a fifth to spare in GPU memory, host memory and cores."""
-        now = self.job.get("instance_type")
-        memory = _most(gpu.memory_mib for gpu in self.working)
-        fitting = [
-            (LIST_PRICES[name], name)
-            for name, kind in TYPES.items()
-            if kind.gpus * len(self.nodes) >= gpus
-            and 0.8 * kind.gpu_memory_mib >= memory
-            and 0.8 * kind.memory_gib * 1024 >= _most(node.memory_mib for node in self.nodes)
-            and 0.8 * kind.vcpus >= _most(node.cores * node.cpu / 100 for node in self.nodes)
-        ]
-        if now not in LIST_PRICES or not fitting or min(fitting)[0] > 0.8 * LIST_PRICES[now]:
-            return ""
-        price, name = min(fitting)
-        return (
-            f"Try {name}, at {format_usd(price)} an hour instead of {format_usd(LIST_PRICES[now])}: the job's "
-            f"{memory / 1024:.1f} GiB fit its {TYPES[name].gpu_name}. Compare the two with: fab report --job A --job B"
-        )
+    def cheaper(self, gpus: int = 0) -> str:
+        return cheaper_type(self.job.get("instance_type", ""), self.usage, gpus or len(self.working))

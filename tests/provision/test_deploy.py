@@ -153,7 +153,8 @@ def test_retries_and_resume_go_on_from_the_outputs_and_keep_what_they_overwrite(
     cluster.fab("deploy", folder, status=1)
     job = cluster.last_job()["id"]
     (folder / "workload.yaml").write_text("run: exit 5")
-    assert "attempt 2" not in cluster.fab("resume", "--set", "GOAL=3").stdout
+    resumed = cluster.fab("resume", "--set", "GOAL=3")
+    assert "attempt 2" not in resumed.stdout and "GOAL was '9'. It is now '3'" in resumed.stderr
     node = cluster.last_run() / "node1"
     assert (cluster.last_job()["id"], cluster.last_job()["attempt"]) == (job, 3)
     assert (node / "files/trail").read_text() == "1\n2\n3\n"

@@ -126,6 +126,13 @@ def test_the_command_line_wins_and_its_paths_start_from_the_current_folder(load,
         load(CLEAN, ["HF_TOKEN=abc"])
 
 
+def test_an_input_that_is_not_among_the_listed_names_gets_a_warning(load, capsys):
+    load("run: python lab.py\n", [], ["DATA=follows.csv"])
+    assert capsys.readouterr().err == ""
+    load("run: python lab.py\nvars: {EDGES: karate}\n", [], ["DATA=follows.csv"])
+    assert "does not mention an input DATA. Choose from: EDGES" in capsys.readouterr().err
+
+
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.text(st.characters(exclude_characters="\0", exclude_categories=["Cs"])))
 def test_any_text_survives_yaml_and_the_command_line(load, text):

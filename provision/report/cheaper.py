@@ -1,0 +1,30 @@
+"""A cheaper instance type that a job would fit."""
+
+import numpy as np
+
+from gpuherd.core.aws.catalog import LIST_PRICES, TYPES
+from gpuherd.core.units import format_usd
+from gpuherd.provision.report.run import peak
+from gpuherd.provision.report.usage import Usage
+
+
+def cheaper_type(now: str, usage: Usage, gpus: int) -> str:
+    """Advice to try the cheapest type with `gpus` GPUs in all, and a fifth to spare in both memories and in cores."""
+    memory = peak(np.array([gpu.memory_mib for gpu in usage.gpus if gpu.in_job]))
+    host_memory = peak(np.array([node.memory_mib for node in usage.nodes]))
+    cores = peak(np.array([node.cores * node.cpu / 100 for node in usage.nodes]))
+    fitting = [
+        (LIST_PRICES[name], name)
+        for name, kind in TYPES.items()
+        if kind.gpus * len(usage.nodes) >= gpus
+        and 0.8 * kind.gpu_memory_mib >= memory
+        and 0.8 * kind.memory_gib * 1024 >= host_memory
+        and 0.8 * kind.vcpus >= cores
+    ]
+    if now not in LIST_PRICES or not fitting or min(fitting)[0] > 0.8 * LIST_PRICES[now]:
+        return ""
+    price, name = min(fitting)
+    return (
+        f"Try {name}, at {format_usd(price)} an hour instead of {format_usd(LIST_PRICES[now])}: the job's "
+        f"{memory / 1024:.1f} GiB fit its {TYPES[name].gpu_name}. Compare the two with: fab report --job A --job B"
+    )
