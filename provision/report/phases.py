@@ -56,8 +56,9 @@ def _stall(run: Run, spans: Spans) -> tuple[float, float] | None:
     if not spans or run.job["state"] == "succeeded":
         return None
     curve = run.curve("step_time") or run.curve("train_loss")
-    pause = np.diff(curve.time[inside(curve.time, spans[-1:])]).max(initial=0) if curve else 0
     since, until = spans[-1][1], run.attempts[-1]["ended"]
+    first = next((start for start, _ in spans if start >= run.attempts[-1]["began"]), spans[-1][0])
+    pause = np.diff(curve.time[inside(curve.time, [(first, since)])]).max(initial=0) if curve else 0
     return (since, until) if until - since > max(LONG_IDLE, 3 * pause) else None
 
 

@@ -73,7 +73,7 @@ def measure(run: Run, phases: Phases) -> Usage:
     spans = phases.spans
     nodes, pace = [_node(node, spans) for node in run.nodes], _pace(run, spans)
     timed = [node.step_seconds for node in nodes if np.isfinite(node.step_seconds)]
-    sparse = _each_step(*_steady(run.curve("step_time"), spans), fewest=1)
+    sparse = _each_step(*_steady(run.curve("step_time"), spans), fewest=1) or np.nan
     step = next(filter(np.isfinite, [*timed, sparse]), pace)
     rate = run.curve("rate")
     speeds, steps = _steady(rate, spans)

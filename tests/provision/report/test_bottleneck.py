@@ -151,8 +151,8 @@ def test_set_up_and_compile_are_shown_apart(make):
     assert found.bottleneck.evidence["gpu_utilisation_percent"] == 96
 
 
-def test_a_compile_in_the_middle_is_warm_up(make):
-    run = make().gpu(utilisation=lambda t: 0 if 0.3 < t < 0.9 else 97).host(job_busiest_thread=1)
+def with_a_leap(run):
+    """600 seconds of steps, of which one takes 360."""
     path, moment = run.folder / "node0/outputs/events.out.tfevents.1.host", run.started
     path.parent.mkdir()
     with path.open("wb") as file:
@@ -160,7 +160,15 @@ def test_a_compile_in_the_middle_is_warm_up(make):
             moment += (seconds := 360 if step == 181 else 1)
             file.write(scalar_record("time/step", moment, step, seconds))
             file.write(scalar_record("rate/images_per_s", moment + 0.002, step, 100 / seconds))
-    found = analyse(load(run.folder))
+    return analyse(load(run.folder))
+
+
+def test_a_second_long_compile_is_no_stall(make):
+    assert with_a_leap(make(seconds=1000, state="running").host()).phases.stall is None
+
+
+def test_a_compile_in_the_middle_is_warm_up(make):
+    found = with_a_leap(make().gpu(utilisation=lambda t: 0 if 0.3 < t < 0.9 else 97).host(job_busiest_thread=1))
     assert (found.phases.warmup, found.phases.steady, found.usage.rate) == pytest.approx((361, 239, 100))
     assert found.bottleneck.verdict == "gpu"
 
