@@ -35,7 +35,7 @@ def team(nmt, monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     made = nmt.team.Team()
     yield made
-    made.disband()
+    torch.distributed.destroy_process_group()
 
 
 @pytest.fixture

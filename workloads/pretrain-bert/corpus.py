@@ -141,7 +141,7 @@ def open_corpus(settings: Settings) -> Corpus:
         for use, files in (("training", train_files), ("validation", val_files)):
             if files:
                 more = f" and {len(files) - 3:,} more" if len(files) > 3 else ""
-                print(f"For {use}: {', '.join(path.name for path in files[:3])}{more}")
+                print(f"For {use}: {', '.join(repr(path.name) for path in files[:3])}{more}")
         print("Learning a vocabulary and encoding the text", flush=True)
         vocabulary = learn_vocabulary(train_files, vocab_size)
         (folder / "vocabulary.model").write_bytes(vocabulary)

@@ -1,11 +1,12 @@
 """The processes that train one model: their hardware, and how they agree. They share no disk."""
 
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -106,7 +107,10 @@ class Team:
         if self.leads:
             print(message, flush=True)
 
-    def disband(self) -> None:
-        """Leave together: a node that exits early would get its peers stopped while they write."""
+    def leave(self, status: int) -> NoReturn:
+        """Exit together: a node that exits early would get its peers stopped while they write."""
         self.sum(0)
         dist.destroy_process_group()
+        sys.stdout.flush()
+        # Gloo's threads may still be freeing tensors, and abort the process if Python shuts down under them.
+        os._exit(status)

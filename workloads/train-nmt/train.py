@@ -8,7 +8,6 @@ import json
 import math
 import resource
 import signal
-import sys
 import threading
 import time
 from dataclasses import asdict
@@ -222,8 +221,7 @@ def main() -> None:
         training.write_results(validation, test)
     else:
         team.say(f"Stopped and saved at step {training.step:,}. To go on: fab resume, or by hand the same command.")
-    team.disband()
-    sys.exit(0 if test else 128 + signal.SIGTERM)
+    team.leave(0 if test else 128 + signal.SIGTERM)
 
 
 if __name__ == "__main__":

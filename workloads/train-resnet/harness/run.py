@@ -120,7 +120,7 @@ class Run:
         return {"val_loss": round(loss, 4), "val_accuracy": round(accuracy, 4), "val_examples": int(count)}
 
     def finish(self, batches: Iterable[Batch], about: dict[str, Any], for_model: dict[str, Any]) -> None:
-        """Validate, then write model.pt and metrics.json; or, after a signal, exit with its status."""
+        """Validate, then write model.pt and metrics.json, unless a signal came. A team's processes exit here."""
         team, learner, progress, output = self.team, self.learner, self.progress, self.options.output
         scores = {} if self.stopping else self.validate(batches)
         if self.journal:
@@ -147,7 +147,10 @@ class Run:
             }
             with whole_file(output / "metrics.json") as file:
                 file.write(json.dumps(metrics, indent=2).encode() + b"\n")
-        team.disband()
         if not scores:
             team.say(f"Stopped and saved at step {self.step:,}. To go on: fab resume, or by hand the same command.")
-            sys.exit(128 + signal.SIGTERM)
+        status = 0 if scores else 128 + signal.SIGTERM
+        if team.world > 1:
+            team.leave(status)
+        if status:
+            sys.exit(status)

@@ -1,10 +1,11 @@
 """The processes that train one model, their hardware, and how they agree. They share no disk."""
 
+import multiprocessing
 import os
 import sys
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -83,8 +84,12 @@ class Team:
         if self.leads_node:
             print(message, flush=True)
 
-    def disband(self) -> None:
-        """Leave together: a node that exits early would get its peers stopped while they write."""
-        if self.world > 1:
-            self.sum(0)
-            dist.destroy_process_group()
+    def leave(self, status: int) -> NoReturn:
+        """Exit together: a node that exits early would get its peers stopped while they write."""
+        self.sum(0)
+        dist.destroy_process_group()
+        for loader in multiprocessing.active_children():
+            loader.terminate()
+        sys.stdout.flush()
+        # Gloo's threads may still be freeing tensors, and abort the process if Python shuts down under them.
+        os._exit(status)

@@ -71,3 +71,4 @@ for step in range(1, steps + 1):
         break
 curves.close()
 dist.destroy_process_group()
+os._exit(0)  # Gloo's threads can abort an interpreter that shuts down under them.
