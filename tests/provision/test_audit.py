@@ -110,6 +110,10 @@ def test_it_finds_what_a_killed_up_left(aws_project, cloud):
     until(lambda: "ec2:RunInstances" in cloud.calls())
     processes.send(processes.family(None, [up.pid]), signal.SIGKILL)  # Its plugins are in groups of their own.
     up.communicate()
+    # A kill while Pulumi rewrites one of these leaves it empty. The state is then unreadable, and rightly "unverified".
+    for sidecar in (aws_project.root / "state").rglob("*.attrs"):
+        if not sidecar.stat().st_size:
+            sidecar.unlink()
     until(lambda: instances(cloud))
     assert set(verdicts(aws_project.json("audit", status=1), "instance")) == {("orphan", "us-east-1")}
     aws_project.fab("audit", "--delete", "--running", "--yes")
