@@ -1,12 +1,12 @@
 """Gloo's threads sometimes abort Python's shutdown. That must not fail a job that has finished."""
 
 import os
-import socket
 import subprocess
 import sys
 
 import pytest
 
+from tests.hosts import free_port
 from tests.rig import REPO
 
 # The abort is a race, so an object that always aborts at shutdown stands in for it.
@@ -26,8 +26,7 @@ team.leave(7)
 
 @pytest.mark.parametrize(("workload", "module"), [("train-nmt", "team"), ("pretrain-bert", "harness.team")])
 def test_every_rank_exits_with_its_status_and_its_log(workload, module):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        team = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
+    team = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
     ranks = [
         subprocess.Popen(
             [sys.executable, "-c", SCRIPT.format(module=module)],
