@@ -1,0 +1,80 @@
+"""Today's code takes over an AWS stack that a release made, on the pretend AWS."""
+
+import base64
+import io
+import json
+import re
+import sys
+import zipfile
+
+import pytest
+import yaml
+
+from tests.rehearsal.fixtures import instances
+from tests.release.releases import key_paths
+
+
+def nodes(cloud):
+    """Changes when a node is replaced or restarted, or its user data is."""
+
+    def user_data(identifier):
+        reply = cloud.client("ec2").describe_instance_attribute(InstanceId=identifier, Attribute="userData")
+        return base64.b64decode(reply["UserData"]["Value"]).decode()
+
+    return {
+        name: {"id": each["InstanceId"], "launched": each["LaunchTime"], "user_data": user_data(each["InstanceId"])}
+        for name, each in instances(cloud).items()
+    }
+
+
+def download(cloud, store, folder):
+    bucket, _, prefix = store.removeprefix("s3://").partition("/")
+    for item in cloud.client("s3").list_objects_v2(Bucket=bucket, Prefix=f"{prefix}/")["Contents"]:
+        path = folder / item["Key"].removeprefix(f"{prefix}/")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(cloud.client("s3").get_object(Bucket=bucket, Key=item["Key"])["Body"].read())
+    return folder
+
+
+def agent_in(archive):
+    with zipfile.ZipFile(io.BytesIO(archive.read_bytes())) as opened:
+        return {name.removeprefix("gpuherd_agent/"): opened.read(name) for name in opened.namelist()}
+
+
+@pytest.mark.heavy
+def test_no_node_is_replaced_and_its_user_data_can_boot_today_s_agent(aws_project, cloud, release, tmp_path):
+    project = aws_project
+    with release.driving(project):
+        release.init(project)
+        project.up(nodes=2)
+        inventory, quota_keys = project.inventory(), key_paths(project.json("quota"))
+    before, first = nodes(cloud), download(cloud, inventory["store"], tmp_path / "released store")
+    assert len(before) == 2 and agent_in(first / "config/agent.zip") == release.agent()
+
+    project.configure(budget=50)
+    steps = json.loads(project.pulumi("preview", "--json", "--show-sames").stdout)["steps"]
+    planned = [step["op"] for step in steps if "aws:ec2/instance:Instance::" in step["urn"]]
+    assert len(planned) == 2 and set(planned) <= {"same", "update"}
+    project.pulumi("up", "--yes", "--skip-preview")
+    assert nodes(cloud) == before
+    assert key_paths(inventory) <= key_paths(project.inventory()) and quota_keys <= key_paths(project.json("quota"))
+    store = download(cloud, inventory["store"], tmp_path / "store")
+    assert release.guards_read(project, store)[0] == "50"
+    old, new = (json.loads((folder / "config/cluster.json").read_text()) for folder in (first, store))
+    assert old.items() <= new.items()
+
+    # At its next boot a node downloads the agent with the script in its user data, and runs what its units name.
+    files = {each["path"]: each["content"] for each in yaml.safe_load(before["node0"]["user_data"])["write_files"]}
+    units = "".join(text for path, text in files.items() if path.endswith(".service"))
+    (fetch_agent,) = [text for path, text in files.items() if path.endswith("/fetch_agent.py")]
+    node = dict(re.findall(r"\b(GPUHERD_\w+)=(\S+)", units))
+    node["AWS_EC2_METADATA_SERVICE_ENDPOINT"] = cloud.metadata_url(before["node0"]["id"])
+    archive = tmp_path / "agent.zip"
+    project.run(sys.executable, "-ISc", fetch_agent, archive, env=node)
+    assert archive.read_bytes() == (store / "config/agent.zip").read_bytes()
+    programs = re.findall(r"-m gpuherd_agent\.(\w+)", units)
+    assert len(programs) == 2
+    assert all(b'if __name__ == "__main__":' in agent_in(archive)[f"{name}.py"] for name in programs)
+    script = f"import sys; sys.path.insert(0, sys.argv[1]); from gpuherd_agent import {', '.join(programs)}"
+    power_off = project.run(sys.executable, "-ISc", f"{script}; print(guard_ec2.POWER_OFF)", archive).stdout.strip()
+    assert f'"$$EXIT_STATUS" = {power_off} ' in units
