@@ -1,5 +1,7 @@
+import collections
 import os
 import signal
+import sys
 
 import pytest
 from hypothesis import settings
@@ -14,6 +16,9 @@ settings.load_profile("seeded")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # A shell's background jobs ignore Ctrl-C, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Container images often set this, and then each of the thousands of commands compiles what it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 
 @pytest.fixture(autouse=True)
@@ -45,3 +50,20 @@ def pytest_runtest_makereport(item, call):
     """A job that a failed test leaves on the shared nodes would hold up every later one."""
     if call.when == "call" and call.excinfo and "cluster" in item.funcargs:
         item.funcargs["cluster"].fab("cancel", "--all", status=None)
+
+
+def _weight(item):
+    """A guess at a test's seconds, from what it asks for."""
+    if item.get_closest_marker("timeout"):
+        return 200
+    return 20 if item.get_closest_marker("heavy") else 5 if {"project", "cluster"} & {*item.fixturenames} else 0.2
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Workers take whole files in this order. With the longest first, none is left working alone at the end."""
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        weights = collections.Counter()
+        for item in items:
+            weights[item.path] += _weight(item)
+        items.sort(key=lambda item: (-weights[item.path], item.path))

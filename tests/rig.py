@@ -53,6 +53,7 @@ class Project:
             "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
             "GPUHERD_ADDRESS_URL": "http://127.0.0.1:9",
             "COLUMNS": "200",
+            "GOGC": "400",  # Or Pulumi spends much of its start-up collecting garbage.
         }
 
     def run(self, *command, status=0, env=None, **options):
@@ -100,8 +101,8 @@ class Project:
             self.pulumi("config", "set-all", *(f"--plaintext={key}={value}" for key, value in config.items()))
 
     def up(self, **config):
-        self.configure(**config)
-        return self.pulumi("up", "--yes", "--skip-preview")
+        self.configure()
+        return self.pulumi("up", "--yes", "--skip-preview", *(f"--config={key}={each}" for key, each in config.items()))
 
     def destroy(self, **options):
         return self.pulumi("destroy", "--yes", "--skip-preview", **options)
@@ -135,7 +136,12 @@ class Project:
         return {job["id"]: job["state"] for job in self.json("jobs")}
 
     def close(self):
-        if (self.folder / "Pulumi.test.yaml").exists():
+        """Remove whatever is up. Local nodes are killed, which needs no Pulumi and waits for no job to save."""
+        nodes, states = self.home / "local", self.root.glob("state/.pulumi/stacks/*/test.json")
+        if any(nodes.glob("*/node*")):
+            processes.kill_all(lambda: processes.family(None, mentioning(f"{nodes}/")))
+            shutil.rmtree(nodes, ignore_errors=True)
+        elif any(b'"resources"' in state.read_bytes() for state in states):
             self.destroy(status=None)
 
 
