@@ -59,12 +59,14 @@ class Sshd:
         ]
         self.config = folder / "sshd_config"
         self.config.write_text("\n".join([*settings, *defaults, "PerSourcePenalties no"]) + "\n")
-        if (
-            b"PerSourcePenalties"
-            in subprocess.run([find_program("sshd"), "-t", "-f", self.config], capture_output=True).stderr
-        ):
+        if "PerSourcePenalties" in self._complaint():
             self.config.write_text("\n".join([*settings, *defaults]) + "\n")  # Before OpenSSH 9.8.
+        if missing := self._complaint().partition("Missing privilege separation directory: ")[2].strip():
+            Path(missing).mkdir(mode=0o755, parents=True, exist_ok=True)  # On a machine where sshd has never run.
         self.start()
+
+    def _complaint(self):
+        return subprocess.run([find_program("sshd"), "-t", "-f", self.config], capture_output=True, text=True).stderr
 
     def start(self):
         log = self.folder / "sshd.log"
