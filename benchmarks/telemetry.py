@@ -17,8 +17,9 @@ from pathlib import Path
 
 from bench_rig import report
 
-from gpuherd.agent import disk, telemetry
-from gpuherd.agent.jobs import Job
+from gpuherd.agent.jobs.job_folder import Job
+from gpuherd.agent.system import disk
+from gpuherd.agent.telemetry import sampler
 
 SECONDS = 120
 STAND_IN = """#!{python} -IS
@@ -57,9 +58,9 @@ def measure(name, gpus=0, cost=0.0):
         threading.Timer(SECONDS, os.close, [end]).start()
         with subprocess.Popen([sys.executable, "-c", JOB], stdin=subprocess.PIPE) as work:
             began, before = time.monotonic(), cpu_seconds()
-            telemetry.record(job, work.pid, ended)
+            sampler.record(job, work.pid, ended)
             share = (cpu_seconds() - before) / (time.monotonic() - began)
-        readings = len((job.folder / "telemetry" / telemetry.HOST).read_text().splitlines()) - 1
+        readings = len((job.folder / "telemetry" / sampler.HOST).read_text().splitlines()) - 1
         report(name, percent_of_a_core=100 * share, readings=readings)
 
 

@@ -7,14 +7,15 @@ from typing import Any
 
 import pulumi
 
+from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.core import history
-from gpuherd.core.errors import HerdError
 from gpuherd.core.inventory import Inventory
 from gpuherd.core.spec import ClusterSpec
-from gpuherd.infra.blueprint import Blueprint
-from gpuherd.infra.dynamic import Owned
-from gpuherd.infra.hosts import HostsBlueprint
-from gpuherd.infra.local import LocalBlueprint
+
+from .blueprint import Blueprint
+from .dynamic import Owned
+from .hosts import HostsBlueprint
+from .local import LocalBlueprint
 
 
 class GpuCluster(pulumi.ComponentResource):
@@ -51,7 +52,7 @@ def _remembered(inventory: Inventory) -> dict[str, Any]:
 
 def _blueprint(name: str, spec: ClusterSpec) -> Blueprint:
     if spec.backend == "aws":
-        from gpuherd.infra.aws.blueprint import AwsBlueprint  # pulumi_aws and boto3 are slow to import.
+        from .aws.blueprint import AwsBlueprint  # pulumi_aws and boto3 are slow to import.
 
         return AwsBlueprint(name, spec)
     return LocalBlueprint(spec) if spec.backend == "local" else HostsBlueprint(spec)

@@ -13,12 +13,12 @@ from typing import Any
 import pulumi
 from pulumi import dynamic
 
-from gpuherd.agent import layout
-from gpuherd.agent.stores import Folder
-from gpuherd.core import hosts
-from gpuherd.core.errors import HerdError
+from gpuherd.agent.protocol import store_keys
+from gpuherd.agent.protocol.errors import HerdError, VersionError
+from gpuherd.agent.store.objects import Folder
+from gpuherd.core.backends import hosts
+from gpuherd.core.backends.local.node import LocalNode
 from gpuherd.core.home import home_folder
-from gpuherd.core.local.node import LocalNode
 
 PROPERTIES_VERSION = 1
 Properties = dict[str, Any]
@@ -47,7 +47,7 @@ class Provider(dynamic.ResourceProvider):
             identifier, made = str(node.folder), {"port": node.port}
         elif props["kind"] == "local-limits":
             identifier = str(home_folder("store", given["cluster"]))
-            Folder(Path(identifier)).put(layout.LIMITS, given["text"].encode())
+            Folder(Path(identifier)).put(store_keys.LIMITS, given["text"].encode())
         else:
             identifier = given["host"]
         return dynamic.CreateResult(identifier, {**props, "made": made})
@@ -67,7 +67,7 @@ class Provider(dynamic.ResourceProvider):
 
     def delete(self, _id: str, _props: Properties) -> None:
         if _props["version"] > PROPERTIES_VERSION:
-            raise HerdError("A newer gpuherd made this stack.", "Upgrade gpuherd.")
+            raise VersionError("A newer gpuherd made this stack.", "Upgrade gpuherd.")
         if _props["kind"] == "local-node":
             LocalNode(Path(_id)).destroy()
         elif _props["kind"] == "host":

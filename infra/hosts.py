@@ -5,20 +5,22 @@ from functools import partial
 
 import pulumi
 
-from gpuherd.core.errors import HerdError
-from gpuherd.core.hosts import route_to, settings
+from gpuherd.agent.protocol.errors import ConfigError
+from gpuherd.core.backends.hosts import route_to
 from gpuherd.core.inventory import Inventory, Node
 from gpuherd.core.limits import limits_for
 from gpuherd.core.spec import ClusterSpec
-from gpuherd.infra.dynamic import Owned
+from gpuherd.core.ssh.link import settings
+
+from .dynamic import Owned
 
 
 class HostsBlueprint:
     def __init__(self, spec: ClusterSpec) -> None:
         if not spec.hosts:
-            raise HerdError("The ssh backend needs hosts.", "Run: pulumi config set hosts user@host")
+            raise ConfigError("The ssh backend needs hosts.", "Run: pulumi config set hosts user@host")
         if "nodes" in spec.model_fields_set and not spec.preset and spec.nodes != len(spec.hosts):
-            raise HerdError(
+            raise ConfigError(
                 f"Config nodes is {spec.nodes}, but hosts names {len(spec.hosts)}.",
                 "Run: pulumi config rm nodes",
             )

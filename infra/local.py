@@ -6,12 +6,13 @@ from typing import Any
 
 import pulumi
 
+from gpuherd.core.backends.local.node import LOOPBACK, check_machine
 from gpuherd.core.home import home_folder
 from gpuherd.core.inventory import Inventory, Node
 from gpuherd.core.limits import as_stored, limits_for
-from gpuherd.core.local.node import LOOPBACK, check_machine
 from gpuherd.core.spec import ClusterSpec
-from gpuherd.infra.dynamic import Owned
+
+from .dynamic import Owned
 
 
 class LocalBlueprint:

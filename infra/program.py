@@ -3,7 +3,7 @@
 import pulumi
 from pulumi.runtime import config as runtime_config
 
-from gpuherd.infra.cluster import GpuCluster
+from .cluster import GpuCluster
 
 
 def run_program() -> None:

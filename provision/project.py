@@ -1,14 +1,12 @@
 """`gpuherd init`: make a folder a project, overwriting nothing."""
 
-import argparse
 import json
 import os
 import re
 import sys
 from pathlib import Path
 
-from gpuherd.core.errors import HerdError
-from gpuherd.core.programs import install_missing
+from gpuherd.agent.protocol.errors import UsageError
 
 CONFIG_KEYS = {
     "backend": "aws (default), local or ssh",
@@ -41,6 +39,21 @@ from gpuherd.infra import run_program
 run_program()
 '''
 _TASKS = "from gpuherd.provision.tasks import *  # noqa: F403"
+_FABFILE = f'''"""The tasks that `fab --list` shows. Add your own below."""
+
+import fabric
+
+{_TASKS}
+from gpuherd.provision.tasks import connect
+
+
+@fabric.task
+def disks(c):
+    """Show each node's free space. This is an example of a task of your own."""
+    with connect(c) as cluster:
+        for node, result in cluster.group().run("df -h .", hide=True).items():
+            print(node.host, result.stdout.splitlines()[-1])
+'''
 _NO_SSH_CONFIG = "load_ssh_configs: false"
 
 
@@ -64,7 +77,7 @@ def init(folder: Path) -> list[str]:
     for other in folder.glob("Pulumi.y*ml"):
         if "instanceType" not in other.read_text(errors="replace"):
             remedy = f"Give gpuherd a folder of its own: gpuherd init {folder / 'cluster'}"
-            raise HerdError(f"{other} belongs to another Pulumi project.", remedy)
+            raise UsageError(f"{other} belongs to another Pulumi project.", remedy)
     prefix = Path(sys.prefix)
     virtualenv = os.path.relpath(prefix, folder) if prefix.is_relative_to(folder.resolve()) else str(prefix)
     results = "runs/20*-*-*/" if (folder / "runs").exists() else "runs/"
@@ -75,7 +88,7 @@ def init(folder: Path) -> list[str]:
             "",
         ),
         "gpuherd_stack.py": (_PROGRAM, ""),
-        "fabfile.py": (f'"""The tasks that `fab --list` shows. Add your own below."""\n\n{_TASKS}\n', _TASKS),
+        "fabfile.py": (_FABFILE, _TASKS),
         "fabric.yaml": (f"# gpuherd leaves SSH config to OpenSSH.\n{_NO_SSH_CONFIG}\n", _NO_SSH_CONFIG),
         ".gitignore": (f"{results}\n__pycache__/\n", results),
     }
@@ -90,22 +103,3 @@ def init(folder: Path) -> list[str]:
         else:
             report.append(f"Kept {path}. Add this line to it yourself: {needed}")
     return report
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="gpuherd", description="Everything else is done with `pulumi` and `fab`.")
-    commands = parser.add_subparsers(required=True, metavar="init")
-    command = commands.add_parser("init", help="make a project, in a new folder or in your own repository")
-    command.add_argument("folder", metavar="DIR", type=Path, nargs="?", default=Path())
-    folder = parser.parse_args().folder
-    try:
-        print(*init(folder), sep="\n", flush=True)
-        install_missing()
-    except HerdError as error:
-        sys.exit(f"Error: {error}")
-    except OSError as error:
-        sys.exit(
-            f"Error: {error.filename}: {error.strerror}.\nThe project and the Python environment must be writable."
-        )
-    print(f"\nTo try it for free, run these in {folder.resolve()}:")
-    print("  pulumi stack init trial\n  pulumi config set backend local\n  pulumi up\n  fab deploy gpu-check")

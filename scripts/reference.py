@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpuherd.provision import tasks
 from gpuherd.provision.project import CONFIG_KEYS
-from gpuherd.provision.tasks.frame import SHARED_HELP
+from gpuherd.provision.tasks.decorator import SHARED_HELP
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "reference.md"
 TEMPLATE = """# Reference

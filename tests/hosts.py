@@ -14,9 +14,9 @@ from pathlib import Path
 
 import pytest
 
-from gpuherd.agent import processes
-from gpuherd.core.keys import ensure_key
+from gpuherd.agent.system import processes
 from gpuherd.core.programs import find_program
+from gpuherd.core.ssh.keys import ensure_key
 from tests.rig import until
 
 

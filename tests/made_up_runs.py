@@ -9,7 +9,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import masked_crc32c
 
-from gpuherd.agent import telemetry
+from gpuherd.agent.telemetry import sampler
 
 BEGAN = 1_800_000_000.0
 BUSY_GPU = {
@@ -85,16 +85,16 @@ class MadeUpRun:
             for share in self.shares.tolist()
         ]
         (self.folder / f"node{node}").mkdir(exist_ok=True)
-        telemetry.append(self.folder / f"node{node}" / "telemetry" / name, rows)
+        sampler.append(self.folder / f"node{node}" / "telemetry" / name, rows)
         return self
 
     def gpu(self, number=0, node=0, name="NVIDIA H100", **readings):
-        self._write(node, telemetry.GPUS, {"gpu": number, **BUSY_GPU, **readings})
-        telemetry.append(self.folder / f"node{node}" / "telemetry" / telemetry.NAMES, [{"gpu": number, "name": name}])
+        self._write(node, sampler.GPUS, {"gpu": number, **BUSY_GPU, **readings})
+        sampler.append(self.folder / f"node{node}" / "telemetry" / sampler.NAMES, [{"gpu": number, "name": name}])
         return self
 
     def host(self, node=0, **readings):
-        return self._write(node, telemetry.HOST, CALM_HOST | readings)
+        return self._write(node, sampler.HOST, CALM_HOST | readings)
 
     def curve(self, tag, value, node=0, points=100, steps=2000, during=(0, 1), folder="outputs/tensorboard"):
         """Here a function is of the share of the steps. `during` is the share of the script's time that they take."""

@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from gpuherd.agent import processes
+from gpuherd.agent.system import processes
 
 REPO = Path(__file__).resolve().parents[1]
 SHARED = REPO.parent / "shared"

@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
-from gpuherd.provision import tasks, workload
+from gpuherd.provision import tasks
 from gpuherd.provision.project import CONFIG_KEYS
+from gpuherd.provision.workload import definition
 from tests.rig import REPO
 
 PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md"))]
@@ -34,5 +35,5 @@ def test_links_tasks_options_and_keys_exist(page):
 def test_the_example_workload_loads_and_shows_every_key(tmp_path):
     (example,) = re.findall(r"```yaml\n(.*?)```", (REPO / "docs/workloads.md").read_text(), re.DOTALL)
     (tmp_path / "workload.yaml").write_text(example)
-    assert workload.load(str(tmp_path)).timeout == 12 * 3600
-    assert set(re.findall(r"^(\w+):", example, re.MULTILINE)) == workload._READERS.keys() - {"version"}
+    assert definition.load(str(tmp_path)).timeout == 12 * 3600
+    assert set(re.findall(r"^(\w+):", example, re.MULTILINE)) == definition._READERS.keys() - {"version"}

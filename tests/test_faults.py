@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuherd.agent import processes
+from gpuherd.agent.system import processes
 from tests.hosts import Relay
 from tests.rig import Project, mentioning, until
 

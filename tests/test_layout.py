@@ -1,6 +1,7 @@
-"""Imports go one way, and the agent needs nothing but Python 3.8."""
+"""Each folder has one job, imports go one way, only the tasks print, and the agent needs nothing but Python 3.8."""
 
 import ast
+import importlib.util
 import shutil
 import subprocess
 import sys
@@ -8,33 +9,110 @@ from pathlib import Path
 
 import pytest
 
-from gpuherd.core.agent_bundle import bundle
+from gpuherd import moved
+from gpuherd.core.ssh.agent_bundle import bundle
 from tests.rig import REPO
 
-MAY_IMPORT = {
-    "agent": set(),
-    "workloads": set(),
-    "core": {"agent", "core"},
-    "infra": {"agent", "core", "infra"},
-    "provision": {"agent", "core", "provision"},
+# A folder imports only from those before it. infra and provision never import each other.
+ORDER = [
+    *(f"agent.{name}" for name in ("protocol", "system", "files", "environments", "jobs", "telemetry", "store")),
+    *("agent.runner", "agent.guard", "agent"),
+    *("core", "core.ssh", "core.backends", "core.backends.local", "core.backends.aws", "core.backends.aws.planning"),
+    *("infra.aws", "infra"),
+    *("provision", "provision.workload", "provision.cluster", "provision.results", "provision.jobs"),
+    *("provision.report", "provision.interactive", "provision.operations", "provision.api"),
+    *("provision.tasks.views", "provision.tasks"),
+]
+MODULES = {
+    ".".join(path.relative_to(REPO / "gpuherd").with_suffix("").parts): path
+    for top in ("agent", "core", "infra", "provision")
+    for path in (REPO / "gpuherd" / top).rglob("*.py")
 }
 
 
-def imported(path):
+def folder_of(module):
+    return module.rpartition(".")[0]
+
+
+def imported(path, package=None):
+    """Full names, with what a `from` takes added. Relative ones only where the package is given."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{source}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("package", MAY_IMPORT)
-def test_imports_go_one_way(package):
-    names = [(path, name) for path in (REPO / package).rglob("*.py") for name in imported(path)]
+def imports_of(module):
+    return list(imported(MODULES[module], f"gpuherd.{folder_of(module)}"))
+
+
+def target_folder(name):
+    parts = name.split(".")[1:]
+    return next(folder for count in range(len(parts), 0, -1) if (folder := ".".join(parts[:count])) in ORDER)
+
+
+def test_every_folder_has_a_place_a_stated_job_and_few_modules():
+    assert {folder_of(module) for module in MODULES} == set(ORDER)
+    for folder in ORDER:
+        assert ast.get_docstring(ast.parse(MODULES[f"{folder}.__init__"].read_text())), folder
+        assert sum(folder_of(module) == folder for module in MODULES) <= 18, folder
+
+
+def test_imports_go_one_way():
+    edges = {
+        (module, target_folder(name))
+        for module in MODULES
+        for name in imports_of(module)
+        if name.startswith("gpuherd.")
+    }
+    assert ("provision.jobs.submit", "provision.workload") in edges, "relative imports are followed"
+    backwards = [
+        (module, target)
+        for module, target in sorted(edges)
+        if ORDER.index(target) > ORDER.index(folder_of(module))
+        or (module.startswith("provision") and target.startswith("infra"))
+    ]
+    assert backwards == []
+
+
+def test_workloads_do_not_import_gpuherd():
+    names = [(path, name) for path in (REPO / "workloads").rglob("*.py") for name in imported(path)]
     assert names
-    assert [(path, name) for path, name in names if name[0] == "gpuherd" and name[1] not in MAY_IMPORT[package]] == []
-    if package == "agent":
-        assert [(path, name) for path, name in names if name[0] not in sys.stdlib_module_names] == []
+    assert [(path, name) for path, name in names if name.startswith("gpuherd")] == []
+
+
+def test_the_agent_imports_only_itself_and_the_standard_library():
+    """By relative names, since on a node it is called gpuherd_agent."""
+    names = {
+        name.split(".")[0] for module, path in MODULES.items() if module.startswith("agent") for name in imported(path)
+    }
+    assert names - sys.stdlib_module_names == {"typing_extensions"}  # Only for the type checker.
+
+
+def test_no_code_of_ours_uses_a_moved_name():
+    gone = {f"gpuherd.{key.replace(':', '.')}" for key in moved.MOVED}
+    used = [(module, name) for module in MODULES for name in imports_of(module)]
+    others = [path for top in ("tests", "scripts", "benchmarks") for path in (REPO / top).rglob("*.py")]
+    used += [(path, name) for path in others if "release" not in path.parts for name in imported(path)]
+    present = {f"gpuherd.{module}".removesuffix(".__init__") for module in MODULES}
+    stale = [(user, name) for user, name in used if name not in present and (name in gone or (folder_of(name) in gone))]
+    assert stale == []
+
+
+def test_only_the_tasks_print_or_exit():
+    """On a node standard output is the job's log, and Pulumi shows what a provider prints."""
+    programs = ("core.programs", "infra.dynamic")
+    found = [
+        (module, node.lineno)
+        for module, path in MODULES.items()
+        if not module.startswith(("agent.", "provision.tasks.", *programs))
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Name | ast.Attribute)
+        and ast.unparse(node) in ("print", "sys.exit", "SystemExit", "sys.stdout", "sys.stderr", "os.execv")
+    ]
+    assert found == []
 
 
 def test_the_agent_loads_on_python_3_8(tmp_path):
@@ -42,7 +120,7 @@ def test_the_agent_loads_on_python_3_8(tmp_path):
     if not candidates or subprocess.run([candidates[0], "-V"], capture_output=True).returncode:
         pytest.skip("there is no Python 3.8 here")
     (tmp_path / "agent.zip").write_bytes(bundle())
-    modules = ", ".join(f"gpuherd_agent.{path.stem}" for path in (REPO / "agent").glob("[a-z]*.py"))
+    modules = ", ".join(f"gpuherd_{module}" for module in MODULES if module.startswith("agent") and "__" not in module)
     script = f"import sys; sys.path.insert(0, 'agent.zip'); import {modules}"
     done = subprocess.run([candidates[0], "-ISc", script], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
@@ -51,5 +129,6 @@ def test_the_agent_loads_on_python_3_8(tmp_path):
 def test_listing_the_tasks_loads_nothing_heavy():
     script = "import sys, fabfile; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], cwd=REPO, capture_output=True, text=True, check=True).stdout
-    assert "gpuherd.provision.tasks.running" in loaded.split()
-    assert {"boto3", "pulumi", "pydantic", "rich", "jinja2", "torch"} & set(loaded.split()) == set()
+    assert "gpuherd.provision.tasks.launch" in loaded.split()
+    heavy = {"boto3", "pulumi", "pydantic", "rich", "jinja2", "torch", "gpuherd.provision.api"}
+    assert heavy & set(loaded.split()) == set()

@@ -6,20 +6,21 @@ from typing import Any
 import pulumi
 import pulumi_aws as aws
 
-from gpuherd.core.aws import backstop
-from gpuherd.core.aws.inventory import AwsFacts
-from gpuherd.core.aws.objects import Objects
-from gpuherd.core.aws.preflight import Preflight, account_for
-from gpuherd.core.aws.state import ATTEMPT_VARIABLE, Origin, export_resources, origin_of
-from gpuherd.core.errors import HerdError
+from gpuherd.agent.protocol.errors import ConfigError, HerdError
+from gpuherd.core.backends.aws import stop_schedule
+from gpuherd.core.backends.aws.inventory import AwsFacts
+from gpuherd.core.backends.aws.planning.preflight import Preflight, account_for
+from gpuherd.core.backends.aws.s3_store import Objects
+from gpuherd.core.backends.aws.stack_state import ATTEMPT_VARIABLE, Origin, export_resources, origin_of
 from gpuherd.core.inventory import Inventory, Node
 from gpuherd.core.limits import limits_for
 from gpuherd.core.spec import ClusterSpec
-from gpuherd.infra.aws.network import declare_network
-from gpuherd.infra.aws.nodes import declare_nodes
-from gpuherd.infra.aws.roles import declare_roles
-from gpuherd.infra.aws.scope import Scope
-from gpuherd.infra.aws.store import declare_store
+
+from .network import declare_network
+from .nodes import declare_nodes
+from .roles import declare_roles
+from .scope import Scope
+from .store import declare_store
 
 _MAX_RETRIES = 5
 """The provider's own 25 turn a sold-out zone into 50 minutes of silence."""
@@ -30,7 +31,7 @@ class AwsBlueprint:
     def __init__(self, name: str, spec: ClusterSpec) -> None:
         config = pulumi.Config("aws")
         for key in filter(config.get, _OTHER_CREDENTIALS):
-            raise HerdError(
+            raise ConfigError(
                 f"gpuherd cannot use aws:{key}, since fab must reach the same account as Pulumi.",
                 f"Put it in an AWS profile and set aws:profile. Then run: pulumi config rm aws:{key}",
             )
@@ -74,7 +75,7 @@ class AwsBlueprint:
         address, node, instance = got
         if not pulumi.runtime.is_dry_run():
             store = Objects(self.account, address, self.plan.identity.account_id)
-            backstop.arm(store, self.limits, {node: instance}, pulumi.log.warn, started=False)
+            stop_schedule.arm(store, self.limits, {node: instance}, pulumi.log.warn, started=False)
 
     def _inventory(self, cluster: str, store: str, addresses: dict[str, Any]) -> Inventory:
         plan, spec = self.plan, self.plan.spec

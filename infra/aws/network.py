@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pulumi
 import pulumi_aws as aws
 
-from gpuherd.infra.aws.scope import Scope
+from .scope import Scope
 
 
 @dataclass(frozen=True)

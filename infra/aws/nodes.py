@@ -6,14 +6,15 @@ from typing import Any
 import pulumi
 import pulumi_aws as aws
 
-from gpuherd.core.aws import tags
-from gpuherd.core.aws.plan import replacing_keys
-from gpuherd.core.keys import client_public_key
-from gpuherd.infra.aws.network import Network
-from gpuherd.infra.aws.roles import Roles
-from gpuherd.infra.aws.scope import Scope
-from gpuherd.infra.aws.store import Store
-from gpuherd.infra.aws.user_data import user_data
+from gpuherd.core.backends.aws import tags
+from gpuherd.core.backends.aws.planning.plan import replacing_keys
+from gpuherd.core.ssh.keys import client_public_key
+
+from .network import Network
+from .roles import Roles
+from .scope import Scope
+from .store import Store
+from .user_data import user_data
 
 # A persistent request would rent a new instance after each destroy.
 _SPOT = {

@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from gpuherd.agent import layout
-from gpuherd.core.aws import tags
-from gpuherd.core.aws.plan import Plan
-from gpuherd.core.aws.store import bucket_name
+from gpuherd.agent.protocol import store_keys
+from gpuherd.core.backends.aws import tags
+from gpuherd.core.backends.aws.bucket import bucket_name
+from gpuherd.core.backends.aws.planning.plan import Plan
 
 # Session Manager's minimum. AWS's managed policy for it would also open every SSM parameter to the node.
 _SESSION_MANAGER = [
@@ -41,7 +41,7 @@ def node_policy(plan: Plan, cluster: str, schedule_group: str, scheduler_role: s
         {"Action": "s3:GetObject", "Resource": f"{bucket}/{cluster}/*"},
         {
             "Action": ["s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"],
-            "Resource": [f"{bucket}/{cluster}/{part}*" for part in (layout.NODES, layout.RESULTS)],
+            "Resource": [f"{bucket}/{cluster}/{part}*" for part in (store_keys.NODES, store_keys.RESULTS)],
         },
         {
             "Action": [f"scheduler:{verb}Schedule" for verb in ("Create", "Get", "Update", "Delete")],

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import pulumi
 import pulumi_aws as aws
 
-from gpuherd.infra.aws import policies
-from gpuherd.infra.aws.scope import Scope
+from . import policies
+from .scope import Scope
 
 
 @dataclass(frozen=True)

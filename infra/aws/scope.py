@@ -5,8 +5,8 @@ from typing import Any
 
 import pulumi
 
-from gpuherd.core.aws import tags
-from gpuherd.core.aws.plan import Plan
+from gpuherd.core.backends.aws import tags
+from gpuherd.core.backends.aws.planning.plan import Plan
 
 
 @dataclass(frozen=True)

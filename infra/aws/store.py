@@ -6,16 +6,17 @@ from dataclasses import dataclass
 import pulumi
 import pulumi_aws as aws
 
-from gpuherd.agent import layout
-from gpuherd.agent.budget import Limits
-from gpuherd.core.agent_bundle import bundle
-from gpuherd.core.aws import tags
-from gpuherd.core.aws.account import Account
-from gpuherd.core.aws.store import bucket_arguments, prepare_store
-from gpuherd.core.errors import HerdError
+from gpuherd.agent.protocol import store_keys
+from gpuherd.agent.protocol.budget import Limits
+from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.core.backends.aws import tags
+from gpuherd.core.backends.aws.account import Account
+from gpuherd.core.backends.aws.bucket import bucket_arguments, prepare_store, store_address
 from gpuherd.core.limits import as_stored
-from gpuherd.infra.aws.roles import Roles
-from gpuherd.infra.aws.scope import Scope
+from gpuherd.core.ssh.agent_bundle import bundle
+
+from .roles import Roles
+from .scope import Scope
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def declare_store(scope: Scope, account: Account, roles: Roles, limits: Limits) 
 
     bucket = scope.cluster.apply(prepared)
     settings = {
-        "version": layout.VERSION,
+        "version": store_keys.VERSION,
         "cluster": scope.cluster,
         "stack": scope.own_tags[tags.STACK],
         "owner": scope.owner,
@@ -63,8 +64,8 @@ def declare_store(scope: Scope, account: Account, roles: Roles, limits: Limits) 
         )
 
     objects = [
-        upload("agent", layout.AGENT, encoded=base64.b64encode(bundle()).decode()),
-        upload("settings", layout.SETTINGS, pulumi.Output.json_dumps(settings)),
-        upload("limits", layout.LIMITS, as_stored(limits)),
+        upload("agent", store_keys.AGENT, encoded=base64.b64encode(bundle()).decode()),
+        upload("settings", store_keys.SETTINGS, pulumi.Output.json_dumps(settings)),
+        upload("limits", store_keys.LIMITS, as_stored(limits)),
     ]
-    return Store(pulumi.Output.concat("s3://", name, "/", scope.cluster), objects)
+    return Store(scope.cluster.apply(lambda cluster: store_address(name, cluster)), objects)

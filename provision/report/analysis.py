@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from math import isfinite
 
-from gpuherd.provision.report import bottleneck, phases, training, usage
-from gpuherd.provision.report.finding import Finding, brief, step_time
-from gpuherd.provision.report.phases import Phases
-from gpuherd.provision.report.run import Run
-from gpuherd.provision.report.usage import Usage
+from . import bottleneck, phases, training, usage
+from .finding import Finding, brief, step_time
+from .phases import Phases
+from .run import Run
+from .usage import Usage
 
 
 @dataclass(frozen=True)

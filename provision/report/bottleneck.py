@@ -6,13 +6,14 @@ from math import isfinite, nan
 
 import numpy as np
 
-from gpuherd.agent.wire import Message
+from gpuherd.agent.protocol.records import JobSummary
 from gpuherd.core.units import format_duration, format_usd
-from gpuherd.provision.report.cheaper import cheaper_type
-from gpuherd.provision.report.finding import SHORTEST, Finding, brief
-from gpuherd.provision.report.phases import LONG_IDLE, Phases
-from gpuherd.provision.report.run import Run, mean, peak
-from gpuherd.provision.report.usage import GpuUse, NodeUse, Usage
+
+from .cheaper import cheaper_type
+from .finding import SHORTEST, Finding, brief
+from .phases import LONG_IDLE, Phases
+from .run import Run, mean, peak
+from .usage import GpuUse, NodeUse, Usage
 
 IDLE, LOW, BUSY = 2, 60, 80
 """Per cent utilisation."""
@@ -46,7 +47,7 @@ def _named(gpus: list[GpuUse]) -> str:
     return ", ".join(gpu.label for gpu in gpus[:3]) + more
 
 
-def judge(job: Message, phases: Phases, usage: Usage) -> Finding:
+def judge(job: JobSummary, phases: Phases, usage: Usage) -> Finding:
     case = _Case(job, phases, usage)
     rules = (case.too_short, case.unused, case.thermal, case.slow_node, case.data_wait, case.slow_gpu, case.network)
     found = next(filter(None, (rule() for rule in (*rules, case.starved, case.well_used))), None) or case.unexplained()
@@ -73,7 +74,7 @@ def stalled(run: Run, stall: tuple[float, float], before: Finding) -> Finding:
 
 @dataclass(frozen=True)
 class _Case:
-    job: Message
+    job: JobSummary
     phases: Phases
     usage: Usage
 
@@ -312,6 +313,10 @@ class _Case:
 
     def unexplained(self) -> Finding:
         advice = _LOG_TIMES
+        if isfinite(self.data_share):
+            advice = "Profile a few steps with torch.profiler."
+        elif self.usage.logs_times and self.phases.steady < LONG_IDLE:
+            advice = _LONGER
         if not self.working and self.job.get("gpus"):
             summary, advice = "There are no GPU readings.", "Check that nvidia-smi answers: fab run nvidia-smi"
         elif not self.working and len(self.nodes) > 1 and self.comm_share >= WAITING:
@@ -320,10 +325,10 @@ class _Case:
             advice = "Try a larger batch, on machines that do nothing else."
         elif not self.working:
             summary = "The job had no GPU, and nothing shows that data, the network or one node held it back."
-            advice = "Run it on a GPU." if isfinite(self.data_share) else _LOG_TIMES
+            advice = "Run it on a GPU." if isfinite(self.data_share) else advice
         elif not isfinite(self.utilisation):
             summary = "There are too few readings of the GPUs' utilisation."
-            advice = "Let it run for a minute or more." if self.phases.steady < 60 else _LOG_TIMES
+            advice = "Let it run for a minute or more." if self.phases.steady < 60 else advice
         elif self.doubt > 15:
             low, high = max(0, self.utilisation - self.doubt), min(100, self.utilisation + self.doubt)
             summary = f"The readings are few and scattered: the GPUs were between {low:.0f}% and {high:.0f}% busy."
@@ -335,11 +340,7 @@ class _Case:
             advice = _FEWER_PAUSES
         else:
             summary = f"The GPUs were {self.utilisation:.0f}% busy, and nothing shows what they waited for."
-            advice = (self.utilisation < LOW and self.cheaper()) or _LOG_TIMES
-        if advice == _LOG_TIMES and isfinite(self.data_share):
-            advice = "Profile a few steps with torch.profiler."
-        elif advice == _LOG_TIMES and self.usage.logs_times and self.phases.steady < LONG_IDLE:
-            advice = _LONGER
+            advice = (self.utilisation < LOW and self.cheaper()) or advice
         return Finding("unknown", summary, advice)
 
     def feed(self) -> str:

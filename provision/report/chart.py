@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuherd.provision.report.curves import Array
-from gpuherd.provision.report.run import Spans
+from .curves import Array
+from .run import Spans
 
 WIDTH, HEIGHT, POINTS = 460, 150, 230
 _TIME_UNITS = ((3 * 86400, 86400, "days"), (3 * 3600, 3600, "hours"), (180, 60, "minutes"), (0, 1, "seconds"))

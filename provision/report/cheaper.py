@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from gpuherd.core.aws.catalog import LIST_PRICES, TYPES
+from gpuherd.core.aws_catalog import LIST_PRICES, TYPES
 from gpuherd.core.units import format_usd
-from gpuherd.provision.report.run import peak
-from gpuherd.provision.report.usage import Usage
+
+from .run import peak
+from .usage import Usage
 
 
 def cheaper_type(now: str, usage: Usage, gpus: int) -> str:

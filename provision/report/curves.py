@@ -9,8 +9,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from gpuherd.agent import events
-from gpuherd.provision.report import tags
+from gpuherd.agent.telemetry import tensorboard
+
+from . import tags
 
 Array = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -76,7 +77,7 @@ def _read_block(data: bytes) -> tuple[dict[str, Array], bytes]:
     """
     raw = np.frombuffer(data + bytes(256), np.uint8)
     starts, others, used = _sort_out(data, raw)
-    ends = starts + raw[starts - events.HEADER]
+    ends = starts + raw[starts - tensorboard.HEADER]
     digits = sliding_window_view(raw, 8)[starts + 10]
     count = np.argmax(digits < 0x80, axis=1) + 1
     steps = np.zeros(len(starts))
@@ -91,7 +92,7 @@ def _read_block(data: bytes) -> tuple[dict[str, Array], bytes]:
         rows = np.flatnonzero(sizes == size)
         labels = sliding_window_view(raw, size)[middles[rows]].view(f"S{size}")[:, 0]
         while len(rows):
-            alike, found = labels == labels[0], events.scalars(data[starts[rows[0]] : ends[rows[0]]])
+            alike, found = labels == labels[0], tensorboard.scalars(data[starts[rows[0]] : ends[rows[0]]])
             if len(found) == 1 and labels[0][:1] == b"\x2a" and labels[0].endswith(found[0].tag.encode() + b"\x15"):
                 parts[found[0].tag].append(points[:, rows[alike]])
             else:
@@ -99,7 +100,7 @@ def _read_block(data: bytes) -> tuple[dict[str, Array], bytes]:
             rows, labels = rows[~alike], labels[~alike]
     parsed = defaultdict(list)
     for start, end in others:
-        for scalar in events.scalars(data[start:end]):
+        for scalar in tensorboard.scalars(data[start:end]):
             parsed[scalar.tag].append((scalar.time, scalar.step, scalar.value, start))
     for tag, each in parsed.items():
         parts[tag].append(np.array(each).T)
@@ -109,12 +110,16 @@ def _read_block(data: bytes) -> tuple[dict[str, Array], bytes]:
 
 def _sort_out(data: bytes, raw: NDArray[np.uint8]) -> tuple[Places, list[tuple[int, int]], int]:
     """Where the messages that look plain start, where the others start and end, and where the last record ends."""
-    heads = np.flatnonzero(raw[events.HEADER : len(data)] == 0x09)
+    heads = np.flatnonzero(raw[tensorboard.HEADER : len(data)] == 0x09)
     lengths = sliding_window_view(raw, 8)[heads].view("<i8")[:, 0]
     short = (lengths > 22) & (lengths < 256)
-    heads, ends = heads[short], heads[short] + events.HEADER + lengths[short]
-    likely = (ends + events.FOOTER <= len(data)) & (raw[heads + events.HEADER + 9] == 0x10) & (raw[ends - 5] == 0x15)
-    heads, following = heads[likely], ends[likely] + events.FOOTER
+    heads, ends = heads[short], heads[short] + tensorboard.HEADER + lengths[short]
+    likely = (
+        (ends + tensorboard.FOOTER <= len(data))
+        & (raw[heads + tensorboard.HEADER + 9] == 0x10)
+        & (raw[ends - 5] == 0x15)
+    )
+    heads, following = heads[likely], ends[likely] + tensorboard.FOOTER
     # Such bytes can also lie inside a picture. They count only where the records before them lead.
     last_in_row = np.flatnonzero(following != np.append(heads[1:], -1))
     plain, others, at = np.zeros(len(heads), bool), [], 0
@@ -123,11 +128,11 @@ def _sort_out(data: bytes, raw: NDArray[np.uint8]) -> tuple[Places, list[tuple[i
         if first < len(heads) and heads[first] == at:
             last = last_in_row[np.searchsorted(last_in_row, first)]
             plain[first : last + 1], at = True, int(following[last])
-        elif record := next(events.records(data, at), None):
+        elif record := next(tensorboard.records(data, at), None):
             others.append(record)
-            at = record[1] + events.FOOTER
+            at = record[1] + tensorboard.FOOTER
         else:
-            return heads[plain] + events.HEADER, others, at
+            return heads[plain] + tensorboard.HEADER, others, at
 
 
 def by_role(curves: list[Curve]) -> dict[str, Curve]:

@@ -13,6 +13,8 @@ class Finding:
     summary: str
     advice: str
     evidence: dict[str, float | str] = field(default_factory=dict)
+    level: bool = False
+    """The loss has stopped falling, for whatever reason."""
 
     def as_json(self) -> dict[str, object]:
         return {"summary": self.summary, "advice": self.advice, "evidence": plain(self.evidence)}

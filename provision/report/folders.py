@@ -4,73 +4,76 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpuherd.agent import disk, events
-from gpuherd.agent.jobs import FINAL
-from gpuherd.agent.wire import Message
-from gpuherd.core.errors import HerdError
-from gpuherd.provision import archive, console, jobs, results
-from gpuherd.provision.stack import Stack
+from gpuherd.agent.protocol.errors import HerdError, VersionError
+from gpuherd.agent.protocol.records import FINAL, JobRecord, JobSummary, decode
+from gpuherd.agent.system import disk
+from gpuherd.agent.telemetry import tensorboard
+
+from ..cluster.destroyed import open_cluster
+from ..cluster.stack import Stack
+from ..jobs import find
+from ..results import download
 
 _NEEDED = {"id", "workload", "state", "nodes", "attempts", "submitted", "seconds", "hourly_usd", "cost_usd"}
 
 
-def read_job(folder: Path) -> Message:
+def read_job(folder: Path) -> JobSummary:
     path = folder / "job.json"
     try:
         job = dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError):
         job = {}
-    if job.get("version", 1) != results.JOB_JSON_VERSION:
-        raise HerdError(f"{path} has version {job['version']}, which this gpuherd cannot read.", "Upgrade gpuherd.")
+    if job.get("version", 1) != download.JOB_JSON_VERSION:
+        raise VersionError(f"{path} has version {job['version']}, which this gpuherd cannot read.", "Upgrade gpuherd.")
     if _NEEDED - set(job):
         raise HerdError(f"{path} is damaged.", f"Get it again with: fab fetch --job {folder.name}")
-    return job
+    return decode(JobSummary, job)
 
 
 def event_files(node: Path) -> list[Path]:
     found = (node / part / path for part in ("outputs", "files") for path, _ in disk.walk(node / part))
-    return sorted(path for path in found if events.is_event_file(path.name) and path.is_file())
+    return sorted(path for path in found if tensorboard.is_event_file(path.name) and path.is_file())
 
 
 def locate(stack: Stack, wanted: Sequence[str]) -> list[Path]:
     """The folders of the jobs that `--job` names; with none, of the running or latest job."""
-    given = {word: Path(word) for word in wanted if word and Path(word, "job.json").is_file()}
+    given = {word: stack.base / word for word in wanted if word and Path(stack.base, word, "job.json").is_file()}
     words = [word for word in wanted or [""] if word not in given]
     found = dict(zip(words, _refreshed(stack, words), strict=True)) if words else {}
     return list(dict.fromkeys({**given, **found}[word] for word in wanted or [""]))
 
 
-def _fetched() -> dict[str, Message]:
-    found = {}
-    for path in results.run_folder("").glob("*/job.json"):
+def _fetched(stack: Stack) -> dict[str, JobRecord]:
+    found: dict[str, JobRecord] = {}
+    for path in stack.runs.glob("*/job.json"):
         try:
-            found[path.parent.name] = {**read_job(path.parent), "id": path.parent.name}
+            found[path.parent.name] = decode(JobRecord, {**read_job(path.parent), "id": path.parent.name})
         except HerdError as error:
-            console.warn(error.cause)
+            stack.sink.warn(error.cause)
     return found
 
 
 def _refreshed(stack: Stack, words: list[str]) -> list[Path]:
-    fetched = _fetched()
-    known: dict[str, Message] = {}
+    fetched = _fetched(stack)
+    known: dict[str, JobRecord] = {}
 
-    def picked() -> list[Message]:
+    def picked() -> list[JobRecord]:
         # A copy that says "running" may be of a cluster that is long gone, and must not hide later jobs.
-        copies = {name: {**job, "state": ""} for name, job in fetched.items()}
+        copies: dict[str, JobRecord] = {name: {**job, "state": ""} for name, job in fetched.items()}
         every = sorted((copies | known).values(), key=lambda job: job["submitted"])
-        return [jobs.pick(every if word or not known else list(known.values()), word) for word in words]
+        return [find.pick(every if word or not known else list(known.values()), word) for word in words]
 
     try:
-        with archive.open_cluster(stack) as cluster:
-            known.update({job["id"]: job for job in jobs.records(cluster)})
+        with open_cluster(stack) as cluster:
+            known.update({job["id"]: job for job in find.records(cluster)})
             for job in picked():
                 if job["id"] in known:
-                    results.fetch(cluster, job)
+                    download.fetch(cluster, job)
     except HerdError as error:
         if not (known or fetched):
             raise
         chosen = picked()  # Raises again if the trouble was an unknown job.
         # With a finished job in runs/, it is no news that there is no cluster.
         if known or stack.given or any(fetched[job["id"]]["state"] not in FINAL for job in chosen):
-            console.warn(f"{error.cause} The report shows what has been fetched so far.")
-    return [results.run_folder(job["id"]) for job in picked()]
+            stack.sink.warn(f"{error.cause} The report shows what has been fetched so far.")
+    return [stack.runs / job["id"] for job in picked()]

@@ -7,11 +7,12 @@ import jinja2
 import numpy as np
 
 from gpuherd.core.units import format_duration, format_usd
-from gpuherd.provision.report import chart, scaling, summary
-from gpuherd.provision.report.analysis import Analysis
-from gpuherd.provision.report.chart import Chart, Line
-from gpuherd.provision.report.finding import brief
-from gpuherd.provision.report.run import Node
+
+from . import chart, scaling, summary
+from .analysis import Analysis
+from .chart import Chart, Line
+from .finding import brief
+from .run import Node
 
 MOST_OTHER_CURVES = 24
 _WAITS = {"step_time": "step", "data_wait": "waiting for data", "comm_wait": "waiting for peers"}

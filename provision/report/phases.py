@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuherd.provision.report.finding import SHORTEST
-from gpuherd.provision.report.run import Run, Spans, inside
+from .finding import SHORTEST
+from .run import Run, Spans, inside
 
 LONG_IDLE = 300.0
 """Seconds. Less than this can be a compile at the start, or a save at the end."""

@@ -1,8 +1,8 @@
 """One job, as read from its folder in runs/."""
 
-import codecs
 import csv
 import io
+import json
 import re
 import warnings
 from dataclasses import dataclass, field
@@ -11,10 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuherd.agent import results, telemetry
-from gpuherd.agent.wire import Message
-from gpuherd.provision.report import curves, folders
-from gpuherd.provision.report.curves import Array, Curve, Mask
+from gpuherd.agent.jobs import results
+from gpuherd.agent.protocol.frames import Message
+from gpuherd.agent.protocol.records import JobSummary
+from gpuherd.agent.telemetry import sampler
+
+from . import curves, folders
+from .curves import Array, Curve, Mask
 
 Spans = list[tuple[float, float]]
 
@@ -86,7 +89,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Run:
-    job: Message
+    job: JobSummary
     nodes: list[Node]
 
     @property
@@ -117,9 +120,9 @@ def load(folder: Path) -> Run:
 
 
 def _node(folder: Path) -> Node:
-    rows = (line for line in _text(folder / "telemetry" / telemetry.NAMES).splitlines() if "\0" not in line)
+    rows = (line for line in _text(folder / "telemetry" / sampler.NAMES).splitlines() if "\0" not in line)
     names = {row[0]: row[1].removeprefix("'") for row in csv.reader(rows) if len(row) == 2}
-    cards = read_table(folder / "telemetry" / telemetry.GPUS)
+    cards = read_table(folder / "telemetry" / sampler.GPUS)
     numbers = cards.columns.pop("gpu", np.empty(0))
     gpus = [
         Gpu(folder.name, int(number), names.get(f"{number:.0f}", "GPU"), cards.where(numbers == number))
@@ -128,7 +131,7 @@ def _node(folder: Path) -> Node:
     log = folder / "log.txt"
     return Node(
         folder.name,
-        read_table(folder / "telemetry" / telemetry.HOST),
+        read_table(folder / "telemetry" / sampler.HOST),
         gpus,
         curves.read(folders.event_files(folder), folder),
         results.tail(log).decode(errors="replace") if log.is_file() else "",
@@ -138,8 +141,7 @@ def _node(folder: Path) -> Node:
 def _text(path: Path) -> str:
     """Also as a spreadsheet saves it."""
     data = path.read_bytes() if path.is_file() else b""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if wide else "utf-8-sig", errors="replace").replace("\r\n", "\n")
+    return data.decode(json.detect_encoding(data), errors="replace").replace("\r\n", "\n")
 
 
 def read_table(path: Path) -> Table:

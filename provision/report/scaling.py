@@ -3,10 +3,10 @@
 from math import isfinite, nan
 from typing import TYPE_CHECKING
 
-from gpuherd.provision.report.finding import SHORTEST, brief
+from .finding import SHORTEST, brief
 
 if TYPE_CHECKING:
-    from gpuherd.provision.report.analysis import Analysis
+    from .analysis import Analysis
 
 Row = dict[str, float | str]
 

@@ -4,12 +4,12 @@ from dataclasses import asdict
 from math import isfinite
 from pathlib import Path
 
-from gpuherd.agent.wire import Message
+from gpuherd.agent.protocol.frames import Message
 from gpuherd.core.units import format_duration, format_usd
-from gpuherd.provision import console
-from gpuherd.provision.report import scaling
-from gpuherd.provision.report.analysis import Analysis
-from gpuherd.provision.report.finding import brief, plain, step_time
+
+from . import scaling
+from .analysis import Analysis
+from .finding import brief, plain, step_time
 
 VERSION = 1
 PHASES = {"setup": "set-up", "warmup": "warm-up and compile", "steady": "steady", "wind_down": "wind-down"}
@@ -72,33 +72,3 @@ def cost(found: Analysis) -> str:
     job = found.run.job
     spent = format_usd(job["cost_usd"]) + (" so far" if job["state"] == "running" else "")
     return f"{spent}: {format_duration(job['seconds'])} at {format_usd(job['hourly_usd'])} an hour"
-
-
-def show(found: Analysis, page: Path) -> None:
-    job = found.run.job
-    times = [f"{PHASES[name]} {format_duration(seconds)}" for name, seconds in found.phases.seconds().items()]
-    lines = [
-        ("Job", f"{job['id']}: {job['workload']} on {hardware(found)}, {job['state']}"),
-        ("Reason", " ".join(filter(None, (job.get("reason"), job.get("remedy"))))),
-        ("Bottleneck", f"{found.bottleneck.verdict}. {found.bottleneck.summary}"),
-        ("  Try", found.bottleneck.advice),
-        ("Training", f"{found.training.verdict}. {found.training.summary}"),
-        ("  Try", found.training.advice),
-        ("Speed", found.speed),
-        ("More nodes", scaling.outlook(found)),
-        ("Time", ", ".join(times)),
-        ("Cost", cost(found)),
-        ("Page", str(page)),
-    ]
-    for label, text in lines:
-        if text:
-            print(f"{label:<11} {''.join(letter if letter.isprintable() else '?' for letter in text)}")
-
-
-def show_comparison(runs: list[Analysis], pages: list[Path]) -> None:
-    for run, page in zip(runs, pages, strict=True):
-        show(run, page)
-        print()
-    basis, headings, cells = comparison_table(runs)
-    console.print_table(headings, cells)
-    print(basis)

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpuherd.provision.report.curves import Array, Curve
-from gpuherd.provision.report.finding import Finding, brief
-from gpuherd.provision.report.run import Run
+from .curves import Array, Curve
+from .finding import Finding, brief
+from .run import Run
 
 FEWEST_TRAIN, FEWEST_EVAL = 8, 5
 _NAN_IN_LOG = re.compile(r"\bloss(?: is| was| became)?[\s:=]+-?(nan|inf)\b", re.IGNORECASE)
@@ -24,7 +24,7 @@ def judge(run: Run) -> Finding:
     found = found or _overfitting(train, held_out) or _trend(train, held_out, run.curve("lr"))
     if found.verdict in ("improving", "converged"):
         found = _contradicted(train, held_out) or found
-    if found.verdict == "converged" or found.advice == _FLATTENED:
+    if found.level:
         found = _score_rising(run.curve("bleu"), "BLEU") or _score_rising(run.curve("accuracy"), "accuracy") or found
     figures: dict[str, float | str] = {}
     for name, curve in (("train_loss", train), ("eval_loss", held_out)):
@@ -192,11 +192,11 @@ def _trend(train: Curve | None, held_out: Curve | None, lr: Curve | None) -> Fin
     if abs(longer) <= max(0.02 * scale, min(0.05 * scale, 3 * error)) and 3 * error < 0.1 * gain:
         if annealed and (curve is train or longer > 0.005 * scale):
             summary = f"The {name} is nearly level at {brief(last)}, but a decaying learning rate flattens any curve."
-            return Finding("unknown", summary, _FLATTENED, evidence)
+            return Finding("unknown", summary, _FLATTENED, evidence, level=True)
         summary = f"The {name} has levelled off at {brief(last)}."
         advice = "More steps will buy little. To do better, change the model or the data."
         if curve is train:
             advice = "More steps will buy little. Log loss/eval often enough to rule out overfitting."
-        return Finding("converged", summary, advice, evidence)
+        return Finding("converged", summary, advice, evidence, level=True)
     summary = f"The {name} is at {brief(last)}, and neither clearly falling nor clearly level."
     return Finding("unknown", summary, "Train for longer, or validate on more data.", evidence)

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuherd.provision.report import tags
-from gpuherd.provision.report.curves import Array, Curve
-from gpuherd.provision.report.phases import Phases
-from gpuherd.provision.report.run import Gpu, Node, Run, Spans, inside, mean, peak
+from . import tags
+from .curves import Array, Curve
+from .phases import Phases
+from .run import Gpu, Node, Run, Spans, inside, mean, peak
 
 FEWEST = 5
 """Readings or points under which a figure counts as unknown."""

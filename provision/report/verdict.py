@@ -2,20 +2,21 @@
 
 from pathlib import Path
 
-from gpuherd.agent.wire import Message
+from gpuherd.agent.protocol.records import JobSummary
 from gpuherd.core.units import format_usd
-from gpuherd.provision.report import folders
-from gpuherd.provision.report.finding import SHORTEST
+
+from . import folders
+from .finding import SHORTEST
 
 
-def line(folder: Path, job: Message) -> str:
+def line(folder: Path, job: JobSummary) -> str:
     """`job` is as in job.json."""
     cost = f"Cost: {format_usd(job['cost_usd'])}."
     ran = job["seconds"] - sum(each["started"] - each["began"] for each in job["attempts"] if each["started"])
     if ran < SHORTEST and not folders.event_files(folder / job["nodes"][0]):
         return f"Verdict: unknown, too short to judge. {cost}"
-    from gpuherd.provision.report.analysis import analyse
-    from gpuherd.provision.report.run import load
+    from .analysis import analyse
+    from .run import load
 
     try:
         found = analyse(load(folder))

@@ -1,12 +1,13 @@
 """The `fab` tasks. They parse arguments, call the library and print; each imports only what it needs."""
 
-from gpuherd.provision.tasks.aws import prices, quota, up
-from gpuherd.provision.tasks.following import cancel, fetch, jobs, logs, wait
-from gpuherd.provision.tasks.insight import report, top
-from gpuherd.provision.tasks.machines import start, status, stop
-from gpuherd.provision.tasks.money import audit, cost, down
-from gpuherd.provision.tasks.on_nodes import clean, doctor, jupyter, run, ssh, ssh_config, tensorboard
-from gpuherd.provision.tasks.running import bootstrap, deploy, resume, workloads
+from .account import prices, quota, up
+from .billing import audit, cost, down
+from .cluster import start, status, stop
+from .connecting import connect as connect
+from .interactive import clean, doctor, jupyter, run, ssh, ssh_config, tensorboard
+from .job_control import cancel, fetch, jobs, logs, wait
+from .launch import bootstrap, deploy, resume, workloads
+from .reporting import report, top
 
 __all__ = [
     "audit",

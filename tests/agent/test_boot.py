@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from gpuherd.agent import aws, boot
+from gpuherd.agent import boot
+from gpuherd.agent.store import aws_client
 
 
 @pytest.fixture
@@ -43,8 +44,8 @@ def test_keys_are_added_once_after_those_that_are_there(tmp_path):
 
 def test_a_report_that_fails_is_made_again_and_one_that_is_unchanged_is_not(cloud, tmp_path):
     (tmp_path / "host.pub").write_text("ssh-ed25519 HOST root@node\n")
-    store = aws.Store(aws.Client("us-east-1"), "s3://bucket/own-1")
-    doorman = boot.Doorman(store, "i-1", tmp_path, tmp_path / "host.pub")
+    store = aws_client.Store(aws_client.Client("us-east-1"), "s3://bucket/own-1")
+    doorman = boot.BootReporter(store, "i-1", tmp_path, tmp_path / "host.pub")
     doorman.report({"stage": "ready"})
     cloud.client("s3").create_bucket(Bucket="bucket")
     for _ in range(2):

@@ -9,8 +9,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from gpuherd.agent import disk
 from gpuherd.agent.guard_ec2 import POWER_OFF
+from gpuherd.agent.system import disk
 from tests.rehearsal.fixtures import instances
 from tests.rehearsal.policy import uncovered
 from tests.rig import until

@@ -1,6 +1,6 @@
 import pytest
 
-from gpuherd.core.errors import HerdError
+from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.core.programs import fetch
 
 # rattler as it behaves at its worst: it writes the program, and then crashes the interpreter as that shuts down.

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from pydantic.alias_generators import to_camel
 
-from gpuherd.core.errors import HerdError
+from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.core.spec import ClusterSpec
 from gpuherd.provision.project import CONFIG_KEYS, init, pulumi_yaml
 from tests.hosts import private_mounts
@@ -74,9 +74,9 @@ def checkout(folder):
     listing = subprocess.run(
         ["git", "ls-files", "-zco", "--exclude-standard"], cwd=REPO, capture_output=True, text=True
     )
-    for path in filter(lambda path: (REPO / path).is_file(), listing.stdout.split("\0")):
+    for path in filter(lambda path: (REPO / path).is_file() or (REPO / path).is_symlink(), listing.stdout.split("\0")):
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(REPO / path, folder / path)
+        shutil.copy(REPO / path, folder / path, follow_symlinks=False)
     script = "git init -q && git add . && git -c user.name=test -c user.email=test@localhost commit -qm copy"
     subprocess.run(script, shell=True, cwd=folder, check=True)
     return folder

@@ -13,7 +13,7 @@ from moto.ec2.models.amis import Ami
 from moto.ec2.models.instances import Instance
 from moto.ec2.responses import EC2Response
 
-from gpuherd.core.aws.catalog import IMAGE_FAMILIES, LIST_PRICES
+from gpuherd.core.aws_catalog import IMAGE_FAMILIES, LIST_PRICES
 from tests.rehearsal.cloud import ACCOUNT_ID
 
 # moto's own public addresses belong to strangers. These are reserved for documentation and lead nowhere.

@@ -28,7 +28,7 @@ def cloud(cloud_server, monkeypatch):
 
 @pytest.fixture
 def account(cloud):
-    from gpuherd.core.aws.account import Account
+    from gpuherd.core.backends.aws.account import Account
 
     return Account()
 

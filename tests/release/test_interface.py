@@ -25,6 +25,8 @@ def test_functions_classes_and_methods_take_the_released_parameters(released, to
     broken = []
     for name, old in released["library"].items():
         new = today["library"].get(name, old)
+        if old and new and old[0][0] == "self":  # Nobody passes it by name, and a method can become a function.
+            old, new = old[1:], new[1:]
         if old is not None:
             faults = ["is no longer a function or class"] if new is None else incompatibilities(old, new)
             broken += [f"{name}: {fault}" for fault in faults]

@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from gpuherd.core.agent_bundle import bundle
+from gpuherd.core.ssh.agent_bundle import bundle
 from tests.rehearsal.fixtures import instances, lab_subnet, leftovers, tags
 from tests.rehearsal.policy import uncovered
 from tests.rig import REPO

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from gpuherd.agent import layout
-from gpuherd.core.agent_bundle import bundle
+from gpuherd.agent.protocol import store_keys
+from gpuherd.core.ssh.agent_bundle import bundle
 from gpuherd.infra.aws.user_data import user_data
 
 TEXT = user_data("s3://bucket/own-1", "us-east-1", "ubuntu", "node0")
@@ -46,9 +46,9 @@ def test_the_units_commands_fetch_the_agent_and_fall_back_on_the_last_copy(cloud
 
     s3 = cloud.client("s3")
     s3.create_bucket(Bucket="bucket")
-    s3.put_object(Bucket="bucket", Key=f"own-1/{layout.AGENT}", Body=(agent := bundle()))
+    s3.put_object(Bucket="bucket", Key=f"own-1/{store_keys.AGENT}", Body=(agent := bundle()))
     assert fetch() == 0
-    s3.delete_object(Bucket="bucket", Key=f"own-1/{layout.AGENT}")
+    s3.delete_object(Bucket="bucket", Key=f"own-1/{store_keys.AGENT}")
     assert fetch() != 0 and settings["ExecStartPre"].startswith("-")
     assert (tmp_path / "agent.zip").read_bytes() == agent
     module = settings["ExecStart"].split()[-1]

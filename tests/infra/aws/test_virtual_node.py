@@ -8,7 +8,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from gpuherd.agent import layout, stores
+from gpuherd.agent.protocol import store_keys
+from gpuherd.agent.store import objects
 from tests.infra.aws.virtual_image import image
 from tests.infra.aws.virtual_node import VirtualNode
 
@@ -63,7 +64,7 @@ def assert_saved(node, job, cause, reason):
 
 def test_a_job_outlives_a_restart_of_the_guard_and_saves_at_the_power_button_and_at_the_cap(make_node):
     node = make_node()
-    record = stores.read(node.store, layout.boot_record(node.id))
+    record = objects.read(node.store, store_keys.boot_record(node.id))
     assert record["host_key"].split() == node.ssh("cat /etc/ssh/ssh_host_ed25519_key.pub").split()[:2]
     job = train(node)
 

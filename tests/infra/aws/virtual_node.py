@@ -8,17 +8,19 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from urllib.parse import urlsplit
 
-from gpuherd.agent import layout, shelf, stores
-from gpuherd.core.aws.backend import AwsBackend
-from gpuherd.core.aws.first_contact import verified_host_key
-from gpuherd.core.backend import LiveNode, pinned_route
+from gpuherd.agent.protocol import store_keys
+from gpuherd.agent.store import file_set, objects
+from gpuherd.core.backends.aws.backend import AwsBackend
+from gpuherd.core.backends.aws.host_keys import verified_host_key
+from gpuherd.core.backends.interface import LiveNode
 from gpuherd.core.inventory import Inventory
-from gpuherd.core.link import ssh_command
+from gpuherd.core.ssh.link import ssh_command
+from gpuherd.core.ssh.route import pinned_route
 from gpuherd.infra.aws.user_data import user_data
-from gpuherd.provision.cluster import Cluster
-from gpuherd.provision.stack import Stack
-from gpuherd.provision.submit import submit
-from gpuherd.provision.workload import load
+from gpuherd.provision.cluster.nodes import Cluster
+from gpuherd.provision.cluster.stack import Stack
+from gpuherd.provision.jobs.submit import submit
+from gpuherd.provision.workload.definition import load
 from tests.hosts import free_port
 from tests.infra.aws.virtual_image import MOCKS
 from tests.rig import until
@@ -50,8 +52,8 @@ class VirtualNode:
         self.id, self.folder = node.id, project.root / "guest"
         self.console = self.folder / "console.txt"
         cloud.arrange(metadata={"instance-id": node.id})
-        settings = json.loads(self.store.get(layout.SETTINGS))
-        self.store.put(layout.SETTINGS, json.dumps(settings | {"gpus": 0}).encode())  # No driver to wait for.
+        settings = json.loads(self.store.get(store_keys.SETTINGS))
+        self.store.put(store_keys.SETTINGS, json.dumps(settings | {"gpus": 0}).encode())  # No driver to wait for.
         (seed := self.folder / "seed").mkdir(parents=True)
         (seed / "meta-data").write_text(f"instance-id: {node.id}\n")
         (seed / "user-data").write_text(user_data(self.inventory.store, self.inventory.region, node.user, node.name))
@@ -114,17 +116,17 @@ class VirtualNode:
         assert self.qemu.wait(PATIENCE) == 0
 
     def ledger(self):
-        return stores.read(self.store, layout.ledger(self.id))
+        return objects.read(self.store, store_keys.ledger(self.id))
 
     def record(self, job):
-        return stores.read(self.store, layout.record(job, "node0"))
+        return objects.read(self.store, store_keys.record(job, "node0"))
 
     def mirrored(self, job):
         """Path -> content, from the store."""
-        prefix = layout.shelf(job, "node0")
+        prefix = store_keys.file_set(job, "node0")
         return {
-            path: b"".join(self.store.get(shelf.part_key(prefix, digest)) for digest, _ in entry["parts"])
-            for path, entry in shelf.contents(self.store, prefix).items()
+            path: b"".join(self.store.get(file_set.part_key(prefix, digest)) for digest, _ in entry["parts"])
+            for path, entry in file_set.contents(self.store, prefix).items()
         }
 
     def close(self):

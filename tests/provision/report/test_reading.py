@@ -9,7 +9,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_tensor_proto
 
-from gpuherd.agent import telemetry
+from gpuherd.agent.telemetry import sampler
 from gpuherd.provision.report import curves
 from gpuherd.provision.report.run import read_table
 from tests.made_up_runs import scalar_record
@@ -91,7 +91,7 @@ def test_telemetry_reads_the_same_after_a_spreadsheet_has_saved_it(tmp_path, enc
 
 @pytest.mark.parametrize("torn", [b"2", b"2,7", b"2,\0\0\0", b"\xff"])
 def test_a_row_torn_by_a_power_cut_is_dropped(tmp_path, torn):
-    telemetry.append(path := tmp_path / "host.csv", [{"time": 1, "cpu": 50}])
+    sampler.append(path := tmp_path / "host.csv", [{"time": 1, "cpu": 50}])
     path.write_bytes(path.read_bytes() + torn)
-    telemetry.append(path, [{"time": 3, "cpu": 75}])
+    sampler.append(path, [{"time": 3, "cpu": 75}])
     assert read_table(path)["cpu"].tolist() == [50, 75]

@@ -1,1 +1,0 @@
-"""What `infra` and `provision` share."""

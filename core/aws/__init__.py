@@ -1,1 +1,0 @@
-"""AWS as both sides see it."""

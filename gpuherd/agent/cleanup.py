@@ -1,0 +1,123 @@
+"""Free a node's disk, or leave the node altogether. Results go only when the client has them or says so."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import time
+from pathlib import Path
+
+from .environments import containers
+from .environments.activation import Built
+from .files.blobs import Blobs
+from .files.checkout import Checkout
+from .jobs import job_folder, results
+from .jobs.job_folder import Job
+from .jobs.queue import unfinished
+from .protocol.errors import HerdError
+from .protocol.records import FINAL
+from .protocol.replies import CleanReport, Stamps
+from .runner import services
+from .system import disk
+
+_RECORDS = ("request.json", "state.json", "telemetry", *results.LOGS)
+_SAVED = ("outputs", "files", "earlier")
+MADE_BY_US = ".made-by-gpuherd"
+"""Marks a `workDir` that did not exist before."""
+
+
+def _size(path: Path) -> int:
+    return sum(status.st_size for _, status in disk.walk(path))
+
+
+def _harvest_all(root: Path) -> None:
+    for owner in root.glob("work/*.owner"):
+        Checkout(root, owner.stem).harvest()
+
+
+def clean(root: Path, fetched: dict[str, Stamps], cache: bool, unfetched: bool) -> CleanReport:
+    """`fetched` has the stamps of the files that the client holds, by job. Returns what was freed and what kept."""
+    before, kept = shutil.disk_usage(root).free, {}
+    in_use = bool(list(unfinished(root)) or services.running(root))
+    if not in_use:
+        # First, since on a full disk the rest needs room to make folders and write records.
+        containers.remove_images(root)
+        for name in ("envs", "downloads", *(["cache"] if cache else [])):
+            disk.remove(root / name)
+        with contextlib.suppress(OSError):
+            _harvest_all(root)
+            disk.remove(root / "work")
+    needed = []
+    for job in job_folder.every(root):
+        state = job.state()
+        saved = {path: status for path, (_, status) in results.listing(job).items() if path.startswith(_SAVED)}
+        have = fetched.get(job.id, {})
+        missing = sum(status.st_size or 1 for path, status in saved.items() if have.get(path) != results.stamp(status))
+        if state["state"] not in FINAL:
+            needed.append(job)
+        elif missing and not unfetched:
+            needed.append(job)
+            kept[job.id] = missing
+        elif not state.get("cleaned"):
+            _drop_results(job)
+    _drop_uploads(root, needed, keep_inputs=bool(services.running(root)))
+    free = shutil.disk_usage(root).free
+    return {
+        "freed": max(0, free - before),
+        "free": free,
+        "unfetched": kept,
+        "in_use": in_use,
+        "cache": _size(root / "cache"),
+    }
+
+
+def _drop_results(job: Job) -> None:
+    checkout = Checkout(job.root, job.request["checkout"])
+    if checkout.owner == job.id:
+        disk.remove(checkout.folder)
+        checkout.harvest()
+    for name in _SAVED:
+        disk.remove(job.folder / name)
+    job.update(cleaned=True)
+
+
+def _drop_uploads(root: Path, needed: list[Job], keep_inputs: bool) -> None:
+    blobs = Blobs(root)
+    keys = {source["key"] for job in needed for source in job.request["inputs"].values() if "key" in source}
+    digests = keys | {job.request["code"] for job in needed}
+    for manifest in list(digests):
+        with contextlib.suppress(HerdError):
+            digests.update(entry.content for entry in blobs.entries(manifest))
+    for built in root.glob("envs/*.json"):
+        digests.update(fields[1] for fields in disk.read_record(built, Built)["added"])
+    for path in () if keep_inputs else root.glob("inputs/*"):
+        if path.stem not in keys:
+            disk.remove(path)
+    for name in set(os.listdir(blobs.folder)) - digests:
+        disk.remove(Path(blobs.folder, name))
+
+
+def leave(root: Path) -> list[str]:
+    """End all that is ours, and delete all but results. Returns the folder if it still holds some."""
+    for job in reversed(list(unfinished(root))):
+        job.ask_to_stop("interrupted", "The cluster was destroyed.")
+    while any(unfinished(root)):
+        time.sleep(0.1)
+    with disk.locked(root / "guard.lock"):  # Waits for the guard, which has a last entry to make.
+        pass
+    for service in services.running(root):
+        service.stop()
+    _harvest_all(root)
+    containers.remove_images(root)
+    for path in [*root.glob("jobs/*/*"), *root.iterdir()]:
+        if path.name not in (("jobs", "workspace") if path.parent == root else (*_RECORDS, *_SAVED)):
+            disk.remove(path)
+    if any(root.iterdir()):
+        return [str(root)]
+    with contextlib.suppress(OSError):  # Other nodes may still be there.
+        root.rmdir()
+        root.parent.rmdir()
+        if os.listdir(root.parents[1]) == [MADE_BY_US]:
+            disk.remove(root.parents[1])
+    return []

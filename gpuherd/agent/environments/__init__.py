@@ -1,0 +1,1 @@
+"""Build and enter a software environment."""

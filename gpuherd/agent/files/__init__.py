@@ -1,0 +1,1 @@
+"""Uploaded files, and the folder that a workload runs in."""

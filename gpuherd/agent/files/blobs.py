@@ -1,0 +1,124 @@
+"""File contents on a node, stored once by digest. An interrupted upload goes on where it stopped."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import IO, Callable, Iterable, TypedDict
+
+from ..protocol import frames, manifest
+from ..protocol.errors import SetupError
+from ..protocol.frames import Message
+from ..system import disk
+
+SEALED = 1_000_000_000
+"""The modification time of a verified blob. Inputs are hard links to blobs, so a job can write to one."""
+
+
+class BlobHeader(TypedDict):
+    digest: str
+    size: int
+    offset: int
+    name: str
+
+
+class Blobs:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.folder = f"{root}/blobs"
+        os.makedirs(self.folder, exist_ok=True)
+
+    def path(self, digest: str) -> str:
+        return f"{self.folder}/{digest}"
+
+    def has(self, digest: str, size: int) -> bool:
+        path = self.path(digest)
+        try:
+            status = os.stat(path)
+        except FileNotFoundError:
+            return False
+        if status.st_size == size and status.st_mtime == SEALED:
+            return True
+        if manifest.name_of(manifest.hash_file(path)) == digest:
+            os.utime(path, (SEALED, SEALED))
+            return True
+        os.unlink(path)
+        return False
+
+    def missing(self, entries: Iterable[manifest.Entry]) -> dict[str, int]:
+        """The digests to send, each with the offset to start from. Refuses if they will not fit."""
+        wanted, needed = {}, 0
+        for entry in entries:
+            if entry.is_file and entry.content not in wanted and not self.has(entry.content, entry.size):
+                wanted[entry.content] = min(self._received(entry), entry.size)
+                needed += entry.size - wanted[entry.content]
+        disk.need_space(self.root, needed, "this upload")
+        return wanted
+
+    def _received(self, entry: manifest.Entry) -> int:
+        with contextlib.suppress(FileNotFoundError):
+            if entry.size > frames.CHUNK:
+                return os.stat(self.path(entry.content) + ".part").st_size
+        return 0
+
+    def add(self, data: bytes) -> str:
+        digest = manifest.digest(data)
+        draft = f"{self.path(digest)}.{os.getpid()}"
+        with open(draft, "wb") as file:
+            file.write(data)
+        self._seal(draft, digest)
+        return digest
+
+    def entries(self, digest: str) -> manifest.Manifest:
+        """A manifest, which is a blob itself."""
+        try:
+            return manifest.Manifest(Path(self.path(digest)).read_bytes())
+        except FileNotFoundError:
+            raise SetupError("The job's files have been cleaned off the node.", "Deploy again.") from None
+
+    def receive(self, stream: IO[bytes], header: BlobHeader, data: bytes) -> None:
+        """Take one blob as `send` frames it, given its first frame."""
+        arrived = self.add(data) if header["size"] <= frames.CHUNK else self._receive_large(stream, header, data)
+        if arrived != header["digest"]:
+            raise SetupError(f"{header['name']} changed while it was being sent.", "Deploy again.")
+
+    def _receive_large(self, stream: IO[bytes], header: BlobHeader, data: bytes) -> str:
+        # No lock: two uploads of one digest write the same bytes to the same places, and a stalled one blocks nobody.
+        part, position = self.path(header["digest"]) + ".part", header["offset"]
+        with open(os.open(part, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
+            running = manifest.hash_file(f"/proc/self/fd/{file.fileno()}", position)
+            file.seek(position)
+            while True:
+                file.write(data)
+                running.update(data)
+                position += len(data)
+                disk.mark_busy(self.root)
+                if not data or position >= header["size"]:
+                    break
+                data = frames.receive(stream)[1]
+        arrived = manifest.name_of(running)
+        if arrived != header["digest"] and self.has(header["digest"], header["size"]):
+            arrived = header["digest"]  # Another upload finished it, and took the part that this one built on.
+        elif arrived == header["digest"]:
+            with contextlib.suppress(FileNotFoundError):
+                self._seal(part, arrived)
+        disk.remove(Path(part))
+        return arrived
+
+    def _seal(self, draft: str, digest: str) -> None:
+        os.utime(draft, (SEALED, SEALED))
+        os.replace(draft, self.path(digest))
+
+
+def send(put: Callable[[Message, bytes], object], path: str, entry: manifest.Entry, offset: int) -> None:
+    """Frame a file for `Blobs.receive`."""
+    header = {"do": "put", **BlobHeader(digest=entry.content, size=entry.size, offset=offset, name=entry.path)}
+    with open(path, "rb") as file:
+        file.seek(offset)
+        while True:
+            data = file.read(min(frames.CHUNK, entry.size - offset))
+            put(header, data)
+            header, offset = {}, offset + len(data)
+            if not data or offset >= entry.size:
+                return

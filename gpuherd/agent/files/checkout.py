@@ -1,0 +1,119 @@
+"""The folder that a workload runs in.
+
+Each workload has one, at a path that stays the same, and jobs take turns in it. Before a job it is brought to the
+job's manifest; afterwards whatever the job wrote moves to the job's `files`. So a deploy copies only what changed.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import stat
+from pathlib import Path
+from typing import Iterator
+
+from ..protocol.manifest import Entry
+from ..system import disk
+from .blobs import Blobs
+
+CACHES = frozenset({"__pycache__", ".cache", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".ipynb_checkpoints"})
+
+
+def is_cache(folder: str) -> bool:
+    return os.path.basename(folder) in CACHES or os.path.exists(f"{folder}/pyvenv.cfg")
+
+
+class Checkout:
+    def __init__(self, root: Path, name: str) -> None:
+        self.root = root
+        self.folder = root / "work" / name
+        self.lock = root / "work" / f"{name}.lock"
+        self._record = root / "work" / f"{name}.json"
+        self._owner = root / "work" / f"{name}.owner"
+
+    @property
+    def owner(self) -> str:
+        """The job whose files are in the folder now."""
+        return str(disk.read_json(self._owner).get("job", ""))
+
+    def _placed(self) -> dict[str, Entry]:
+        return {fields[0]: Entry._make(fields) for fields in disk.read_json(self._record).get("entries", ())}
+
+    def remember(self, entries: list[Entry]) -> None:
+        """Count these as ours, not as something that the job wrote."""
+        disk.write_json(self._record, {"entries": entries})
+
+    def _as_placed(self, entry: Entry | None, status: os.stat_result) -> bool:
+        if entry is None or stat.S_IFMT(entry.mode) != stat.S_IFMT(status.st_mode):
+            return False
+        if stat.S_ISREG(entry.mode):
+            return entry.size == status.st_size and entry.mtime * 10**9 == status.st_mtime_ns
+        return not stat.S_ISLNK(entry.mode) or os.readlink(self.folder / entry.path) == entry.content
+
+    def written(self) -> Iterator[tuple[str, os.stat_result]]:
+        """The files and links that were made or changed since `update`, caches aside."""
+        placed = self._placed()
+        for path, status in disk.walk(self.folder, lambda path: not is_cache(f"{self.folder}/{path}")):
+            keepable = stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)
+            if keepable and not self._as_placed(placed.get(path), status):
+                yield path, status
+
+    def harvest(self) -> None:
+        """Move what the owner wrote to its `files`. Safe to repeat after a crash."""
+        job = self.root / "jobs" / self.owner
+        if self.owner and job.exists():
+            for path, _ in list(self.written()):
+                try:
+                    _move(self.folder / path, job / "files" / path)
+                except PermissionError:
+                    disk.unprotect(self.folder)
+                    _move(self.folder / path, job / "files" / path)
+        disk.remove(self._owner)
+
+    def update(self, entries: list[Entry]) -> None:
+        """Make the folder hold exactly `entries`."""
+        self.harvest()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        placed, wanted = self._placed(), {entry.path: entry for entry in entries}
+        disk.remove(self._record)  # Should this be cut short, nothing in the folder is trusted.
+        for path, status in disk.walk(self.folder):
+            entry = wanted.get(path)
+            same_mode = entry and (stat.S_ISLNK(entry.mode) or entry.mode == status.st_mode)
+            if same_mode and placed.get(path) == entry and self._as_placed(entry, status):
+                del wanted[path]
+            else:
+                disk.remove(self.folder / path)
+        disk.need_space(self.root, sum(entry.size for entry in wanted.values()), "the job's folder")
+        blobs = Blobs(self.root)
+        for entry in sorted(wanted.values()):
+            place(f"{self.folder}/{entry.path}", entry, blobs)
+        self.remember(entries)
+
+    def hand_to(self, job: Path) -> None:
+        """From now on what is written here is the job's. What it wrote in earlier attempts comes back."""
+        disk.write_json(self._owner, {"job": job.name})
+        for path, status in list(disk.walk(job / "files")):
+            if not stat.S_ISDIR(status.st_mode):
+                _move(job / "files" / path, self.folder / path)
+
+
+def place(target: str, entry: Entry, blobs: Blobs) -> None:
+    if stat.S_ISLNK(entry.mode):
+        os.symlink(entry.content, target)
+        return
+    if entry.is_file:
+        shutil.copyfile(blobs.path(entry.content), target)
+        os.utime(target, (entry.mtime, entry.mtime))
+    else:
+        os.makedirs(target, exist_ok=True)
+    os.chmod(target, stat.S_IMODE(entry.mode))
+
+
+def _move(source: Path, target: Path) -> None:
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        os.replace(source, target)
+    except (IsADirectoryError, NotADirectoryError, FileExistsError):
+        # The job put a folder where the workload has a file, or the other way round.
+        disk.remove(next(path for path in (target, *target.parents) if os.path.lexists(path)))
+        _move(source, target)

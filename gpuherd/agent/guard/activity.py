@@ -1,0 +1,146 @@
+"""Whether anything is happening on a node: what is measured, and what of it counts."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import time
+from pathlib import Path
+from typing import Callable, Iterable, NamedTuple
+
+from ..jobs import job_folder, results
+from ..jobs.queue import unfinished
+from ..protocol.errors import HerdError
+from ..runner import services
+from ..system import gpus
+from ..telemetry import readings
+
+CORES = 0.1
+BYTES_A_SECOND = 50_000
+GPU_PERCENT = 5
+_TICKS = os.sysconf("SC_CLK_TCK")
+_KERNEL_THREAD = 0x00200000
+_PSEUDO_TERMINALS = 136
+
+
+class Sample(NamedTuple):
+    """What went on since the sample before."""
+
+    touched: bool
+    """A set-up, a transfer, a key press, or a change to a job's log or files or to a notebook."""
+    cores: float
+    bytes_a_second: float
+    gpu_percents: list[float | None]
+
+    @property
+    def loaded(self) -> bool:
+        gpu = any(percent is None or percent >= GPU_PERCENT for percent in self.gpu_percents)
+        return gpu or self.cores >= CORES or self.bytes_a_second >= BYTES_A_SECOND
+
+
+def is_active(before: Sample, now: Sample) -> bool:
+    """Load has to last for two samples, or every cron job would keep a node running."""
+    return now.touched or (before.loaded and now.loaded)
+
+
+class Usage(NamedTuple):
+    seconds: float
+    moved: int
+    terminal: int | None
+
+
+class Activity:
+    def __init__(self, root: Path, own: Callable[[], Iterable[int]] | None = None) -> None:
+        """`own` lists the node's processes where it shares a machine; without it the whole machine is the node."""
+        self.root, self.own = root, own
+        self.quiet = 0.0
+        """Seconds without activity, up to the last sample."""
+        self._cards = readings.Cards(os.pipe()[0])
+        self.reset()
+
+    def reset(self) -> None:
+        self.quiet, self._when = 0.0, time.monotonic()
+        self._last = Sample(False, 0, 0, [])
+        self._usage: dict[int, Usage] = {}
+        self._marks: object = None
+        self._traffic = 0
+
+    def watch(self) -> None:
+        began = self._when
+        before, self._last = self._last, self.sample()
+        self.quiet = 0 if is_active(before, self._last) else self.quiet + self._when - began
+
+    def sample(self) -> Sample:
+        pids = set(self.own() if self.own else map(int, filter(str.isdigit, os.listdir("/proc"))))
+        usage = {pid: found for pid in pids - {os.getpid()} for found in [_usage(pid)] if found}
+        now, nothing = time.monotonic(), Usage(0, 0, None)
+        pairs = [(used, self._usage.get(pid, nothing)) for pid, used in usage.items()]
+        traffic = 0 if self.own else _traffic()
+        moved = max(sum(max(0, new.moved - old.moved) for new, old in pairs), traffic - self._traffic)
+        seconds = sum(max(0, new.seconds - old.seconds) for new, old in pairs)
+        states = {job: job.state() for job in unfinished(self.root)}
+        marks = self._fingerprint(states, {used.terminal for used in usage.values()})
+        touched = marks != self._marks or any(state["phase"] == "setup" for state in states.values())
+        assigned = {card["number"] for state in states.values() for card in state.get("gpus", ())}
+        span = max(now - self._when, 0.001)
+        self._usage, self._marks, self._traffic, self._when = usage, marks, traffic, now
+        return Sample(touched, seconds / span, moved / span, self._gpu_percents(pids, assigned))
+
+    def _fingerprint(self, running: Iterable[job_folder.Job], terminals: set[int | None]) -> object:
+        files = results.workspace(self.root)
+        for job in running:
+            with contextlib.suppress(HerdError, FileNotFoundError):
+                files.update({f"{job.id}/{path}": item for path, item in results.listing(job).items()})
+        stamps = {path: results.stamp(status) for path, (_, status) in files.items() if "/telemetry/" not in path}
+        # A terminal's access time moves when a key is read from it, and not when something is printed.
+        typed = {number: _status(f"/dev/pts/{number}", "st_atime") for number in terminals if number is not None}
+        return stamps, typed, _status(f"{self.root}/busy", "st_mtime_ns")
+
+    def _gpu_percents(self, pids: set[int], assigned: set[int]) -> list[float | None]:
+        cards = self._cards.read()
+        if cards and self.own:
+            with contextlib.suppress(HerdError):
+                assigned = assigned | gpus.used_by(pids)
+            cards = [card for card in cards if card["gpu"] in assigned]
+        return [card["utilisation"] for card in cards]
+
+
+def _status(path: str, field: str) -> object:
+    with contextlib.suppress(OSError):
+        return getattr(os.stat(path), field)
+    return None
+
+
+def _read(pid: int, name: str) -> bytes:
+    """Empty if the process has ended, or is another user's and the file is private."""
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/{name}").read_bytes()
+    return b""
+
+
+def _is_agent(pid: int) -> bool:
+    return b"\0gpuherd-agent\0" in _read(pid, "cmdline")
+
+
+def _is_server(pid: int, parent: int) -> bool:
+    """Jupyter and TensorBoard poll for ever. What Jupyter starts, a kernel or a terminal, is the user's work."""
+    found = re.search(rf"(?:^|\0){services.MARKER}=([^\0]*)".encode(), _read(pid, "environ"))
+    return found is not None and (found[1].endswith(b"/tensorboard") or _is_agent(parent))
+
+
+def _usage(pid: int) -> Usage | None:
+    """None for what runs on an idle node too: the kernel's threads, the agent with its telemetry, and the servers."""
+    fields = _read(pid, "stat").rpartition(b")")[2].split()
+    if not fields or int(fields[6]) & _KERNEL_THREAD or _is_agent(pid) or _is_server(pid, int(fields[1])):
+        return None
+    moved = sum(map(int, re.findall(rb"(?m)^(?:wchar|read_bytes): (\d+)", _read(pid, "io"))))
+    device = int(fields[4])
+    terminal = os.minor(device) if os.major(device) == _PSEUDO_TERMINALS else None
+    return Usage(sum(map(int, fields[11:15])) / _TICKS, moved, terminal)
+
+
+def _traffic() -> int:
+    """Catches transfers by processes whose counters we may not read, such as an SFTP server."""
+    rows = [line.replace(":", " ").split() for line in Path("/proc/net/dev").read_text().splitlines()[2:]]
+    return sum(int(row[1]) + int(row[9]) for row in rows if row[0] != "lo")

@@ -1,0 +1,155 @@
+"""Keeps one machine's ledger in the store, and knows by when the machine must be off."""
+
+from __future__ import annotations
+
+from typing import Callable, Iterable, NamedTuple, Protocol
+
+from ..protocol import budget, store_keys
+from ..protocol.budget import FOREVER, Entry, Ledger, Limits
+from ..protocol.errors import StoreError
+from ..protocol.records import decode
+from ..store import objects
+from ..store.objects import Store
+
+SCHEDULER_PRECISION = 60
+
+
+class StopSchedule(Protocol):
+    def stop_at(self, moment: float | None) -> None:
+        """Have the machine stopped from outside at this time of the store's clock, or never."""
+
+
+class Forecast(NamedTuple):
+    """Times are on the boot's clock, which never jumps."""
+
+    limits: Limits
+    seen: float
+    spent: float
+    peers: list[Entry]
+    cap: float
+    """The earliest end of the budget."""
+    deadline: float
+    """That, or the end of the lease."""
+
+    @property
+    def wind_down(self) -> float:
+        return self.deadline - self.limits.reserve
+
+    def time_to_stop(self, now: float, wanted: float) -> float:
+        """How long a wind-down may take. A budget that was lowered too far still lets the job save."""
+        limits = self.limits
+        return min(wanted, max(self.deadline - limits.platform.off - now, limits.grace + limits.saving))
+
+    @property
+    def pause(self) -> float:
+        """Until the next look, which has to come in time to move the wind-down."""
+        soon = min((self.wind_down - self.seen) / 2, (self.limits.idle_timeout or FOREVER) / 6)
+        return min(self.limits.platform.poll, max(0.5, soon))
+
+
+def read_limits(store: Store) -> Limits:
+    found = objects.read(store, store_keys.LIMITS)
+    if not found:
+        raise StoreError("The cluster's limits are missing from the store.", "Run: pulumi up --refresh")
+    return decode(Limits, found)
+
+
+def read_ledgers(store: Store, only: str = "") -> dict[str, Entry]:
+    """By key."""
+    items = store.listing(store_keys.LEDGERS)
+    now = store.now()
+    found = {key: objects.read(store, key) for key in items if only in ("", key)}
+    return {key: Entry(decode(Ledger, one), max(0, now - items[key].modified)) for key, one in found.items() if one}
+
+
+def close_ledgers(store: Store, limits: Limits, keys: Iterable[str], cause: str, reason: str) -> dict[str, Entry]:
+    """Stop counting machines that are known to be off, though their guards never said so. Returns the new entries."""
+    closed = {
+        key: Entry(entry.settled(limits)._replace(running=False, cause=cause, reason=reason), 0)
+        for wanted in keys
+        for key, entry in read_ledgers(store, wanted).items()
+        if entry.ledger.running
+    }
+    for key, entry in closed.items():
+        objects.write(store, key, entry.ledger._asdict())
+    return closed
+
+
+def open_ledgers(store: Store, limits: Limits, machines: dict[str, str], started: bool) -> float:
+    """Count machines, given by node, that may never get as far as their guards. Returns when to stop them then.
+
+    Unless they have just been `started`, those that have a ledger are left to it.
+    """
+    found = read_ledgers(store)
+    for node, machine in machines.items():
+        before = found.get(store_keys.ledger(machine))
+        if before is None or started:
+            ledger = before.settled(limits) if before else Ledger(node, store.now())
+            ledger = ledger._replace(boot="", hourly_usd=limits.hourly_usd, running=True, cause="", reason="")
+            objects.write(store, store_keys.ledger(machine), ledger._asdict())
+            found[store_keys.ledger(machine)] = Entry(ledger, 0)
+    left = min(budget.seconds_left(limits, list(found.values())), limits.platform.silence)
+    return store.now() + max(left - SCHEDULER_PRECISION, 5)
+
+
+class LedgerWriter:
+    outlook: Forecast
+
+    def __init__(
+        self,
+        store: Store,
+        node: str,
+        machine: str,
+        boot: str,
+        clock: Callable[[], float],
+        backstop: StopSchedule | None = None,
+    ) -> None:
+        """`machine` lasts as long as the node's disk. `clock` gives the seconds charged for this `boot`."""
+        self.store, self.key, self.clock, self.backstop = store, store_keys.ledger(machine), clock, backstop
+        self._limits = read_limits(store)
+        self._armed: float | None = None
+        self._armed_for = self._limits
+        before = read_ledgers(store, self.key).get(self.key)
+        if before is None:
+            ledger = Ledger(node, store.now() - clock())
+        elif before.ledger.boot == boot:  # Only the guard was restarted.
+            ledger = before.ledger
+        else:
+            ledger = Entry(before.ledger, before.age - clock()).settled(self._limits)._replace(clock=0)
+        self.ledger = ledger._replace(boot=boot, hourly_usd=self._limits.hourly_usd, running=True, cause="", reason="")
+
+    def look(self, quiet: float | None = None) -> None:
+        """Publish the ledger and renew the outlook. If the store fails, the last outlook stands."""
+        now = self.clock()
+        limits = self._limits = read_limits(self.store)
+        self.ledger = self.ledger.after(now - self.ledger.clock)._replace(hourly_usd=limits.hourly_usd, quiet=quiet)
+        objects.write(self.store, self.key, self.ledger._asdict())
+        found = read_ledgers(self.store) if limits.capped or (limits.idle_timeout and quiet is not None) else {}
+        peers = [entry for key, entry in found.items() if key != self.key]
+        entries = [Entry(self.ledger, 0), *peers]
+        cap = now + budget.seconds_left(limits, entries)
+        deadline = min(cap, now + limits.platform.silence) if limits.leased else cap
+        self.outlook = Forecast(limits, now, budget.spent(limits, entries), peers, cap, deadline)
+
+    def arm(self) -> None:
+        """Move the stop from outside to the deadline, once it is worth a call."""
+        outlook, now = self.outlook, self.clock()
+        changed, late = outlook.limits != self._armed_for, now >= outlook.wind_down
+        if self.backstop is None or (late and not changed):
+            return
+        target = max(outlook.deadline - SCHEDULER_PRECISION, outlook.wind_down + 10)
+        if late:  # The budget was lowered too far.
+            target = min(self._armed or FOREVER, now + outlook.limits.grace)
+        if changed or self._armed is None or FOREVER in (self._armed, target):
+            due = target != self._armed
+        else:
+            due = target < self._armed - SCHEDULER_PRECISION or target - self._armed > min(300, (self._armed - now) / 2)
+        if due:
+            self.backstop.stop_at(None if target == FOREVER else self.store.now() + target - now)
+            self._armed = target
+        self._armed_for = outlook.limits
+
+    def close(self, cause: str, reason: str) -> None:
+        """The last entry of this boot, which pays for the time that it takes to go off."""
+        ledger = self.ledger.after(self.clock() + self._limits.platform.off - self.ledger.clock)
+        objects.write(self.store, self.key, ledger._replace(running=False, cause=cause, reason=reason)._asdict())

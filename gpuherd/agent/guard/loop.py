@@ -1,0 +1,237 @@
+"""Watches a node's cost, idleness and spot notices, mirrors its results, and winds it down in time.
+
+It has no means of stopping a machine: `run` returns, and whoever started it does what suits the backend.
+Everything that can block runs in a thread of its own, so that the main one always meets the deadline.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Callable, NamedTuple
+
+from ..jobs import job_folder
+from ..jobs.queue import unfinished
+from ..protocol import budget
+from ..protocol.records import GRACE
+from ..store.mirror import Mirror
+from .activity import Activity
+from .ledgers import LedgerWriter
+
+SPOT_REASON = "AWS took the spot instance back."
+_SPOT_POLL = 3
+_SPOT_SECONDS = 110
+"""Of the two minutes that a notice gives, what is left for sure when it is seen."""
+_SHUTDOWN_SECONDS = 130
+"""systemd waits 150."""
+_IDLE_SAVE_SECONDS = 900
+
+
+class Stop(NamedTuple):
+    cause: str
+    reason: str
+    seconds: float
+    """The time that there is to wind down."""
+
+
+SHUTDOWN = Stop("shutdown", "The node was shut down.", _SHUTDOWN_SECONDS)
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.0f} seconds" if seconds < 120 else f"{seconds / 60:.0f} minutes"
+
+
+def _report(error: BaseException) -> None:
+    with contextlib.suppress(OSError):
+        print(f"gpuherd guard, {time.ctime()}: {error!r}", file=sys.stderr, flush=True)
+
+
+def within(seconds: float, work: Callable[[], object]) -> bool:
+    """Whether `work` ended in time and without an error. If it is late it is left behind."""
+    done = threading.Event()
+
+    def run() -> None:
+        try:
+            work()
+            done.set()
+        except Exception as error:
+            _report(error)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(max(0, seconds))
+    return done.is_set()
+
+
+class Guard:
+    def __init__(
+        self,
+        root: Path,
+        accountant: LedgerWriter,
+        activity: Activity,
+        mirror: Mirror | None = None,
+        spot_notice: Callable[[], object] | None = None,
+    ) -> None:
+        self.root, self.accountant, self.activity = root, accountant, activity
+        self.mirror, self.spot_notice = mirror, spot_notice
+        self.mirrored = False
+        """After `wind_down`: the store has all of the node's jobs and notebooks."""
+        self._news: Stop | None = None
+        self._woken, self._closed = threading.Event(), threading.Event()
+        self._ledger_lock = threading.Lock()
+        self._warned: set[tuple[str, float | None]] = set()
+        self._mirror_due = 0.0
+        self._working = False
+
+    def run(self, finished: Callable[[], bool] = lambda: False) -> Stop | None:
+        """Returns why the node must stop. None once `finished` is true; SIGTERM gives the cause `shutdown`."""
+        signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=self._tell, args=[SHUTDOWN]).start())
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        self.accountant.look()
+        self._repeat(self._write_ledger)
+        self._repeat(self._watch_jobs)
+        if self.accountant.backstop:
+            self._repeat(self._arm)
+        if self.mirror:
+            self._repeat(self._copy)
+        if self.spot_notice:
+            self._repeat(self._listen)
+        while not (stop := self._news or self._limit_reached()):
+            if finished():
+                return None
+            self._woken.wait(min(1, self.accountant.outlook.wind_down - self.accountant.clock()))
+        return stop
+
+    def _tell(self, stop: Stop) -> None:
+        self._news = self._news or stop
+        self._woken.set()
+
+    def _limit_reached(self) -> Stop | None:
+        outlook, now = self.accountant.outlook, self.accountant.clock()
+        limits = outlook.limits
+        if now >= outlook.wind_down:
+            seconds = limits.grace + limits.saving
+            if now - outlook.seen > 3 * limits.platform.poll:
+                reason = f"The guard could not reach the store for {_duration(now - outlook.seen)}."
+                return Stop("cut-off", reason, seconds)
+            return Stop("budget", f"The ${limits.budget:g} budget is used up.", seconds)
+        idle = budget.idle_for(self.activity.quiet, self._working, outlook.peers)
+        if limits.idle_timeout and idle >= limits.idle_timeout:
+            reason = f"The node was idle for {_duration(limits.idle_timeout)}"
+            hung = ": its job used no GPU, CPU or disk, and logged nothing." if self._working else "."
+            return Stop("idle", reason + hung, _IDLE_SAVE_SECONDS)
+        return None
+
+    def _repeat(self, step: Callable[[], float]) -> None:
+        """`step` returns the seconds until its next turn. No failure in it may end the guard."""
+
+        def loop() -> None:
+            pause, last = 0.0, ""
+            while not self._closed.wait(pause):
+                try:
+                    pause, last = step(), ""
+                except Exception as error:
+                    if repr(error) != last:
+                        _report(error)
+                    pause, last = min(5, self.accountant.outlook.pause), repr(error)
+
+        threading.Thread(target=loop, daemon=True).start()
+
+    def _write_ledger(self) -> float:
+        with self._ledger_lock:
+            if not self._closed.is_set():
+                self.accountant.look(self.activity.quiet if self._working else None)
+        return self.accountant.outlook.pause
+
+    def _arm(self) -> float:
+        self.accountant.arm()
+        return min(5, self.accountant.outlook.pause)
+
+    def _watch_jobs(self) -> float:
+        outlook = self.accountant.outlook
+        limits = outlook.limits
+        waiting = list(unfinished(self.root)) if limits.capped or limits.idle_timeout else []
+        self._working = bool(waiting)
+        if waiting and limits.nearly_spent(outlook.spent):
+            self._warn(waiting[0])
+        if not limits.idle_timeout:
+            self.activity.reset()
+            return outlook.pause
+        self.activity.watch()
+        return min(30, max(0.25, limits.idle_timeout / 8))
+
+    def _warn(self, job: job_folder.Job) -> None:
+        outlook = self.accountant.outlook
+        if (job.id, outlook.limits.budget) not in self._warned:
+            self._warned.add((job.id, outlook.limits.budget))
+            left = max(0, outlook.cap - outlook.limits.reserve - self.accountant.clock())
+            whole = f"the ${outlook.limits.budget:g} budget"
+            whole = f"what {whole} leaves for work" if outlook.limits.is_small else whole
+            with (job.folder / "log.txt").open("a") as log:
+                log.write(
+                    f"gpuherd: warning: over 80% of {whole} is spent, and the job may be stopped in "
+                    f"{_duration(left)}. For more time: pulumi config set budget DOLLARS && pulumi up\n"
+                )
+
+    def _copy(self) -> float:
+        assert self.mirror
+        limits, began = self.accountant.outlook.limits, time.monotonic()
+        if began >= self._mirror_due or self.mirror.has_news():
+            self.mirror.lifetime = limits.keep_results
+            self.mirror.copy()
+            now = time.monotonic()
+            # Files that change all the time must not keep the node copying all the time.
+            self._mirror_due = now + max(limits.platform.mirror, min(60, 4 * (now - began)))
+        return 1
+
+    def _listen(self) -> float:
+        assert self.spot_notice
+        if self.spot_notice():
+            self._tell(Stop("spot", SPOT_REASON, _SPOT_SECONDS))
+        return _SPOT_POLL
+
+    def wind_down(self, stop: Stop) -> None:
+        """End the jobs, mirror, and close the ledger. It returns in time, whatever is still under way."""
+        outlook = self.accountant.outlook
+        seconds = outlook.time_to_stop(self.accountant.clock(), stop.seconds)
+        grace = min(GRACE, max(outlook.limits.grace, seconds - outlook.limits.saving))
+        end, closing = time.monotonic() + seconds, min(5, seconds / 20)
+        within(min(grace + 2, seconds - closing), lambda: self._end_jobs(stop, grace))
+
+        def turn_away_latecomers() -> float:
+            self._end_jobs(stop, 0)
+            return 0.5
+
+        self._repeat(turn_away_latecomers)
+        within(end - closing - time.monotonic(), self._save)
+        within(end - time.monotonic(), lambda: self.close(stop.cause, stop.reason))
+
+    def close(self, cause: str, reason: str) -> None:
+        self._closed.set()
+        with self._ledger_lock:
+            self.accountant.close(cause, reason)
+
+    def _end_jobs(self, stop: Stop, grace: float) -> None:
+        end = time.monotonic() + grace
+        while waiting := list(unfinished(self.root)):
+            for job in reversed(waiting):  # The last first, so that none moves up the queue and starts.
+                if not job.stop_request():
+                    job.ask_to_stop("interrupted", stop.reason, max(0, end - time.monotonic()), stop.cause)
+            time.sleep(0.05)
+
+    def _save(self) -> None:
+        while self.mirror and not self._closed.is_set():
+            try:
+                self.mirrored = self.mirror.copy()
+                if not self.mirror.has_news():
+                    return
+            except OSError as error:
+                _report(error)
+                if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    return
+                time.sleep(1)

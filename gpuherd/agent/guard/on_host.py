@@ -1,0 +1,52 @@
+"""The guard of one of the user's own hosts. It lives only while there are jobs, and ends nothing but those."""
+
+from __future__ import annotations
+
+import os
+import time
+from pathlib import Path
+
+from ..jobs.queue import unfinished
+from ..protocol import store_keys
+from ..protocol.budget import Limits
+from ..protocol.frames import Message
+from ..protocol.records import decode
+from ..store import objects
+from ..system import disk, process_runner, processes
+from .activity import Activity
+from .ledgers import LedgerWriter, read_ledgers
+from .loop import Guard
+
+
+def _store(root: Path) -> objects.Folder:
+    return objects.Folder(root / "guard")
+
+
+def ledgers(root: Path) -> list[tuple[Message, float]]:
+    return [(entry.ledger._asdict(), entry.age) for entry in read_ledgers(_store(root)).values()]
+
+
+def start(root: Path, node: str, limits: Message) -> None:
+    """Call once a job is queued. If a guard is on duty it takes the new limits, and this one waits its turn."""
+    objects.write(_store(root), store_keys.LIMITS, limits)
+    asked = decode(Limits, limits)
+    if asked.idle_timeout or asked.hourly_usd:
+        process_runner.detach(lambda: _serve(root, node), [], os.devnull)
+
+
+def _serve(root: Path, node: str) -> None:
+    def own() -> list[int]:
+        running = next(unfinished(root), None)
+        return [process.pid for process in processes.family(running.marker)] if running else []
+
+    with disk.locked(root / "guard.lock"):
+        if not any(unfinished(root)):
+            return
+        began = time.monotonic()
+        accountant = LedgerWriter(_store(root), node, node, str(began), lambda: time.monotonic() - began)
+        guard = Guard(root, accountant, Activity(root, own))
+        stop = guard.run(finished=lambda: not any(unfinished(root)))
+        if stop:
+            guard.wind_down(stop)
+        else:
+            guard.close("", "")

@@ -1,0 +1,92 @@
+"""The guard of an EC2 node, which systemd runs as the login user from every boot.
+
+No Python code can power a machine off. This program exits with `POWER_OFF`, and the unit in the user data acts on that.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import time
+import urllib.error
+from pathlib import Path
+from typing import Callable
+
+from .guard.activity import Activity
+from .guard.ledgers import LedgerWriter
+from .guard.loop import Guard, within
+from .guard.stop_schedule import Schedules
+from .protocol import store_keys
+from .protocol.frames import Message
+from .protocol.store_records import ClusterSettings
+from .store import objects
+from .store.aws_client import Client, Store, metadata
+from .store.mirror import Mirror
+
+POWER_OFF = 86
+_FIRMWARE_SECONDS = 30
+"""Charged before the kernel's clock starts."""
+
+
+class OwnSchedules(Schedules):
+    def __init__(self, client: Client, settings: ClusterSettings, instance: str) -> None:
+        super().__init__(self._request, settings, instance)
+        self.client, self._reprieved = client, False
+
+    def _request(self, action: str, definition: Message) -> bool:
+        body = {**definition, "ClientToken": os.urandom(16).hex()}
+        path = f"/schedules/{body.pop('Name')}"
+        try:
+            if action == "Delete":
+                query = f"?clientToken={body['ClientToken']}&groupName={body['GroupName']}"
+                self.client.request("scheduler", "DELETE", path + query)
+            else:
+                self.client.request(
+                    "scheduler", "POST" if action == "Create" else "PUT", path, json.dumps(body).encode()
+                )
+        except urllib.error.HTTPError as error:
+            if error.code != (409 if action == "Create" else 404):
+                raise
+            return False
+        return True
+
+    def stop_at(self, moment: float | None, *, only_if_absent: bool = False) -> None:
+        super().stop_at(moment, only_if_absent=only_if_absent)
+        if not self._reprieved:  # The node runs again, so it is no longer one that has long been stopped.
+            self.delete_at(None)
+            self._reprieved = True
+
+
+def serve(root: Path, node: str, boot: str, clock: Callable[[], float], going_down: Callable[[], bool]) -> int:
+    """The exit status."""
+    client = Client(os.environ["GPUHERD_REGION"])
+    store, instance = Store(client, os.environ["GPUHERD_STORE"]), str(metadata("instance-id"))
+    settings = objects.read_record(store, store_keys.SETTINGS, ClusterSettings)
+    objects.write(store, store_keys.OWNER, {"owner": settings["owner"], "stack": settings["stack"]})
+    schedules = OwnSchedules(client, settings, instance)
+    accountant = LedgerWriter(store, node, instance, boot, clock, schedules)
+    notice = (lambda: metadata("spot/instance-action")) if settings["spot"] else None
+    mirror = Mirror(store, root, node, instance, {"region": client.region, "address": os.environ["GPUHERD_STORE"]})
+    guard = Guard(root, accountant, Activity(root), mirror, notice)
+    stop = guard.run()
+    assert stop
+    if stop.cause == "shutdown" and not going_down():  # An upgrade restarts services, and the job must not notice.
+        return 0
+    guard.wind_down(stop)
+    delay = accountant.outlook.limits.delete_after
+    within(5, lambda: schedules.delete_at(store.now() + delay if delay and guard.mirrored else None))
+    return 0 if stop.cause == "shutdown" else POWER_OFF
+
+
+def _going_down() -> bool:
+    return b"stopping" in subprocess.run(["systemctl", "is-system-running"], capture_output=True).stdout
+
+
+if __name__ == "__main__":
+    this_boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    status = serve(
+        Path.home() / ".gpuherd", sys.argv[1], this_boot, lambda: time.monotonic() + _FIRMWARE_SECONDS, _going_down
+    )
+    os._exit(status)  # A late upload must not hold it up.

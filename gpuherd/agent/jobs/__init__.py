@@ -1,0 +1,1 @@
+"""A job's folder, its results and its place in the queue."""

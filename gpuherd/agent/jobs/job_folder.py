@@ -1,0 +1,171 @@
+"""A job's folder on a node: what was asked, how far it has come, and its place in the queue.
+
+request.json   what to run; never changes within an attempt, and holds no secret
+state.json     written by the supervisor, or by whoever finds the supervisor dead
+stop.json      a request to stop, from `fab cancel` or the guard
+shelf.json     where the guard mirrors the results
+setup.txt  log.txt  outputs/  files/  earlier/  telemetry/     the results
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
+
+from ..protocol.errors import JobError
+from ..protocol.records import (
+    FINAL,
+    GRACE,
+    JobRecord,
+    JobRequest,
+    JobState,
+    LaunchPlan,
+    Outcome,
+    StopRequest,
+    record_of,
+)
+from ..system import disk, processes
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+VERSION = 1
+MARKER = "GPUHERD_JOB"
+
+
+LOST = Outcome(
+    "interrupted", reason="The job's supervisor is gone: it was killed, or the node restarted.", cause="lost"
+)
+
+
+class Job:
+    def __init__(self, root: Path, identifier: str) -> None:
+        self.root = root
+        self.id = identifier
+        self.folder = root / "jobs" / identifier
+        self.marker = f"{MARKER}={self.folder}"
+        self.shelf_note = self.folder / "shelf.json"
+
+    @property
+    def request(self) -> JobRequest:
+        request = disk.read_record(self.folder / "request.json", JobRequest)
+        if not request:
+            raise JobError(f"Job {self.id} is not on this node.", "See what is with: fab jobs")
+        return request
+
+    def mended(self, attempt: int) -> Path:
+        """Exists once that attempt's files are known not to be half written."""
+        return self.folder / f"mended{attempt}"
+
+    def saved_state(self) -> JobState:
+        """As it was last written, whether or not the supervisor is alive."""
+        return disk.read_record(self.folder / "state.json", JobState)
+
+    def launch_plan(self) -> LaunchPlan:
+        return disk.read_record(self.folder / "launch.json", LaunchPlan)
+
+    def claim(self, request: JobRequest) -> IO[bytes]:
+        """Queue the job, anew or again. It counts as alive while the returned lock is held."""
+        (self.folder / "outputs").mkdir(parents=True, exist_ok=True)
+        with disk.locked(self.root / "queue.lock"):
+            lock = disk.try_lock(self.folder / "lock")
+            if lock is None:
+                raise JobError(f"Job {self.id} has not ended.", f"Follow it with: fab wait --job {self.id}")
+            for name in ("state.json", "stop.json"):
+                disk.reserve(self.folder / name)
+            disk.remove(self.folder / "stop.json")
+            logged = {log.name: log.stat().st_size for log in self.folder.glob("*.txt")}
+            self._write(Outcome("queued"), version=VERSION, phase="waiting", ended=None, cleaned=False, logged=logged)
+            disk.write_json(self.folder / "request.json", request)
+            (self.root / "queue").mkdir(exist_ok=True)
+            number = max((int(ticket.partition("_")[0]) for ticket in tickets(self.root)), default=0) + 1
+            (self.root / "queue" / f"{number:09}_{self.id}").touch()
+        return lock
+
+    def _write(self, outcome: Outcome | None = None, **changes: Unpack[JobState]) -> None:
+        state = {"attempts": [], **self.saved_state(), **(outcome._asdict() if outcome else {}), **changes}
+        state.pop("retry", None)
+        disk.write_json(self.folder / "state.json", state, last=state["state"] in FINAL)
+
+    def update(self, **changes: Unpack[JobState]) -> None:
+        """Note progress, unless the disk is full."""
+        with contextlib.suppress(OSError):
+            self._write(**changes)
+
+    def finish(self, outcome: Outcome, ended: float) -> None:
+        attempts = self.saved_state().get("attempts", [])
+        attempts = [{**attempt, "ended": attempt["ended"] or max(ended, attempt["began"])} for attempt in attempts]
+        if outcome.state == "succeeded":
+            with contextlib.suppress(OSError):
+                self.mended(len(attempts)).touch()
+        with disk.locked(self.root / "queue.lock"):
+            self._write(outcome, phase="ended", behind=None, ended=ended, attempts=attempts)
+            self.leave_queue()
+
+    def leave_queue(self) -> None:
+        for ticket in tickets(self.root):
+            if ticket.partition("_")[2] == self.id:
+                disk.remove(self.root / "queue" / ticket)
+
+    def state(self) -> JobState:
+        """The true state: a job whose supervisor has died is cleared up and marked here."""
+        state = self.saved_state()
+        if state.get("state") in FINAL or not self.folder.exists():
+            return state
+        with disk.locked(self.root / "queue.lock"):
+            lock = disk.try_lock(self.folder / "lock")
+        if lock is None:
+            return state
+        with lock:
+            if self.saved_state().get("state") not in FINAL:
+                self.kill()
+                stop = self.stop_request()
+                self.finish(stop[0] if stop else LOST, self._last_sign_of_life())
+        return self.saved_state()
+
+    def _last_sign_of_life(self) -> float:
+        return max(status.st_mtime for _, status in disk.walk(self.folder, lambda path: path == "telemetry"))
+
+    def record(self) -> JobRecord:
+        """What `fab jobs --json` and `job.json` show."""
+        return record_of(self.request["about"], self.state())
+
+    def ask_to_stop(self, state: str, reason: str, grace: float = GRACE, cause: str = "requested") -> None:
+        """The supervisor tells the other nodes, sends SIGTERM and, `grace` seconds later, SIGKILL."""
+        disk.write_json(
+            self.folder / "stop.json", StopRequest(state=state, reason=reason, cause=cause, grace=grace), last=True
+        )
+
+    def stop_request(self) -> tuple[Outcome, float] | None:
+        asked = disk.read_record(self.folder / "stop.json", StopRequest)
+        return (
+            (Outcome(asked["state"], reason=asked["reason"], cause=asked.get("cause", "")), asked["grace"])
+            if asked
+            else None
+        )
+
+    def kill(self) -> list[processes.Process]:
+        """End whatever is left of the job, and return what would not die."""
+        self.clean_up()
+        return processes.kill_all(lambda: processes.family(self.marker))
+
+    def clean_up(self) -> None:
+        """A container is no descendant of ours, so its environment leaves a command that removes it."""
+        command = self.launch_plan().get("cleanup")
+        if command:
+            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=30)
+
+
+def tickets(root: Path) -> list[str]:
+    try:
+        return sorted(os.listdir(root / "queue"))
+    except FileNotFoundError:
+        return []
+
+
+def every(root: Path) -> list[Job]:
+    return [Job(root, path.parent.name) for path in sorted(root.glob("jobs/*/request.json"))]

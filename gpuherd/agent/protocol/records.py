@@ -1,0 +1,230 @@
+"""The records of a job, as they cross the wire and lie on disk, and the one function that reads any record."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, NamedTuple, Sequence, TypedDict, TypeVar
+
+Record = TypeVar("Record")
+FINAL = ("succeeded", "failed", "cancelled", "interrupted")
+GRACE = 60.0
+"""Seconds between SIGTERM and SIGKILL."""
+
+
+def decode(kind: type[Record], values: Mapping[str, Any]) -> Record:
+    """Unknown keys are ignored, so that a later release can add some. A dict keeps them for when it is written back."""
+    known = getattr(kind, "_fields", None) or getattr(kind, "__dataclass_fields__", values)
+    return kind(**{key: value for key, value in values.items() if key in known})
+
+
+class Outcome(NamedTuple):
+    """How a job ended."""
+
+    state: str
+    exit_code: int | None = None
+    reason: str = ""
+    remedy: str = ""
+    node: str = ""
+    """Where it happened first."""
+    retry: bool = False
+    """Another attempt could do better."""
+    cause: str = ""
+    """`reason` as a code for programs. docs/python.md lists them."""
+
+
+class Hardware(TypedDict, total=False):
+    instance_type: str
+    spot: bool
+    region: str | None
+    link_gbps: float | None
+
+
+class JobDescription(Hardware):
+    """What the user asked for, and where it runs."""
+
+    id: str
+    workload: str
+    source: str
+    command: str
+    environment: str
+    vars: dict[str, str]
+    inputs: dict[str, str]
+    secrets: list[str]
+    nodes: list[str]
+    gpus_asked: str | int | list[int]
+    timeout: float | None
+    retries: int
+    submitted: float
+    cluster: str
+    backend: str
+    hourly_usd: float
+
+
+class Attempt(TypedDict):
+    began: float
+    started: float | None
+    """When the set-up was over and the script began."""
+    ended: float | None
+    exit_code: int | None
+    hourly_usd: float
+
+
+class GpuRecord(TypedDict):
+    number: int
+    uuid: str
+    name: str
+    driver: str
+    memory_mib: float | None
+    capability: float | None
+
+
+class JobState(TypedDict, total=False):
+    """state.json. It has no keys once the job's folder is gone."""
+
+    version: int
+    state: str
+    phase: str
+    exit_code: int | None
+    reason: str
+    remedy: str
+    cause: str
+    node: str
+    ended: float | None
+    cleaned: bool
+    behind: str | None
+    attempt: int
+    attempts: list[Attempt]
+    gpus: list[GpuRecord]
+    logged: dict[str, int]
+    """The size of each log when the job was last queued."""
+
+
+class JobRecord(JobDescription, JobState):
+    """All that a node knows of a job."""
+
+
+def record_of(about: JobDescription, state: JobState) -> JobRecord:
+    return decode(JobRecord, {**about, **state})
+
+
+class JobSummary(JobRecord):
+    """job.json."""
+
+    seconds: float
+    cost_usd: float
+
+
+class StopRequest(TypedDict, total=False):
+    state: str
+    reason: str
+    cause: str
+    grace: float
+
+
+class InputSource(TypedDict, total=False):
+    kind: str
+    """`upload`, `download`, or `node` for a `path` that is already there."""
+    path: str
+    key: str
+    """Names its folder on a node."""
+    member: str
+    """The file in that folder, if the input is one file."""
+    inside: str
+    """Its path in the workload's folder, if it lies there."""
+
+
+class Recipe(TypedDict, total=False):
+    """How to make an environment. Equal recipes share one build. `kind` says which of the other keys it has."""
+
+    kind: str
+    name: str
+    torch: bool
+    extra: list[str]
+    python: str | None
+    folder: str
+    lines: list[str]
+    constraints: list[str]
+    links: list[str]
+    editable: bool
+    local: str
+    """A digest of the workload's own files that go into the build."""
+    locked: bool
+    package: bool
+    project: str
+    channels: list[str]
+    packages: list[str]
+    variables: dict[str, str]
+    advice: str
+    version: str
+    image: str
+    path: str
+    text: str
+
+
+class BuildRequest(TypedDict):
+    """What a node needs in order to lay out a workload and its environment."""
+
+    code: str
+    """The digest of its manifest."""
+    ignored: Sequence[str]
+    checkout: str
+    environment: Recipe
+    inputs: dict[str, InputSource]
+
+
+class JobRequest(BuildRequest):
+    """request.json."""
+
+    about: JobDescription
+    rank: int
+    address: str
+    """The first node's."""
+    defaults: dict[str, str]
+    machines: list[str]
+    """For each node, a name that is equal for nodes on one machine."""
+
+
+class GpuShare(NamedTuple):
+    """The GPUs of a node that is number `place` of a job's `sharers` nodes on its machine."""
+
+    asked: str | int | list[int]
+    place: int = 0
+    sharers: int = 1
+
+    @classmethod
+    def of(cls, asked: str | int | list[int], machines: list[str], rank: int) -> GpuShare:
+        return cls(asked, machines[:rank].count(machines[rank]), machines.count(machines[rank]))
+
+
+class Contact(TypedDict, total=False):
+    """How to reach the supervisor on a job's first node. Empty if it is the only one."""
+
+    addresses: list[str]
+    port: int
+    token: str
+
+
+class Secrets(TypedDict, total=False):
+    """What comes with a request and is never written to a node's disk."""
+
+    secrets: dict[str, str]
+    addresses: dict[str, dict[str, str]]
+    """Where to download each file of each input. An address can hold a signature."""
+    contact: Contact
+    vars: dict[str, str]
+    """For a server, which has no request.json."""
+
+
+class LaunchPlan(TypedDict, total=False):
+    """launch.json: how to start the script, or the `cause`, `remedy` and `code` of a set-up that failed."""
+
+    folder: str
+    variables: dict[str, str | None]
+    wrapper: list[str]
+    inputs: dict[str, str]
+    gpus: list[GpuRecord]
+    image: str
+    options: list[str]
+    cleanup: list[str]
+    cause: str
+    remedy: str
+    code: str

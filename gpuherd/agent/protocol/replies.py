@@ -1,0 +1,72 @@
+"""What the agent answers, and the frames that it streams before an answer."""
+
+from __future__ import annotations
+
+from typing import Dict, List, Optional, TypedDict
+
+from .records import GpuRecord, JobRecord
+
+Stamps = Dict[str, List[int]]
+"""Each file's size and modification time by path. For a file that has only begun to arrive, an offset follows."""
+Reading = Dict[str, Optional[float]]
+"""A row of telemetry. None is unknown, which is never the same as zero."""
+
+
+class LogFrame(TypedDict, total=False):
+    """A piece of the `log` up to the offset `to`, or the job's `record` when that has changed."""
+
+    log: str
+    to: int
+    record: JobRecord
+
+
+class FileFrame(TypedDict, total=False):
+    """See `results.send`."""
+
+    bytes: int
+    path: str
+    stamp: list[int]
+    offset: int
+    mode: int
+    target: str
+    whole: bool
+    warning: str
+    unreadable: str
+
+
+class NodeFacts(TypedDict, total=False):
+    cores: int
+    memory_bytes: int
+    disk_free_bytes: int
+    nvcc: str | None
+    cuda: str | None
+    gpus: list[GpuRecord]
+    occupants: list[str]
+    driver_fault: list[str]
+
+
+class CleanReport(TypedDict):
+    freed: int
+    free: int
+    unfetched: dict[str, int]
+    in_use: bool
+    cache: int
+
+
+class Snapshot(TypedDict, total=False):
+    now: float
+    host: Reading | None
+    gpus: list[Reading]
+    names: dict[str, str]
+    scalars: dict[str, float]
+    step: int
+    steps: int
+    stepped: float
+    steps_per_s: float
+
+
+class ServiceRecord(TypedDict, total=False):
+    version: int
+    port: int
+    token: str
+    cleanup: list[str] | None

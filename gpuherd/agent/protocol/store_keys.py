@@ -1,0 +1,43 @@
+"""Where things are under a cluster's prefix in the store."""
+
+CONFIG = "config/"
+"""Written by the cluster's owner. Nodes may only read it."""
+AGENT = CONFIG + "agent.zip"
+SETTINGS = CONFIG + "cluster.json"
+KEYS = CONFIG + "keys/"
+"""The public key of each machine that may log in."""
+NODES = "nodes/"
+RESULTS = "results/"
+"""The one part that expires."""
+
+VERSION = 1
+"""Of the settings and the boot record."""
+
+
+def boot_record(instance_id: str) -> str:
+    return f"{NODES}{instance_id}/boot.json"
+
+
+LIMITS = CONFIG + "limits.json"
+LEDGERS = NODES + "ledgers/"
+"""What each machine that the cluster has ever had has cost."""
+OWNER = NODES + "owner.json"
+"""Whose results these are. It stays when the cluster, and with it every tag, is gone."""
+RECORDS = RESULTS + "records/"
+"""`JOB/NODE.json`: a job's request and state."""
+FILE_SETS = RESULTS + "shelves/"
+"""Sets of files, as `file_set.py` keeps them."""
+WORKSPACE = "workspace"
+"""Stands in for a job's id in the record and the file set of a node's notebooks."""
+
+
+def record(job: str, node: str) -> str:
+    return f"{RECORDS}{job}/{node}.json"
+
+
+def file_set(job: str, node: str) -> str:
+    return f"{FILE_SETS}{job}/{node}/"
+
+
+def ledger(machine: str) -> str:
+    return f"{LEDGERS}{machine}.json"

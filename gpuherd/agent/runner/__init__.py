@@ -1,0 +1,1 @@
+"""Run a job, a command or a server."""

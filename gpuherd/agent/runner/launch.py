@@ -1,0 +1,102 @@
+"""The two steps of an attempt, each run in a process of its own: make the node ready, then start the script."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+from pathlib import Path
+from typing import Callable, NoReturn
+
+from ..environments import activation, containers
+from ..files.blobs import Blobs
+from ..files.checkout import Checkout
+from ..jobs import results
+from ..jobs.job_folder import MARKER, Job
+from ..protocol.errors import HerdError, explain
+from ..protocol.manifest import Entry
+from ..protocol.records import GRACE, BuildRequest, GpuShare, LaunchPlan, Secrets
+from ..system import disk, gpus
+from . import inputs
+
+
+def prepare(job: Job, private: Secrets, attempt: int, share: GpuShare | None = None) -> int:
+    """Leaves in launch.json what `start` needs, or why the job cannot start."""
+
+    def ready() -> LaunchPlan:
+        plan = make_ready(job.root, job.request, private, job.id, share)
+        if attempt > 1:
+            from ..store.restore import mend
+
+            for warning in mend(job, attempt - 1):
+                print(f"Warning: {warning}", flush=True)
+            results.keep_earlier(job, attempt - 1)
+        Checkout(job.root, job.request["checkout"]).hand_to(job.folder)
+        (job.folder / "run.sh").write_bytes(os.fsencode(job.request["about"]["command"] + "\n"))
+        return plan
+
+    os.environ[MARKER] = str(job.folder)
+    return report_to(job.folder / "launch.json", ready)
+
+
+def report_to(answer: Path, work: Callable[[], LaunchPlan]) -> int:
+    """How a step's process hands back its result or its refusal. Returns the status to exit with."""
+    try:
+        disk.write_json(answer, work())
+    except (HerdError, OSError) as error:
+        refusal = explain(error)
+        with contextlib.suppress(OSError):
+            disk.write_json(answer, LaunchPlan(cause=refusal.cause, remedy=refusal.remedy, code=refusal.code))
+        return 1
+    return 0
+
+
+def make_ready(
+    root: Path, request: BuildRequest, private: Secrets, label: str, share: GpuShare | None = None
+) -> LaunchPlan:
+    """GPUs, inputs, code and environment. `label` goes into a container's name."""
+    os.environ.update(private["secrets"])  # A private package may need one.
+    cards = gpus.choose(*(share or GpuShare("all")))
+    paths = {name: inputs.obtain(root, name, source, private) for name, source in request["inputs"].items()}
+    entries = list(Blobs(root).entries(request["code"]))
+    for name, source in request["inputs"].items():
+        if source.get("inside"):  # The script may look for it where it was, too.
+            above = list(Path(source["inside"]).parents)[:-1]
+            entries += [Entry(str(folder), "", 0, stat.S_IFDIR | 0o755, 0) for folder in above]
+            entries.append(Entry(source["inside"], paths[name], 0, stat.S_IFLNK, 0))
+    plan = activation.provide(request["environment"], Checkout(root, request["checkout"]), entries, cards)
+    if "image" in plan:
+        plan.update(containers.plan(root, label, plan["image"], cards, list(paths.values())))
+    (root / "cache").mkdir(exist_ok=True)
+    return {**plan, "inputs": paths, "gpus": [card.record for card in cards]}
+
+
+def start(job: Job, plan: LaunchPlan, secrets: dict[str, str], attempt: int, master: tuple[str, int]) -> NoReturn:
+    request = job.request
+    about = request["about"]
+    if attempt > 1:
+        print(f"gpuherd: attempt {attempt}", flush=True)
+    defaults = {"PYTHONUNBUFFERED": 1, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": int(GRACE), **request["defaults"]}
+    place = {
+        "JOB_ID": job.id,
+        "ATTEMPT": attempt,
+        "OUTPUT_DIR": job.folder / "outputs",
+        "CACHE_DIR": job.root / "cache",
+        "NODE_RANK": request["rank"],
+        "NUM_NODES": len(about["nodes"]),
+        "GPUS_PER_NODE": len(plan["gpus"]),
+        "MASTER_ADDR": master[0],
+        "MASTER_PORT": master[1],
+        "PET_NNODES": len(about["nodes"]),
+        "PET_NODE_RANK": request["rank"],
+        "PET_NPROC_PER_NODE": len(plan["gpus"]) or 1,
+        "PET_MASTER_ADDR": master[0],
+        "PET_MASTER_PORT": master[1],
+        MARKER: job.folder,
+    }
+    given = {**defaults, **place, **about["vars"], **plan["inputs"], **secrets}
+    variables = {name: str(value) for name, value in given.items()}
+    command = ["bash", "-e", "-o", "pipefail", str(job.folder / "run.sh")]
+    if "image" in plan:
+        command = containers.command(plan, variables, job.folder / "run.sh")
+    activation.enter(plan, command, variables)

@@ -1,0 +1,228 @@
+"""The supervisors of one job, one on each node, keeping in step with no client attached.
+
+The first node leads. The others hold a TCP connection to it, over which they report trouble and meet between steps.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import os
+import socket
+from typing import IO, Callable, TypedDict, cast
+
+from ..protocol import frames
+from ..protocol.errors import NodeError
+from ..protocol.records import Contact, GpuShare, Outcome, decode
+
+# When a node vanishes or a job is cancelled, ranks fail too. Those failures are effects, not the cause.
+_WEIGHT = {"failed": 1, "interrupted": 2, "cancelled": 3}
+_TOKEN_SIZE = 32
+
+
+def _keep_alive(connection: socket.socket) -> None:
+    """A node that has been silent for two minutes is gone."""
+    connection.settimeout(None)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 20)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 120_000)
+
+
+def _tell(connection: socket.socket, message: PeerMessage) -> None:
+    with contextlib.suppress(OSError), connection.makefile("wb") as stream:  # Its end shows up when we next read.
+        frames.send(stream, message)
+
+
+def _listen_to(connection: socket.socket) -> PeerMessage | None:
+    try:
+        with connection.makefile("rb", buffering=0) as stream:
+            return decode(PeerMessage, frames.receive(cast("IO[bytes]", stream))[0])
+    except (OSError, EOFError):
+        return None
+
+
+def dial(contact: Contact, purpose: PeerMessage) -> tuple[socket.socket, str]:
+    """A connection to the leader, and the address at which it answered."""
+    complaint: object = ""
+    for address in contact["addresses"]:
+        try:
+            connection = socket.create_connection((address, contact["port"]), timeout=5)
+        except OSError as error:
+            complaint = error.strerror or error
+            continue
+        _keep_alive(connection)
+        connection.sendall(contact["token"].encode())
+        _tell(connection, {**purpose, "address": address})
+        return connection, address
+    raise NodeError(
+        f"It cannot reach node0 at {' or '.join(contact['addresses'])}, port {contact['port']}: {complaint}.",
+        "Let the nodes reach each other on every TCP port, or run on one with `nodes: 1` in workload.yaml.",
+    )
+
+
+def _lost(node: str) -> Outcome:
+    return Outcome("interrupted", reason=f"The other nodes lost contact with {node}.", node=node, cause="lost")
+
+
+class PeerMessage(TypedDict, total=False):
+    join: str
+    address: str
+    files: bool
+    trouble: Outcome
+    arrived: bool
+    verdict: Outcome | None
+    port: int
+    shares: dict[str, GpuShare]
+
+
+class Peers:
+    address = "127.0.0.1"
+    """The leader's, as this node's ranks should use it."""
+    trouble: Outcome | None = None
+    """Set on every node soon after one raises the alarm."""
+    meeting: PeerMessage | None = None
+    """Set once every node has arrived."""
+
+    def sockets(self) -> list[socket.socket]:
+        raise NotImplementedError
+
+    def hear(self, source: socket.socket) -> None:
+        """Handle one of `sockets` that has become readable."""
+        raise NotImplementedError
+
+    def alarm(self, outcome: Outcome) -> None:
+        raise NotImplementedError
+
+    def arrive(self) -> None:
+        """This node has finished its step."""
+        raise NotImplementedError
+
+    def _note(self, outcome: Outcome) -> bool:
+        graver = self.trouble is None or _WEIGHT[outcome.state] > _WEIGHT[self.trouble.state]
+        if graver:
+            self.trouble = outcome
+        return graver
+
+
+class Leader(Peers):
+    def __init__(self, followers: list[str], address: str, share: Callable[[socket.socket], None]) -> None:
+        """`share` is given the connection of a follower that has come for files."""
+        self.expected = set(followers)
+        self.contact: Contact = {}
+        self.shares: dict[str, GpuShare] = {}
+        """What the queue gave each node, which every meeting hands on."""
+        self._share = share
+        self._peers: dict[socket.socket, str] = {}
+        self._arrived: set[str] = set()
+        self._listeners = []
+        if followers:
+            # Behind address translation the name that the client knows may be no good, but the one sshd saw is.
+            own = os.environ.get("SSH_CONNECTION", "").split()[2:3]
+            addresses = list(dict.fromkeys([address, *own]))
+            loopback = all(each.startswith("127.") or each == "localhost" for each in addresses)
+            both = not loopback and socket.has_dualstack_ipv6()
+            family = socket.AF_INET6 if both else socket.AF_INET
+            listener = socket.create_server(
+                (address if loopback else "", 0), family=family, backlog=512, dualstack_ipv6=both
+            )
+            self._listeners.append(listener)
+            token = os.urandom(_TOKEN_SIZE // 2).hex()
+            self.contact = {"addresses": addresses, "port": listener.getsockname()[1], "token": token}
+
+    def sockets(self) -> list[socket.socket]:
+        return [*self._listeners, *self._peers]
+
+    def hear(self, source: socket.socket) -> None:
+        if source in self._listeners:
+            with contextlib.suppress(OSError):
+                self._admit(source.accept()[0])
+        else:
+            message = _listen_to(source)
+            if message is None:
+                self.alarm(_lost(self._peers.pop(source)))
+            elif "trouble" in message:
+                self.alarm(Outcome(*message["trouble"]))
+            else:
+                self._arrived.add(self._peers[source])
+        self._convene()
+
+    def _admit(self, connection: socket.socket) -> None:
+        connection.settimeout(2)
+        known = hmac.compare_digest(connection.recv(_TOKEN_SIZE, socket.MSG_WAITALL), self.contact["token"].encode())
+        purpose = (known and _listen_to(connection)) or PeerMessage()
+        _keep_alive(connection)
+        if purpose.get("join") in self.expected:
+            self.expected.remove(purpose["join"])
+            self._peers[connection], self.address = purpose["join"], purpose["address"]
+            if self.trouble:
+                _tell(connection, {"trouble": self.trouble})
+            return
+        with connection:
+            if "files" in purpose:
+                self._share(connection)
+
+    def give_up(self, outcome: Outcome) -> None:
+        """Stop waiting for followers that have not joined."""
+        self.expected.clear()
+        self.alarm(outcome)
+        self._convene()
+
+    def alarm(self, outcome: Outcome) -> None:
+        if self._note(outcome):
+            for peer in self._peers:
+                _tell(peer, {"trouble": outcome})
+
+    def arrive(self) -> None:
+        self._arrived.add("")
+        self._convene()
+
+    def _convene(self) -> None:
+        if not self.expected and self._arrived >= {"", *self._peers.values()}:
+            self._arrived.clear()
+            self.meeting = {"verdict": self.trouble, "port": _free_port(), "shares": self.shares}
+            self.trouble = None
+            for peer in self._peers:
+                _tell(peer, self.meeting)
+
+
+class Follower(Peers):
+    def __init__(self, name: str, contact: Contact) -> None:
+        self._leader, self.address = dial(contact, {"join": name})
+        self._alone = self._waiting = False
+
+    def sockets(self) -> list[socket.socket]:
+        return [] if self._alone else [self._leader]
+
+    def hear(self, source: socket.socket) -> None:
+        message = _listen_to(source)
+        if message is None:
+            self._alone = True
+            self._note(_lost("node0"))
+            if self._waiting:
+                self.arrive()
+        elif "trouble" in message:
+            self._note(Outcome(*message["trouble"]))
+        else:
+            self.meeting, self.trouble, self._waiting = message, None, False
+
+    def alarm(self, outcome: Outcome) -> None:
+        if self._note(outcome):
+            _tell(self._leader, {"trouble": outcome})
+
+    def arrive(self) -> None:
+        self._waiting = True
+        if self._alone:
+            self.meeting = {"verdict": self.trouble}
+        else:
+            _tell(self._leader, {"arrived": True})
+
+
+def _free_port() -> int:
+    """Below the range of outgoing connections, one of which could take it before torchrun does."""
+    while True:
+        port = 20000 + int.from_bytes(os.urandom(2), "big") % 10000
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("", port))
+            return port

@@ -1,0 +1,135 @@
+"""JupyterLab and TensorBoard: servers on the node's loopback that outlive the connection which started them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import socket
+import stat
+import subprocess
+import time
+from pathlib import Path
+from typing import NoReturn
+
+from ..environments import activation, containers
+from ..jobs import results
+from ..protocol.errors import SetupError
+from ..protocol.records import LaunchPlan
+from ..protocol.replies import ServiceRecord
+from ..system import disk, process_runner, processes
+
+MARKER = "GPUHERD_SERVICE"
+
+
+class Service:
+    def __init__(self, root: Path, name: str) -> None:
+        self.root, self.name = root, name
+        self.folder = root / "services" / name
+
+    def record(self) -> ServiceRecord:
+        """Its port and token. Empty unless it is running."""
+        lock = disk.try_lock(self.folder / "lock") if self.folder.exists() else None
+        if lock:
+            lock.close()
+            return {}
+        return disk.read_record(self.folder / "service.json", ServiceRecord)
+
+    def start(self, plan: LaunchPlan, variables: dict[str, str]) -> ServiceRecord:
+        """Returns once it takes connections."""
+        with disk.locked(self.root / "services" / "starting.lock"):
+            if not self.record():
+                self._launch(plan, variables)
+            while not self._answers():
+                if not self.record():
+                    said = results.tail(self.folder / "log.txt", 2000).decode(errors="replace").strip()
+                    raise SetupError(f"{self.name} did not start:\n{said}", "Correct that and try again.")
+                time.sleep(0.2)
+                disk.mark_busy(self.root)
+        return self.record()
+
+    def _launch(self, plan: LaunchPlan, variables: dict[str, str]) -> None:
+        self.stop()
+        self.folder.mkdir(mode=0o700, parents=True)
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        record = ServiceRecord(version=1, port=port, token=os.urandom(24).hex(), cleanup=plan.get("cleanup"))
+        disk.write_json(self.folder / "service.json", record)
+
+        def watch() -> None:
+            process_runner.ProcessRunner(lambda: self._become(plan, variables, record), output=2).result()
+
+        lock = disk.try_lock(self.folder / "lock")
+        assert lock
+        with lock:
+            process_runner.detach(watch, [lock.fileno()], str(self.folder / "log.txt"))
+
+    def _answers(self) -> bool:
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.record().get("port", 0))) == 0
+
+    def _become(self, plan: LaunchPlan, variables: dict[str, str], record: ServiceRecord) -> NoReturn:
+        variables = {**variables, MARKER: str(self.folder)}
+        if self.name == "tensorboard":
+            script = f"exec tensorboard --logdir . --host 127.0.0.1 --port {record['port']}"
+            folder = self._gather_logs()
+        else:
+            script = (
+                f"exec jupyter lab --no-browser --allow-root --ip 127.0.0.1 --port {record['port']} "
+                "--ServerApp.port_retries=0 --LabApp.news_url=None"
+            )
+            folder = self.root / "workspace"
+            # Jupyter's own files stay in our folder as well.
+            for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR"):
+                variables[name] = str(self.root / "tools" / name.lower())
+            variables.update(JUPYTER_TOKEN=record["token"], CACHE_DIR=str(self.root / "cache"))
+        (self.folder / "run.sh").write_text(script + "\n")
+        plan = {**plan, "folder": str(folder)}
+        command = ["bash", str(self.folder / "run.sh")]
+        if "image" in plan:
+            command = containers.command(plan, variables, self.folder / "run.sh")
+        activation.enter(plan, command, variables)
+
+    def _gather_logs(self) -> Path:
+        """Every place where a job or a notebook may write event files."""
+        folder = self.folder / "logs"
+        folder.mkdir()
+        for name, target in (("jobs", "jobs"), ("running", "work"), ("workspace", "workspace")):
+            (folder / name).symlink_to(self.root / target)
+        return folder
+
+    def stop(self) -> None:
+        def find() -> list[processes.Process]:
+            return processes.family(f"{MARKER}={self.folder}")
+
+        cleanup = disk.read_record(self.folder / "service.json", ServiceRecord).get("cleanup")
+        if cleanup:
+            with contextlib.suppress(OSError):
+                subprocess.run(cleanup, capture_output=True)
+        processes.kill_all(find)
+        disk.remove(self.folder)
+
+
+def running(root: Path) -> list[Service]:
+    found = [Service(root, path.parent.name) for path in root.glob("services/*/service.json")]
+    return [service for service in found if service.record()]
+
+
+def seed_workspace(root: Path, source: Path, name: str) -> list[str]:
+    """Copy a workload's files among the notebooks. Returns those left alone for having been edited there."""
+    folder, books = root / "workspace" / name, source.with_name(f"{source.name}.seeded")
+    folder.mkdir(parents=True, exist_ok=True)
+    seeded, edited = disk.read_json(books), []
+    for path, status in disk.walk(source):
+        target = folder / path
+        if stat.S_ISDIR(status.st_mode):
+            target.mkdir(exist_ok=True)
+        elif not os.path.lexists(target) or results.stamp(target.lstat()) == seeded.get(path):
+            disk.remove(target)
+            shutil.copy2(source / path, target, follow_symlinks=False)
+            seeded[path] = results.stamp(target.lstat())
+        elif not target.is_symlink() and results.stamp(status) not in (seeded.get(path), results.stamp(target.lstat())):
+            edited.append(path)
+    disk.write_json(books, seeded)
+    return edited

@@ -1,0 +1,232 @@
+"""One job on one node, from the queue to its end: wait, set up, run, and try again if so asked."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import select
+import shutil
+import signal
+import socket
+import time
+from pathlib import Path
+from typing import Any, Callable
+
+from ..files.checkout import Checkout
+from ..jobs import failure_causes, job_folder, queue, results
+from ..jobs.job_folder import Job
+from ..jobs.queue import unfinished
+from ..protocol.errors import DISK_FULL, HerdError, SetupError, explain
+from ..protocol.records import GRACE, Attempt, Contact, GpuShare, JobRequest, Outcome, Secrets
+from ..system import disk, process_runner
+from ..system.process_runner import ProcessRunner
+from ..telemetry.sampler import Sampler
+from . import inputs, launch
+from .peers import Follower, Leader, PeerMessage, Peers
+
+_TIMED_OUT = 124
+
+
+def submit(root: Path, request: JobRequest, private: Secrets) -> Contact:
+    """Start a detached supervisor, and return what followers need to reach it.
+
+    `private` (secrets, signed addresses, the leader's contact) is never written to disk.
+    """
+    job, names = Job(root, request["about"]["id"]), request["about"]["nodes"]
+    lock = job.claim(request)
+
+    def share(connection: socket.socket) -> None:
+        process_runner.detach(lambda: inputs.share(root, connection), [connection.fileno()], os.devnull)
+
+    with lock:
+        peers: Peers
+        try:
+            if request["rank"]:
+                peers = Follower(names[request["rank"]], private["contact"])
+            else:
+                peers = Leader(names[1:], request["address"], share)
+        except BaseException:
+            job.finish(Outcome("failed", 1, "The nodes could not reach each other.", cause="network"), time.time())
+            raise
+        client_gone = _until_exit()
+        keep = [lock.fileno(), client_gone, *(each.fileno() for each in peers.sockets())]
+        supervisor = Supervisor(job, peers, private, client_gone)
+        process_runner.detach(supervisor.run, keep, str(job.folder / "supervisor.log"))
+    for each in peers.sockets():
+        each.close()
+    return peers.contact if isinstance(peers, Leader) else {}
+
+
+@functools.lru_cache(maxsize=None)
+def _until_exit() -> int:
+    """A descriptor that turns readable when this process, which serves the client, has ended."""
+    return os.pipe()[0]
+
+
+class Supervisor:
+    def __init__(self, job: Job, team: Peers, private: Secrets, client_gone: int) -> None:
+        self.job, self.peers, self.private, self.client_gone = job, team, private, client_gone
+        self.request = job.request
+        self.node = self.request["about"]["nodes"][self.request["rank"]]
+        self.checkout = Checkout(job.root, self.request["checkout"])
+        self.attempts: list[Attempt] = job.state()["attempts"]
+        self.time_left: float = self.request["about"]["timeout"] or float("inf")
+        self.grace = GRACE
+        self.port = 0
+        self.share: GpuShare | None = None
+        self.sampler = Sampler(job)
+
+    def run(self) -> None:
+        shutdown = "The node is shutting down."
+        signal.signal(signal.SIGTERM, lambda *_: self.job.ask_to_stop("interrupted", shutdown, cause="shutdown"))
+        outcome = self._wait_for_turn()
+        if outcome is None:
+            for _ in range(1 + self.request["about"]["retries"]):
+                outcome = self._attempt()
+                if outcome is None or not outcome.retry:
+                    break
+        self.job.finish(outcome or Outcome("succeeded", 0), time.time())
+
+    def _wait(self, done: Callable[[], object], *watched: Any, tick: float = 0.2) -> None:
+        """Keep in touch with the peers, and heed requests to stop, until `done`. `watched` only ends a nap early."""
+        while True:
+            asked = self.job.stop_request()
+            if asked and not self.peers.meeting:
+                self.grace = asked[1]
+                self.peers.alarm(asked[0]._replace(node=self.node))
+            if done():
+                return
+            if self.attempts and not self.attempts[-1]["ended"]:
+                self.sampler.tend(self.attempts[-1]["began"])
+            for source in select.select([*self.peers.sockets(), *watched], [], [], tick)[0]:
+                if isinstance(source, socket.socket) and not self.peers.meeting:
+                    self.peers.hear(source)
+
+    def _meet(self) -> Outcome | None:
+        """Wait for the other nodes. All then get the same answer: the trouble that came first, if any."""
+        self.peers.arrive()
+        self._wait(lambda: self.peers.meeting)
+        meeting, self.peers.meeting = self.peers.meeting or PeerMessage(), None
+        self.port = meeting.get("port", 0)
+        if self.node in meeting.get("shares", ()):
+            self.share = GpuShare(*meeting["shares"][self.node])
+        return Outcome(*meeting["verdict"]) if meeting["verdict"] else None
+
+    def _wait_for_turn(self) -> Outcome | None:
+        peers = self.peers
+        if isinstance(peers, Leader):
+            self._wait(lambda: not peers.expected or _readable(self.client_gone), self.client_gone)
+            patience = time.monotonic() + 3
+            self._wait(lambda: not peers.expected or time.monotonic() > patience)
+            if peers.expected:
+                reason = f"The deploy never reached {', '.join(sorted(peers.expected))}."
+                peers.give_up(Outcome("cancelled", reason=reason, remedy="Deploy again.", cause="network"))
+
+            def admitted() -> object:
+                peers.shares = queue.admit(self.job) or {}
+                return peers.shares
+
+            self._wait(lambda: peers.trouble or admitted())
+        return self._meet()
+
+    def _attempt(self) -> Outcome | None:
+        price = self.request["about"]["hourly_usd"]  # A resumed job may be on other machines.
+        self.attempts.append(Attempt(began=time.time(), started=None, ended=None, exit_code=None, hourly_usd=price))
+        self.job.update(state="running", phase="setup", attempt=len(self.attempts), attempts=self.attempts)
+        list(unfinished(self.job.root))  # Ends what a dead job left running.
+        with disk.locked(self.checkout.lock):
+            self._try(self._set_up)
+            outcome = self._meet()
+            if outcome is None:
+                self._try(self._run_script)
+            self._put_away()
+        self.attempts[-1]["ended"] = time.time()
+        self.job.update(attempts=self.attempts)
+        return outcome or self._meet()
+
+    def _try(self, part: Callable[[], None]) -> None:
+        try:
+            part()
+        except OSError as error:
+            self._fail(1, explain(error))
+
+    def _step(self, body: Callable[[], int | None], log: str, deadline: float = float("inf")) -> int | None:
+        """The exit code of a step that ended by itself. Otherwise the peers knows why it did not."""
+        output = os.open(self.job.folder / log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+        step = ProcessRunner(body, output, self.private["secrets"].values())
+        os.close(output)
+        self._wait(lambda: self.peers.trouble or _readable(step) or time.monotonic() > deadline, step)
+        if not _readable(step):
+            if not self.peers.trouble:
+                remedy = "Raise `timeout` in workload.yaml, or go on with: fab resume"
+                self._fail(_TIMED_OUT, HerdError("The job ran into its timeout.", remedy, "timeout"))
+            self._stop(step)
+        code = step.result()
+        if code is None:
+            self.job.kill()
+            self.peers.alarm(job_folder.LOST._replace(node=self.node))
+        return code
+
+    def _stop(self, step: ProcessRunner) -> None:
+        def stopped() -> bool:
+            step.stop(self.grace)  # Repeated, since a later request can shorten the grace.
+            return _readable(step)
+
+        worth_a_word = time.monotonic() + 2
+        self._wait(lambda: stopped() or time.monotonic() > worth_a_word, step)
+        if not stopped():
+            self.job.update(phase="stopping")
+            self._wait(stopped, step)
+
+    def _fail(self, status: int, why: HerdError, retry: bool = False) -> None:
+        self.peers.alarm(Outcome("failed", status, why.cause, why.remedy, self.node, retry, why.code))
+
+    def _set_up(self) -> None:
+        disk.remove(self.job.folder / "launch.json")
+        code = self._step(lambda: launch.prepare(self.job, self.private, len(self.attempts), self.share), "setup.txt")
+        if code and (problem := self.job.launch_plan()):
+            self._fail(code, HerdError(problem["cause"], problem["remedy"], problem["code"]))
+        elif code:
+            self._fail(code, DISK_FULL if self._disk_full() else SetupError("The set-up failed.", "See setup.txt."))
+
+    def _run_script(self) -> None:
+        plan = self.job.launch_plan()
+        self.attempts[-1]["started"] = time.time()
+        self.job.update(phase="running", attempts=self.attempts, gpus=plan["gpus"])
+        meeting_point = (self.peers.address, self.port)
+        began = time.monotonic()
+        code = self._step(
+            lambda: launch.start(self.job, plan, self.private["secrets"], len(self.attempts), meeting_point),
+            "log.txt",
+            began + self.time_left,
+        )
+        self.time_left -= time.monotonic() - began
+        self.attempts[-1]["exit_code"] = code
+        self.job.clean_up()
+        if code and not self.peers.trouble:
+            self._report_failure(code)
+
+    def _report_failure(self, code: int) -> None:
+        last_words = results.tail(self.job.folder / "log.txt")
+        if self.peers.sockets() and failure_causes.is_echo(
+            last_words
+        ):  # Held back, so that the cause is what is reported.
+            patience = time.monotonic() + 5
+            self._wait(lambda: self.peers.trouble or time.monotonic() > patience)
+        why = failure_causes.diagnose(code, last_words, self._disk_full(), self.request.get("ignored", []))
+        reason = f"The script exited with status {code}. {why.cause}".strip()
+        self._fail(code, HerdError(reason, why.remedy, why.code), retry=True)
+
+    def _disk_full(self) -> bool:
+        return shutil.disk_usage(self.job.folder).free < 1 << 20
+
+    def _put_away(self) -> None:
+        # On a full disk the files stay where they are, and are fetched from there.
+        with contextlib.suppress(OSError):
+            self.checkout.harvest()
+            results.prune_earlier(self.job)
+
+
+def _readable(source: Any) -> bool:
+    return bool(select.select([source], [], [], 0)[0])

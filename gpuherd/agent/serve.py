@@ -1,0 +1,245 @@
+"""The client's counterpart: it answers requests on standard input and output until the connection ends."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import sys
+import time
+from pathlib import Path
+from typing import IO, Mapping
+
+from .files.blobs import Blobs
+from .jobs import job_folder, results
+from .jobs.job_folder import Job
+from .protocol import frames, manifest
+from .protocol.errors import HerdError, UsageError, explain
+from .protocol.frames import Message
+from .protocol.records import (
+    FINAL,
+    BuildRequest,
+    Contact,
+    GpuShare,
+    JobRecord,
+    JobRequest,
+    JobState,
+    LaunchPlan,
+    Secrets,
+    record_of,
+)
+from .protocol.replies import CleanReport, FileFrame, LogFrame, NodeFacts, ServiceRecord, Snapshot, Stamps
+from .protocol.store_records import StoredFile
+from .system import disk
+
+
+def main(work_dir: str) -> None:
+    # Nothing that is printed by accident may get among the frames.
+    outgoing = os.fdopen(os.dup(1), "wb", buffering=1 << 16)
+    os.dup2(2, 1)
+    with contextlib.suppress(EOFError, BrokenPipeError), outgoing:
+        outgoing.write(b"\n" + frames.GREETING)
+        try:
+            Server(disk.open_root(work_dir), sys.stdin.buffer, outgoing).run()
+        except (HerdError, OSError) as error:
+            refusal = explain(error)
+            frames.send(outgoing, {"error": refusal.cause, "remedy": refusal.remedy, "code": refusal.code})
+
+
+REQUESTS = (
+    *("offer", "submit", "follow", "cancel", "records", "request", "glance", "ledgers"),
+    *("fetch", "holds", "restore", "has_workspace", "clean", "leave"),
+    *("command", "build", "service", "start_service", "stop_services", "facts"),
+)
+
+
+class Server:
+    """Answers the `REQUESTS`, named in `do`. What a method returns comes back under `reply`, after other frames."""
+
+    def __init__(self, root: Path, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
+        self.root, self.incoming, self.outgoing = root, incoming, outgoing
+        self.blobs = Blobs(root)
+        self.payload = b""
+
+    def run(self) -> None:
+        while True:
+            request, self.payload = frames.receive(self.incoming)
+            name = request.pop("do")
+            if name == "put":  # Unanswered, so that an upload never waits for a round trip.
+                self.blobs.receive(self.incoming, request, self.payload)
+                disk.mark_busy(self.root)
+            elif name in REQUESTS:
+                self._put({"reply": getattr(self, name)(*request.pop("arguments", ()), **request)})
+                self.outgoing.flush()
+            else:
+                raise UsageError(f"The agent has no request {name!r}.")
+
+    def _put(self, message: Mapping[str, object], payload: bytes = b"") -> None:
+        frames.send(self.outgoing, message, payload)
+
+    def _nap(self, seconds: float) -> None:
+        """The client sends nothing while it waits, so anything to read means that it has gone."""
+        self.outgoing.flush()
+        if select.select([self.incoming], [], [], seconds)[0]:
+            raise EOFError
+
+    def offer(self) -> dict[str, int]:
+        """Keep the manifest in the payload, and say which of its files are missing."""
+        disk.mark_busy(self.root)
+        self.blobs.add(self.payload)
+        return self.blobs.missing(manifest.Manifest(self.payload))
+
+    def submit(self, request: JobRequest, private: Secrets, limits: Message | None = None) -> Contact:
+        """`limits` come with it where the node has no store to read them from."""
+        from .runner.supervisor import submit
+
+        disk.mark_busy(self.root)
+        contact = submit(self.root, request, private)
+        if limits:
+            from .guard import on_host
+
+            on_host.start(self.root, request["about"]["nodes"][request["rank"]], limits)
+        return contact
+
+    def ledgers(self) -> list[tuple[Message, float]]:
+        from .guard.on_host import ledgers
+
+        return ledgers(self.root)
+
+    def holds(self, job: str) -> bool:
+        from .store.restore import holds
+
+        return holds(Job(self.root, job))
+
+    def restore(
+        self, job: str, request: JobRequest, state: JobState, files: dict[str, StoredFile], addresses: dict[str, str]
+    ) -> None:
+        from .store.restore import restore
+
+        restore(Job(self.root, job), request, state, files, addresses)
+
+    def records(self) -> list[JobRecord]:
+        return [job.record() for job in job_folder.every(self.root)]
+
+    def glance(self, job: str) -> Snapshot:
+        from .telemetry.snapshot import take
+
+        return take(Job(self.root, job))
+
+    def request(self, job: str) -> JobRequest:
+        return Job(self.root, job).request
+
+    def follow(self, job: str, offsets: dict[str, int], to_end: bool, news_only: bool) -> JobRecord:
+        """Send the logs named in `offsets` from there on, and the record whenever it changes.
+
+        With `news_only`, what was logged before the job was last resumed is left out.
+        """
+        found = Job(self.root, job)
+        earlier = found.state().get("logged", {}) if news_only else {}
+        offsets = {name: max(offset, earlier.get(name, 0)) for name, offset in offsets.items()}
+        about, last, quiet_since = found.request["about"], None, time.monotonic()
+        while True:
+            state = found.state()  # Read first: once it is final, the logs are complete.
+            for name in offsets:
+                with contextlib.suppress(FileNotFoundError), (found.folder / name).open("rb") as log:
+                    left = os.fstat(log.fileno()).st_size - log.seek(offsets[name])
+                    while left > 0:
+                        data = log.read(frames.CHUNK)
+                        offsets[name] += len(data)
+                        self._put(LogFrame(log=name, to=offsets[name]), data)
+                        left, quiet_since = (left - len(data) if data else 0), time.monotonic()
+            if state["state"] in FINAL or not to_end:
+                return record_of(about, state)
+            if state != last:
+                self._put(LogFrame(record=record_of(about, state)))
+                last, quiet_since = state, time.monotonic()
+            self._nap(min(0.25, 0.01 + (time.monotonic() - quiet_since) / 5))
+
+    def cancel(self, ids: list[str], state: str, reason: str) -> list[int]:
+        """Stop the jobs, wait for their end, and return the ids of any processes that outlived it."""
+        found = [job for job in job_folder.every(self.root) if job.id in ids]
+        for job in reversed(found):  # The last first, so that none moves up the queue and starts.
+            if job.state()["state"] not in FINAL:
+                job.ask_to_stop(state, reason)
+        while any(job.state()["state"] not in FINAL for job in found):
+            self._nap(0.05)
+        return [process.pid for job in found for process in job.kill()]
+
+    def _show(self, log: str, data: bytes) -> None:
+        self._put(LogFrame(log=log), data)
+        self.outgoing.flush()
+
+    def command(self, script: str, variables: dict[str, str]) -> int:
+        from .runner import foreground
+
+        return foreground.command(self.root, script, variables, self.incoming, self._show)
+
+    def build(self, request: BuildRequest, private: Secrets, share: GpuShare | None = None) -> LaunchPlan:
+        from .runner import foreground
+
+        return foreground.build(self.root, request, private, self.incoming, self._show, share)
+
+    def service(self, name: str) -> ServiceRecord:
+        from .runner.services import Service
+
+        return Service(self.root, name).record()
+
+    def start_service(
+        self, name: str, request: BuildRequest, private: Secrets, share: GpuShare | None = None, workload: str = ""
+    ) -> ServiceRecord:
+        from .runner import services
+
+        plan = self.build(request, private, share)
+        if name != "tensorboard":
+            for path in services.seed_workspace(self.root, Path(plan["folder"]), workload):
+                self._show(
+                    "setup.txt", os.fsencode(f"Warning: {path} was edited on the node, so yours is not copied.\n")
+                )
+        variables = {**private.get("vars", {}), **plan["inputs"], **private["secrets"]}
+        return services.Service(self.root, name).start(plan, variables)
+
+    def stop_services(self, kind: str) -> int:
+        from .runner import services
+
+        found = [service for service in services.running(self.root) if service.name.startswith(kind)]
+        for service in found:
+            service.stop()
+        return len(found)
+
+    def facts(self) -> NodeFacts:
+        from .facts import gather
+
+        return gather(self.root)
+
+    def clean(self, fetched: dict[str, Stamps], cache: bool, unfetched: bool) -> CleanReport:
+        from .cleanup import clean
+
+        return clean(self.root, fetched, cache, unfetched)
+
+    def leave(self) -> list[str]:
+        from .cleanup import leave
+
+        return leave(self.root)
+
+    def has_workspace(self) -> bool:
+        return (self.root / "workspace").exists()
+
+    def fetch(self, job: str, have: Stamps, begun: Stamps) -> None:
+        """A job's results; with no job, the notebook workspace."""
+
+        def put(message: FileFrame, payload: bytes) -> None:
+            self._put(message, payload)
+            if payload:
+                disk.mark_busy(self.root)
+
+        if not job:
+            results.send(put, results.workspace(self.root), have, begun)
+            return
+        found = Job(self.root, job)
+        state = found.state()
+        if state.get("state") in FINAL and not found.mended(len(state["attempts"])).exists():
+            from .store.restore import mend
+
+            for warning in mend(found, len(state["attempts"])):
+                put({"warning": warning}, b"")
+        results.send(put, results.listing(found), have, begun)

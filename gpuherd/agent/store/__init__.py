@@ -1,0 +1,1 @@
+"""Copy results to the store, and back."""

@@ -1,0 +1,197 @@
+"""A set of files in the store: an index, and their contents in parts that are named by digest.
+
+Parts are written first and the index last, so a reader finds each file whole however an upload ends. A part that is
+there already is not sent again, which makes appending, renaming and going on after a break cheap.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import stat
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Iterable, Iterator, List
+
+from ..jobs.results import Listing, link_target, only_grows, stamp
+from ..protocol import manifest
+from ..protocol.store_records import FileIndex, StoredFile
+from . import objects, partial_writes
+from .objects import Store
+
+Part = List[Any]
+"""A digest and a size."""
+PART = 16 << 20
+THREADS = 6
+_SCRAPS = 64
+
+
+def index_key(prefix: str) -> str:
+    return f"{prefix}index.json"
+
+
+def part_key(prefix: str, digest: str) -> str:
+    return f"{prefix}parts/{digest}"
+
+
+def contents(store: Store, prefix: str) -> dict[str, StoredFile]:
+    """Path -> `stamp`, `mode`, and a link's `target` or a file's `parts`."""
+    files = objects.read_record(store, index_key(prefix), FileIndex).get("files", {})
+    torn = {path + partial_writes.PARTIAL: entry["partial"] for path, entry in files.items() if "partial" in entry}
+    return {**torn, **files}
+
+
+def being_written() -> set[tuple[int, int]]:
+    """The device and inode of each file that a process has open for writing."""
+    found = set()
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
+            for descriptor in descriptors:
+                with contextlib.suppress(OSError):
+                    if descriptor.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
+                        status = descriptor.stat()
+                        found.add((status.st_dev, status.st_ino))
+    return found
+
+
+class FileSet:
+    """A file set as its one writer sees it."""
+
+    def __init__(self, store: Store, prefix: str) -> None:
+        self.store, self.prefix = store, prefix
+        self.files = objects.read_record(store, index_key(prefix), FileIndex).get("files", {})
+        stored = store.listing(part_key(prefix, ""))
+        self._parts = {key.rpartition("/")[2] for key in stored}
+        self._since = min((item.modified for item in stored.values()), default=store.now())
+        self._unsaved = False
+
+    @property
+    def size(self) -> int:
+        return sum(entry["stamp"][0] for entry in self.files.values())
+
+    def renew(self, lifetime: float | None) -> None:
+        """S3 expires each object by its own age, so the parts of files still in use are sent again at half of it."""
+        if lifetime and self.store.now() - self._since > lifetime / 2:
+            self._parts.clear()
+            self._since = self.store.now()
+
+    def update(self, listing: Listing, *, ended: bool, trusted: bool, add_only: bool = False) -> bool:
+        """Store what has changed, and say whether the file set now has it all.
+
+        With `ended` nothing writes to the files any more. With `trusted`, no writer can have been killed.
+        """
+        changed = [path for path, (_, status) in listing.items() if not self._has(path, status, trusted)]
+        # What an earlier attempt saved goes first, and then the newest, since time may run out.
+        changed.sort(key=lambda path: (not path.startswith("earlier/"), -listing[path][1].st_mtime_ns))
+        writing = set() if ended or all(map(only_grows, changed)) else being_written()
+        complete, turn, due = True, time.time(), time.monotonic() + 1
+        newest_unfinished = 0.0
+        with ThreadPoolExecutor(THREADS) as self._senders, ThreadPoolExecutor(THREADS) as readers:
+            entries = readers.map(lambda path: self._take(path, *listing[path], writing, trusted), changed)
+            for path, entry in zip(changed, entries):
+                complete &= entry is not None and entry["whole"]
+                old = self.files.get(path, StoredFile(whole=True))
+                if entry:
+                    entry["came"] = turn if old["whole"] or entry["whole"] else old["came"]
+                if not (ended or (entry and entry["whole"])):
+                    newest_unfinished = max(newest_unfinished, entry["came"] if entry else turn)
+                if entry and entry != self.files.get(path):
+                    self.files[path], self._unsaved = entry, True
+                if time.monotonic() > due:
+                    self._save()
+                    due = time.monotonic() + 1 + len(self.files) / 2000
+        # A script may delete its last checkpoint before it has finished the next.
+        spared = set() if trusted else partial_writes.deleted_too_soon(self.files, listing)
+        for path in () if add_only else self.files.keys() - listing.keys() - spared:
+            if not (self.files[path]["whole"] and self.files[path]["came"] < newest_unfinished):
+                del self.files[path]
+                self._unsaved = True
+        self._save()
+        for digest in self._parts - {digest for entry in self.files.values() for digest in _digests(entry)}:
+            self.store.delete(part_key(self.prefix, digest))
+            self._parts.discard(digest)
+        return complete
+
+    def _save(self) -> None:
+        if self._unsaved:
+            objects.write(self.store, index_key(self.prefix), {"files": self.files})
+            self._unsaved = False
+
+    def _has(self, path: str, status: os.stat_result, trusted: bool) -> bool:
+        entry = self.files.get(path)
+        if entry is None or not self._parts.issuperset(_digests(entry)):
+            return False
+        entry = entry if trusted else entry.get("partial", entry)
+        return bool(entry["whole"] and entry["stamp"] == stamp(status) and entry["inode"] == status.st_ino)
+
+    def _take(
+        self, path: str, source: str, status: os.stat_result, writing: set[tuple[int, int]], trusted: bool
+    ) -> StoredFile | None:
+        """The file's new entry, or None if the one that it has should stay for now."""
+        entry: StoredFile = {"stamp": stamp(status), "mode": status.st_mode, "inode": status.st_ino, "whole": True}
+        try:
+            if stat.S_ISLNK(status.st_mode):
+                return {**entry, "target": link_target(path, source), "parts": []}
+            descriptor = os.open(source, os.O_RDONLY | os.O_NONBLOCK)
+        except OSError:  # It has moved, or is not ours to read.
+            return None
+        try:
+            return self._take_file(path, descriptor, entry, (status.st_dev, status.st_ino) in writing, trusted)
+        finally:
+            os.close(descriptor)
+
+    def _take_file(
+        self, path: str, descriptor: int, entry: StoredFile, is_open: bool, trusted: bool
+    ) -> StoredFile | None:
+        old, size = self.files.get(path), entry["stamp"][0]
+
+        def at_rest() -> bool:
+            return only_grows(path) or (not is_open and stamp(os.fstat(descriptor)) == entry["stamp"])
+
+        grown = old is not None and old["stamp"][0] <= size
+        if old and grown and not (only_grows(path) or old["stamp"] == entry["stamp"]):
+            grown = not at_rest() and _begins_with(descriptor, old["parts"])
+        replaces_whole = old is not None and old["whole"] and not grown
+        if old and replaces_whole and not at_rest():
+            self._unsaved |= not old.get("seen_open")
+            old["seen_open"] = True
+            return None
+        kept = self._reusable(old["parts"]) if old and grown else []
+        starts = range(sum(length for _, length in kept), size, PART)
+        sent = self._senders.map(lambda start: self._send(descriptor, start, min(PART, size - start)), starts)
+        entry = {**entry, "parts": [*kept, *sent], "whole": at_rest()}
+        if sum(length for _, length in entry["parts"]) != size or (replaces_whole and not entry["whole"]):
+            return None
+        if old and not trusted and partial_writes.cut_short(old, entry["inode"], size):
+            return {**old, "partial": entry}
+        return entry
+
+    def _reusable(self, parts: list[Part]) -> list[Part]:
+        """The parts that a grown file keeps. Each growth adds a small one, so now and then those are joined."""
+        if not self._parts.issuperset(digest for digest, _ in parts):
+            return []
+        full = list(itertools.takewhile(lambda part: part[1] == PART, parts))
+        return parts if len(parts) - len(full) < _SCRAPS else full
+
+    def _send(self, descriptor: int, start: int, length: int) -> Part:
+        data = os.pread(descriptor, length, start)
+        digest = manifest.digest(data)
+        if digest not in self._parts:
+            self.store.put(part_key(self.prefix, digest), data)
+            self._parts.add(digest)
+        return [digest, len(data)]
+
+
+def _digests(entry: StoredFile) -> Iterator[str]:
+    for version in (entry, entry.get("partial", StoredFile())):
+        yield from (digest for digest, _ in version.get("parts", ()))
+
+
+def _begins_with(descriptor: int, parts: Iterable[Part]) -> bool:
+    start = 0
+    for digest, length in parts:
+        if manifest.digest(os.pread(descriptor, length, start)) != digest:
+            return False
+        start += length
+    return True

@@ -1,0 +1,1 @@
+"""Linux on a node: files, processes, GPUs and HTTP."""

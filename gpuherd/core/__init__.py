@@ -1,0 +1,1 @@
+"""Plain data and the caller's machine: the spec, the inventory and `GPUHERD_HOME`."""

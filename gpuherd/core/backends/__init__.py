@@ -1,0 +1,1 @@
+"""Where nodes come from: the `Backend` interface, and the user's own hosts."""

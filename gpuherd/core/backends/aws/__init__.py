@@ -1,0 +1,1 @@
+"""Live operations on an AWS account."""

@@ -1,0 +1,163 @@
+"""The caller's AWS account in one region. Every AWS call goes through here, and fails as a HerdError."""
+
+import os
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+from urllib.parse import urlsplit
+
+import boto3
+from botocore import exceptions
+from botocore.config import Config
+from botocore.parsers import ResponseParserError
+
+from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.core.errors import suggest
+
+DEFAULT_REGION = "us-east-1"
+_PATIENCE = Config(connect_timeout=5, read_timeout=30, retries={"mode": "standard", "total_max_attempts": 3})
+# Left to itself, boto3 signs download addresses in a way that newer buckets refuse.
+_S3 = _PATIENCE.merge(Config(signature_version="s3v4", s3={"addressing_style": "path"}, max_pool_connections=64))
+
+_LOG_IN = "Run: aws configure (or aws sso login), or set AWS_PROFILE."
+_DENIED = {"AccessDenied", "AccessDeniedException", "UnauthorizedOperation", "403"}
+REMEDIES = {
+    **dict.fromkeys(_DENIED, "Ask for the permissions in docs/iam-policy.json."),
+    **dict.fromkeys(("ExpiredToken", "ExpiredTokenException", "RequestExpired"), _LOG_IN),
+    **dict.fromkeys(
+        ("AuthFailure", "InvalidClientTokenId", "SignatureDoesNotMatch", "UnrecognizedClientException"),
+        f"Check this machine's clock, and that the region is enabled for the account. {_LOG_IN}",
+    ),
+    "InsufficientInstanceCapacity": "The zone is sold out of this type. Try again in a few minutes.",
+    "VcpuLimitExceeded": "Run: fab quota --request",
+    "MaxSpotInstanceCountExceeded": "Run: fab quota --request",
+    "PendingVerification": "AWS is still reviewing the account. Wait for its email, or ask AWS Support.",
+    "OptInRequired": "Finish activating the account in the AWS console; it needs a payment method.",
+    "VpcLimitExceeded": "Delete an unused VPC, or run: pulumi config set subnetId SUBNET",
+}
+
+
+class AwsError(HerdError):
+    """AWS refused a call, or could not be asked. `code` is AWS's own, where it gave one."""
+
+    code = "aws"
+
+
+@dataclass(frozen=True)
+class Identity:
+    account_id: str
+    arn: str
+
+    @property
+    def partition(self) -> str:
+        return self.arn.split(":")[1]
+
+    @property
+    def owner(self) -> str:
+        """Who the caller is, the same from one login to the next, and fit for a tag."""
+        name = re.sub(r"/(botocore-session-|aws-go-sdk-)\d+$", "", self.arn.split(":", 5)[5])
+        return re.sub(r"[^\w.:/=+@-]", "_", name)
+
+
+class Account:
+    def __init__(self, region: str | None = None, profile: str | None = None) -> None:
+        self.profile = profile
+        with _plainly("read the AWS profile"):
+            self._session = boto3.Session(profile_name=profile)
+            # boto3 reads only AWS_DEFAULT_REGION, where the AWS CLI and Pulumi prefer AWS_REGION.
+            self.region: str = region or os.environ.get("AWS_REGION") or self._session.region_name or DEFAULT_REGION
+        if not re.fullmatch(r"[a-z]{2,4}(-[a-z]+)+-\d+", self.region):
+            raise self.unknown_region()
+        self._clients: dict[tuple[str, str], Any] = {}
+        self._lock = threading.Lock()
+
+    def known_regions(self) -> list[str]:
+        return [
+            region
+            for partition in ("aws", "aws-us-gov", "aws-cn")
+            for region in self._session.get_available_regions("ec2", partition)
+        ]
+
+    def unknown_region(self) -> HerdError:
+        return HerdError(
+            f"There is no AWS region {self.region!r}.",
+            f"{suggest(self.region, self.known_regions())} Change it with: pulumi config set region REGION",
+        )
+
+    def client(self, service: str, region: str | None = None) -> Any:
+        key = (service, region or self.region)
+        with self._lock:  # Clients may be shared between threads, but not made in two at once.
+            if key not in self._clients:
+                self._clients[key] = self._session.client(*key, config=_S3 if service == "s3" else _PATIENCE)
+            return self._clients[key]
+
+    def call(self, service: str, operation: str, region: str | None = None, /, **arguments: Any) -> dict[str, Any]:
+        with _plainly(_action(service, operation)):
+            reply: dict[str, Any] = getattr(self.client(service, region), operation)(**arguments)
+        return reply
+
+    def pages(
+        self, service: str, operation: str, key: str, region: str | None = None, /, **arguments: Any
+    ) -> list[Any]:
+        """The items under `key`, from every page."""
+        with _plainly(_action(service, operation)):
+            replies = self.client(service, region).get_paginator(operation).paginate(**arguments)
+            return [item for reply in replies for item in reply.get(key, [])]
+
+    @cached_property
+    def identity(self) -> Identity:
+        reply = self.call("sts", "get_caller_identity")
+        return Identity(reply["Account"], reply["Arn"])
+
+    def must_be(self, account_id: str) -> None:
+        if (actual := self.identity.account_id) != account_id:
+            raise HerdError(
+                f"The cluster is in account {account_id}; these credentials are for {actual}.",
+                "Set AWS_PROFILE to a profile of the cluster's account.",
+            )
+
+    @property
+    def stand_in(self) -> str | None:
+        """The address that answers for EC2, if that is not AWS's own."""
+        with _plainly("find the EC2 endpoint"):
+            url: str = self.client("ec2").meta.endpoint_url
+        genuine = (urlsplit(url).hostname or "").endswith((".amazonaws.com", ".amazonaws.com.cn", ".api.aws"))
+        return None if genuine else url
+
+
+def filters(wanted: dict[str, str | list[str]]) -> list[dict[str, Any]]:
+    """EC2's `Filters` argument."""
+    return [{"Name": name, "Values": [value] if isinstance(value, str) else value} for name, value in wanted.items()]
+
+
+def _action(service: str, operation: str) -> str:
+    return f"call {service}:{operation.title().replace('_', '')}"
+
+
+@contextmanager
+def _plainly(aim: str) -> Iterator[None]:
+    try:
+        yield
+    except exceptions.ClientError as error:
+        problem = error.response.get("Error", {})
+        code = problem.get("Code", "")
+        cause = f"No permission to {aim}." if code in _DENIED else f"Could not {aim}: {code}: {problem.get('Message')}"
+        raise AwsError(cause, REMEDIES.get(code, ""), code) from None
+    except exceptions.NoCredentialsError:
+        raise AwsError(
+            "No AWS credentials were found.",
+            f"{_LOG_IN} To try gpuherd without an account: pulumi config set backend local",
+            "no-credentials",
+        ) from None
+    except exceptions.ProfileNotFound as error:
+        raise AwsError(
+            f"Could not {aim}: {error}", "Correct aws:profile or AWS_PROFILE, or run: aws configure"
+        ) from None
+    except (exceptions.ConnectionError, exceptions.HTTPClientError, ResponseParserError) as error:
+        raise AwsError(f"Could not {aim}: {error}", "Check the network and the region.") from None
+    except exceptions.BotoCoreError as error:
+        raise AwsError(f"Could not {aim}: {error}", _LOG_IN) from None

@@ -1,0 +1,256 @@
+"""Search an account for what gpuherd has made, by its tags and names alone, and for other running GPU instances.
+
+Each region's findings come in an order in which they can be deleted.
+"""
+
+import json
+import re
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+from gpuherd.agent.protocol import store_keys
+from gpuherd.core import history
+from gpuherd.core.audit_findings import RESULTS, Finding
+from gpuherd.core.backends.aws import prices, tags
+from gpuherd.core.backends.aws.account import Account, AwsError, filters
+from gpuherd.core.backends.aws.bucket import bucket_name, store_address
+from gpuherd.core.units import HOURS_A_MONTH, format_size
+
+S3_USD_PER_GB_MONTH = 0.023
+_PREFIX = "gpuherd-"
+_TERMINATION_SECONDS = 1200
+_ALIVE = ["pending", "running", "stopping", "stopped"]
+_GPU_TYPE = re.compile(r"(g|gr|p)\d")
+# Kind -> EC2's name for it, and the field that its deletion takes. None of them costs anything.
+_FREE = {
+    "launch template": ("LaunchTemplate", "LaunchTemplateId"),
+    "key pair": ("KeyPair", "KeyName"),
+    "placement group": ("PlacementGroup", "GroupName"),
+    "security group": ("SecurityGroup", "GroupId"),
+    "subnet": ("Subnet", "SubnetId"),
+    "route table": ("RouteTable", "RouteTableId"),
+    "internet gateway": ("InternetGateway", "InternetGatewayId"),
+    "vpc": ("Vpc", "VpcId"),
+}
+
+
+def survey(account: Account) -> tuple[list[Finding], dict[str, list[str]]]:
+    """What was found, and for each place that could not be searched in full, why not."""
+    described = account.call("ec2", "describe_regions")["Regions"]
+    regions = sorted(each["RegionName"] for each in described if each.get("OptInStatus") != "not-opted-in")
+    searches: list[tuple[str, Callable[[], Iterator[Finding]]]] = [
+        (region.name, search)
+        for region in (_Region(account, name) for name in regions)
+        for search in (region.machines, region.schedules, region.network, region.results)
+    ]
+    problems: dict[str, list[str]] = {}
+
+    def run(place: str, search: Callable[[], Iterator[Finding]]) -> list[Finding]:
+        found: list[Finding] = []
+        try:
+            for finding in search():
+                found.append(finding)  # What came before a refusal still counts.
+        except AwsError as error:
+            problems.setdefault(place, []).append(error.cause)
+        return found
+
+    with ThreadPoolExecutor(32) as pool:
+        each = pool.map(lambda pair: run(*pair), [*searches, ("global", partial(_roles, account))])
+        return [finding for found in each for finding in found], problems
+
+
+def _finding(kind: str, id_: str, place: str, labels: dict[str, str], **more: Any) -> Finding:
+    cluster, stack, owner = (labels.get(key, "") for key in (tags.CLUSTER, tags.STACK, tags.OWNER))
+    return Finding(kind, id_, place, cluster, stack, owner, **more)
+
+
+def _snake(name: str) -> str:
+    return re.sub("(?<!^)(?=[A-Z])", "_", name).lower()
+
+
+class _Region:
+    def __init__(self, account: Account, name: str) -> None:
+        self.account, self.name = account, name
+        self.margin = prices.regional_margin(name)
+
+    @cached_property
+    def _local_account(self) -> Account:
+        return Account(self.name, self.account.profile)
+
+    def _ec2(self, operation: str, **arguments: Any) -> dict[str, Any]:
+        return self.account.call("ec2", operation, self.name, **arguments)
+
+    def _all(self, noun: str, **wanted: Any) -> list[dict[str, Any]]:
+        operation, key = f"describe_{_snake(noun)}", noun
+        arguments = {"Filters": filters({name.replace("_", "-"): value for name, value in wanted.items()})}
+        if self.account.client("ec2", self.name).can_paginate(operation):
+            key = "Reservations" if noun == "Instances" else key
+            return self.account.pages("ec2", operation, key, self.name, **arguments)
+        return list(self._ec2(operation, **arguments)[key])
+
+    def _delete(self, operation: str, **arguments: Any) -> None:
+        try:
+            self._ec2(operation, **arguments)
+        except AwsError as error:
+            if not error.code.endswith("NotFound"):  # It went with its instance.
+                raise
+
+    def machines(self) -> Iterator[Finding]:
+        """Instances, and what is attached to them. That is ours if it is tagged, or its instance is."""
+        instances = [
+            each for group in self._all("Instances", instance_state_name=_ALIVE) for each in group["Instances"]
+        ]
+        labels_of = {each["InstanceId"]: tags.tags_of(each) for each in instances}
+
+        def attached(kind: str, id_: str, item: dict[str, Any], machine: str, **more: Any) -> Iterator[Finding]:
+            own = tags.tags_of({"Tags": item.get("Tags") or item.get("TagSet") or []})
+            if tags.CLUSTER in own:
+                yield _finding(kind, id_, self.name, own, machine=machine, **more)
+            elif tags.CLUSTER in (inherited := labels_of.get(machine, {})):
+                yield _finding(kind, id_, self.name, inherited, machine=machine, **{**more, "delete": None})
+
+        for request in self._all("SpotInstanceRequests"):
+            if request["State"] in ("open", "active"):
+                id_ = request["SpotInstanceRequestId"]
+                cancel = partial(self._delete, "cancel_spot_instance_requests", SpotInstanceRequestIds=[id_])
+                cost = None if request["State"] == "open" else 0.0  # An open one may yet rent a machine.
+                machine = request.get("InstanceId", "")
+                yield from attached("spot request", id_, request, machine, usd_per_month=cost, delete=cancel)
+        yield from filter(None, map(self._instance, instances))
+        for address in self._all("Addresses"):
+            release = partial(self._delete, "release_address", AllocationId=address.get("AllocationId"))
+            cost, machine = prices.ADDRESS_USD_PER_HOUR * HOURS_A_MONTH, address.get("InstanceId", "")
+            yield from attached("address", address["PublicIp"], address, machine, usd_per_month=cost, delete=release)
+        for card in self._all("NetworkInterfaces"):
+            id_, machine = card["NetworkInterfaceId"], card.get("Attachment", {}).get("InstanceId", "")
+            delete = partial(self._delete, "delete_network_interface", NetworkInterfaceId=id_)
+            yield from attached("interface", id_, card, machine, delete=delete)
+        for volume in self._all("Volumes"):
+            id_, size = volume["VolumeId"], volume["Size"]
+            machine = next((each["InstanceId"] for each in volume.get("Attachments", ())), "")
+            cost, delete = (
+                size * prices.GP3_USD_PER_GB_MONTH * self.margin,
+                partial(self._delete, "delete_volume", VolumeId=id_),
+            )
+            if volume["State"] not in ("deleting", "deleted"):
+                yield from attached(
+                    "volume", id_, volume, machine, detail=f"{size} GB", usd_per_month=cost, delete=delete
+                )
+
+    def _instance(self, instance: dict[str, Any]) -> Finding | None:
+        id_, kind, labels = instance["InstanceId"], instance["InstanceType"], tags.tags_of(instance)
+        running = instance["State"]["Name"] in ("pending", "running")
+        if tags.CLUSTER not in labels and not (running and _GPU_TYPE.match(kind)):
+            return None
+        cost: float | None = 0.0
+        if running:
+            listed = prices.list_price(self._local_account, kind)
+            address = prices.ADDRESS_USD_PER_HOUR if instance.get("PublicIpAddress") else 0
+            cost = (listed[0] + address) * HOURS_A_MONTH if listed else None
+        name = "" if tags.CLUSTER in labels else labels.get("Name", "")
+        detail = f"{kind} {instance['State']['Name']} {name}".strip()
+        found = _finding("instance", id_, self.name, labels, detail=detail, running=running, usd_per_month=cost)
+        return replace(found, machine=id_, delete=partial(self._terminate, id_) if found.cluster else None)
+
+    def _terminate(self, id_: str) -> None:
+        """Waits, since an instance holds on to its disk, its group and its subnet until it is gone."""
+        self._ec2("terminate_instances", InstanceIds=[id_])
+        deadline = time.monotonic() + _TERMINATION_SECONDS
+        while time.monotonic() < deadline and self._all(
+            "Instances", instance_id=id_, instance_state_name=[*_ALIVE, "shutting-down"]
+        ):
+            time.sleep(3)
+
+    def schedules(self) -> Iterator[Finding]:
+        """A cluster's schedules are in a group of its own, and are deleted with it."""
+        call = partial(self.account.call, "scheduler")
+        for group in self.account.pages("scheduler", "list_schedule_groups", "ScheduleGroups", self.name):
+            if (name := group["Name"]).startswith(_PREFIX) and group.get("State") != "DELETING":
+                labels = tags.tags_of(call("list_tags_for_resource", self.name, ResourceArn=group["Arn"]))
+                inside = self.account.pages("scheduler", "list_schedules", "Schedules", self.name, GroupName=name)
+                detail, delete = (
+                    ", ".join(each["Name"] for each in inside),
+                    partial(call, "delete_schedule_group", self.name, Name=name),
+                )
+                if tags.CLUSTER in labels:
+                    yield _finding("schedules", name, self.name, labels, detail=detail, delete=delete)
+
+    def network(self) -> Iterator[Finding]:
+        for kind, (noun, field) in _FREE.items():
+            for item in self._all(f"{noun}s", tag_key=tags.CLUSTER):
+                if tags.CLUSTER in (labels := tags.tags_of(item)):
+                    yield _finding(kind, item[field], self.name, labels, delete=partial(self._free, noun, field, item))
+
+    def _free(self, noun: str, field: str, item: dict[str, Any]) -> None:
+        for each in item["Attachments"] if noun == "InternetGateway" else ():
+            self._ec2("detach_internet_gateway", InternetGatewayId=item[field], VpcId=each["VpcId"])
+        for each in item["Associations"] if noun == "RouteTable" else ():
+            self._delete("disassociate_route_table", AssociationId=each["RouteTableAssociationId"])
+        self._delete(f"delete_{_snake(noun)}", **{field: item[field]})
+
+    def results(self) -> Iterator[Finding]:
+        account_id = self.account.identity.account_id
+        bucket = {"Bucket": bucket_name(account_id, self.name), "ExpectedBucketOwner": account_id}
+        try:
+            objects = self.account.pages("s3", "list_objects_v2", "Contents", self.name, **bucket)
+        except AwsError as error:
+            if error.code == "NoSuchBucket":
+                return
+            raise
+        by_cluster: dict[str, dict[str, int]] = {}
+        for item in objects:
+            by_cluster.setdefault(item["Key"].partition("/")[0], {})[item["Key"]] = item["Size"]
+        for cluster, sizes in by_cluster.items():
+            if any(key.startswith(f"{cluster}/{store_keys.RESULTS}") for key in sizes):
+                labels = {tags.CLUSTER: cluster}
+                with suppress(AwsError, ValueError, KeyError):
+                    reply = self.account.call(
+                        "s3", "get_object", self.name, **bucket, Key=f"{cluster}/{store_keys.OWNER}"
+                    )
+                    told = json.load(reply["Body"])
+                    labels |= {tags.STACK: told["stack"], tags.OWNER: told["owner"]}
+                size, delete = sum(sizes.values()), partial(self._drop, bucket, cluster, list(sizes))
+                cost, address = (
+                    size / 2**30 * S3_USD_PER_GB_MONTH * self.margin,
+                    store_address(bucket["Bucket"], cluster),
+                )
+                yield _finding(
+                    RESULTS, address, self.name, labels, detail=format_size(size), usd_per_month=cost, delete=delete
+                )
+
+    def _drop(self, bucket: dict[str, str], cluster: str, keys: list[str]) -> None:
+        keys.sort(
+            key=lambda key: key.endswith(store_keys.OWNER)
+        )  # Last, so that a second try still knows whose they are.
+        for start in range(0, len(keys), 1000):
+            batch = {"Objects": [{"Key": key} for key in keys[start : start + 1000]], "Quiet": True}
+            for problem in self.account.call("s3", "delete_objects", self.name, **bucket, Delete=batch).get(
+                "Errors", ()
+            ):
+                raise AwsError(f"Could not delete {problem['Key']}: {problem['Message']}")
+        history.forget(cluster)
+
+
+def _roles(account: Account) -> Iterator[Finding]:
+    call = partial(account.call, "iam")
+
+    def delete(name: str) -> None:
+        """A node's instance profile has its role's name."""
+        for profile in account.pages("iam", "list_instance_profiles_for_role", "InstanceProfiles", RoleName=name):
+            call("remove_role_from_instance_profile", InstanceProfileName=profile["InstanceProfileName"], RoleName=name)
+            if profile["InstanceProfileName"] == name:
+                call("delete_instance_profile", InstanceProfileName=name)
+        for policy in account.pages("iam", "list_role_policies", "PolicyNames", RoleName=name):
+            call("delete_role_policy", RoleName=name, PolicyName=policy)
+        call("delete_role", RoleName=name)
+
+    for role in account.pages("iam", "list_roles", "Roles"):
+        if (name := role["RoleName"]).startswith(_PREFIX):
+            labels = tags.tags_of(call("get_role", RoleName=name)["Role"])
+            if tags.CLUSTER in labels:
+                yield _finding("role", name, "global", labels, delete=partial(delete, name))

@@ -1,0 +1,166 @@
+"""Live operations on EC2 nodes."""
+
+import shlex
+import shutil
+import time
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+from gpuherd.agent.protocol.errors import HerdError, NodeError
+from gpuherd.agent.protocol.records import Hardware
+from gpuherd.core.backends.aws import network, stop_schedule, tags
+from gpuherd.core.backends.aws.account import Account
+from gpuherd.core.backends.aws.bandwidth import BASELINE_GBPS
+from gpuherd.core.backends.aws.host_keys import verified_host_key
+from gpuherd.core.backends.aws.instances import describe_instances, is_spot
+from gpuherd.core.backends.aws.inventory import AwsFacts
+from gpuherd.core.backends.aws.s3_store import Objects
+from gpuherd.core.backends.interface import Backend, LiveNode, Progress
+from gpuherd.core.inventory import Inventory, Node
+from gpuherd.core.ssh.route import Route, pinned_route
+
+SSM_PROGRAMS = ("aws", "session-manager-plugin")
+SSM_REMEDY = "Install the AWS CLI and its Session Manager plugin."
+_STATE_SECONDS = 1200  # Metal and 8-GPU instances can take a quarter of an hour to stop.
+_POLL_SECONDS = 3
+_REASONS = {
+    "Client.InstanceInitiatedShutdown": "it shut itself down",
+    "Client.UserInitiatedShutdown": "by request, through the AWS API or console",
+    "Server.SpotInstanceTermination": "AWS took the spot instance back",
+}
+_EFA_LIBRARIES = ("ofi-nccl/lib", "ofi-nccl/lib/x86_64-linux-gnu", "ofi-nccl/lib64", "efa/lib", "efa/lib64")
+
+
+class AwsBackend(Backend):
+    def __init__(self, inventory: Inventory) -> None:
+        super().__init__(inventory)
+        self.facts = AwsFacts.of(inventory)
+        self.account = Account(inventory.region, self.facts.profile)
+        self._launched: dict[str, datetime] = {}
+
+    def _describe(self) -> dict[str, dict[str, Any]]:
+        """By tag, since asking by id fails outright once EC2 has forgotten one of them."""
+        found = describe_instances(self.account, {f"tag:{tags.CLUSTER}": self.inventory.cluster})
+        if not found:
+            self.account.must_be(self.facts.account_id)
+        self._launched = {instance["InstanceId"]: instance["LaunchTime"] for instance in found}
+        return {instance["InstanceId"]: instance for instance in found}
+
+    def live_nodes(self) -> list[LiveNode]:
+        instances = self._describe()
+        return [self._live(node, instances.get(node.id)) for node in self.inventory.nodes]
+
+    def _live(self, node: Node, instance: dict[str, Any] | None) -> LiveNode:
+        if instance is None:
+            return LiveNode(node, "gone", "it was terminated")
+        state = instance["State"]["Name"]
+        why = {} if state in ("pending", "running") else instance.get("StateReason", {})
+        reason = _REASONS.get(why.get("Code", ""), why.get("Message", ""))
+        if state in ("shutting-down", "terminated"):
+            return LiveNode(node, "gone", reason)
+        host = self.facts.host(node.id, instance.get("PublicIpAddress"), node.private_address)
+        return LiveNode(replace(node, host=host), state, reason)
+
+    def route(self, node: Node, progress: Progress) -> Route:
+        if stand_in := self.account.stand_in:
+            raise NodeError(
+                f"{node.name} is not a real machine: the AWS endpoint is a stand-in ({stand_in}).",
+                "A rehearsal runs no jobs. Try them for free with: pulumi config set backend local",
+            )
+        options = {"ProxyCommand": self._ssm_command(node)} if self.facts.access == "ssm" else {}
+        if node.id not in self._launched:
+            self._describe()
+        if node.id not in self._launched:
+            raise NodeError(f"{node.name} has been terminated.", "Rent it again with: fab up")
+        host_key = verified_host_key(self.account, self.inventory, node, self._launched[node.id], progress)
+        return pinned_route(node, node.id, host_key, **options)
+
+    def _ssm_command(self, node: Node) -> str:
+        if missing := [name for name in SSM_PROGRAMS if not shutil.which(name)]:
+            raise NodeError(f"Connecting through SSM needs {' and '.join(missing)}.", SSM_REMEDY)
+        words = ["aws", "ssm", "start-session", "--region", self.account.region, "--target", node.id]
+        words += ["--document-name", "AWS-StartSSHSession", "--parameters", f"portNumber={node.port}"]
+        words += ["--profile", self.facts.profile] if self.facts.profile else []
+        return shlex.join(words).replace("%", "%%")
+
+    def unreachable_remedy(self, node: Node) -> str:
+        restart = "If the node has hung, run: fab stop --force && fab start"
+        if self.facts.access == "ssm":
+            return f"Check that you may call ssm:StartSession. {restart}"
+        if not self.facts.public:
+            return f"{node.name} has only a private address; check your VPN. {restart}"
+        try:
+            address = network.caller_address()
+        except HerdError:
+            return "This machine seems to be offline. The job goes on meanwhile."
+        if network.admits(self.facts.allow_from, address):
+            return f"If port 22 is blocked, run: pulumi config set access ssm && pulumi up. {restart}"
+        allowed = ", ".join(self.facts.allow_from)
+        if self.facts.follows_caller:
+            return f"Your address has changed to {address}, and SSH is open to {allowed} only. Run: pulumi up"
+        return (
+            f"Your address is {address}, and allowFrom admits only {allowed}. "
+            f"Run: pulumi config set allowFrom {','.join([*self.facts.allow_from, address])} && pulumi up"
+        )
+
+    def store(self) -> Objects:
+        return Objects(self.account, str(self.inventory.store), self.facts.account_id)
+
+    def hardware(self) -> Hardware:
+        kind, region = self.facts.instance_type, self.inventory.region
+        return {"instance_type": kind, "spot": self.facts.spot, "region": region, "link_gbps": BASELINE_GBPS.get(kind)}
+
+    def check_stoppable(self) -> None:
+        if any(
+            is_spot(instance) and instance["State"]["Name"] != "terminated" for instance in self._describe().values()
+        ):
+            raise NodeError(
+                "Spot nodes cannot be stopped, only terminated, and that deletes their disks.",
+                "To fetch the results and end the charges, run: fab down",
+            )
+
+    def stop(self, progress: Progress) -> None:
+        self.check_stoppable()
+        if running := self._settle(progress)["running"]:
+            self.account.call("ec2", "stop_instances", InstanceIds=running)
+            self._settle(progress, leaving="running")
+
+    def start(self, progress: Progress) -> None:
+        states = self._settle(progress)
+        if gone := [node.name for node in self.inventory.nodes if node.id in states["gone"]]:
+            raise NodeError(f"Cannot start what has been terminated: {', '.join(gone)}.", "Rent anew with: fab up")
+        if states["stopped"]:
+            self.account.call("ec2", "start_instances", InstanceIds=states["stopped"])
+            started = {node.name: node.id for node in self.inventory.nodes if node.id in states["stopped"]}
+            stop_schedule.arm(self.store(), self.inventory.guarded, started, progress, started=True)
+            self._settle(progress, leaving="stopped")
+
+    def _settle(self, progress: Progress, leaving: str = "") -> dict[str, list[str]]:
+        """Wait until no node is between two states or still in `leaving`. Returns their ids by state."""
+        deadline, said, moved = time.monotonic() + _STATE_SECONDS, "", set()
+        while True:
+            nodes = self.live_nodes()
+            moved |= {live.node.id for live in nodes if live.state != leaving}
+            for live in nodes:
+                if live.state == leaving and live.node.id in moved and leaving == "stopped" and live.reason:
+                    raise NodeError(f"{live.node.name} stopped again: {live.reason}.", "See: fab status")
+            waiting = ", ".join(
+                f"{live.node.name} is {live.state}" for live in nodes if live.state in ("pending", "stopping", leaving)
+            )
+            if not waiting:
+                states = ("running", "stopped", "gone")
+                return {state: [live.node.id for live in nodes if live.state == state] for state in states}
+            if time.monotonic() > deadline:
+                raise NodeError(f"After {_STATE_SECONDS // 60} minutes {waiting}.", "Look at it in the EC2 console.")
+            if waiting != said:
+                progress(f"Waiting for EC2: {(said := waiting)}")
+            time.sleep(_POLL_SECONDS)
+
+    def job_variables(self) -> dict[str, str]:
+        variables = {"NCCL_SOCKET_IFNAME": "^docker,lo,veth"}
+        if self.facts.efa:
+            # Only the EFA libraries: the image's CUDA ones would shadow those inside pip's PyTorch.
+            libraries = ":".join(f"/opt/amazon/{folder}" for folder in _EFA_LIBRARIES)
+            variables |= {"FI_PROVIDER": "efa", "LD_LIBRARY_PATH": libraries}
+        return variables

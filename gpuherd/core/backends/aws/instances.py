@@ -1,0 +1,96 @@
+"""What EC2 says about instance types, and about the instances that a cluster has."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gpuherd.core.aws_catalog import InstanceType
+from gpuherd.core.backends.aws import tags
+from gpuherd.core.backends.aws.account import Account, filters
+
+
+@dataclass(frozen=True)
+class Rented:
+    """A node that exists, running or stopped."""
+
+    name: str
+    instance_type: str
+    asked_type: str
+    zone: str
+    subnet_choice: str | None
+    image_id: str
+    image_choice: str
+    login: str
+    disk_gb: int
+    spot: bool
+    efa: bool
+    grouped: bool
+    """It is in a placement group."""
+
+
+def describe_types(account: Account, *patterns: str) -> dict[str, InstanceType]:
+    """The region's types whose names match. A pattern may hold `*`."""
+    wanted = filters({"instance-type": list(patterns)})
+    described = account.pages("ec2", "describe_instance_types", "InstanceTypes", Filters=wanted)
+    return {entry["InstanceType"]: _instance_type(entry) for entry in described}
+
+
+def _instance_type(entry: dict[str, Any]) -> InstanceType:
+    cards = entry.get("GpuInfo", {}).get("Gpus", [])
+    card: dict[str, Any] = next((card for card in cards if card["Manufacturer"].upper() == "NVIDIA"), {})
+    return InstanceType(
+        name=entry["InstanceType"],
+        vcpus=entry["VCpuInfo"]["DefaultVCpus"],
+        memory_gib=entry["MemoryInfo"]["SizeInMiB"] / 1024,
+        gpus=max(card.get("Count", 0), 1) if card else 0,  # A slice of a GPU is described with a count of 0.
+        gpu_name=card.get("Name", ""),
+        gpu_memory_mib=card.get("MemoryInfo", {}).get("SizeInMiB", 0),
+        efa=entry["NetworkInfo"].get("EfaSupported", False),
+        architecture="arm64" if "arm64" in entry["ProcessorInfo"]["SupportedArchitectures"] else "x86_64",
+        clusterable="cluster" in entry.get("PlacementGroupInfo", {}).get("SupportedStrategies", []),
+    )
+
+
+def zones_offering(account: Account, instance_type: str) -> list[str]:
+    offers = account.pages(
+        "ec2",
+        "describe_instance_type_offerings",
+        "InstanceTypeOfferings",
+        LocationType="availability-zone",
+        Filters=filters({"instance-type": instance_type}),
+    )
+    # Local Zones, named like us-east-1-bos-1a, have prices and networks of their own.
+    return sorted(offer["Location"] for offer in offers if offer["Location"][:-1] == account.region)
+
+
+def describe_instances(account: Account, wanted: dict[str, str | list[str]]) -> list[dict[str, Any]]:
+    reservations = account.pages("ec2", "describe_instances", "Reservations", Filters=filters(wanted))
+    return [instance for reservation in reservations for instance in reservation["Instances"]]
+
+
+def is_spot(instance: dict[str, Any]) -> bool:
+    return instance.get("InstanceLifecycle") == "spot"
+
+
+def rented_nodes(account: Account, cluster: str) -> list[Rented]:
+    ours: dict[str, str | list[str]] = {f"tag:{tags.CLUSTER}": cluster}
+    alive = describe_instances(account, ours | {"instance-state-name": ["pending", "running", "stopping", "stopped"]})
+    volumes = account.pages("ec2", "describe_volumes", "Volumes", Filters=filters(ours)) if alive else []
+    sizes = {attached["InstanceId"]: volume["Size"] for volume in volumes for attached in volume["Attachments"]}
+    return [
+        Rented(
+            name=labels[tags.NODE],
+            instance_type=instance["InstanceType"],
+            asked_type=labels.get(tags.ASKED_TYPE, ""),
+            zone=instance["Placement"]["AvailabilityZone"],
+            subnet_choice=labels.get(tags.SUBNET),
+            image_id=instance["ImageId"],
+            image_choice=labels.get(tags.IMAGE, ""),
+            login=labels.get(tags.LOGIN, ""),
+            disk_gb=sizes.get(instance["InstanceId"], 0),
+            spot=is_spot(instance),
+            efa=any(card.get("InterfaceType") == "efa" for card in instance["NetworkInterfaces"]),
+            grouped=bool(instance["Placement"].get("GroupName")),
+        )
+        for instance in alive
+        if tags.NODE in (labels := tags.tags_of(instance))
+    ]

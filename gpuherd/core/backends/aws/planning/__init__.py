@@ -1,0 +1,1 @@
+"""Decide what to rent, before anything is rented."""

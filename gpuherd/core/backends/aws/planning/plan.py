@@ -1,0 +1,89 @@
+"""Everything that was decided about a cluster before renting it. Nothing here asks AWS."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpuherd.agent.protocol.errors import ConfigError
+from gpuherd.core.aws_catalog import InstanceType
+from gpuherd.core.backends.aws.account import Identity
+from gpuherd.core.backends.aws.instances import Rented
+from gpuherd.core.backends.aws.network import Subnet
+from gpuherd.core.backends.aws.planning.images import Image
+from gpuherd.core.backends.aws.prices import NodePrice
+from gpuherd.core.spec import ClusterSpec
+
+_ROOM_GB = 75
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: ClusterSpec
+    identity: Identity
+    region: str
+    machine: InstanceType
+    zones: Sequence[str]
+    """Where the nodes could go, best first. They all go in the first."""
+    subnet: Subnet | None
+    """The one named by `subnetId`."""
+    image: Image
+    disk_gb: int
+    allow_from: Sequence[str]
+    price: NodePrice
+    rented: Sequence[Rented]
+
+    @property
+    def zone(self) -> str:
+        return self.zones[0]
+
+    @property
+    def login(self) -> str:
+        return next((node.login for node in staying(self.spec, self.rented) if node.login), self.image.login)
+
+    @property
+    def hourly_usd(self) -> float:
+        return round(self.price.running * self.spec.nodes, 6)
+
+    @property
+    def grouped(self) -> bool:
+        """Joining or leaving a placement group replaces a node, so a cluster stays as it began."""
+        if kept := staying(self.spec, self.rented):
+            return any(node.grouped for node in kept)
+        return self.spec.nodes > 1 and self.machine.clusterable
+
+
+def replacing_keys(spec: ClusterSpec, node: Rented) -> list[str]:
+    """The config keys whose new values this node cannot take on."""
+    changed = {
+        "ami": node.image_choice not in ("", spec.ami),
+        "spot": spec.spot != node.spot,
+        "efa": spec.efa != node.efa,
+        "zone": spec.zone not in (None, node.zone),
+        "subnetId": spec.subnet_id != node.subnet_choice,
+        "instanceType": node.spot and spec.instance_type not in (node.asked_type, node.instance_type),
+    }
+    return [key for key, differs in changed.items() if differs]
+
+
+def staying(spec: ClusterSpec, rented: Sequence[Rented]) -> list[Rented]:
+    names = {f"node{index}" for index in range(spec.nodes)}
+    return [node for node in rented if node.name in names and not replacing_keys(spec, node)]
+
+
+def choose_type(spec: ClusterSpec, kept: Sequence[Rented]) -> str:
+    """A fallback type that `fab up` settled on holds until `instanceType` changes."""
+    settled = (node.instance_type for node in kept if node.asked_type == spec.instance_type)
+    return next((name for name in settled if name in spec.fallback_types), spec.instance_type)
+
+
+def choose_disk(spec: ClusterSpec, image: Image, kept: Sequence[Rented]) -> int:
+    present = max((node.disk_gb for node in kept), default=0)
+    if spec.disk_gb is None:
+        return max(present, image.minimum_gb) if present else math.ceil((image.minimum_gb + _ROOM_GB) / 25) * 25
+    if spec.disk_gb < (least := max(present, image.minimum_gb)):
+        why = "the nodes' disks cannot shrink from" if present > spec.disk_gb else "the image alone needs"
+        raise ConfigError(
+            f"diskGb is {spec.disk_gb}, but {why} {least} GB.",
+            f"Run: pulumi config set diskGb {least if present else least + _ROOM_GB}",
+        )
+    return spec.disk_gb

@@ -1,0 +1,58 @@
+"""What a stack's state says of its cluster: the facts that must not follow whoever runs `up` next."""
+
+import json
+import subprocess
+from dataclasses import dataclass
+from typing import Any
+
+from gpuherd.agent.protocol.errors import PulumiError
+from gpuherd.core.backends.aws import tags
+from gpuherd.core.programs import find_program
+from gpuherd.core.pulumi_state import resources_in
+
+INSTANCE = "aws:ec2/instance:Instance"
+ATTEMPT_VARIABLE = "GPUHERD_ATTEMPT"
+"""How `fab up` tells the Pulumi program which `TYPE ZONE` to try, leaving the config as the user wrote it."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    cluster: str
+    account_id: str
+    region: str
+    owner: str
+
+
+def nodes_in(resources: list[dict[str, Any]]) -> list[str]:
+    """The names of the EC2 nodes."""
+    labels = (each.get("inputs", {}).get("tags") or {} for each in resources if each["type"] == INSTANCE)
+    return sorted(each[tags.NODE] for each in labels if tags.NODE in each)
+
+
+def export_resources(stack: str) -> list[dict[str, Any]]:
+    done = subprocess.run(
+        [find_program("pulumi"), "stack", "export", "--stack", stack, "--non-interactive"],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        raise PulumiError(f"Could not read the state of {stack}: {done.stderr.strip()}")
+    return resources_in(json.loads(done.stdout)["deployment"])
+
+
+def origin_of(resources: list[dict[str, Any]], name: str | None = None) -> Origin | None:
+    """Of the GpuCluster called `name`, or of the first. None until it has something in AWS."""
+    by_urn = {resource["urn"]: resource for resource in resources}
+    for resource in resources:
+        labels, arn = resource.get("inputs", {}).get("tags"), resource.get("outputs", {}).get("arn")
+        ours = resource["type"].startswith("aws:") and tags.CLUSTER in (labels or {})
+        if (
+            ours
+            and arn
+            and (account_id := arn.split(":")[4])
+            and name in (None, resource["parent"].rpartition("::")[2])
+        ):
+            provider = by_urn[resource["provider"].rpartition("::")[0]]
+            return Origin(labels[tags.CLUSTER], account_id, provider["inputs"]["region"], labels[tags.OWNER])
+    return None

@@ -1,0 +1,42 @@
+"""Set the stop from outside before a node boots, in case it never gets as far as its guard."""
+
+from functools import partial
+
+from gpuherd.agent.guard.ledgers import open_ledgers
+from gpuherd.agent.guard.stop_schedule import Schedules
+from gpuherd.agent.protocol import store_keys
+from gpuherd.agent.protocol.budget import Limits
+from gpuherd.agent.protocol.frames import Message
+from gpuherd.agent.protocol.store_records import ClusterSettings
+from gpuherd.agent.store import objects
+from gpuherd.core.backends.aws.account import Account, AwsError
+from gpuherd.core.backends.aws.s3_store import Objects
+from gpuherd.core.backends.interface import Progress
+
+
+def _call(account: Account, action: str, definition: Message) -> bool:
+    try:
+        account.call("scheduler", f"{action.lower()}_schedule", **definition)
+    except AwsError as error:
+        if error.code != ("ConflictException" if action == "Create" else "ResourceNotFoundException"):
+            raise
+        return False
+    return True
+
+
+def arm(store: Objects, limits: Limits, instances: dict[str, str], warn: Progress, *, started: bool) -> None:
+    """`instances` are by node. Unless they have just been `started`, they may have guards, whose word stands."""
+    try:
+        settings, moment = (
+            objects.read_record(store, store_keys.SETTINGS, ClusterSettings),
+            open_ledgers(store, limits, instances, started),
+        )
+        if not settings:
+            raise AwsError("The cluster's settings are missing from the store.")
+        for instance in instances.values():
+            schedules = Schedules(partial(_call, store.account), settings, instance)
+            if started or limits.delete_after is None:
+                schedules.delete_at(None)
+            schedules.stop_at(moment if limits.leased else None, only_if_absent=not started)
+    except AwsError as error:
+        warn(f"Until a node's guard is up, no schedule would stop it if it hung. {error}")

@@ -1,0 +1,69 @@
+"""The `ssh` backend: machines that the user already has. Nothing here can power one off."""
+
+import os
+import re
+from dataclasses import replace
+
+from gpuherd.agent.protocol.errors import ConfigError
+from gpuherd.core.backends.interface import Backend, LiveNode, Progress
+from gpuherd.core.inventory import Node
+from gpuherd.core.ssh.link import Link, settings
+from gpuherd.core.ssh.route import FAST_CIPHER, Route
+
+_HOST = re.compile(
+    r"(?:(?P<user>[\w.][\w.@\\-]*)@)?(?:(?P<name>\w[\w.-]*)|\[(?P<v6>[0-9a-fA-F:.]+)\])(?::(?P<port>\d{1,5}))?"
+)
+
+
+def route_to(host: str) -> Route:
+    """`[user@]host[:port]` as OpenSSH takes it."""
+    parts = _HOST.fullmatch(host)
+    if not parts or not 0 < int(parts["port"] or 22) < 65536:
+        raise ConfigError(
+            f"Config hosts cannot hold {host!r}.",
+            "Write [user@]host[:port] or an alias from your SSH config, with commas between hosts.",
+        )
+    options = {key: value for key, value in (("User", parts["user"]), ("Port", parts["port"])) if value}
+    return Route(parts["name"] or parts["v6"], options, own_config=True)
+
+
+def _login_route(host: str) -> Route:
+    route = route_to(host)
+    known = settings(route)
+    # Of the ciphers that the user's config allows, the fast one first.
+    ciphers = sorted(dict(known)["ciphers"].split(","), key=lambda name: name != FAST_CIPHER)
+    route = replace(route, options={**route.options, "Ciphers": ",".join(ciphers)})
+    # OpenSSH offers an agent's keys before a configured one, and a server hangs up after six.
+    if os.environ.get("SSH_AUTH_SOCK") and _keys(known) != _keys(settings(Route("default"))):
+        return replace(route, first_try={"IdentitiesOnly": "yes", "PreferredAuthentications": "publickey"})
+    return route
+
+
+def _keys(known: list[tuple[str, str]]) -> list[str]:
+    return [value for key, value in known if key == "identityfile"]
+
+
+def leave(host: str, work_dir: str) -> list[str]:
+    """End our jobs on a host and delete all but their results. Returns the folders that still hold some."""
+    with Link(host, _login_route(host), work_dir, lambda: "") as link:
+        return link.agent().leave()
+
+
+class HostsBackend(Backend):
+    def live_nodes(self) -> list[LiveNode]:
+        return [LiveNode(node, "running") for node in self.inventory.nodes]
+
+    def route(self, node: Node, progress: Progress) -> Route:
+        return _login_route(node.id)
+
+    def unreachable_remedy(self, node: Node) -> str:
+        return f"Check that {node.id} is on and in reach (a VPN, say); plain ssh to it has to work."
+
+    def limits_to_send(self, rank: int) -> dict[str, object] | None:
+        return self.inventory.guarded.of_host(rank)._asdict()
+
+    def stop(self, progress: Progress) -> None:
+        progress("The hosts are yours, so they stay on.")
+
+    def start(self, progress: Progress) -> None:
+        progress("The hosts are yours, and gpuherd never stopped them.")

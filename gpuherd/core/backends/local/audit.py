@@ -1,0 +1,56 @@
+"""The local nodes and stored results under `GPUHERD_HOME`."""
+
+import shutil
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from gpuherd.agent.protocol import store_keys
+from gpuherd.agent.store import objects
+from gpuherd.core import history
+from gpuherd.core.audit_findings import RESULTS, Finding
+from gpuherd.core.backends.local.node import LocalNode
+from gpuherd.core.home import home_folder
+from gpuherd.core.units import HOURS_A_MONTH, format_size
+
+
+def survey(owner: str) -> list[Finding]:
+    """All of it is the caller's, and is given as `owner`'s."""
+    found = []
+    for folder in sorted(home_folder("local").glob("*/node*")):
+        node, cluster = LocalNode(folder), folder.parent.name
+        running = bool(node.sshd())
+        hourly = objects.read(objects.Folder(node.store), store_keys.LIMITS).get("hourly_usd", 0)
+        found.append(
+            Finding(
+                "local node",
+                f"{cluster}/{folder.name}",
+                "local",
+                cluster,
+                _stack(cluster),
+                owner,
+                "running" if running else "stopped",
+                running,
+                hourly * HOURS_A_MONTH * running,
+                machine=str(folder),
+                delete=node.destroy,
+            )
+        )
+    for folder in sorted(home_folder("store").iterdir()):
+        if items := objects.Folder(folder).listing(store_keys.RESULTS):
+            size, name = format_size(sum(item.size for item in items.values())), folder.name
+            found.append(
+                Finding(RESULTS, name, "local", name, _stack(name), owner, size, delete=partial(_drop, folder))
+            )
+    return found
+
+
+def _stack(cluster: str) -> str:
+    known = history.recall(cluster)
+    return f"{known.project}/{known.stack}" if known else ""
+
+
+def _drop(store: Path) -> None:
+    with suppress(FileNotFoundError):
+        shutil.rmtree(store)
+    history.forget(store.name)

@@ -1,0 +1,65 @@
+"""Live operations on local nodes."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from gpuherd.agent.protocol.errors import NodeError
+from gpuherd.agent.protocol.records import Hardware
+from gpuherd.agent.store.objects import Folder
+from gpuherd.core.backends.interface import Backend, LiveNode, Progress
+from gpuherd.core.backends.local.node import LocalNode
+from gpuherd.core.inventory import Node
+from gpuherd.core.ssh.route import Route, pinned_route
+
+
+class LocalBackend(Backend):
+    def _servers(self) -> list[LocalNode]:
+        return [LocalNode(Path(node.id)) for node in self.inventory.nodes]
+
+    def live_nodes(self) -> list[LiveNode]:
+        live = []
+        for node, server in zip(self.inventory.nodes, self._servers(), strict=True):
+            if server.folder.exists():
+                state = "running" if server.sshd() else "stopped"
+                live.append(LiveNode(replace(node, port=server.port), state))
+            else:
+                live.append(LiveNode(node, "gone", f"{server.folder} was deleted"))
+        return live
+
+    def route(self, node: Node, progress: Progress) -> Route:
+        server = LocalNode(Path(node.id))
+        server.ensure_guard()
+        alias = f"{self.inventory.cluster}-{node.name}"
+        # On loopback the default post-quantum key exchange protects nothing and triples the time to connect.
+        route = pinned_route(node, alias, server.host_key, KexAlgorithms="ecdh-sha2-nistp256")
+        return replace(route, home=str(server.home))
+
+    def unreachable_remedy(self, node: Node) -> str:
+        return f"Its log is {node.id}/sshd.log. Restart it with: fab stop --force && fab start"
+
+    def stop(self, progress: Progress) -> None:
+        for server in self._servers():  # All at once, since a job's ranks save together.
+            server.signal_guard()
+        for server in self._servers():
+            server.stop()
+
+    def start(self, progress: Progress) -> None:
+        if gone := [server.folder.name for server in self._servers() if not server.folder.exists()]:
+            raise NodeError(f"Cannot start what is gone: {', '.join(gone)}.", "Run: fab up")
+        for server in self._servers():
+            server.start()
+
+    def store(self) -> Folder:
+        return Folder(Path(str(self.inventory.store)))
+
+    def hardware(self) -> Hardware:
+        return {"spot": True} if self.inventory.guarded.spot else {}
+
+    def machine(self, node: Node) -> str:
+        return node.host
+
+    def job_variables(self) -> dict[str, str]:
+        """The nodes share this machine's cores, and talk over loopback whatever the host name resolves to."""
+        threads = max(1, len(os.sched_getaffinity(0)) // len(self.inventory.nodes))
+        return {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}

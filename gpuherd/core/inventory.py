@@ -1,0 +1,55 @@
+"""The stack output `inventory`: all that running a job knows about a cluster."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+from gpuherd.agent.protocol.budget import Limits
+from gpuherd.agent.protocol.errors import VersionError
+from gpuherd.agent.protocol.records import decode
+
+VERSION = 1
+
+
+# Not pydantic models: importing that would be a fifth of a warm deploy.
+@dataclass(frozen=True, kw_only=True)
+class Node:
+    name: str
+    host: str
+    port: int
+    user: str
+    private_address: str
+    id: str
+    """The EC2 instance id, a local node's folder, or an `ssh` host as the user wrote it."""
+    work_dir: str = "~/.gpuherd"
+    """The one folder that jobs, environments and the agent live in."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inventory:
+    version: int = VERSION
+    backend: Literal["aws", "local", "ssh"]
+    hourly_usd: float
+    """What the whole cluster costs while it runs."""
+    nodes: list[Node]
+    cluster: str
+    """An id that lasts from the `up` that makes the cluster to its `destroy`, and is never used again."""
+    store: str | None = None
+    """The cluster's part of the results store: a folder or an `s3://` address."""
+    region: str | None = None
+    limits: dict[str, Any] = field(default_factory=dict)
+    aws: dict[str, Any] | None = None
+    """See `AwsFacts`."""
+
+    @property
+    def guarded(self) -> Limits:
+        """The limits as of the last `up`."""
+        return decode(Limits, {"backend": self.backend, "nodes": len(self.nodes), "hourly_usd": 0.0, **self.limits})
+
+    @classmethod
+    def from_output(cls, output: dict[str, Any]) -> Self:
+        if output.get("version") != VERSION:
+            raise VersionError(
+                f"The stack's inventory has version {output.get('version')}; this gpuherd reads {VERSION}.",
+                "Upgrade gpuherd.",
+            )
+        return decode(cls, {**output, "nodes": [decode(Node, node) for node in output["nodes"]]})

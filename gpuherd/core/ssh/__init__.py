@@ -1,0 +1,1 @@
+"""Reach the agent on one node."""

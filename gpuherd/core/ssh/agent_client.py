@@ -1,0 +1,46 @@
+"""The agent's requests as typed methods. Each has the signature of the `Server` method that answers it on the node."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from gpuherd.agent.serve import Server
+
+Arguments = ParamSpec("Arguments")
+Reply = TypeVar("Reply")
+
+
+def _remote(
+    method: Callable[Concatenate[Server, Arguments], Reply],
+) -> Callable[Concatenate["AgentClient", Arguments], Reply]:
+    def send(client: "AgentClient", /, *arguments: Arguments.args, **named: Arguments.kwargs) -> Reply:
+        reply: Reply = client.call(method.__name__, arguments=arguments, **named)
+        return reply
+
+    return send
+
+
+@dataclass(frozen=True)
+class AgentClient:
+    call: Callable[..., Any]
+
+    offer = _remote(Server.offer)
+    submit = _remote(Server.submit)
+    ledgers = _remote(Server.ledgers)
+    holds = _remote(Server.holds)
+    restore = _remote(Server.restore)
+    records = _remote(Server.records)
+    glance = _remote(Server.glance)
+    request = _remote(Server.request)
+    follow = _remote(Server.follow)
+    cancel = _remote(Server.cancel)
+    command = _remote(Server.command)
+    build = _remote(Server.build)
+    service = _remote(Server.service)
+    start_service = _remote(Server.start_service)
+    stop_services = _remote(Server.stop_services)
+    facts = _remote(Server.facts)
+    clean = _remote(Server.clean)
+    leave = _remote(Server.leave)
+    has_workspace = _remote(Server.has_workspace)
+    fetch = _remote(Server.fetch)

@@ -1,0 +1,222 @@
+"""A connection to the agent on one node, through the system's OpenSSH.
+
+OpenSSH, not a Python client, so that a host is reached exactly as `ssh HOST` reaches it. One connection carries
+everything: the agent travels as its first bytes and then answers requests.
+"""
+
+import contextlib
+import fcntl
+import functools
+import hashlib
+import os
+import subprocess
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from typing import IO, Any, Self
+
+from gpuherd.agent.protocol import frames as wire
+from gpuherd.agent.protocol.errors import HerdError, NodeError
+from gpuherd.agent.protocol.frames import Message
+from gpuherd.core.programs import find_program
+from gpuherd.core.ssh import login
+from gpuherd.core.ssh.agent_bundle import bundle
+from gpuherd.core.ssh.agent_client import AgentClient
+from gpuherd.core.ssh.route import Route
+
+_TIMEOUTS = {"ConnectTimeout": "15", "ServerAliveInterval": "5", "ServerAliveCountMax": "4"}
+_PLAIN = {"RequestTTY": "no", "RemoteCommand": "none", "ClearAllForwardings": "yes", "ForwardX11": "no"}
+
+_BOOTSTRAP = """
+import gc, os
+gc.set_threshold(100_000)  # A manifest is many small objects, and none of them is garbage.
+work_dir, code = {work_dir!r}, sys.stdin.buffer.read({size})
+def unfit(why):
+    sys.stderr.write(why)
+    sys.exit({unfit})
+if sys.version_info < (3, 8) or sys.platform != "linux":
+    unfit("gpuherd needs Linux and Python 3.8 or later there")
+root = os.path.join(os.path.expanduser("~"), os.path.expanduser(work_dir))
+folder = os.path.join(root, "agent", {name!r})
+if not os.path.isdir(folder):
+    import io, shutil, tempfile, zipfile
+    try:
+        top = os.path.dirname(os.path.dirname(root))
+        fresh = not os.path.exists(top)
+        os.makedirs(root, 0o700, exist_ok=True)
+        if fresh:
+            open(os.path.join(top, ".made-by-gpuherd"), "w").close()
+        os.makedirs(os.path.dirname(folder), exist_ok=True)
+        draft = tempfile.mkdtemp(dir=os.path.dirname(folder))
+        zipfile.ZipFile(io.BytesIO(code)).extractall(draft)
+        os.rename(draft, folder)
+    except OSError as error:
+        if not os.path.isdir(folder):
+            unfit("gpuherd cannot write to %s: %s" % (root, error.strerror))
+        shutil.rmtree(draft)
+sys.path.insert(0, folder)
+from gpuherd_agent.serve import main
+main(work_dir)
+os._exit(0)  # Taking the interpreter apart would cost more than most requests.
+"""
+
+Frames = Callable[[Any, bytes], object]
+_UNFIT = 78
+"""The exit status of a bootstrap that cannot work on the node."""
+
+
+class Unreachable(HerdError):
+    """The network or the node is down. That says nothing about a job, and trying again can help."""
+
+    code = "unreachable"
+
+
+def ssh_command(route: Route, **settings: str) -> list[str]:
+    """`ssh` and its options, up to the destination."""
+    config = login.config_file() if route.own_config else os.devnull
+    options = {**_TIMEOUTS, **route.options, **route.first_try, **settings}
+    words = [word for name, value in options.items() for word in ("-o", f"{name}={value}")]
+    return [find_program("ssh"), *(["-F", config] if config else []), *words, "--", route.destination]
+
+
+def settings(route: Route) -> list[tuple[str, str]]:
+    """All that OpenSSH would use, names in lower case. Nothing connects."""
+    ssh, *words = ssh_command(route)
+    done = subprocess.run([ssh, "-G", *words], stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if done.returncode:
+        complaint = f"OpenSSH cannot resolve {route.destination}: {done.stderr.strip()}"
+        raise login.explain(route.destination, route, done.stderr) or NodeError(complaint, "Correct your SSH config.")
+    return [(key, value) for key, _, value in (line.partition(" ") for line in done.stdout.splitlines())]
+
+
+class Link:
+    """Connects on first use, and again after any error. For one thread at a time."""
+
+    def __init__(self, name: str, route: Route, work_dir: str, remedy: Callable[[], str]) -> None:
+        """`remedy` says what to do if the node does not answer."""
+        self.name, self.route, self.work_dir, self._remedy = name, route, work_dir, remedy
+        self._ssh: subprocess.Popen[bytes] | None = None
+        self._greeted = self._hung_up = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def is_open(self) -> bool:
+        return self._ssh is not None and self._ssh.poll() is None
+
+    def open(self) -> IO[bytes]:
+        """Start connecting without waiting for it."""
+        if self._hung_up:
+            raise NodeError(f"The connection to {self.name} has been closed.")
+        if self._ssh is None:
+            code = bundle()
+            name = hashlib.sha256(code).hexdigest()[:16]
+            source = _BOOTSTRAP.format(work_dir=self.work_dir, size=len(code), name=name, unfit=_UNFIT).encode()
+            # Means the same in sh, csh and fish. The last word labels the process in `ps`.
+            remote = f"exec python3 -Xutf8 -ISc 'import sys;exec(sys.stdin.buffer.read({len(source)}))' gpuherd-agent"
+            self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
+            self._ssh = subprocess.Popen(
+                [*ssh_command(self.route, **_PLAIN), remote],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._complaints,
+                env=login.environment() if self.route.own_config else None,
+                bufsize=1 << 16,
+                start_new_session=True,  # Ctrl-C is ours to handle.
+            )
+            assert self._ssh.stdin and self._ssh.stdout
+            self._outgoing, self._incoming, self._greeted = self._ssh.stdin, self._ssh.stdout, False
+            for pipe in (self._outgoing, self._incoming):
+                with contextlib.suppress(AttributeError, OSError):  # Linux only.
+                    fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, wire.CHUNK // 4)
+            with contextlib.suppress(BrokenPipeError):
+                self._outgoing.write(source + code)
+                self._outgoing.flush()
+        return self._outgoing
+
+    def put(self, message: Message, payload: bytes = b"") -> None:
+        """Send a frame that has no reply."""
+        try:
+            wire.send(self.open(), message, payload)
+        except BrokenPipeError:
+            self._reply(None)  # Raises the reason.
+
+    def agent(self, frames: Frames | None = None, payload: bytes = b"") -> AgentClient:
+        """The agent's requests. `frames` is given what comes before a reply, and `payload` goes with the request."""
+        return AgentClient(functools.partial(self.call, payload=payload, frames=frames))
+
+    def call(self, do: str, payload: bytes = b"", frames: Frames | None = None, **arguments: object) -> Any:
+        """The reply of the agent's method `do`. `frames` is given those that come before it."""
+        self.put({"do": do, **arguments}, payload)
+        with contextlib.suppress(BrokenPipeError):
+            self._outgoing.flush()
+        try:
+            return self._reply(frames)
+        except login.Denied:
+            if not self.route.first_try:
+                raise
+        self.route = replace(self.route, first_try={})
+        return self.call(do, payload, frames, **arguments)
+
+    def _reply(self, frames: Frames | None) -> Any:
+        try:
+            while not self._greeted:
+                if not (line := self._incoming.readline()):
+                    raise EOFError
+                self._greeted = line == wire.GREETING
+            while True:
+                message, payload = wire.receive(self._incoming)
+                if "reply" in message:
+                    return message["reply"]
+                if "error" in message:
+                    raise NodeError(f"{self.name}: {message['error']}", message["remedy"], message["code"])
+                assert frames, message
+                frames(message, payload)
+        except EOFError:
+            raise self._diagnose() from None
+        except BaseException:
+            self.close()
+            raise
+
+    def _diagnose(self) -> HerdError:
+        assert self._ssh
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._ssh.wait(5)
+        status = self._ssh.returncode
+        self._complaints.seek(0)
+        said = self._complaints.read().decode(errors="replace").replace("\r", "").strip()
+        self.close()
+        if refused := login.explain(self.name, self.route, said):
+            return refused
+        if "Traceback" in said:
+            return NodeError(
+                f"The agent on {self.name} crashed:\n{said}", "This is a fault in gpuherd; please report it."
+            )
+        last = said.splitlines()[-1] if said else "the connection ended"
+        if self._greeted:
+            return Unreachable(f"{self.name} is unreachable: {last}", self._remedy())
+        if status == _UNFIT:
+            return NodeError(f"{self.name}: {last}.", "Put that right on the node, or choose another `workDir`.")
+        if "python3" in said:
+            return NodeError(f"{self.name} has no python3: {last}", "Install Python 3.8 or later there.")
+        return Unreachable(f"{self.name} is unreachable: {last}", self._remedy())
+
+    def close(self) -> None:
+        if ssh := self._ssh:
+            self._ssh = None
+            ssh.terminate()
+            with contextlib.suppress(OSError):
+                self._outgoing.close()
+            ssh.wait()
+            self._incoming.close()
+            self._complaints.close()
+
+    def hang_up(self) -> None:
+        """End the connection from another thread, for good."""
+        self._hung_up = True
+        if ssh := self._ssh:
+            ssh.terminate()

@@ -1,0 +1,102 @@
+"""`connect`, and the cluster that it returns."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from gpuherd.core.errors import explained
+
+from ..cluster.stack import NoStack, Stack
+from ..jobs import find, submit
+from ..progress import QUIET, Sink
+from ..results import download
+from ..workload.definition import load
+from .job import Job, Values, as_words
+from .sessions import Sessions
+
+if TYPE_CHECKING:
+    import fabric
+
+
+def connect(project: str | os.PathLike[str] = ".", stack: str | None = None, sink: Sink = QUIET) -> "Cluster":
+    """The cluster of a stack, by default the one selected now. It acts as `fab` would in the folder `project`."""
+    with explained():
+        found = Stack(stack or "", Path(project).expanduser().resolve(), sink)
+        with suppress(NoStack):  # A removed stack's results can still be fetched.
+            found = replace(found, given=found.name)
+        cluster = Cluster(found)
+        with cluster.sessions.borrow(or_destroyed=True):
+            return cluster
+
+
+class Cluster:
+    """A stack's nodes and jobs. Any number of threads may share one. Close it, or use it in a `with`."""
+
+    def __init__(self, stack: Stack, config: "fabric.Config | None" = None) -> None:
+        self.stack, self.sessions, self._config = stack, Sessions(stack), config
+        self._connections = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close every connection. Jobs go on."""
+        self.sessions.close()
+        self._connections.close()
+
+    def deploy(self, workload: str | os.PathLike[str], set: Values = (), input: Values = (), command: str = "") -> Job:
+        """Queue a job as `fab deploy` does, and return at once."""
+        with explained():
+            words = as_words(set), as_words(input)
+            loaded = load(os.fspath(workload), *words, command, base=self.stack.base, sink=self.stack.sink)
+        with self.sessions.borrow() as cluster:
+            queued = submit.submit(cluster, loaded)
+            submit.announce(cluster, queued)
+        return Job(self.sessions, queued, rerent=queued["retries"])
+
+    def jobs(self) -> list[Job]:
+        """All the stack's jobs, oldest first, also after `destroy`."""
+        with self.sessions.borrow(or_destroyed=True) as cluster:
+            return [Job(self.sessions, record) for record in find.records(cluster)]
+
+    def job(self, id: str = "") -> Job:
+        """The job with that id, or that end of one. By default the running job, else the latest."""
+        with self.sessions.borrow(or_destroyed=True) as cluster:
+            return Job(self.sessions, find.pick(find.records(cluster), id))
+
+    def cancel(self, jobs: Sequence[Job]) -> None:
+        """Cancel several jobs at once, so that none of them moves up the queue and starts."""
+        with self.sessions.borrow(or_destroyed=True) as cluster:
+            find.cancel(cluster, [job.id for job in jobs])
+
+    def fetch_notebooks(self) -> list[Path]:
+        """Bring the workspaces of `fab jupyter` to `runs/`."""
+        with self.sessions.borrow(or_destroyed=True) as cluster:
+            return download.fetch_workspace(cluster)
+
+    @property
+    def nodes(self) -> list[str]:
+        with self.sessions.borrow() as cluster:
+            return cluster.names
+
+    def connection(self, node: str = "node0", **options: Any) -> "fabric.Connection":
+        """A Fabric connection that accepts only the node's own host key. `options` are those of `fabric.Connection`."""
+        from gpuherd.core.ssh.connection import NodeConnection
+
+        with self.sessions.borrow() as cluster:
+            link = cluster.link(cluster.known(node))
+        made = NodeConnection(link.name, link.route, **{"config": self._config, **options})
+        self._connections.callback(made.close)
+        return made
+
+    def group(self, *nodes: str, **options: Any) -> "fabric.Group":
+        """A Fabric group of these nodes, by default all, which works on them side by side."""
+        from fabric import ThreadingGroup
+
+        return ThreadingGroup.from_connections([self.connection(node, **options) for node in nodes or self.nodes])

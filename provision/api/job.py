@@ -1,0 +1,109 @@
+"""A job, as the Python API hands it out."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from gpuherd.agent.protocol.errors import JobError
+from gpuherd.agent.protocol.records import JobDescription, JobRecord, JobSummary, decode
+
+from ..jobs import find, submit, wait
+from ..jobs.follow import follow
+from ..progress import LogStream, Sink
+from ..results import download
+from .sessions import Sessions
+
+Values = Mapping[str, object] | Sequence[str]
+"""Names with their values, or `NAME=VALUE` words."""
+
+
+def as_words(values: Values) -> list[str]:
+    if isinstance(values, Mapping):
+        return [f"{name}={value}" for name, value in values.items()]
+    return [values] if isinstance(values, str) else list(values)
+
+
+class Job:
+    """One run of a workload. `record` is what was last heard of it; everything else asks afresh."""
+
+    def __init__(self, sessions: Sessions, record: JobDescription, rerent: int = 0) -> None:
+        self.sessions, self.id, self._rerent = sessions, record["id"], rerent
+        self.record = decode(JobRecord, {"state": "queued", "attempts": [], **record})
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}: {self.record['workload']}>"
+
+    def refresh(self) -> JobSummary:
+        """Its present record, as in job.json."""
+        with self.sessions.borrow(or_destroyed=True) as cluster:
+            self.record = find.pick(find.records(cluster), self.id)
+        return download.summary(self.record)
+
+    @property
+    def state(self) -> str:
+        """`queued`, `running`, `succeeded`, `failed`, `cancelled` or `interrupted`."""
+        return self.refresh()["state"]
+
+    def wait(self, logs: bool = False) -> int:
+        """Wait for its end, and return the exit status that `fab wait` would. With `logs` they go to the sink."""
+        with self.sessions.borrow(or_destroyed=True) as cluster:
+            self.record = wait.until_ended(cluster, self.record, logs, self._rerent)
+        return wait.exit_status(self.record)
+
+    def stream(self, nodes: Sequence[str] = (), to_end: bool = True, sink: Sink | None = None) -> None:
+        """Hand the logs of these nodes, by default all, to the sink from their start."""
+        ran_on = self.record["nodes"]
+        with self.sessions.borrow(or_destroyed=True) as cluster:
+            shown = [node if node in ran_on else cluster.known(node) for node in nodes] or ran_on
+            for node in sorted(set(shown) - set(ran_on)):
+                raise JobError(f"Job {self.id} did not run on {node}.", f"It ran on: {', '.join(ran_on)}.")
+            self.record = follow(cluster, self.record, shown, to_end, sink=sink)
+
+    def logs(self, node: str = "") -> str:
+        """What the script has printed so far. Of several nodes, each line starts with its node's name."""
+        collector = _Collector()
+        self.stream([node] if node else (), to_end=False, sink=collector)
+        names = [name for name in ("", *self.record["nodes"]) if name in collector.streams]
+        return "".join(collector.streams[name].text(name) for name in names)
+
+    def fetch(self, refresh: bool = True) -> Path:
+        """Bring its results to `runs/JOB_ID`, also while it runs. Without `refresh`, job.json holds `record`."""
+        if refresh:
+            self.refresh()
+        with self.sessions.borrow(or_destroyed=True) as cluster:
+            return download.fetch(cluster, self.record)
+
+    def cancel(self) -> None:
+        """End it, with 60 seconds to save, and return once nothing of it is left. One that has ended stays as it is."""
+        with self.sessions.borrow(or_destroyed=True) as cluster:
+            find.cancel(cluster, [self.id])
+
+    def resume(self, set: Values = ()) -> "Job":
+        """Queue another attempt, which starts with what the last one saved."""
+        from ..jobs.resume import resume
+
+        with self.sessions.borrow() as cluster:
+            cluster.wake(cluster.names)
+            queued = resume(cluster, find.pick(find.records(cluster), self.id), as_words(set))
+            submit.announce(cluster, queued)
+        return Job(self.sessions, queued, rerent=queued["retries"])
+
+
+class _Text(LogStream):
+    def __init__(self) -> None:
+        self.data = bytearray()
+
+    def feed(self, log: str, data: bytes) -> None:
+        if log == "log.txt":
+            self.data += data
+
+    def text(self, label: str) -> str:
+        text = self.data.decode(errors="replace")
+        return "".join(f"{label} | {line}\n" for line in text.splitlines()) if label else text
+
+
+class _Collector(Sink):
+    def __init__(self) -> None:
+        self.streams: dict[str, _Text] = {}
+
+    def logs(self, label: str) -> LogStream:
+        return self.streams.setdefault(label, _Text())

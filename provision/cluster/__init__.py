@@ -1,0 +1,1 @@
+"""A stack, its nodes and its money."""

@@ -1,0 +1,43 @@
+"""Work on several nodes at once, keeping each one's result or failure."""
+
+import threading
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from gpuherd.agent.protocol.errors import HerdError
+
+Result = TypeVar("Result")
+Item = TypeVar("Item")
+
+
+def side_by_side(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result | HerdError]:
+    """Each item's result or expected failure, in order. The threads are daemons, so that Ctrl-C need not wait."""
+    items = list(items)
+    results: dict[int, Result | HerdError] = {}
+    crashes: list[BaseException] = []
+    progress = threading.Semaphore(0)
+
+    def run(index: int) -> None:
+        try:
+            results[index] = work(items[index])
+        except HerdError as error:
+            results[index] = error
+        except BaseException as error:
+            crashes.append(error)
+        progress.release()
+
+    for index in range(len(items)):
+        threading.Thread(target=run, args=(index,), daemon=True).start()
+    for _ in items:
+        progress.acquire()
+        if crashes:
+            raise crashes[0]
+    return [results[index] for index in range(len(items))]
+
+
+def all_or_raise(results: list[Result | HerdError]) -> list[Result]:
+    if failures := [result for result in results if isinstance(result, HerdError)]:
+        causes = list(dict.fromkeys(failure.cause for failure in failures))
+        more = [f"... and {len(causes) - 4} more."] if len(causes) > 4 else []
+        raise type(failures[0])("\n".join(causes[:4] + more), failures[0].remedy, failures[0].code)
+    return [result for result in results if not isinstance(result, HerdError)]

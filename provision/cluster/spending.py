@@ -1,0 +1,101 @@
+"""What a cluster has spent and how long its budget lasts, from the ledgers that its guards keep."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from gpuherd.agent.guard.ledgers import close_ledgers, read_ledgers
+from gpuherd.agent.protocol import budget, store_keys
+from gpuherd.agent.protocol.budget import Entry, Ledger, Limits
+from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.agent.protocol.records import JobDescription, decode
+from gpuherd.core.units import format_duration, format_hours, format_usd
+
+if TYPE_CHECKING:
+    from .nodes import Cluster
+
+LOST = "It went down without warning."
+
+
+@dataclass(frozen=True)
+class Spending:
+    limits: Limits
+    entries: list[Entry]
+
+    @property
+    def spent(self) -> float:
+        return budget.spent(self.limits, self.entries)
+
+    def seconds_until_stop(self, running: int) -> float | None:
+        """With so many nodes running. None if there is no cap."""
+        limits = self.limits
+        if not limits.capped:
+            return None
+        if limits.backend == "ssh":  # Each host has its share, and the first is in every job.
+            most = max((entry.settled(limits).usd for entry in self.entries), default=0)
+            return max(0, limits.worth - limits.buys(most * limits.nodes) - limits.reserve)
+        left = budget.seconds_left(limits, self.entries) - limits.reserve
+        return max(0, left * limits.nodes / (running or limits.nodes))
+
+    def latest(self, node: str) -> Entry | None:
+        return min((entry for entry in self.entries if entry.ledger.node == node), key=lambda e: e.age, default=None)
+
+
+def read(cluster: "Cluster", just_stopped: bool = False) -> Spending:
+    limits, store = cluster.inventory.guarded, cluster.backend.store()
+    if store is None:
+        answers = cluster.attempt(lambda link: link.agent().ledgers(), cluster.running if limits.hourly_usd else [])
+        found = [each for answer in answers if not isinstance(answer, HerdError) for each in answer]
+        return Spending(limits, [Entry(decode(Ledger, ledger), age) for ledger, age in found])
+    entries = read_ledgers(store)
+    if limits.platform.leased:
+        # The guards must assume that a silent machine runs until its lease ends. We can see that it does not.
+        on = {
+            store_keys.ledger(live.node.id) for live in cluster.live.values() if live.state not in ("stopped", "gone")
+        }
+        off = [key for key, entry in entries.items() if entry.ledger.running and key not in on]
+        if just_stopped:
+            entries |= close_ledgers(store, limits, off, "shutdown", "The node was shut down.")
+        else:
+            entries |= close_ledgers(
+                store, limits, (key for key in off if not entries[key].heard(limits)), "lost", LOST
+            )
+    return Spending(limits, list(entries.values()))
+
+
+def _raise_it(cluster: "Cluster") -> str:
+    return f"pulumi config set budget DOLLARS{cluster.stack.flag} && pulumi up{cluster.stack.flag}"
+
+
+def check_start(cluster: "Cluster") -> None:
+    """A node that is started with no money left would only pay for its boot."""
+    limits = cluster.inventory.guarded
+    if (
+        limits.capped
+        and limits.backend != "ssh"
+        and not budget.worth_starting(limits, (found := read(cluster)).entries)
+    ):
+        raise HerdError(
+            f"The cluster cannot start: its ${limits.budget:g} budget is used up. {format_usd(found.spent)} is spent, "
+            "and the rest would not pay for a start and a stop.",
+            f"Raise it with: {_raise_it(cluster)}\nThe results need no running node: fab fetch{cluster.stack.flag}",
+            "budget",
+        )
+
+
+def announce(cluster: "Cluster", job: JobDescription) -> None:
+    """Say how long the budget lasts. On a free cluster this reads nothing."""
+    limits = cluster.inventory.guarded
+    if not limits.capped:
+        return
+    try:
+        found = read(cluster)
+    except HerdError as error:
+        cluster.sink.warn(f"Cannot tell how much of the budget is left. {error.cause}")
+        return
+    left = found.seconds_until_stop(len(cluster.running)) or 0
+    cluster.sink.say(f"Budget: {format_usd(found.spent)} of ${limits.budget:g} is spent; {format_hours(left)} left")
+    if job["timeout"] and job["timeout"] > left:
+        cluster.sink.warn(
+            f"The job's timeout of {format_duration(job['timeout'])} is longer than the budget lasts, so the cap may "
+            f"stop it first. For more time: {_raise_it(cluster)}"
+        )

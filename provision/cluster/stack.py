@@ -1,0 +1,163 @@
+"""A Pulumi stack, read through the Pulumi CLI."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gpuherd.agent.protocol.errors import HerdError, PulumiError
+from gpuherd.core.backends.aws.stack_state import nodes_in
+from gpuherd.core.errors import suggest
+from gpuherd.core.home import home_folder, write_atomically
+from gpuherd.core.inventory import Inventory
+from gpuherd.core.programs import find_program
+from gpuherd.core.pulumi_state import current_login, pulumi_environment, pulumi_home, resources_in, state_folder
+
+from ..progress import QUIET, Sink
+
+if TYPE_CHECKING:
+    from gpuherd.core.spec import ClusterSpec
+
+
+class NoStack(HerdError):
+    code = "no-stack"
+
+
+class NoCluster(HerdError):
+    """The stack exists, but has not been brought up or has been destroyed."""
+
+    code = "no-cluster"
+
+
+class HalfUp(NoCluster):
+    """Its first `up` failed after renting some nodes."""
+
+    code = "half-up"
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A stack of a project, with the folder that it is used from and the sink that hears of its progress."""
+
+    given: str = ""
+    """Its name; empty for the selected one."""
+    base: Path = field(default_factory=Path)
+    """In or below the project. Relative paths start here."""
+    sink: Sink = QUIET
+
+    @property
+    def runs(self) -> Path:
+        return self.base / "runs"
+
+    @cached_property
+    def folder(self) -> Path:
+        for folder in (base := self.base.absolute(), *base.parents):
+            if (folder / "Pulumi.yaml").exists() or (folder / "Pulumi.yml").exists():
+                return folder
+        raise PulumiError(
+            f"There is no Pulumi.yaml in {base} or above.", "Go to your project, or run: gpuherd init .", "no-project"
+        )
+
+    @cached_property
+    def name(self) -> str:
+        return self.given or self.pulumi("stack", "--show-name").strip()
+
+    @property
+    def flag(self) -> str:
+        """What a suggested command needs in order to mean this stack."""
+        return f" --stack {self.given}" if self.given else ""
+
+    def command(self, *words: str) -> list[str]:
+        stack = [f"--stack={self.given}"] if self.given else []
+        return [find_program("pulumi"), "--cwd", str(self.folder), *words, *stack]
+
+    def pulumi(self, *words: str) -> str:
+        """The output of a Pulumi command on this stack."""
+        done = self._run(self.command("--non-interactive", *words))
+        if done.returncode:
+            raise self._explain(done.stderr.strip().removeprefix("error: "))
+        return done.stdout
+
+    def _run(self, command: list[str]) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(
+            command, env=pulumi_environment(), stdin=subprocess.DEVNULL, capture_output=True, text=True
+        )
+
+    def _explain(self, complaint: str) -> HerdError:
+        if re.search("no stack (named|selected)|no current stack|stack .* not found", complaint):
+            listing = self._run(Stack("", self.base).command("--non-interactive", "stack", "ls", "--json"))
+            names = [stack["name"] for stack in json.loads(listing.stdout or "[]")]
+            make = f"pulumi stack init {self.given or 'dev'} && pulumi up"
+            if self.given:
+                remedy = f"{suggest(self.given, names)} To make it, run: {make}"
+                return NoStack(f"There is no stack named {self.given!r}.", remedy.strip())
+            remedy = f"Run: pulumi stack select {names[0]}" if names else f"Run: {make}"
+            free = "" if names else "\nThat rents on AWS. To try it for free, first: pulumi config set backend local"
+            return NoStack("No stack is selected.", remedy + free)
+        if "PULUMI_ACCESS_TOKEN" in complaint:
+            return PulumiError("Pulumi is not logged in.", "To keep state on this machine, run: pulumi login --local")
+        if "passphrase" in complaint:
+            return PulumiError(f"Pulumi cannot open the stack: {complaint}", "Set PULUMI_CONFIG_PASSPHRASE.")
+        return PulumiError(f"Pulumi failed: {complaint}", f"Check the stack with: pulumi stack{self.flag}")
+
+    def spec(self) -> "ClusterSpec":
+        """The config as it stands, which can be ahead of the last `pulumi up`."""
+        from gpuherd.core.spec import ClusterSpec
+
+        config = {key: item.get("value", "") for key, item in json.loads(self.pulumi("config", "--json")).items()}
+        own = {key.partition(":")[2]: value for key, value in config.items() if key.startswith(f"{self.project}:")}
+        return ClusterSpec.from_config({**own, "region": own.get("region") or config.get("aws:region", "")})
+
+    def aws_profile(self) -> str | None:
+        return json.loads(self.pulumi("config", "--json")).get("aws:profile", {}).get("value") or None
+
+    @property
+    def project(self) -> str:
+        import yaml
+
+        return str(yaml.safe_load(next(self.folder.glob("Pulumi.y*ml")).read_bytes())["name"])
+
+    def inventory(self) -> Inventory:
+        if output := self._outputs().get("inventory"):
+            return Inventory.from_output(output)
+        if rented := nodes_in(resources_in(json.loads(self.pulumi("stack", "export"))["deployment"])):
+            raise HalfUp(
+                f"The last `pulumi up` did not finish, but it rented {', '.join(rented)}, and the charges go on.",
+                f"Finish it with: fab up{self.flag}\nOr end the charges with: fab down{self.flag}",
+            )
+        raise NoCluster("The cluster is down: this stack has no nodes.", f"Run: pulumi up{self.flag}")
+
+    def _outputs(self) -> dict[str, Any]:
+        """The CLI takes longer than the rest of a deploy, so its answer is kept while local state is untouched."""
+        key = hashlib.sha256(os.fsencode(f"{self.folder}\0{self.given}")).hexdigest()[:16]
+        kept = home_folder("cache", "outputs") / key
+        stamp = _state_stamp(self.folder)
+        if stamp and kept.exists():
+            seen, _, text = kept.read_text().partition("\n")
+            if seen == stamp:
+                return dict(json.loads(text))
+        inventory = json.loads(self.pulumi("stack", "output", "--json")).get("inventory")
+        if stamp:
+            write_atomically(kept, f"{stamp}\n{json.dumps({'inventory': inventory})}")
+        return {"inventory": inventory}
+
+
+def _state_stamp(project: Path) -> str:
+    """Changes whenever the login, the selected stack or any state does. Empty unless state is in local files."""
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("PULUMI_"))
+    try:
+        url, project_file = current_login(), next(project.glob("Pulumi.y*ml")).read_text()
+        if not (folder := state_folder(url)) or re.search("^backend:", project_file, re.MULTILINE):
+            return ""
+        states = [(path, path.stat()) for path in sorted(folder.glob(".pulumi/stacks/**/*.json*"))]
+        selections = [path.read_text() for path in sorted(pulumi_home().glob("workspaces/*"))]
+    except (OSError, ValueError):
+        return ""
+    stamps = [(str(path), status.st_size, status.st_mtime_ns, status.st_ino) for path, status in states]
+    everything = json.dumps([url, settings, project_file, stamps, selections])
+    return hashlib.sha256(everything.encode()).hexdigest() if states else ""

@@ -1,0 +1,1 @@
+"""Work on nodes by hand: shells, notebooks and the live view."""

@@ -1,0 +1,74 @@
+"""Work on nodes outside a job: build an environment, run a command, open a shell."""
+
+import os
+from contextlib import closing
+
+from gpuherd.agent.protocol.records import GpuShare, Secrets
+from gpuherd.core.ssh.link import Link, settings, ssh_command
+from gpuherd.core.ssh.route import Route, ssh_quote
+
+from ..cluster.nodes import Cluster
+from ..jobs.submit import machines_of, nodes_for
+from ..jobs.upload import send_package
+from ..workload.definition import Workload
+from ..workload.package import pack
+
+# What another name for one of the user's hosts needs in order to reach it the same way.
+_WAY_THERE = {"hostname", "user", "port", "proxyjump", "proxycommand", "identitiesonly", "hostkeyalias"}
+_PATHS = {"identityfile", "certificatefile", "identityagent"}
+
+
+def bootstrap(cluster: Cluster, workload: Workload) -> None:
+    names, package = nodes_for(workload, cluster), pack(workload, with_inputs=False, sink=cluster.sink)
+    cluster.wake(names)
+    send_package(package, cluster, names)
+    private: Secrets = {"secrets": {name: os.environ[name] for name in workload.secrets if name in os.environ}}
+
+    def build(link: Link) -> None:
+        share = GpuShare.of(workload.gpus, machines_of(cluster, names), names.index(link.name))
+        with closing(cluster.sink.logs(link.name if len(names) > 1 else "")) as stream:
+            link.agent(stream.take).build(package.build_request(), private, share)
+
+    cluster.each(build, names)
+
+
+def run(cluster: Cluster, script: str, names: list[str]) -> int:
+    """The first exit status that is not zero."""
+
+    def on_node(link: Link) -> int:
+        variables = {"NODE_RANK": str(cluster.names.index(link.name)), "NUM_NODES": str(len(cluster.names))}
+        with closing(cluster.sink.logs(link.name if len(names) > 1 else "")) as stream:
+            return link.agent(stream.take).command(script, variables)
+
+    return next(filter(None, cluster.each(on_node, names)), 0)
+
+
+def proven_route(link: Link) -> Route:
+    """Where a route has two ways to log in, the one that works."""
+    if link.route.first_try:
+        link.agent().service("none")
+    return link.route
+
+
+def shell_command(cluster: Cluster, name: str, terminal: bool) -> list[str]:
+    route = proven_route(cluster.link(name))
+    start = [] if route.own_config else ['cd; exec "$SHELL" -l']
+    return [*ssh_command(route, RequestTTY="yes" if terminal else "no"), *start]
+
+
+def ssh_config(cluster: Cluster) -> str:
+    """Each running node under its name, and under one with the stack's in front for when there are several."""
+    prefix, blocks = cluster.inventory.cluster.rpartition("-")[0], []
+    for name in cluster.running or cluster.names:
+        route = proven_route(cluster.link(name))
+        if route.own_config:
+            known = settings(route)
+            lines = [(key, value) for key, value in known if key in _WAY_THERE or key == "userknownhostsfile"]
+            lines += [(key, ssh_quote(value)) for key, value in known if key in _PATHS]
+        else:
+            lines = [
+                ("HostName", route.destination),
+                *(item for item in route.options.items() if item[0] != "BatchMode"),
+            ]
+        blocks.append(f"Host {name} {prefix}-{name}\n" + "".join(f"    {key} {value}\n" for key, value in lines))
+    return "\n".join(blocks)

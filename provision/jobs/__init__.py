@@ -1,0 +1,1 @@
+"""Submit, follow, resume and cancel jobs."""

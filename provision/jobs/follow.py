@@ -1,0 +1,99 @@
+"""Stream a job's logs from its nodes, through any break in the connection, with no line lost or repeated."""
+
+import time
+
+from gpuherd.agent.jobs.results import LOGS
+from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.agent.protocol.records import GRACE, JobDescription, JobRecord
+from gpuherd.agent.protocol.replies import LogFrame
+from gpuherd.core.ssh.link import Link, Unreachable
+
+from ..cluster.nodes import Cluster
+from ..cluster.parallel import all_or_raise, side_by_side
+from ..progress import LogStream, Sink
+from ..results import stored
+
+PATIENCE = 120.0
+"""Seconds for which a node that has dropped out is tried again."""
+
+
+def follow(
+    cluster: Cluster,
+    job: JobDescription,
+    shown: list[str],
+    to_end: bool = True,
+    news_only: bool = False,
+    sink: Sink | None = None,
+) -> JobRecord:
+    """Hand the logs of the nodes in `shown` to the sink, and return the record; with `to_end`, the last."""
+    names = job["nodes"] if to_end else shown
+    _ = cluster.live
+
+    def watch(name: str) -> JobRecord:
+        stream = (sink or cluster.sink).logs(name if len(shown) > 1 else "")
+        offsets = dict.fromkeys(LOGS if name in shown else (), 0)
+        try:
+            stored.check_here(cluster, job)
+            return _Watch(cluster, cluster.link(name), job["id"], stream, offsets).run(
+                to_end=to_end, news_only=news_only
+            )
+        except HerdError as error:
+            return stored.replay(cluster, job, name, offsets, stream.feed, error)
+        finally:
+            stream.close()
+
+    answers = side_by_side(watch, names)
+    records = [answer for answer in answers if not isinstance(answer, HerdError)]
+    if not records:
+        all_or_raise(answers)
+    for answer in answers:
+        if isinstance(answer, HerdError):
+            cluster.sink.warn(answer.cause)
+    return records[0]
+
+
+class _Watch:
+    def __init__(self, cluster: Cluster, link: Link, job: str, stream: LogStream, offsets: dict[str, int]) -> None:
+        self.cluster, self.link, self.job, self.stream, self.offsets = cluster, link, job, stream, offsets
+        self.heard = False
+        self.lost: float | None = None
+        self.news = ""
+
+    def run(self, to_end: bool, news_only: bool) -> JobRecord:
+        while True:
+            try:
+                return self.link.agent(self._frame).follow(self.job, self.offsets, to_end, news_only)
+            except Unreachable as error:
+                self._before_retry(error)
+
+    def _frame(self, message: LogFrame, data: bytes) -> None:
+        if self.lost:
+            self.cluster.sink.say(f"{self.link.name} is back")
+        self.lost, self.heard = None, True
+        if "log" in message:
+            self.stream.feed(message["log"], data)
+            self.offsets[message["log"]] = message["to"]
+            return
+        record = message["record"]
+        news = f"Queued behind {record['behind']}" if record.get("behind") else ""
+        if record["phase"] == "stopping":
+            news = f"Stopping {self.link.name}; the job has up to {GRACE:.0f} seconds to save"
+        if news and news != self.news:
+            self.cluster.sink.say(news)
+        self.news = news
+
+    def _before_retry(self, error: Unreachable) -> None:
+        name = self.link.name
+        if not self.heard:
+            raise error
+        if self.lost is None:
+            self.lost = time.monotonic()
+            self.cluster.sink.say(f"Lost the connection to {name}; the job does not depend on it. Trying again")
+        now = next(found for found in self.cluster.backend.live_nodes() if found.node.name == name)
+        if now.state != "running":
+            why = f": {now.reason.rstrip('.')}" if now.reason else ""
+            raise Unreachable(f"{name} is {now.state}{why}.", f"See: fab status{self.cluster.stack.flag}")
+        if time.monotonic() - self.lost > PATIENCE:
+            again = f"fab wait --job {self.job}{self.cluster.stack.flag}"
+            raise Unreachable(error.cause, f"{error.remedy}\nThe job may well be running. To follow it again: {again}")
+        time.sleep(1)

@@ -1,0 +1,60 @@
+"""Rent anew when AWS takes a spot node back. Only an attached client can: a cluster has no controller."""
+
+import time
+
+from gpuherd.agent.protocol.errors import JobError
+from gpuherd.agent.protocol.records import JobDescription, JobRecord
+from gpuherd.core.backends.interface import backend_for
+from gpuherd.core.pulumi_state import pulumi_environment
+
+from ..cluster import spending
+from ..cluster.nodes import Cluster
+from .resume import resume
+
+_NOTICE_SECONDS = 240
+
+
+def _last_causes(cluster: Cluster) -> dict[str, str]:
+    cluster.refresh()
+    books = spending.read(cluster)
+    return {name: entry.ledger.cause if (entry := books.latest(name)) else "" for name in cluster.names}
+
+
+def was_reclaimed(cluster: Cluster, job: JobRecord) -> bool:
+    """With a notice or without. A node that the cap, idleness or its owner ended is not rented again."""
+    from gpuherd.agent.guard.loop import SPOT_REASON
+
+    if job["state"] != "interrupted" or not job.get("spot"):
+        return False
+    causes = _last_causes(cluster)
+    lost = any(cluster.live[name].state == "gone" and causes[name] in ("", "lost", "spot") for name in job["nodes"])
+    return lost or job.get("cause") == "spot" or job["reason"] == SPOT_REASON  # The first release gave no cause.
+
+
+def rent_and_resume(cluster: Cluster, job: JobRecord) -> JobDescription:
+    from ..cluster.up import bring_up, open_stack
+
+    cluster.sink.say("A spot node was taken back. Renting another, to go on from what the job saved")
+    _wait_until_gone(cluster)
+    spending.check_start(cluster)
+    stack = cluster.stack
+    if stack.inventory().cluster != cluster.inventory.cluster:
+        raise JobError("The stack has another cluster by now.")
+    opened = open_stack(stack.folder, stack.name, pulumi_environment())
+    bring_up(opened, stack.spec(), stack.aws_profile(), cluster.sink.say, cluster.sink.say)
+    cluster.inventory = stack.inventory()
+    cluster.backend = backend_for(cluster.inventory)
+    cluster.refresh()
+    return resume(cluster, job)
+
+
+def _wait_until_gone(cluster: Cluster) -> None:
+    """Until then Pulumi would take the doomed node for a good one."""
+    deadline, before = time.monotonic() + _NOTICE_SECONDS, None
+    while time.monotonic() < deadline:
+        doomed = {name for name, cause in _last_causes(cluster).items() if cause == "spot"}
+        gone = {name for name, found in cluster.live.items() if found.state == "gone"}
+        if gone and gone >= doomed and gone == before:
+            return
+        before = gone
+        time.sleep(cluster.inventory.guarded.platform.poll / 2)

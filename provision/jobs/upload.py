@@ -1,0 +1,46 @@
+"""Send a workload's files to the nodes that lack them."""
+
+import itertools
+from collections.abc import Iterator
+
+from gpuherd.agent.files import blobs
+from gpuherd.agent.protocol.frames import Message
+from gpuherd.agent.protocol.manifest import Entry
+from gpuherd.core.ssh.link import Link
+
+from ..cluster.nodes import Cluster
+from ..progress import Meter
+from ..workload.package import Package
+from ..workload.scan import Tree
+
+
+def send_package(package: Package, cluster: Cluster, names: list[str]) -> None:
+    """Inputs leave this machine once: the other nodes get them from the first."""
+    meter = Meter("Sent", cluster.sink)
+
+    def to_node(link: Link) -> None:
+        send_tree(link, package.code, meter)
+        for each in package.inputs.values() if link.name == names[0] else ():
+            if each.tree:
+                send_tree(link, each.tree, meter)
+
+    cluster.each(to_node, names)
+
+
+def send_tree(link: Link, tree: Tree, meter: Meter) -> None:
+    """One round trip. A failure on the node shows at the link's next call."""
+    wanted = link.agent(payload=tree.entries.packed).offer()
+
+    def missing() -> Iterator[tuple[Entry, int]]:
+        left = dict(wanted)  # Equal files travel once.
+        for entry in itertools.takewhile(lambda _: left, tree.entries):
+            if entry.content in left and entry.is_file:
+                yield entry, left.pop(entry.content)
+
+    def put(message: Message, data: bytes) -> None:
+        link.put(message, data)
+        meter.advance(len(data))
+
+    meter.expect(sum(entry.size - offset for entry, offset in missing()))
+    for entry, offset in missing():
+        blobs.send(put, f"{tree.folder}/{entry.path}", entry, offset)

@@ -1,0 +1,31 @@
+"""Wait for a job to end, replacing spot nodes that are taken back meanwhile."""
+
+from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.agent.protocol.records import JobDescription, JobRecord
+
+from ..cluster.nodes import Cluster
+from .follow import follow
+
+_STATUS = {"cancelled": 143, "interrupted": 75}
+
+
+def exit_status(job: JobRecord) -> int:
+    return _STATUS.get(job["state"]) or job["exit_code"] or 0
+
+
+def until_ended(cluster: Cluster, job: JobDescription, logs: bool, rerent: int) -> JobRecord:
+    """With `logs` they go to the sink. Up to `rerent` times, lost spot nodes are replaced and the job is resumed."""
+    for left in range(rerent, -1, -1):
+        record = follow(cluster, job, job["nodes"] if logs else [], news_only=True)
+        if record["state"] != "interrupted" or not left:
+            break
+        from . import spot
+
+        try:
+            if not spot.was_reclaimed(cluster, record):
+                break
+            job = spot.rent_and_resume(cluster, record)
+        except HerdError as error:
+            cluster.sink.warn(f"The job could not be resumed. {error}")
+            break
+    return record

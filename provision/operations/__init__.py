@@ -1,0 +1,1 @@
+"""Look after a whole cluster or account."""

@@ -1,0 +1,46 @@
+"""Where a cluster's money went: to each job, to idle time, and to the disks of stopped nodes."""
+
+from gpuherd.agent.protocol.frames import Message
+from gpuherd.core.units import HOURS_A_MONTH
+
+from ..cluster import spending
+from ..cluster.destroyed import is_destroyed
+from ..cluster.nodes import Cluster
+from ..jobs import find
+from ..results import download
+
+
+def breakdown(cluster: Cluster) -> Message:
+    """Seconds are of one node: two nodes for a minute make 120."""
+    books, limits = spending.read(cluster), cluster.inventory.guarded
+    ledgers = [entry.settled(limits) for entry in books.entries]
+    began = min((ledger.first for ledger in ledgers), default=0)
+    rows: list[Message] = []
+    for job in find.records(cluster, trust_store=True):
+        # Attempts on an earlier cluster were paid from that one's budget.
+        attempts = [attempt for attempt in job["attempts"] if (attempt["ended"] or began) >= began]
+        if job["cluster"] == cluster.inventory.cluster:
+            own = download.summary({**job, "attempts": attempts})
+            rows.append({key: own[key] for key in ("id", "workload", "state", "seconds", "cost_usd")})
+            rows[-1]["node_seconds"] = own["seconds"] * len(job["nodes"])
+    stopped = [name for name, found in cluster.live.items() if found.state in ("stopped", "stopping")]
+    store = cluster.backend.store()
+    now = store.now() if store else 0
+    still_there = [books.latest(name) for name, found in cluster.live.items() if found.state != "gone"]
+    # Of a machine that is gone we know only when it last ran.
+    lifetimes = [now - (0 if entry in still_there else entry.age) - entry.ledger.first for entry in books.entries]
+    resting = sum(max(0, lifetime - ledger.seconds) for lifetime, ledger in zip(lifetimes, ledgers, strict=True))
+    spent = books.spent
+    return {
+        "cluster": cluster.inventory.cluster,
+        "destroyed": is_destroyed(cluster),
+        "hourly_usd": cluster.inventory.hourly_usd,
+        "budget_usd": limits.budget,
+        "spent_usd": spent,
+        "jobs": rows,
+        "idle_usd": max(0, spent - sum(row["cost_usd"] for row in rows)),
+        "idle_node_seconds": max(0, sum(one.seconds for one in ledgers) - sum(row["node_seconds"] for row in rows)),
+        "stopped_disks_usd": resting / 3600 * limits.disk_hourly_usd,
+        "stopped_nodes": stopped,
+        "disk_usd_per_month": 0 if limits.spot else limits.disk_hourly_usd * HOURS_A_MONTH,
+    }

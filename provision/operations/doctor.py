@@ -1,0 +1,82 @@
+"""Everything that has to be in order, as a checklist: this machine, the stack, the account and each node."""
+
+import shutil
+from collections.abc import Iterator
+
+from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.agent.protocol.replies import NodeFacts
+from gpuherd.core.checks import Check
+from gpuherd.core.programs import find_program
+from gpuherd.core.units import format_size
+
+from ..cluster.nodes import Cluster
+from ..cluster.stack import NoCluster, Stack
+
+_CORES = 4
+# A little under 16 GB and 6 GB, since a machine reports less than it is sold with.
+_MEMORY_BYTES, _GPU_MIB = 15e9, 5600
+_DISK_BYTES = 10e9
+
+
+def examine(stack: Stack) -> Iterator[Check]:
+    try:
+        for program in ("pulumi", "ssh"):
+            yield Check(program, "ok", find_program(program), "")
+        if not shutil.which("git"):
+            yield Check("git", "warn", "not installed, so .gitignore files are not heeded", "Install git.")
+        spec = stack.spec()
+    except HerdError as error:
+        yield Check("set-up", "fail", error.cause, error.remedy)
+        return
+    yield Check("config", "ok", f"stack {stack.name}, backend {spec.backend}", "")
+    try:
+        cluster = Cluster(stack)
+    except NoCluster:
+        cluster = None
+    if spec.backend == "aws":
+        from gpuherd.core.backends.aws.planning.preflight import checklist
+
+        spec = spec.model_copy(update={"region": cluster.inventory.region}) if cluster else spec
+        yield from checklist(spec, cluster.inventory.cluster if cluster else None, stack.aws_profile())
+    if cluster is None:
+        yield Check("nodes", "ok", f"none yet; they come with: pulumi up{stack.flag}", "")
+        return
+    with cluster:
+        yield from _nodes(cluster)
+
+
+def _nodes(cluster: Cluster) -> Iterator[Check]:
+    try:
+        answers = cluster.attempt(lambda link: link.agent().facts(), cluster.names)
+    except HerdError as error:
+        yield Check("nodes", "fail", error.cause, error.remedy)
+        return
+    for name, answer in zip(cluster.names, answers, strict=True):
+        if isinstance(answer, HerdError):
+            yield Check(name, "fail" if name in cluster.running else "warn", answer.cause, answer.remedy)
+        else:
+            yield from judge(name, answer)
+
+
+def judge(node: str, facts: NodeFacts) -> Iterator[Check]:
+    def check(subject: str, enough: object, detail: str, remedy: str) -> Check:
+        return Check(f"{node} {subject}", "ok" if enough else "warn", detail, "" if enough else remedy)
+
+    if fault := facts.get("driver_fault"):
+        yield Check(f"{node} driver", "fail", *fault)
+    elif not facts["gpus"]:
+        yield check("GPUs", False, "none", "Jobs run on the CPU there.")
+    else:
+        yield check("driver", True, f"{facts['gpus'][0]['driver']}, for CUDA up to {facts['cuda'] or 'unknown'}", "")
+    for card in facts["gpus"]:
+        memory = card["memory_mib"]
+        detail = f"{card['name']}, " + (f"{memory / 1024:.1f} GiB" if memory else "memory unknown")
+        yield check(f"GPU {card['number']}", not memory or memory >= _GPU_MIB, detail, "Below 6 GB, use small batches.")
+    for line in facts.get("occupants", ()):
+        yield check("GPU use", False, line, "Unless that is your job, choose other cards with `gpus` in workload.yaml.")
+    yield check("CUDA toolkit", True, facts["nvcc"] or "none; only your own CUDA code needs one", "")
+    yield check("cores", facts["cores"] >= _CORES, str(facts["cores"]), "Below 4 cores a GPU may wait for its data.")
+    memory = facts["memory_bytes"]
+    yield check("memory", memory >= _MEMORY_BYTES, format_size(memory), "Below 16 GB, larger data sets may not fit.")
+    free = facts["disk_free_bytes"]
+    yield check("disk", free >= _DISK_BYTES, f"{format_size(free)} free", "PyTorch alone takes 7 GB. Run: fab clean")

@@ -1,0 +1,47 @@
+"""Stop and start a cluster's nodes."""
+
+from gpuherd.agent.protocol.errors import HerdError, JobError
+from gpuherd.core.units import HOURS_A_MONTH, format_usd
+
+from ..cluster import spending
+from ..cluster.nodes import Cluster
+from ..jobs import find
+
+
+def stop(cluster: Cluster, force: bool) -> None:
+    forced = f"fab stop --force{cluster.stack.flag}"
+    cluster.backend.check_stoppable()
+    try:
+        busy = [job["id"] for job in find.unfinished(find.on_nodes(cluster))] if cluster.running else []
+        if busy and force:
+            cluster.sink.say(f"Giving {busy[0]} up to 60 seconds to save")
+            find.cancel(cluster, busy, "interrupted", "The cluster was stopped with fab stop.")
+    except HerdError as error:
+        if not force:
+            raise JobError(
+                f"Cannot tell whether a job is running. {error.cause}", f"To stop anyway: {forced}"
+            ) from None
+        cluster.sink.warn(error.cause)
+        busy = []
+    if busy and not force:
+        raise JobError(f"Job {busy[0]} is running, so nothing was stopped.", f"Wait for it, or run: {forced}")
+    cluster.backend.stop(cluster.sink.say)
+    _report(cluster)
+    if cluster.inventory.guarded.platform.leased:
+        spending.read(cluster, just_stopped=True)
+    if disk := cluster.inventory.guarded.disk_hourly_usd:
+        monthly = format_usd(disk * HOURS_A_MONTH * len(cluster.names))
+        cluster.sink.say(f"The disks go on costing {monthly} a month. To end that: fab down{cluster.stack.flag}")
+
+
+def start(cluster: Cluster) -> None:
+    if len(cluster.running) < len(cluster.names):
+        spending.check_start(cluster)
+    cluster.backend.start(cluster.sink.say)
+    _report(cluster)
+
+
+def _report(cluster: Cluster) -> None:
+    cluster.refresh()
+    for name, found in cluster.live.items():
+        cluster.sink.say(f"{name} is {found.state}" + (f" at {found.node.host}" if found.state == "running" else ""))

@@ -1,0 +1,60 @@
+"""How a cluster stands: its nodes, its money, the jobs under way and the results that are not home yet."""
+
+from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.agent.protocol.frames import Message
+from gpuherd.core.backends.interface import LiveNode
+
+from ..cluster import spending
+from ..cluster.destroyed import is_destroyed, open_cluster
+from ..cluster.stack import Stack
+from ..jobs import find
+from ..results import retention
+
+
+def _reason(found: LiveNode, books: spending.Spending) -> str:
+    """The guard knows why it stopped a node. For what was done from outside, the backend knows more."""
+    entry = books.latest(found.node.name)
+    if found.state in ("running", "pending") or entry is None:
+        return found.reason
+    if entry.ledger.cause in ("budget", "idle", "spot", "cut-off"):
+        return entry.ledger.reason
+    if entry.ledger.cause == "shutdown":
+        return found.reason or entry.ledger.reason
+    return f"{spending.LOST} {found.reason}".strip()
+
+
+def survey(stack: Stack) -> Message:
+    with open_cluster(stack) as cluster:
+        books, destroyed = spending.read(cluster), is_destroyed(cluster)
+        nodes = [
+            {
+                "name": name,
+                "state": found.state,
+                "reason": _reason(found, books),
+                "host": found.node.host,
+                "port": found.node.port,
+            }
+            for name, found in cluster.live.items()
+        ]
+        answers = dict(
+            zip(cluster.running, cluster.attempt(lambda link: link.agent().records(), cluster.running), strict=True)
+        )
+        for name, answer in answers.items():
+            if isinstance(answer, HerdError):
+                nodes[cluster.names.index(name)].update(state="unreachable", reason=" ".join(str(answer).split()))
+        known = retention.with_retention(cluster, find.merged(cluster, answers))
+        under_way, inventory = find.unfinished(known), cluster.inventory
+        return {
+            "cluster": inventory.cluster,
+            "backend": inventory.backend,
+            "destroyed": destroyed,
+            "hourly_usd": inventory.hourly_usd,
+            "budget_usd": books.limits.budget,
+            "spent_usd": books.spent,
+            "seconds_until_cap": None if destroyed else books.seconds_until_stop(len(cluster.running)),
+            "idle_timeout": books.limits.idle_timeout,
+            "nodes": [] if destroyed else nodes,
+            "jobs": under_way,
+            "unfetched": [job for job in known if not job["fetched"] and job not in under_way],
+            "unfetched_notebooks": retention.notebooks(cluster),
+        }

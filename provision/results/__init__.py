@@ -1,0 +1,1 @@
+"""Bring results to runs/, from the nodes or the store."""

@@ -1,0 +1,143 @@
+"""Tasks that ask AWS before there is a cluster: `quota`, `prices` and `up`."""
+
+import re
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from gpuherd.agent.protocol.errors import HerdError, UsageError
+
+from .connecting import stack_named
+from .decorator import task
+from .views import console
+
+if TYPE_CHECKING:
+    from gpuherd.core.spec import ClusterSpec
+
+
+def _settings(name: str, region: str = "") -> tuple["ClusterSpec", str | None, str | None]:
+    """A stack's spec, AWS profile and cluster id. These tasks also work before there is a stack."""
+    from gpuherd.core.spec import ClusterSpec
+
+    from ..cluster.stack import NoCluster
+
+    stack = stack_named(name)
+    try:
+        profile = stack.aws_profile()
+    except HerdError as error:
+        if name:
+            raise
+        console.say(f"{error.cause} Going by the default config.")
+        return ClusterSpec.from_config({"region": region}), None, None
+    spec, cluster, home = stack.spec(), None, None
+    with suppress(NoCluster):
+        inventory = stack.inventory()
+        cluster, home = inventory.cluster, inventory.region
+    return spec.model_copy(update={"region": region or spec.region or home}), profile, cluster
+
+
+@task(request="Ask AWS for the vCPUs that the stack lacks.")
+def quota(stack: str = "", request: bool = False, json: bool = False) -> None:
+    """Show the GPU quotas, what is in use and what the stack needs."""
+    from gpuherd.core.backends.aws.account import Account
+    from gpuherd.core.backends.aws.planning import quota as quotas
+
+    spec, profile, cluster = _settings(stack)
+    account = Account(spec.region, profile)
+    needs = quotas.needs_of(account, spec)
+    standings = quotas.standings(account, needs, cluster)
+    if request:
+        for standing in standings:
+            if standing.needed:
+                console.say(quotas.request_increase(account, standing))
+        standings = quotas.standings(account, needs, cluster)
+    if json:
+        console.print_json(
+            [
+                {
+                    "quota": str(each.pool),
+                    "code": each.pool.code,
+                    "region": account.region,
+                    "limit": each.limit,
+                    "in_use": each.in_use,
+                    "needed": each.needed,
+                    "request": each.request and asdict(each.request),
+                }
+                for each in standings
+            ]
+        )
+        return
+    console.print_table(
+        (f"vCPUs in {account.region}", "code", "limit", "used by others", "this stack needs", "last request"),
+        [(each.pool, each.pool.code, each.limit, each.in_use, each.needed or "", each.request) for each in standings],
+    )
+    if not request and any(not each.enough and not (each.request and each.request.open) for each in standings):
+        console.say("That is too few for this stack. Run: fab quota --request")
+
+
+def _number(flag: str, text: str) -> float:
+    if not re.fullmatch(r"\d+(\.\d+)?", digits := text.lower().removesuffix("gb").strip()):
+        raise UsageError(f"--{flag} takes a number, not {text!r}.", "For example: fab prices --gpus 4 --gpu-memory 24")
+    return float(digits)
+
+
+@task(
+    gpus="At least this many GPUs in a node.",
+    gpu_memory="At least this many GB in each GPU.",
+    region="An AWS region (default: the stack's).",
+)
+def prices(stack: str = "", gpus: str = "1", gpu_memory: str = "0", region: str = "", json: bool = False) -> None:
+    """List GPU instance types, cheapest first, with spot prices."""
+    from gpuherd.core.backends.aws.account import Account
+    from gpuherd.core.backends.aws.prices import gpu_offers
+
+    least = _number("gpus", gpus), _number("gpu-memory", gpu_memory)
+    spec, profile, _ = _settings(stack, region)
+    account = Account(spec.region, profile)
+    offers, source = gpu_offers(account, *least)
+    rows = [
+        {
+            "type": offer.machine.name,
+            "gpus": offer.machine.gpus,
+            "gpu": offer.machine.gpu_name,
+            "gpu_memory_gb": offer.machine.gpu_memory_gb,
+            "vcpus": offer.machine.vcpus,
+            "memory_gib": round(offer.machine.memory_gib),
+            "hourly_usd": offer.hourly_usd,
+            "spot_usd": offer.spot_usd,
+        }
+        for offer in offers
+    ]
+    if json:
+        console.print_json([row | {"source": source} for row in rows])
+    elif rows:
+        console.print_table(
+            ("type", "GPUs", "GPU", "GB each", "vCPUs", "GiB", "$/hour", "spot"),
+            [[f"{cell:.3f}" if isinstance(cell, float) else cell for cell in row.values()] for row in rows],
+        )
+        print(f"For {account.region}. On-demand prices are from {source}; spot is for the cheapest zone.")
+    else:
+        print(f"No type in {account.region} has that much. Lower --gpus or --gpu-memory.")
+
+
+@task(yes="Do not ask before renting.")
+def up(stack: str = "", yes: bool = False) -> None:
+    """Bring the cluster up, trying other zones and the fallback types when AWS is sold out."""
+    from gpuherd.core.pulumi_state import pulumi_environment
+
+    from ..cluster.up import bring_up, open_stack
+
+    def agree(terms: str) -> None:
+        console.say(terms)
+        if not yes and sys.stdin.isatty():
+            console.say("Go ahead? [y/N] ", end="")
+            if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+                raise UsageError("Called off.")
+
+    target = stack_named(stack)
+    spec = target.spec()
+    opened = open_stack(target.folder, target.name, pulumi_environment())
+    bring_up(opened, spec, target.aws_profile(), console.say, agree)
+    nodes = len(target.inventory().nodes)
+    print(f"{nodes} {'node is' if nodes == 1 else 'nodes are'} up. Next: fab deploy gpu-check{target.flag}")

@@ -1,0 +1,96 @@
+"""The decorator that makes a function a `fab` task, without the surprises of Fabric's argument parsing."""
+
+import gc
+import inspect
+import io
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from invoke.context import Context
+from invoke.exceptions import Exit
+from invoke.tasks import Task
+
+from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.core.errors import explained
+
+from . import fabric_flags, parse_errors
+
+parse_errors.install()
+fabric_flags.install()
+
+INTERRUPTED = 130
+SHARED_HELP = {
+    "stack": "The Pulumi stack (default: the selected one).",
+    "json": "Print only JSON on standard output.",
+    "job": "A job's id, or its end (default: the running job, else the latest).",
+    "node": "A node, like node1.",
+}
+Body = Callable[..., int | None]
+
+
+def task(*, alone: bool = False, **help: str) -> Callable[[Body], Task[Any]]:
+    """Keywords describe the function's parameters, and what it returns is the exit status.
+
+    A parameter with no default is positional, and one whose default is `()` may be repeated.
+    With `alone`, no word may follow the arguments: in `fab run echo stop`, `stop` must not run as a task.
+    """
+
+    def decorate(body: Body) -> Task[Any]:
+        name = body.__name__.replace("_", "-")
+        parameters = inspect.signature(body).parameters
+        repeated = [key for key, parameter in parameters.items() if parameter.default == ()]
+
+        def run(context: Context, **arguments: Any) -> None:
+            _check_words(name, [arguments[key] for key in made.positional], made if alone else None)
+            if status := _call(body, arguments):
+                raise Exit(code=status)
+
+        first = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        rest = [each.replace(default=None) if key in repeated else each for key, each in parameters.items()]
+        run.__signature__ = inspect.Signature([first, *rest])  # type: ignore[attr-defined]
+        run.__name__, run.__doc__ = body.__name__, body.__doc__
+        texts = {key: text for key, text in (SHARED_HELP | help).items() if key in parameters}
+        made = fabric_flags.OwnTask(run, name=name, help=texts, iterable=repeated, auto_shortflags=False)
+        return made
+
+    return decorate
+
+
+def _call(body: Body, arguments: dict[str, Any]) -> int | None:
+    gc.freeze()  # Or the collector walks through all of Fabric and paramiko, again and again, and once more at exit.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A user's text, in a locale that cannot show it.
+    try:
+        with explained():
+            return body(**arguments)
+    except HerdError as error:
+        raise Exit(f"Error: {error}", 1) from None
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:  # As in `fab logs | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _check_words(name: str, positionals: list[str], alone: Task[Any] | None) -> None:
+    for value in positionals:
+        if value in ("--help", "-h"):
+            from fabric.main import make_program
+
+            make_program().run([sys.argv[0], "--help", name])
+        if value.startswith("-"):
+            raise Exit(f"fab {name} has no option {value}. See: fab {name} --help", 2)
+    if alone is not None and name in sys.argv:
+        takes_value = {f"--{argument.names[0]}": argument.takes_value for argument in alone.get_arguments(True)}
+        words, loose = iter(sys.argv[sys.argv.index(name) + 1 :]), []
+        for word in words:
+            if takes_value.get(word):
+                next(words, None)
+            elif word.partition("=")[0] not in takes_value:
+                loose.append(word)
+        if len(loose) > len(positionals):
+            import shlex
+
+            raise Exit(f"Nothing was run. Quote the command as one word: fab {name} {shlex.quote(' '.join(loose))}", 2)

@@ -1,0 +1,138 @@
+"""Tasks for working on the nodes by hand."""
+
+import os
+import sys
+from typing import TYPE_CHECKING, NoReturn
+
+from .connecting import open_nodes, stack_named
+from .decorator import task
+from .views import console
+
+if TYPE_CHECKING:
+    from ..cluster.nodes import Cluster
+
+_NODE = "The node (default node0)."
+_PORT = "The port on this machine (default: the usual one if it is free)."
+_STOP = "End the server on the nodes."
+
+
+@task(node=_NODE)
+def ssh(node: str = "node0", stack: str = "") -> None:
+    """Open a shell on a node."""
+    with open_nodes(stack) as cluster:
+        open_shell(cluster, cluster.known(node))
+
+
+def open_shell(cluster: "Cluster", name: str) -> NoReturn:
+    from ..interactive.shell import shell_command
+
+    command = shell_command(cluster, name, sys.stdin.isatty())
+    cluster.refresh()
+    os.execv(command[0], command)
+
+
+@task(
+    alone=True,
+    command="A bash command, quoted as one word.",
+    node="Only these nodes, like node1 or node0,node2 (default: all).",
+)
+def run(command: str, node: str = "", stack: str = "") -> int:
+    """Run a command on the nodes, outside the job queue."""
+    from ..interactive import shell
+
+    with open_nodes(stack) as cluster:
+        return shell.run(
+            cluster, command, [*dict.fromkeys(map(cluster.known, node.split(",")))] if node else cluster.names
+        )
+
+
+@task()
+def ssh_config(stack: str = "") -> None:
+    """Print SSH config with which ssh, scp and VS Code reach the nodes by name."""
+    from gpuherd.core.home import home_folder, write_atomically
+    from gpuherd.core.ssh.route import ssh_quote
+
+    from ..interactive import shell
+
+    with open_nodes(stack) as cluster:
+        text = shell.ssh_config(cluster)
+        saved = home_folder("ssh") / cluster.inventory.cluster.rpartition("-")[0]
+    write_atomically(saved, text)
+    print(text, end="")
+    console.say(f"\nSaved. Make this the first line of ~/.ssh/config:\n  Include {ssh_quote(saved)}")
+    console.say("Run fab ssh-config again when a node's address has changed.")
+
+
+@task(workload="Use this workload's environment, files, variables and inputs.", node=_NODE, port=_PORT, stop=_STOP)
+def jupyter(workload: str = "", node: str = "node0", port: int = 0, stop: bool = False, stack: str = "") -> None:
+    """Start JupyterLab on a node, and open a tunnel to it."""
+    from gpuherd.agent.protocol.errors import HerdError
+
+    from ..interactive import notebooks
+    from ..results import download
+    from ..workload.definition import load
+
+    loaded = load(workload, to_run=False, sink=stack_named(stack).sink) if workload else None
+    with open_nodes(stack) as cluster:
+        try:
+            if stop:
+                console.say("Stopped" if notebooks.stop(cluster, "jupyter") else "JupyterLab was not running")
+            else:
+                node, here = cluster.known(node), notebooks.local_port(port, 8888)
+                server = notebooks.start_jupyter(cluster, node, loaded)
+                address = f"http://127.0.0.1:{here}/lab?token={server['token']}"
+                notebooks.tunnel(cluster, node, here, server["port"], lambda: _announce("JupyterLab", address))
+        except KeyboardInterrupt:
+            console.say(f"\nJupyterLab goes on. End it with: fab jupyter --stop{cluster.stack.flag}")
+        try:
+            for folder in download.fetch_workspace(cluster):
+                console.say(f"Notebooks: {folder}")
+        except HerdError as error:
+            console.warn(f"The notebooks were not fetched. {error}")
+
+
+@task(node=_NODE, port=_PORT, stop=_STOP)
+def tensorboard(node: str = "node0", port: int = 0, stop: bool = False, stack: str = "") -> None:
+    """Start TensorBoard for all jobs on a node, and open a tunnel to it."""
+    from ..interactive import notebooks
+
+    with open_nodes(stack) as cluster:
+        if stop:
+            console.say("Stopped" if notebooks.stop(cluster, "tensorboard") else "TensorBoard was not running")
+            return
+        node, here = cluster.known(node), notebooks.local_port(port, 6006)
+        server = notebooks.start_tensorboard(cluster, node)
+        notebooks.tunnel(
+            cluster, node, here, server["port"], lambda: _announce("TensorBoard", f"http://127.0.0.1:{here}/")
+        )
+
+
+def _announce(name: str, address: str) -> None:
+    console.say(f"{name} is at this address. Ctrl-C closes the tunnel.")
+    print(address, flush=True)
+
+
+@task(cache="Empty CACHE_DIR as well.", unfetched="Also delete results that are not in ./runs.")
+def clean(cache: bool = False, unfetched: bool = False, stack: str = "") -> None:
+    """Free the nodes' disks of environments, uploads and fetched results."""
+    from ..operations.clean import clean as clean_nodes
+
+    with open_nodes(stack) as cluster:
+        print(*clean_nodes(cluster, cache, unfetched), sep="\n")
+
+
+@task()
+def doctor(json: bool = False, stack: str = "") -> int:
+    """Check this machine, the stack, the AWS account and each node."""
+    from dataclasses import asdict
+
+    from ..operations.doctor import examine
+
+    checks = []
+    for check in examine(stack_named(stack)):
+        checks.append(check)
+        if not json:
+            console.print_checks([check])
+    if json:
+        console.print_json([asdict(check) for check in checks])
+    return int(any(check.status == "fail" for check in checks))

@@ -1,0 +1,42 @@
+"""Tasks that show how a job is doing, and why."""
+
+from collections.abc import Sequence
+
+from .connecting import open_nodes, stack_named
+from .decorator import task
+from .views import console
+
+
+@task(once="Print one view and return.")
+def top(job: str = "", once: bool = False, json: bool = False, stack: str = "") -> None:
+    """Watch all nodes and GPUs, with the job's step, rate, spend and time left."""
+    from ..interactive.top import budget_end, snapshot
+    from .views.top import watch
+
+    with open_nodes(stack) as cluster:
+        if json:
+            console.print_json(snapshot(cluster, job, budget_end(cluster)))
+        else:
+            watch(cluster, job, once)
+
+
+@task(job="A job's id, its end or its folder (default: the running job, else the latest). Repeat it to compare runs.")
+def report(job: Sequence[str] = (), json: bool = False, stack: str = "") -> None:
+    """Say what held a job back, how its training went and what it cost, and write runs/JOB_ID/report.html."""
+    from ..report import page, summary
+    from ..report.analysis import analyse
+    from ..report.folders import locate
+    from ..report.run import load
+    from .views.report import show, show_comparison
+
+    folders = locate(stack_named(stack), job)
+    runs = [analyse(load(folder)) for folder in folders]
+    pages = [page.write(run, runs, folder) for run, folder in zip(runs, folders, strict=True)]
+    if len(runs) > 1 and json:
+        console.print_json(summary.comparison_json(runs, pages))
+    elif len(runs) > 1:
+        show_comparison(runs, pages)
+    elif json:
+        console.print_json(summary.as_json(runs[0], pages[0]))
+    else:
+        show(runs[0], pages[0])

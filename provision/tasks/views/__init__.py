@@ -1,0 +1,1 @@
+"""Turn what the library returns into text on the terminal."""

@@ -1,0 +1,56 @@
+"""What `fab audit` prints."""
+
+from gpuherd.core.audit_findings import Finding, Verdict
+from gpuherd.core.units import format_usd
+
+from ...operations.audit import Audit
+from . import console
+
+_LABELS: dict[Verdict, str] = {
+    "orphan": "ORPHAN",
+    "unverified": "UNVERIFIED",
+    "live": "live stack",
+    "colleague": "a colleague's",
+    "results": "stored results",
+    "other": "not gpuherd's",
+}
+
+
+def _monthly(findings: list[Finding]) -> str:
+    known = format_usd(sum(each.usd_per_month or 0 for each in findings))
+    return f"{known} or more" if any(each.usd_per_month is None for each in findings) else known
+
+
+def _table(judged: list[tuple[Finding, Verdict]]) -> None:
+    """What is free and is no node takes one line for each cluster."""
+    rows, free = [], dict[tuple[Verdict, str], list[Finding]]()
+    for each, verdict in judged:
+        if each.billable or each.kind in ("instance", "local node", "results", "schedules"):
+            cost = "unknown" if each.usd_per_month is None else format_usd(each.usd_per_month)
+            rows.append((verdict, each.cluster, each.owner, each.place, f"{each.kind} {each.id}", each.detail, cost))
+        else:
+            free.setdefault((verdict, each.cluster), []).append(each)
+    for (verdict, cluster), group in free.items():
+        kinds = ", ".join(dict.fromkeys(each.kind for each in group))
+        rows.append((verdict, cluster, group[0].owner, group[0].place, f"{len(group)} more", kinds, format_usd(0)))
+    rows.sort(key=lambda row: (list(_LABELS).index(row[0]), row[1]))
+    headings = ["", "Cluster", "Owner", "Where", "What", "", "A month"]
+    console.print_table(headings, [(_LABELS[row[0]], *row[1:]) for row in rows])
+
+
+def show(done: Audit) -> None:
+    if done.judged:
+        _table(done.judged)
+    places_by_cause: dict[str, list[str]] = {}
+    for place, causes in done.problems.items():
+        places_by_cause.setdefault(causes[0], []).append(place)
+    for cause, places in places_by_cause.items():
+        console.warn(f"{', '.join(sorted(places))} could not be searched in full. {cause}")
+    orphans = [each for each, verdict in done.judged if verdict == "orphan"]
+    if done.leaks:
+        print(f"{_monthly(done.leaks)} a month goes on things that no live stack is known to hold.")
+    else:
+        where = "in what could be searched" if done.problems else "in any region" if done.searched_aws else "here"
+        print(f"Nothing billable is left without a stack {where}.")
+    if orphans:
+        print("Delete the orphans with: fab audit --delete" + " --running" * any(each.running for each in orphans))

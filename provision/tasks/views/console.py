@@ -1,0 +1,48 @@
+"""What the user sees. Results go to standard output; progress, warnings and errors to standard error."""
+
+import json
+import sys
+import threading
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gpuherd.core.checks import Check
+
+_lock = threading.Lock()
+
+
+def say(text: str, end: str = "\n") -> None:
+    """A line of progress. On a terminal it replaces any meter that was showing."""
+    with _lock:
+        sys.stderr.write(("\r\033[K" if sys.stderr.isatty() else "") + text + end)
+        sys.stderr.flush()
+
+
+def warn(text: str) -> None:
+    say(f"Warning: {text}")
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False)
+    for index, heading in enumerate(headings):
+        table.add_column(heading, overflow="fold", no_wrap=index == 0)
+    for row in rows:
+        # As Text, so that brackets in a user's words are not taken for markup.
+        table.add_row(*(Text("" if cell is None else str(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 1000).print(table)
+
+
+def print_checks(checks: Iterable["Check"]) -> None:
+    for check in checks:
+        print(f"{check.status:<5} {check.name}: {check.detail}")
+        if check.remedy and check.status != "ok":
+            print(f"      {check.remedy}")

@@ -1,0 +1,27 @@
+"""What `fab cost` prints."""
+
+from gpuherd.agent.protocol.frames import Message
+from gpuherd.core.units import format_duration, format_usd
+
+from . import console
+
+
+def show(found: Message) -> None:
+    rows = [
+        (job["id"], f"{job['workload']}, {job['state']}", job["node_seconds"], job["cost_usd"]) for job in found["jobs"]
+    ]
+    rows.append(("Idle", "booting, waiting and stopping", found["idle_node_seconds"], found["idle_usd"]))
+    budget = "no budget" if found["budget_usd"] is None else f"of the ${found['budget_usd']:g} budget"
+    rows.append(("Total", budget, sum(row[2] for row in rows), found["spent_usd"]))
+    print(f"Cluster {found['cluster']}" + (", destroyed" if found["destroyed"] else ""))
+    table = [(name, what, format_duration(seconds), format_usd(usd)) for name, what, seconds, usd in rows]
+    console.print_table(["", "", "Node time", "Cost"], table)
+    if monthly := found["disk_usd_per_month"]:
+        print(f"Disks of stopped nodes have cost {format_usd(found['stopped_disks_usd'])} more, outside the budget.")
+        if stopped := found["stopped_nodes"]:
+            print(
+                f"Those of {', '.join(stopped)} go on costing {format_usd(monthly * len(stopped))} a month, "
+                "which the cap cannot stop. To end that: fab down"
+            )
+        elif not found["destroyed"]:
+            print(f"Once a node stops, its disk goes on costing {format_usd(monthly)} a month until: fab down")

@@ -1,0 +1,84 @@
+"""Follow a job to its end on the terminal, and say how it went."""
+
+import contextlib
+from pathlib import Path
+
+from gpuherd.agent.jobs import results as node_results
+from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.agent.protocol.records import JobRecord
+from gpuherd.core.units import format_duration, format_usd
+
+from ...api import Job
+from ...report import verdict
+from ...results import download
+from . import console
+
+_LAST_LINES = 20
+
+
+def follow_or_detach(job: Job, detach: bool) -> int:
+    """What `deploy` and `resume` do once the job is queued."""
+    if not detach:
+        return wait_and_show(job, show_logs=True)
+    flag = job.sessions.stack.flag
+    if job.record.get("spot"):
+        console.warn(
+            "If AWS takes a spot node back, the job saves and stops, and with --detach nothing will rent another or "
+            f"resume it. Then run: fab up{flag} && fab resume{flag}"
+        )
+    console.say(f"Follow it with: fab logs --follow --job {job.id}{flag}")
+    print(job.id)
+    return 0
+
+
+def wait_and_show(handle: Job, show_logs: bool) -> int:
+    """Wait for the job, fetch its results and return its exit status. Ctrl-C leaves it running."""
+    flag, folder = handle.sessions.stack.flag, handle.sessions.stack.runs / handle.id
+    flags = f" --job {handle.id}{flag}"
+    try:
+        status, job = handle.wait(show_logs), handle.record
+    except KeyboardInterrupt:
+        console.say(
+            f"\nThe job goes on.\n  Follow it: fab logs --follow{flags}\n  Wait for its results: fab wait{flags}"
+        )
+        console.say(f"  Cancel it: fab cancel{flags}")
+        raise
+    try:
+        handle.fetch(refresh=False)
+    except HerdError as error:
+        console.warn(f"Some results have not arrived. {error.cause} Later, run: fab fetch{flags}")
+        status = status or 1
+    except KeyboardInterrupt:
+        console.say(f"\nThe job has ended. For the rest of its results, run: fab fetch{flags}")
+        raise
+    if job["state"] == "failed" and (len(job["nodes"]) > 1 or not show_logs):
+        _show_last_words(job, folder)
+    closing = [f"Results: {folder}", verdict.line(folder, download.summary(job))]
+    # What went wrong is what the user should see last.
+    console.say("\n".join([*closing, describe(job)] if job["exit_code"] != 0 else [describe(job), *closing]))
+    if job["state"] == "interrupted":
+        renew = f"fab up{flag} && " if job.get("spot") else ""
+        console.say(f"Go on with: {renew}fab resume{flags}")
+    return status
+
+
+def describe(job: JobRecord) -> str:
+    done = download.summary(job)
+    cost = f", {format_usd(done['cost_usd'])}" if done["cost_usd"] else ""
+    where = f" on {job['node']}" if job["state"] == "failed" and job["node"] else ""
+    verb = job["state"] if job["state"] in ("succeeded", "failed") else f"was {job['state']}"
+    sentence = f"Job {job['id']} {verb}{where} after {format_duration(done['seconds'])}{cost}. {job['reason']}"
+    return f"{sentence.strip()}\n{job['remedy']}".strip()
+
+
+def _show_last_words(job: JobRecord, folder: Path) -> None:
+    """The end of the log of the node that failed first, which by now is buried under its peers' complaints."""
+    started = job["attempts"] and job["attempts"][-1]["started"]
+    log = folder / job["node"] / ("log.txt" if started else "setup.txt")
+    with contextlib.suppress(OSError):
+        text = node_results.tail(log).decode(errors="replace")
+        # torchrun's own report fills a screen, and says less than the rank's traceback above it.
+        own, report, _ = text.partition(" failed (exitcode: ")
+        lines = own.splitlines()[: -1 if report else None][-_LAST_LINES:]
+        if lines:
+            console.say("\n".join([f"--- The first failure, in {log} ---", *lines, "---"]))

@@ -1,0 +1,40 @@
+"""What `fab report` prints."""
+
+from pathlib import Path
+
+from gpuherd.core.units import format_duration
+
+from ...report import scaling
+from ...report.analysis import Analysis
+from ...report.summary import PHASES, comparison_table, cost, hardware
+from . import console
+
+
+def show(found: Analysis, page: Path) -> None:
+    job = found.run.job
+    times = [f"{PHASES[name]} {format_duration(seconds)}" for name, seconds in found.phases.seconds().items()]
+    lines = [
+        ("Job", f"{job['id']}: {job['workload']} on {hardware(found)}, {job['state']}"),
+        ("Reason", " ".join(filter(None, (job.get("reason"), job.get("remedy"))))),
+        ("Bottleneck", f"{found.bottleneck.verdict}. {found.bottleneck.summary}"),
+        ("  Try", found.bottleneck.advice),
+        ("Training", f"{found.training.verdict}. {found.training.summary}"),
+        ("  Try", found.training.advice),
+        ("Speed", found.speed),
+        ("More nodes", scaling.outlook(found)),
+        ("Time", ", ".join(times)),
+        ("Cost", cost(found)),
+        ("Page", str(page)),
+    ]
+    for label, text in lines:
+        if text:
+            print(f"{label:<11} {''.join(letter if letter.isprintable() else '?' for letter in text)}")
+
+
+def show_comparison(runs: list[Analysis], pages: list[Path]) -> None:
+    for run, page in zip(runs, pages, strict=True):
+        show(run, page)
+        print()
+    basis, headings, cells = comparison_table(runs)
+    console.print_table(headings, cells)
+    print(basis)

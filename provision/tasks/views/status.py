@@ -1,0 +1,54 @@
+"""What `fab status` prints."""
+
+from gpuherd.agent.protocol.frames import Message
+from gpuherd.core.units import format_duration, format_usd
+
+from ...results import retention
+from ...results.retention import Retention
+from . import console
+
+_SHOWN = 5
+
+
+def _kept(item: Retention) -> str:
+    if item["mirrored"] is None:
+        return "not mirrored"
+    expires = f", expires {retention.expiry(item)}" if item["expires"] else ""
+    return f"mirrored {retention.mirror_age(item)}{expires}"
+
+
+def _money(found: Message) -> str:
+    spent, left = f"Spent {format_usd(found['spent_usd'])}", found["seconds_until_cap"]
+    if found["budget_usd"] is None:
+        return f"{spent}; no budget caps it"
+    spent += f" of the ${found['budget_usd']:g} budget"
+    if left is None:
+        return spent
+    if left <= 1:
+        return f"{spent}; the cap is reached, since the rest is needed for stopping in time"
+    return f"{spent}; {format_duration(left)} of running until the cap"
+
+
+def show(found: Message) -> None:
+    title = f"Cluster {found['cluster']} ({found['backend']})"
+    if found["destroyed"]:
+        print(f"{title} is down: it has been destroyed. For a new one, run: pulumi up")
+    else:
+        print(f"{title}, ${found['hourly_usd']:.2f} an hour while it runs")
+        rows = [(one["name"], one["state"], f"{one['host']}:{one['port']}", one["reason"]) for one in found["nodes"]]
+        console.print_table(["Node", "State", "Address", ""], rows)
+    if found["hourly_usd"] or found["spent_usd"]:
+        print(_money(found))
+    if found["idle_timeout"] and found["nodes"]:
+        print(f"Idle limit: {format_duration(found['idle_timeout'])}")
+    for job in found["jobs"]:
+        print(f"Job {job['id']} ({job['workload']}) is {job['state']}; {_kept(job)}")
+    unfetched = found["unfetched"]
+    for job in unfetched[:_SHOWN]:  # The oldest, which expire first.
+        print(f"Not fetched: {job['id']} ({job['workload']}, {job['state']}); {_kept(job)}")
+    if len(unfetched) > _SHOWN:
+        print(f"Not fetched: {len(unfetched) - _SHOWN} more. See: fab jobs")
+    for notebooks in found["unfetched_notebooks"]:
+        print(f"Not fetched: the notebooks of {notebooks['folder']}; {_kept(notebooks)}")
+    if unfetched or found["unfetched_notebooks"]:
+        print("Bring them home with: fab fetch --all")

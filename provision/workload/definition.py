@@ -1,0 +1,267 @@
+"""A workload: its folder, its `workload.yaml`, and what the command line changes."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from gpuherd.agent.protocol.errors import WorkloadError
+from gpuherd.core.errors import suggest
+from gpuherd.core.units import parse_duration
+
+from ..progress import QUIET, Sink
+from .yaml_file import Document, read_yaml
+
+VERSION = 1
+FILE_NAMES = ("workload.yaml", "workload.yml")
+ENVIRONMENT_KINDS = ("rapids", "docker", "dockerfile")
+RESERVED = frozenset(
+    {"JOB_ID", "ATTEMPT", "OUTPUT_DIR", "CACHE_DIR", "NODE_RANK", "NUM_NODES", "GPUS_PER_NODE", "GPUHERD_JOB"}
+)
+_BLOCK = "To keep them as lines, write `run: |` and start the script on the next one."
+MAX_VALUE_BYTES = 130_000
+"""Linux allows a little more in one variable."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    folder: Path
+    run: str = ""
+    description: str = ""
+    environment: str | dict[str, str] = ""
+    vars: dict[str, str] = field(default_factory=dict)
+    inputs: dict[str, str] = field(default_factory=dict)
+    """Absolute paths, or addresses."""
+    secrets: tuple[str, ...] = ()
+    nodes: Literal["all"] | int = "all"
+    gpus: Literal["all"] | int | list[int] = "all"
+    timeout: float | None = None
+    retries: int = 0
+    base: Path = field(default_factory=Path, compare=False)
+    """Where the paths on its command line start."""
+
+
+def bundled() -> dict[str, Path]:
+    folder = Path(__file__).resolve().parents[2] / "workloads"
+    return {path.parent.name: path.parent for path in sorted(folder.glob("*/workload.yaml"))}
+
+
+def locate(word: str, base: Path = Path()) -> Path:
+    """A bare name is a bundled workload unless a workload of that name lies in `base`."""
+    path = base / Path(word).expanduser()
+    if path.name in FILE_NAMES and path.is_file():
+        return path.resolve().parent
+    if word in bundled() and not _file_in(path):
+        return bundled()[word]
+    if word and path.is_dir():
+        return path.resolve()
+    if path.is_file():
+        raise WorkloadError(
+            f"{word} is a file, and a workload is a folder.", "Run: fab deploy FOLDER --command 'SCRIPT'"
+        )
+    nearby = [str(file.parent) for name in FILE_NAMES for file in path.parent.glob(f"*/{name}")]
+    raise WorkloadError(f"There is no workload {word!r}.", f"{suggest(word, [*bundled(), *nearby])} See: fab workloads")
+
+
+def _file_in(folder: Path) -> Path | None:
+    found = [path for path in folder.glob("[wW]*") if path.name.lower() in FILE_NAMES]
+    if len(found) > 1:
+        raise WorkloadError(f"{folder} has both {found[0].name} and {found[1].name}.", "Keep one of the two.")
+    return found[0] if found else None
+
+
+def load(
+    word: str,
+    settings: Sequence[str] = (),
+    inputs: Sequence[str] = (),
+    command: str = "",
+    *,
+    to_run: bool = True,
+    base: Path = Path(),
+    sink: Sink = QUIET,
+) -> Workload:
+    """`settings` and `inputs` are `NAME=VALUE` words, as `--set` and `--input` take them."""
+    folder = locate(word, base)
+    file = _file_in(folder)
+    workload = Workload(folder.name or "root", folder, base=base)
+    if file:
+        workload = replace(workload, **_read(read_yaml(file), sink))
+    workload = replace(workload, run=command or workload.run)
+    if to_run and not workload.run.strip():
+        cause = f"{file} has no `run`." if file else f"{folder} has no workload.yaml."
+        raise WorkloadError(
+            cause, "Write a line like `run: python train.py` in it, or pass --command 'python train.py'."
+        )
+    return override(workload, settings, inputs, any_name=not file, sink=sink)
+
+
+def override(
+    workload: Workload, settings: Sequence[str], inputs: Sequence[str], any_name: bool = False, sink: Sink = QUIET
+) -> Workload:
+    values, places = _pairs("--set", settings), _pairs("--input", inputs)
+    known = {*workload.vars, *workload.inputs, *re.findall(r"\$\{?([A-Za-z_]\w*)", workload.run)} - RESERVED
+    for name in sorted((values.keys() | places.keys()) & set(workload.secrets)):
+        raise WorkloadError(f"{name} is a secret, and a command line is no place for one.", f"Run: export {name}=...")
+    for name in sorted(values.keys() & places.keys()):
+        raise WorkloadError(f"{name} is given by both --set and --input.", "Keep one of the two.")
+    for name in () if any_name else sorted(values.keys() - known):
+        remedy = f"{suggest(name, sorted(known))} A new one goes under `vars` in workload.yaml."
+        raise WorkloadError(f"{workload.name} has no variable {name}.", remedy.strip())
+    for name in sorted(places.keys() - known):
+        # A workload that lists no names at all may well read this one in its code.
+        if (hint := suggest(name, sorted(known))).startswith("Did") or workload.vars or workload.inputs:
+            sink.warn(f"{workload.name} does not mention an input {name}. {hint}")
+    kept = {name: place for name, place in workload.inputs.items() if name not in values}
+    return replace(
+        workload,
+        vars={name: value for name, value in {**workload.vars, **values}.items() if name not in {*kept, *places}},
+        inputs=kept | {name: _place(place, workload.base) for name, place in places.items()},
+    )
+
+
+def _pairs(flag: str, words: Sequence[str]) -> dict[str, str]:
+    pairs = {}
+    for word in words:
+        name, equals, value = word.partition("=")
+        try:
+            if not equals:
+                raise ValueError("it has no `=`")
+            if flag == "--input" and not value:
+                raise ValueError("it has no path")
+            pairs[_name(name)] = _text(value)
+        except ValueError as error:
+            raise WorkloadError(f"Cannot use {flag} {word[:80]!r}: {error}.", f"Write: {flag} NAME=VALUE") from None
+    return pairs
+
+
+def _place(text: str, base: Path) -> str:
+    return text if re.match(r"node:|\w+://", text) else str((base / Path(text).expanduser()).resolve())
+
+
+def _read(document: Document, sink: Sink) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in document.sections(list(_READERS)).items():
+        if key != "run" and value in ("null", "~"):
+            continue
+        try:
+            fields[key] = _READERS[key](value)
+        except _BadItem as bad:
+            raise document.error((key, bad.item), f"{key}: {bad}.", f"For example: {_EXAMPLES[key]}") from None
+        except ValueError as error:
+            raise document.error((key,), f"{key}: {error}.", f"For example: {_EXAMPLES[key]}") from None
+    if any(place[0].lower() == "run" for place in document.joined if place and isinstance(place[0], str)):
+        joined = document.error(("run",), f"YAML joins the lines of `run` into: {fields['run']}", _BLOCK)
+        if "\\ " in fields["run"]:
+            raise joined
+        sink.warn(str(joined))
+    if fields.pop("version", VERSION) > VERSION:
+        raise document.error(("version",), f"this gpuherd reads version {VERSION}.", "Upgrade gpuherd.")
+    for name in fields.get("secrets", ()):
+        if name in fields.get("vars", ()) or name in fields.get("inputs", ()):
+            raise document.error(("secrets",), f"{name} is a secret, but is given a value too.", "Remove the value.")
+    for name, place in fields.get("inputs", {}).items():
+        if not place:
+            raise document.error(("inputs", name), f"inputs: {name} has no path.", "Give one, or move it to `vars`.")
+        fields["inputs"][name] = _place(place, document.path.parent)
+    return fields
+
+
+class _BadItem(ValueError):
+    def __init__(self, item: str, cause: object) -> None:
+        super().__init__(str(cause))
+        self.item = item
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError("expected text; put a value with brackets or braces in quotes, or several lines after `|`")
+    if "\0" in value or len(value.encode(errors="replace")) > MAX_VALUE_BYTES:
+        raise ValueError(f"a value holds no NUL and at most {MAX_VALUE_BYTES:,} bytes; pass more as an input")
+    return value
+
+
+def _name(name: object) -> str:
+    if not isinstance(name, str) or not re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError(f"{name!r} is not a variable name, which has letters, digits and _, and no digit first")
+    if name in RESERVED:
+        raise ValueError(f"{name} is set by gpuherd")
+    return name
+
+
+def _variables(value: object) -> dict[str, str]:
+    if not isinstance(value, dict):
+        raise ValueError("expected `NAME: value` pairs")
+    for name, text in value.items():
+        try:
+            _name(name)
+            _text(text)
+        except ValueError as error:
+            raise _BadItem(name, error) from None
+    return dict(value)
+
+
+def _names(value: object) -> tuple[str, ...]:
+    if isinstance(value, dict):
+        raise ValueError("list only names; the values come from your environment")
+    return tuple(map(_name, value if isinstance(value, list) else _text(value).replace(",", " ").split()))
+
+
+def _whole(value: object, least: int = 0) -> int:
+    if not isinstance(value, str) or not re.fullmatch("[0-9]{1,6}", value.strip()) or int(value) < least:
+        raise ValueError(f"{value!r} is not a whole number from {least} up")
+    return int(value)
+
+
+def _is(value: object, word: str) -> bool:
+    return isinstance(value, str) and value.strip().lower() == word
+
+
+def _gpus(value: object) -> str | int | list[int]:
+    if not isinstance(value, list):
+        return "all" if _is(value, "all") else _whole(value)
+    if len(set(indices := [_whole(index) for index in value])) < len(indices):
+        raise ValueError("an index is repeated")
+    return indices or 0
+
+
+def _environment(value: object) -> str | dict[str, str]:
+    if not isinstance(value, dict):
+        return "host" if _is(value, "host") else _text(value).strip()
+    if len(value) != 1:
+        raise ValueError(f"give exactly one of {', '.join(ENVIRONMENT_KINDS)}")
+    ((kind, detail),) = value.items()
+    if kind.lower() not in ENVIRONMENT_KINDS:
+        raise _BadItem(kind, f"unknown kind {kind!r}. {suggest(kind, ENVIRONMENT_KINDS).rstrip('.?')}")
+    if not _text(detail).strip():
+        raise _BadItem(kind, f"{kind} has no value")
+    return {kind.lower(): detail.strip()}
+
+
+_READERS: dict[str, Callable[[object], object]] = {
+    "run": _text,
+    "description": _text,
+    "environment": _environment,
+    "vars": _variables,
+    "inputs": _variables,
+    "secrets": _names,
+    "nodes": lambda value: "all" if _is(value, "all") else _whole(value, 1),
+    "gpus": _gpus,
+    "timeout": lambda value: None if _is(value, "none") else parse_duration(_text(value)),
+    "retries": _whole,
+    "version": lambda value: _whole(value, 1),
+}
+_EXAMPLES = {
+    "run": "run: python train.py",
+    "description": "description: Fine-tune on my data",
+    "environment": 'environment: requirements.txt, or environment: {rapids: "26.10"}',
+    "vars": "vars: {LR: 3e-4}",
+    "inputs": "inputs: {DATA: ../corpus}",
+    "secrets": "secrets: [HF_TOKEN]",
+    "nodes": "nodes: 2, or nodes: all",
+    "gpus": "gpus: 1, gpus: [0, 2] or gpus: all",
+    "timeout": "timeout: 12h",
+    "retries": "retries: 2",
+    "version": "version: 1",
+}

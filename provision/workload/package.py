@@ -1,0 +1,52 @@
+"""A package: a workload's code, environment recipe and inputs, read from the caller's disk and ready to send."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from gpuherd.agent.protocol import manifest
+from gpuherd.agent.protocol.records import BuildRequest, JobDescription, JobRequest, Recipe
+
+from ..progress import QUIET, Sink
+from . import inputs
+from .definition import Workload
+from .recipes import recipe_for
+from .scan import Tree, scan_code
+
+
+@dataclass(frozen=True)
+class Package:
+    checkout: str
+    """The name of its folder on a node."""
+    code: Tree
+    environment: Recipe
+    inputs: dict[str, inputs.Input]
+
+    @property
+    def addresses(self) -> dict[str, dict[str, str]]:
+        return {name: each.addresses for name, each in self.inputs.items()}
+
+    def request(self, about: JobDescription) -> JobRequest:
+        """With blanks for what depends on the nodes."""
+        return {**self.build_request(), "about": about, "rank": 0, "address": "", "defaults": {}, "machines": []}
+
+    def build_request(self) -> BuildRequest:
+        return {
+            "code": self.code.entries.digest,
+            "ignored": self.code.ignored,
+            "checkout": self.checkout,
+            "environment": self.environment,
+            "inputs": {name: each.source for name, each in self.inputs.items()},
+        }
+
+
+def pack(workload: Workload, with_inputs: bool = True, sink: Sink = QUIET) -> Package:
+    places = {name: inputs.inside(place, workload.folder) for name, place in workload.inputs.items()}
+    code = scan_code(workload.folder, filter(None, places.values()), sink)
+    environment = recipe_for(workload, code.entries)
+    found = {name: inputs.resolve(name, workload.inputs[name], workload.folder, sink) for name in places if with_inputs}
+    for name, value in workload.vars.items():
+        if value.startswith(("../", "~/")) and os.path.exists(workload.base / os.path.expanduser(value)):
+            sink.warn(f"{name} is a path on this machine, which a node cannot see. Use: --input {name}={value}")
+    label = re.sub(r"[^A-Za-z0-9_-]+", "-", workload.name).strip("-")[:40]
+    return Package(f"{label}-{manifest.digest(os.fsencode(workload.folder))[:6]}".lstrip("-"), code, environment, found)

@@ -1,0 +1,90 @@
+"""The guard's decisions, alone and over whole simulated lives of a cluster."""
+
+import time
+
+import pytest
+
+from gpuherd.agent.protocol import budget
+from gpuherd.agent.protocol.budget import Entry, Ledger, Limits
+from tests.agent.guard.simulation import World, history
+
+
+def overspent(seeds, monkeypatch):
+    found = {}
+    for seed in seeds:
+        world = history(seed)
+        monkeypatch.setattr(time, "time", lambda world=world: world.now + world.wall_clock)
+        world.run()
+        if (excess := world.spent - world.unseen - world.allowed) > 0:
+            found[seed] = round(excess, 1)
+    monkeypatch.undo()
+    return found
+
+
+@pytest.mark.parametrize("count", [200, pytest.param(10_000, marks=pytest.mark.heavy)])
+def test_no_history_overspends(count, monkeypatch):
+    assert overspent(range(count), monkeypatch) == {}
+
+
+def test_a_replacement_near_the_cap_and_a_hang_after_a_cut_do_not_overspend(monkeypatch):
+    assert overspent([3866, 4911, 6116, 6492], monkeypatch) == {}
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault"),
+    [
+        (Entry, "settled", lambda self, limits: self.ledger),
+        (Limits, "reserve", property(lambda self: self.grace)),
+        (budget, "spent", lambda limits, entries: max(entry.settled(limits).usd for entry in entries)),
+    ],
+    ids=["silent nodes are free", "no time to save", "peers are not counted"],
+)
+def test_the_simulation_catches_a_careless_guard(monkeypatch, owner, name, fault):
+    monkeypatch.setattr(owner, name, fault)
+    assert overspent(range(25), monkeypatch)
+
+
+@pytest.mark.parametrize("nodes", [1, 2, 4])
+@pytest.mark.parametrize("worth", [3600, 7200])
+@pytest.mark.parametrize("others_idle", [False, True])
+def test_nine_tenths_of_a_budget_worth_an_hour_are_spent_before_sigterm(nodes, worth, others_idle):
+    world, at_sigterm = World(0, worth, nodes), []
+    first = world.machines[0]
+    wind_down = first.wind_down
+    first.wind_down = lambda *why: (at_sigterm.append(world.spent), wind_down(*why))
+    for machine in world.machines[1:] if others_idle else ():
+        world.at(1800, lambda machine=machine: machine.wind_down("idle", 5))
+    world.run()
+    assert 0.9 * world.allowed <= at_sigterm[0] < world.spent <= world.allowed
+
+
+@pytest.mark.parametrize("backend", ["aws", "local"])
+def test_a_budget_worth_150_seconds_leaves_time_to_run_and_a_full_minute_to_save(backend):
+    limits = Limits(backend, 2, 12.0, budget=1.0)
+    assert (limits.worth, limits.grace) == (150, 60)
+    assert limits.worth - limits.reserve >= 50
+
+
+def test_the_warning_comes_at_four_fifths_and_always_before_the_stop():
+    large, small = Limits("aws", 1, 1.0, budget=20), Limits("aws", 1, 24.0, budget=1)
+    assert [large.nearly_spent(usd) for usd in (15.9, 16.0)] == [False, True]
+    assert small.nearly_spent(0.9 * (small.worth - small.reserve) / 150) and not small.nearly_spent(0.2)
+
+
+def test_a_free_node_has_no_cap_and_one_with_no_limit_no_lease():
+    assert budget.seconds_left(Limits("local", 2, 0, budget=20), []) == budget.FOREVER
+    assert not Limits("aws", 1, 1.0).leased
+    assert Limits("aws", 1, 1.0, idle_timeout=1800).leased
+
+
+def test_a_lost_node_is_charged_until_its_lease_ends_and_a_stopped_one_is_not():
+    limits, ledger = Limits("aws", 1, 2.0, budget=20), Ledger("node0", 0, usd=5, hourly_usd=2)
+    assert [budget.spent(limits, [Entry(ledger, age)]) for age in (0, 900, 86400)] == [5, 5.5, 6]
+    assert budget.spent(limits, [Entry(ledger._replace(running=False), 86400)]) == 5
+
+
+def test_a_waiting_rank_is_not_idle_while_another_node_of_its_job_works():
+    working, jobless = (Entry(Ledger("node1", 0, quiet=quiet), 5) for quiet in (10, None))
+    assert budget.idle_for(2000, True, [working, jobless]) == 15
+    assert budget.idle_for(2000, True, [jobless]) == 2000
+    assert budget.idle_for(2000, False, [working]) == 2000

@@ -1,0 +1,34 @@
+from itertools import pairwise
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpuherd.agent.system.process_runner import Mask
+from gpuherd.provision.tasks.views.logs import LogPrinter
+
+
+def chopped(data, cuts):
+    edges = sorted({0, len(data), *(cut % (len(data) + 1) for cut in cuts)})
+    return [data[start:end] for start, end in pairwise(edges)]
+
+
+@given(st.lists(st.text("ab", min_size=2, max_size=4), min_size=1, max_size=2), st.text("ab "), st.lists(st.integers()))
+def test_masking_does_not_depend_on_where_the_stream_is_split(secrets, text, cuts):
+    whole, piecewise = Mask(secrets), Mask(secrets)
+    expected = whole.feed(text.encode()) + whole.feed(b"")
+    assert b"".join(map(piecewise.feed, [*chopped(text.encode(), cuts), b""])) == expected
+    assert not any(secret.encode() in expected for secret in secrets)
+
+
+def test_one_long_line_of_a_key_is_masked_and_a_brace_is_not():
+    assert Mask(['{\n"key": "0123456789abcdef"\n}']).feed(b'{ "key": "0123456789abcdef" x\n') == b"{ *** x\n"
+
+
+def test_a_labelled_log_is_the_same_wherever_it_is_split(capsysbinary):
+    data = b"one\r\n10%\r20%\rdone\n\n\xff end"
+    for cut in range(len(data)):
+        printer = LogPrinter("n")
+        for piece in chopped(data, [cut]):
+            printer.feed("log.txt", piece)
+        printer.close()
+        assert capsysbinary.readouterr().out == b"n | one\r\nn | 10%\rn | 20%\rn | done\nn | \nn | \xff end\n"

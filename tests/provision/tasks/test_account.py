@@ -1,0 +1,145 @@
+import json
+
+import pytest
+
+from gpuherd.agent.guard.ledgers import read_ledgers
+from gpuherd.agent.protocol.budget import Entry
+from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.agent.store import objects
+from gpuherd.core.backends.interface import backend_for
+from gpuherd.core.inventory import Inventory
+from gpuherd.provision.cluster.nodes import Cluster
+from gpuherd.provision.cluster.stack import Stack
+from gpuherd.provision.operations.down import bring_home
+from tests.rehearsal.fixtures import instances, leftovers
+
+
+def places(cloud):
+    return [(each["InstanceType"], each["Placement"]["AvailabilityZone"]) for each in instances(cloud).values()]
+
+
+def test_quota_files_one_request_for_what_the_stack_lacks(aws_project, cloud):
+    cloud.arrange(quotas={"L-3819A6DF": 0})
+    aws_project.configure(preset="distributed-nmt", spot="true")
+    assert "Asked for 96 spot G vCPUs in us-east-1" in aws_project.fab("quota", "--request").text
+    [row] = [row for row in aws_project.json("quota", "--request") if row["needed"]]
+    assert (row["code"], row["limit"], row["needed"], row["request"]["status"]) == ("L-3819A6DF", 0, 96, "PENDING")
+    assert cloud.calls().count("servicequotas:RequestServiceQuotaIncrease") == 1
+
+
+def test_prices_need_no_stack_or_account_and_say_where_they_come_from(project):
+    table = project.fab("prices", "--gpus", "8", "--gpu-memory", "80GB").stdout.splitlines()
+    assert [line.split()[0] for line in table[1:-1]] == ["p4de.24xlarge", "p5.48xlarge", "p5en.48xlarge"]
+    assert "built-in table (us-east-1, 2026-11)" in table[-1]
+    assert "Did you mean us-east-1?" in project.refused("fab", "prices", "--region", "us-esat-1")
+    assert "--gpus takes a number" in project.refused("fab", "prices", "--gpus", "many")
+
+
+def test_up_goes_on_to_the_next_zone(aws_project, cloud):
+    cloud.arrange(capacity={"* us-east-1a": 0})
+    aws_project.configure()
+    assert "1 node is up" in aws_project.fab("up").stdout
+    assert places(cloud) == [("g4dn.xlarge", "us-east-1b")]
+
+
+@pytest.mark.heavy
+def test_up_gives_back_half_a_cluster_and_settles_in_the_next_zone(aws_project, cloud):
+    # Pulumi ends the program at the refusal, which could come before the node that started has a ledger.
+    cloud.arrange(capacity={"* us-east-1a": 1}, sold_out_after="scheduler:CreateSchedule")
+    aws_project.configure(nodes=2)
+    said = aws_project.fab("up").text
+    assert "Giving back the nodes that did start" in said and "2 nodes are up" in said
+    assert places(cloud) == [("g4dn.xlarge", "us-east-1b")] * 2
+    assert {kind: len(leftovers(cloud)[kind]) for kind in ("volumes", "subnets", "placements")} == {
+        "volumes": 2,
+        "subnets": 1,
+        "placements": 1,
+    }
+    aws_project.pulumi("preview", "--expect-no-changes")
+    store = backend_for(Inventory.from_output(aws_project.inventory())).store()
+    assert sorted(entry.ledger.running for entry in read_ledgers(store).values()) == [False, True, True]
+
+
+@pytest.mark.heavy
+def test_the_node_that_a_failed_first_up_left_running_is_named(aws_project, cloud):
+    cloud.arrange(capacity={"*": 1})
+    aws_project.configure(nodes=2)
+    aws_project.refused("pulumi", "up", "--yes", "--skip-preview")
+    (node,) = instances(cloud)
+    assert f"it rented {node}, and the charges go on" in aws_project.refused("fab", "status")
+    assert f"still has {node}" in aws_project.refused("fab", "up")
+    aws_project.fab("down")
+    assert leftovers(cloud) == {}
+
+
+@pytest.mark.heavy
+def test_down_does_not_take_the_store_s_word_for_a_node_whose_guard_has_gone_quiet(aws_project, monkeypatch):
+    aws_project.up()
+    cluster = Cluster(Stack(), Inventory.from_output(aws_project.inventory()))
+    ((key, entry),) = read_ledgers(store := cluster.backend.store()).items()
+    objects.write(store, key, entry.ledger._replace(boot="first")._asdict())
+    monkeypatch.setattr(Entry, "heard", lambda *_: False)
+    with pytest.raises(HerdError, match="node0 is not a real machine"):
+        bring_home(cluster, print)
+
+
+@pytest.mark.heavy
+def test_a_renamed_stack_keeps_its_cluster(aws_project, cloud):
+    aws_project.up()
+    before = instances(cloud)["node0"]["InstanceId"]
+    aws_project.pulumi("stack", "rename", "thesis")
+    assert {each["verdict"] for each in aws_project.json("audit")["found"]} <= {"live", "results"}
+    aws_project.fab("up")
+    assert instances(cloud)["node0"]["InstanceId"] == before
+
+
+@pytest.mark.heavy
+def test_up_falls_back_on_types_in_order_and_plain_pulumi_keeps_the_result(aws_project, cloud):
+    cloud.arrange(capacity={"g4dn.xlarge *": 0}, quotas={"L-417A185B": 0})
+    aws_project.configure(zone="us-east-1b", fallbackTypes="p5.4xlarge,g5.xlarge,g6.xlarge")
+    assert "InsufficientInstanceCapacity" in aws_project.refused("pulumi", "up", "--yes", "--skip-preview")
+    said = aws_project.fab("up").text
+    assert "Passing over p5.4xlarge" in said and "g5.xlarge x 1 costs $1.03" in said
+    assert places(cloud) == [("g5.xlarge", "us-east-1b")]
+    aws_project.pulumi("preview", "--expect-no-changes")
+
+    cloud.arrange(capacity={"*": 1})
+    before = instances(cloud)
+    aws_project.configure(nodes=3)
+    assert "Tried: g5.xlarge in us-east-1b." in aws_project.refused("fab", "up")
+    assert instances(cloud) == before and len(aws_project.inventory()["nodes"]) == 1
+
+
+@pytest.mark.heavy
+def test_up_leaves_nothing_when_all_is_sold_out_and_starts_from_the_zone_that_last_worked(aws_project, cloud):
+    aws_project.configure(region="us-east-2")
+    cloud.arrange(capacity={"*": 0})
+    assert "Tried: g4dn.xlarge in us-east-2a, g4dn.xlarge in us-east-2b, " in aws_project.refused("fab", "up")
+    assert leftovers(cloud, "us-east-2") == {}
+    cloud.arrange(capacity={"* us-east-2a": 0})
+    aws_project.fab("up")
+    lost = instances(cloud, "us-east-2")["node0"]["InstanceId"]
+    cloud.client("ec2", "us-east-2").terminate_instances(InstanceIds=[lost])
+    assert "us-east-2a" not in aws_project.fab("up").text
+    assert aws_project.inventory()["nodes"][0]["id"] == instances(cloud, "us-east-2")["node0"]["InstanceId"]
+
+
+@pytest.mark.heavy
+def test_up_does_not_retry_a_failure_that_another_zone_would_not_mend(aws_project, cloud):
+    aws_project.configure()
+    cloud.arrange(denied=["ec2:RunInstances"])
+    assert "docs/iam-policy.json" in aws_project.refused("fab", "up")
+    assert cloud.calls().count("ec2:RunInstances") == 1 and leftovers(cloud) == {}
+
+
+@pytest.mark.heavy
+def test_up_works_on_local_nodes_and_leaves_the_selected_stack_selected(project):
+    project.configure(backend="local")
+    project.pulumi("stack", "init", "other")
+    try:
+        assert "1 node is up" in project.fab("up", "--stack", "test").stdout
+        assert [
+            each["name"] for each in json.loads(project.pulumi("stack", "ls", "--json").stdout) if each["current"]
+        ] == ["other"]
+    finally:
+        project.configure()
