@@ -1,4 +1,4 @@
-"""Starts the pretend AWS and steers it. See `server.SETTINGS` for what can be arranged."""
+"""Starts the pretend AWS and steers it. See `world.SETTINGS` for what can be arranged."""
 
 import json
 import os
@@ -13,9 +13,10 @@ ACCOUNT_ID = "123456789012"
 
 
 class Cloud:
-    def __init__(self):
+    def __init__(self, enforcing=False):
+        """If it is `enforcing`, each call is held to the published policy, or to its role's."""
         self._server = subprocess.Popen(
-            [sys.executable, "-m", "tests.rehearsal.server"],
+            [sys.executable, "-m", "tests.rehearsal.server", *["--enforce"] * enforcing],
             cwd=HERE.parents[1],
             stdin=subprocess.PIPE,  # It ends when this closes, however this process ends.
             stdout=subprocess.PIPE,
@@ -66,6 +67,23 @@ class Cloud:
     def arrange(self, **settings):
         self._ask("settings", settings)
 
+    def be_strict(self, seed):
+        """Turn on all that makes AWS slow or unsteady. Forgetting and expiry need only `advance`."""
+        faults = {"stale": 0.2, "throttled": 0.03, "conflicts": 0.3}
+        self.arrange(seed=seed, shutdown_seconds=300, look_seconds=150, paged=True, **faults)
+
+    def advance(self, seconds):
+        """Let time pass for instances, spot requests, schedules, sessions and signed addresses."""
+        self._ask("advance", seconds)
+
+    def reclaim(self, instance_id, region="us-east-1"):
+        """Take a spot instance back."""
+        self._ask("reclaim", {"instance": instance_id, "region": region})
+
+    def refusals(self):
+        """What the policies have refused since the last call of this."""
+        return self._ask("refusals")
+
     def reset(self):
         self._ask("reset")
 
@@ -73,11 +91,11 @@ class Cloud:
         """The IAM actions of all requests signed with `key`, in order."""
         return [action for signer, action in self._ask("calls") if signer == key]
 
-    def client(self, service, region="us-east-1"):
-        """For looking and arranging; its calls are never denied."""
+    def client(self, service, region="us-east-1", key="inspector"):
+        """For looking and arranging. With the default key, its calls are never denied."""
         import boto3
 
-        if (service, region) not in self._clients:
-            keys = {"aws_access_key_id": "inspector", "aws_secret_access_key": "inspector"}
-            self._clients[service, region] = boto3.client(service, region, endpoint_url=self.url, **keys)
-        return self._clients[service, region]
+        if (service, region, key) not in self._clients:
+            keys = {"aws_access_key_id": key, "aws_secret_access_key": "inspector"}
+            self._clients[service, region, key] = boto3.client(service, region, endpoint_url=self.url, **keys)
+        return self._clients[service, region, key]

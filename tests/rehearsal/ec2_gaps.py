@@ -10,11 +10,13 @@ from moto.ec2 import ec2_backends
 from moto.ec2.exceptions import EC2ClientError
 from moto.ec2.models import elastic_network_interfaces
 from moto.ec2.models.amis import Ami
+from moto.ec2.models.instance_types import INSTANCE_TYPES
 from moto.ec2.models.instances import Instance
 from moto.ec2.responses import EC2Response
 
 from gpuherd.core.aws_catalog import IMAGE_FAMILIES, LIST_PRICES
 from tests.rehearsal.cloud import ACCOUNT_ID
+from tests.rehearsal.world import WORLD
 
 # moto's own public addresses belong to strangers. These are reserved for documentation and lead nowhere.
 _addresses = itertools.cycle(f"198.51.100.{last}" for last in range(1, 255))
@@ -30,9 +32,9 @@ class DeepLearningAmi(Ami):
         return [{"DeviceName": self.root_device_name, "Ebs": {**disk, "DeleteOnTermination": True}}]
 
 
-def publish_images(region, release):
+def publish_images(region, release, account=ACCOUNT_ID):
     """Make sure that this release of each family exists. Returns the ids by SSM path."""
-    backend, paths = ec2_backends[ACCOUNT_ID][region], {}
+    backend, paths = ec2_backends[account][region], {}
     for choice, (slug, name) in IMAGE_FAMILIES.items():
         image_id = "ami-" + hashlib.sha256(f"{region} {choice} {release}".encode()).hexdigest()[:17]
         if image_id not in backend.amis and image_id not in backend.deleted_amis:
@@ -58,14 +60,17 @@ def _template_interfaces(backend, template):
     return backend._get_template_from_args(template).data.get("NetworkInterfaces", []) if template else []
 
 
-def wanted_place(region, form):
+def vcpus(instance_type):
+    return INSTANCE_TYPES[instance_type]["VCpuInfo"]["DefaultVCpus"]
+
+
+def wanted_place(backend, form):
     """`TYPE ZONE` of a RunInstances request."""
-    backend = ec2_backends[ACCOUNT_ID][region]
     template = {key.partition(".")[2]: value for key, value in form.items() if key.startswith("LaunchTemplate.")}
     subnets = [form.get("SubnetId"), form.get("NetworkInterface.1.SubnetId")]
     subnets += [card.get("SubnetId") for card in _template_interfaces(backend, template)]
     zones = (backend.get_subnet(subnet).availability_zone for subnet in subnets if subnet)
-    return f"{form.get('InstanceType')} {next(zones, region + 'a')}"
+    return f"{form.get('InstanceType')} {next(zones, backend.region_name + 'a')}"
 
 
 def wrap(owner):
@@ -73,7 +78,7 @@ def wrap(owner):
 
     def decorate(function):
         old = getattr(owner, function.__name__, None)
-        setattr(owner, function.__name__, lambda self: function(old, self))
+        setattr(owner, function.__name__, lambda self, *more: function(old, self, *more))
 
     return decorate
 
@@ -96,6 +101,7 @@ def run_instances(old, self):
     result = old(self)
     for instance in result.result.instances:
         instance.placement.group_name = group
+        instance.profile_name = self._get_param("IamInstanceProfile.Name")
         if instance.lifecycle == "spot":
             instance.instance_initiated_shutdown_behavior = "terminate"
             instance.spot_instance_request_id = f"sir-{instance.id[2:]}"
@@ -103,31 +109,6 @@ def run_instances(old, self):
         for card in cards:
             instance.nics[int(card["DeviceIndex"])].interface_type = card.get("InterfaceType", "interface")
     return result
-
-
-@wrap(EC2Response)
-def describe_spot_instance_requests(_, self):
-    asked = self._get_param("SpotInstanceRequestIds", [])
-    requests = [
-        {
-            "SpotInstanceRequestId": instance.spot_instance_request_id,
-            "InstanceId": instance.id,
-            "State": "closed" if instance.state == "terminated" else "active",
-            "Status": {"Code": "fulfilled"},
-            "Type": instance.market.get("SpotInstanceType", "one-time"),
-            "InstanceInterruptionBehavior": instance.market.get("InstanceInterruptionBehavior", "terminate"),
-        }
-        for instance in self.ec2_backend.all_instances()
-        if instance.lifecycle == "spot" and (not asked or instance.spot_instance_request_id in asked)
-    ]
-    return ActionResult({"SpotInstanceRequests": requests})
-
-
-@wrap(EC2Response)
-def cancel_spot_instance_requests(_, self):
-    asked = self._get_param("SpotInstanceRequestIds", [])
-    cancelled = [{"SpotInstanceRequestId": each, "State": "cancelled"} for each in asked]
-    return ActionResult({"CancelledSpotInstanceRequests": cancelled})
 
 
 @wrap(EC2Response)
@@ -221,3 +202,35 @@ def describe_spot_price_history(_, self):
         for letter, share in {"a": 0.5, "b": 0.45, "c": 0.4}.items()
     ]
     return ActionResult({"SpotPriceHistory": history})
+
+
+@wrap(EC2Response)
+def describe_regions(_, self):
+    enabled = [{"RegionName": name, "OptInStatus": "opt-in-not-required"} for name in WORLD.settings["regions"]]
+    return ActionResult({"Regions": enabled})
+
+
+@wrap(EC2Response)
+def describe_vpc_block_public_access_options(_, self):
+    return ActionResult({"VpcBlockPublicAccessOptions": {"InternetGatewayBlockMode": WORLD.settings["public_access"]}})
+
+
+@wrap(EC2Response)
+def call_action(old, self):
+    """The page is cut in `serialized`, since most of moto's listings have none."""
+    self.page = None
+    if WORLD.settings["paged"] and self.params.pop("MaxResults", None):
+        self.page = int(self.params.pop("NextToken", 0))
+    return old(self)
+
+
+@wrap(EC2Response)
+def serialized(old, self, answer):
+    """EC2 may give fewer items than were asked for, or none, and still have more."""
+    if self.page is not None and isinstance(answer.result, dict):
+        key = next(key for key in answer.result if key != "NextToken")
+        items = list(answer.result[key])
+        pages = [[], items[:1], items[1:]] if items else [[]]
+        more = str(self.page + 1) if self.page + 1 < len(pages) else None
+        answer = ActionResult({key: pages[min(self.page, len(pages) - 1)], "NextToken": more})
+    return old(self, answer)

@@ -11,19 +11,24 @@ from tests.rig import Project
 
 @pytest.fixture(scope="session")
 def cloud_server():
-    with closing(Cloud()) as server:
+    with closing(Cloud(enforcing=True)) as server:
         yield server
 
 
 @pytest.fixture
 def cloud(cloud_server, monkeypatch):
-    """An empty pretend AWS, which is also the only one that this process can reach."""
+    """An empty pretend AWS, which is also the only one that this process can reach.
+
+    The test fails if a policy refused a call, unless the test has taken that from `refusals`.
+    """
     cloud_server.reset()
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         monkeypatch.delenv(name)
     for name, value in cloud_server.environment(os.environ).items():
         monkeypatch.setenv(name, value)
-    return cloud_server
+    yield cloud_server
+    refused = cloud_server.refusals()
+    assert not refused, "\n".join(dict.fromkeys(refused))
 
 
 @pytest.fixture
@@ -95,7 +100,7 @@ def launch(cloud, instance_type="g4dn.xlarge", labels=None, disk_gb=150, **more)
         InstanceType=instance_type,
         MinCount=1,
         MaxCount=1,
-        BlockDeviceMappings=[{"DeviceName": "/dev/sda1", "Ebs": {"VolumeSize": disk_gb}}],
+        BlockDeviceMappings=[{"DeviceName": "/dev/sda1", "Ebs": {"VolumeSize": disk_gb, "DeleteOnTermination": True}}],
         TagSpecifications=[{"ResourceType": kind, "Tags": listed} for kind in ("instance", "volume")],
         **more,
     )["Instances"][0]

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import json
 import os
 import sys
 import threading
@@ -47,6 +48,7 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
             if service not in self.clients:
                 once = Config(retries={"total_max_attempts": 1})
                 self.clients[service] = boto3.client(service, self.region, endpoint_url=ENDPOINT, config=once)
+                self.clients[service].meta.events.register("needs-retry", _pause_if_throttled)
             return self.clients[service]
 
     def GetPluginInfo(self, request, context):
@@ -56,7 +58,11 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
         return empty_pb2.Empty()
 
     def Configure(self, request, context):
-        self.region = plain(request.args).get("region", "us-east-1")
+        self.region = (settings := plain(request.args)).get("region", "us-east-1")
+        if allowed := settings.get("allowedAccountIds"):
+            account = self.client("sts").get_caller_identity()["Account"]
+            if account not in (json.loads(allowed) if isinstance(allowed, str) else allowed):
+                context.abort(grpc.StatusCode.UNKNOWN, f"AWS account ID not allowed: {account}")
         return provider_pb2.ConfigureResponse()
 
     def Check(self, request, context):
@@ -99,9 +105,15 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
 
     @reported
     def Delete(self, kind, request):
-        if _if_there(kind, request.id, state := plain(request.properties)) is not None:
+        state = plain(request.properties)
+        if kind.deletes_unseen or _if_there(kind, request.id, state) is not None:
             kind.delete(request.id, state)
         return empty_pb2.Empty()
+
+
+def _pause_if_throttled(response, **_):
+    code = response and response[1].get("Error", {}).get("Code")
+    return 0.01 if code in ("RequestLimitExceeded", "SlowDown", "Throttling") else None
 
 
 def _if_there(kind, identifier, state):

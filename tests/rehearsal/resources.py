@@ -4,7 +4,10 @@ What changes in place, and what reads back as drift, follows terraform-provider-
 """
 
 import base64
+import time
 from urllib.parse import urlencode
+
+from botocore.exceptions import ClientError
 
 from tests.rehearsal.cloud import ACCOUNT_ID
 
@@ -32,6 +35,8 @@ class Resource:
     """Its kind in tag specifications and ARNs."""
     in_place = ("tags",)
     stable = ("arn", "name", "keyName")
+    deletes_unseen = False
+    """Its deletion is tried whether or not it still exists."""
 
     def __init__(self, client, region):
         self.api, self.region = client(self.service), region
@@ -257,6 +262,7 @@ class LaunchTemplate(Plain):
 class Instance(Resource):
     label = "instance"
     in_place = ("tags", "volumeTags", "rootBlockDevice", "instanceType", "userData")
+    deletes_unseen = True
 
     def create(self, wanted):
         image = self.api.describe_images(ImageIds=[wanted["ami"]])["Images"][0]
@@ -296,6 +302,7 @@ class Instance(Resource):
             return None
         return {
             "publicIp": found.get("PublicIpAddress", ""),
+            "spotInstanceRequestId": found.get("SpotInstanceRequestId", ""),
             "privateIp": found["PrivateIpAddress"],
             "associatePublicIpAddress": "PublicIpAddress" in found,
         }
@@ -313,16 +320,25 @@ class Instance(Resource):
             self.api.start_instances(InstanceIds=[identifier])
 
     def delete(self, identifier, state):
-        self.api.terminate_instances(InstanceIds=[identifier])
+        if request := state.get("spotInstanceRequestId"):
+            self.api.cancel_spot_instance_requests(SpotInstanceRequestIds=[request])
+        try:
+            self.api.terminate_instances(InstanceIds=[identifier])
+            while self.describe(identifier)["State"]["Name"] != "terminated":
+                time.sleep(0.05)
+        except ClientError as error:
+            if error.response["Error"]["Code"] != "InvalidInstanceID.NotFound":
+                raise
 
 
 class Role(Resource):
-    service = "iam"
+    service, in_place = "iam", ("tags", "forceDetachPolicies", "permissionsBoundary")
 
     def create(self, wanted):
         self.api.create_role(
             RoleName=wanted["name"],
             AssumeRolePolicyDocument=wanted["assumeRolePolicy"],
+            **pick(wanted, "permissionsBoundary"),
             Tags=tag_list(wanted["tags"]),
         )
         return wanted["name"]
@@ -330,12 +346,20 @@ class Role(Resource):
     def read(self, identifier, state):
         return {"arn": self.api.get_role(RoleName=identifier)["Role"]["Arn"]}
 
+    def update(self, identifier, old, new):
+        super().update(identifier, old, new)
+        if old.get("permissionsBoundary") != new.get("permissionsBoundary"):
+            self.api.put_role_permissions_boundary(RoleName=identifier, **pick(new, "permissionsBoundary"))
+
     def retag(self, identifier, old, new):
         self.api.tag_role(RoleName=identifier, Tags=tag_list(new))
         if dropped := old.keys() - new.keys():
             self.api.untag_role(RoleName=identifier, TagKeys=list(dropped))
 
     def delete(self, identifier, state):
+        if state.get("forceDetachPolicies"):
+            for policy in self.api.list_attached_role_policies(RoleName=identifier)["AttachedPolicies"]:
+                self.api.detach_role_policy(RoleName=identifier, PolicyArn=policy["PolicyArn"])
         self.api.delete_role(RoleName=identifier)
 
 

@@ -1,6 +1,6 @@
-"""moto on loopback, behind a front that adds the services it lacks, injects faults and lists the calls."""
+"""moto on loopback, behind a front that is as strict as AWS, adds the services that moto lacks and lists the calls."""
 
-import copy
+import html
 import io
 import json
 import logging
@@ -9,61 +9,27 @@ import re
 import sys
 import threading
 import time
+from datetime import datetime
 from fnmatch import fnmatch
-from urllib.parse import parse_qsl
 
 os.environ |= {"MOTO_EC2_LOAD_DEFAULT_AMIS": "false", "AWS_EC2_METADATA_DISABLED": "true"}
 
-from botocore.auth import S3SigV4Auth, SigV4Auth
-from botocore.awsrequest import AWSRequest
-from botocore.credentials import Credentials
+from moto.ec2 import ec2_backends
 from moto.moto_api._internal.models import moto_api_backend
 from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
-from tests.rehearsal import ec2_gaps
-from tests.rehearsal.cloud import USER_KEY
+from tests.rehearsal import ec2_gaps, identities, lifetimes
+from tests.rehearsal.cloud import ACCOUNT_ID, USER_KEY
+from tests.rehearsal.identities import NODE
+from tests.rehearsal.permissions import Call
+from tests.rehearsal.world import WORLD
 
-SETTINGS = {
-    "address": "203.0.113.7",  # The caller's.
-    "plan": "PAID",
-    "quotas": {"L-F678F1CE": 5},  # By code; any other is 384 vCPUs.
-    "requests": [],  # Quota increases, as Service Quotas lists them.
-    "denied": [],  # Patterns of IAM actions that the user lacks.
-    "capacity": {},  # A pattern of "TYPE ZONE" -> how many more instances can start there.
-    "sold_out_after": "",  # An action. A refusal for capacity is held back until it has been called.
-    "image_release": 1,  # Raise it to publish newer, larger images.
-    "metadata": {},  # More items for the instance metadata service.
-}
-NODE = Credentials("node", "node-secret", "node-token")
-_S3_SUBRESOURCES = {
-    "lifecycle": "LifecycleConfiguration",
-    "encryption": "EncryptionConfiguration",
-    "publicAccessBlock": "BucketPublicAccessBlock",
-}
-_VERBS = {"GET": "Get", "HEAD": "Get", "PUT": "Put", "POST": "Put", "DELETE": "Delete"}
-
-
-def action_of(service, request, form):
-    """The name of a request's permission in IAM."""
-    if name := form.get("Action") or request.headers.get("X-Amz-Target", "").rpartition(".")[2]:
-        return name
-    verb, (first, _, rest) = _VERBS[request.method], request.path[1:].partition("/")
-    if service == "scheduler":
-        if first == "tags":
-            return {"Get": "ListTagsForResource", "Put": "TagResource", "Delete": "UntagResource"}[verb]
-        noun = "ScheduleGroup" if first == "schedule-groups" else "Schedule"
-        return {"POST": "Create", "PUT": "Update"}.get(request.method, verb) + noun if rest else f"List{noun}s"
-    if "tagging" in request.args:
-        return f"{verb}{'Object' if rest else 'Bucket'}Tagging"
-    if "versions" in request.args:
-        return "ListBucketVersions"
-    if part := next((name for key, name in _S3_SUBRESOURCES.items() if key in request.args), None):
-        return verb + part
-    if rest or "delete" in request.args:
-        return f"{verb}Object" if rest else "DeleteObject"
-    return {"Get": "ListBucket", "Put": "CreateBucket", "Delete": "DeleteBucket"}[verb]
+_STALE_SECONDS = 5
+_THROTTLES = {"ec2": ("RequestLimitExceeded", 503), "s3": ("SlowDown", 503), "iam": ("Throttling", 400)}
+_BUCKET_WRITE = re.compile("s3:Put(Bucket.*|.*Configuration)")
+_QUOTAS = {"g": ("L-DB2E81BA", "L-3819A6DF"), "p": ("L-417A185B", "L-7212CCBC")}
 
 
 def reply(payload):
@@ -71,7 +37,7 @@ def reply(payload):
 
 
 def refuse(service, code, message, status=400):
-    error = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>"
+    error = f"<Error><Code>{code}</Code><Message>{html.escape(message)}</Message></Error>"
     bodies = {
         "ec2": f"<Response><Errors>{error}</Errors><RequestID>0</RequestID></Response>",
         "s3": error,
@@ -81,41 +47,47 @@ def refuse(service, code, message, status=400):
     return Response(body, status, {"X-Amzn-Errortype": code})
 
 
-def signature_holds(request, body, service, region):
-    """moto believes any signature. The agent makes its own, so botocore makes them again to compare."""
-    names, claimed = re.search(r"SignedHeaders=(\S+), Signature=(\w+)", request.headers["Authorization"]).groups()
-    headers = {name: request.headers[name] for name in names.split(";")}
-    copied = AWSRequest(request.method, f"http://{request.host}{request.environ['RAW_URI']}", headers, body)
-    copied.context["timestamp"] = headers["x-amz-date"]
-    signer = (S3SigV4Auth if service == "s3" else SigV4Auth)(NODE, service, region)
-    return claimed == signer.signature(signer.string_to_sign(copied, signer.canonical_request(copied)), copied)
+def quota(region, code):
+    return WORLD.settings["quotas"].get(f"{region} {code}", WORLD.settings["quotas"].get(code, 384))
 
 
 class Front:
-    def __init__(self):
+    def __init__(self, enforcing):
         self.moto = DomainDispatcherApplication(create_backend_app)
         self.lock = threading.Condition()  # moto is not safe for threads.
-        self.settings, self.calls = copy.deepcopy(SETTINGS), []
+        self.iam, self.calls, self.readings = identities.Iam(enforcing), [], {}
 
     def __call__(self, environ, start_response):
         request = Request(environ)
         body = request.get_data()
         environ |= {"wsgi.input": io.BytesIO(body), "CONTENT_LENGTH": str(len(body))}
         with self.lock:
+            lifetimes.catch_up()
             own = self.control(request, body) if request.path.startswith("/_rehearsal/") else self.aws(request, body)
             return (own or self.moto)(environ, start_response)
 
     def control(self, request, body):
         topic, _, rest = request.path.removeprefix("/_rehearsal/").partition("/")
         if topic == "address":
-            return Response(self.settings["address"] + "\n")
+            return Response(WORLD.settings["address"] + "\n")
         if topic == "imds":
             return self.metadata(request, *rest.split("/latest/"))
+        given = json.loads(body)
         if topic == "settings":
-            self.settings |= json.loads(body)
+            WORLD.settings |= given
+            for key in WORLD.settings["users"]:
+                identities.user(key)  # Its session begins now.
+        elif topic == "advance":
+            lifetimes.advance(given, ACCOUNT_ID, self.iam.role_may)
+        elif topic == "reclaim":
+            lifetimes.reclaim(ec2_backends[ACCOUNT_ID][given["region"]], given["instance"])
+        elif topic == "refusals":
+            refusals, self.iam.refusals = self.iam.refusals, []
+            return reply(refusals)
         elif topic == "reset":
-            moto_api_backend.reset()
-            self.settings, self.calls = copy.deepcopy(SETTINGS), []
+            for part in (moto_api_backend, WORLD, lifetimes):
+                part.reset()
+            self.calls, self.readings, self.iam.refusals = [], {}, []
         return reply(self.calls)
 
     def metadata(self, request, instance_id, path):
@@ -123,67 +95,141 @@ class Front:
             return Response("token")
         if request.headers.get("X-aws-ec2-metadata-token") != "token":
             return Response(status=401)
-        role = {"AccessKeyId": NODE.access_key, "SecretAccessKey": NODE.secret_key, "Token": NODE.token}
+        role = {"AccessKeyId": NODE.access_key, "SecretAccessKey": NODE.secret_key, "Token": instance_id}
         items = {
             "instance-id": instance_id,
             "iam/security-credentials/": "node",
             "iam/security-credentials/node": json.dumps(role),
-            **self.settings["metadata"],
+            **WORLD.settings["metadata"],
         }
         item = items.get(path.removeprefix("meta-data/"))
         return Response(item, 404 if item is None else 200)
 
     def aws(self, request, body):
         """Our own answer, or None to let moto give it."""
-        signed = re.search(r"Credential=([^/]+)/\d+/([^/]+)/([^/]+)/", request.headers.get("Authorization", ""))
-        if not signed:
+        proof = request.headers.get("Authorization") or f"Credential={request.args.get('X-Amz-Credential')}"
+        if not (signed := re.search(r"Credential=([^/]+)/\d+/([^/]+)/([^/]+)/", proof)):
             return None
         key, region, service = signed.groups()
-        form = dict(parse_qsl(body.decode())) if service in ("ec2", "iam", "sts") else {}
-        name = action_of(service, request, form)
-        self.calls.append((key, f"{service}:{name}"))
+        user = identities.user(key)
+        call = Call(request, body, key, region, service, user["account"] if user else ACCOUNT_ID)
+        request.environ["HTTP_X_MOTO_ACCOUNT_ID"] = call.account
+        self.calls.append((key, call.action))
         self.lock.notify_all()
-        if key == NODE.access_key and not signature_holds(request, body, service, region):
-            return refuse(service, "SignatureDoesNotMatch", "The signature is wrong.", 403)
-        if key == USER_KEY and any(fnmatch(f"{service}:{name}", denied) for denied in self.settings["denied"]):
-            code = {"ec2": "UnauthorizedOperation", "s3": "AccessDenied"}.get(service, "AccessDeniedException")
-            return refuse(service, code, "You are not authorized to perform this operation.", 403)
-        if service == "pricing":
-            return refuse(service, "NotFoundException", "A rehearsal has no price list.")
-        if service == "freetier":
-            return reply({"accountPlanType": self.settings["plan"]})
-        if service == "servicequotas":
-            return self.quotas(name, json.loads(body))
-        if name in ("GetParameter", "DescribeImages"):
-            images = ec2_gaps.publish_images(region, self.settings["image_release"])
-            if service == "ssm" and (path := json.loads(body)["Name"]) in images:
-                return reply({"Parameter": {"Name": path, "Value": images[path]}})
-        return self.capacity(ec2_gaps.wanted_place(region, form)) if name == "RunInstances" else None
+        if region not in WORLD.settings["regions"]:
+            WORLD.settings["regions"].append(region)
+        return self.turn_away(call, user) or (user and self.fault(call)) or self.answer(call, user)
 
-    def quotas(self, name, asked):
-        code = asked["QuotaCode"]
+    def turn_away(self, call, user):
+        service, query = call.service, call.request.args
+        if call.key == NODE.access_key and not identities.signature_holds(call):
+            return refuse(service, "SignatureDoesNotMatch", "The signature is wrong.", 403)
+        if user and WORLD.since(user["since"]) > user["seconds"]:
+            return refuse(service, "RequestExpired" if service == "ec2" else "ExpiredToken", "The token has expired.")
+        if "X-Amz-Expires" in query:
+            signed = datetime.fromisoformat(query["X-Amz-Date"]).timestamp()
+            if WORLD.since(signed) > int(query["X-Amz-Expires"]):
+                return refuse(service, "AccessDenied", "Request has expired", 403)
+        if why := self.iam.refusal(call):
+            codes = {"ec2": "UnauthorizedOperation", "s3": "AccessDenied", "iam": "AccessDenied"}
+            return refuse(service, codes.get(service, "AccessDeniedException"), why, 403)
+        return None
+
+    def fault(self, call):
+        """What goes wrong now and then, however good the request."""
+        same = (call.key, call.region, call.request.full_path, call.body)
+        if planted := WORLD.settings["errors"].get(call.action):
+            return refuse(call.service, planted.pop(0), "The rehearsal was told to say so.")
+        if call.service in _THROTTLES and WORLD.strikes("throttled", call.action, same):
+            code, status = _THROTTLES[call.service]
+            return refuse(call.service, code, "Rate exceeded.", status)
+        if _BUCKET_WRITE.fullmatch(call.action) and WORLD.strikes("conflicts", call.action, same):
+            return refuse("s3", "OperationAborted", "A conflicting conditional operation is in progress.", 409)
+        if WORLD.settings["paged"]:
+            if call.name == "DescribeNetworkInterfaces" and not {"MaxResults", "Filter.1.Name"} & call.form.keys():
+                return refuse("ec2", "OperationNotPermitted", "There are too many interfaces; use pagination.")
+            if "list-type" in call.request.args and "max-keys" not in call.request.args:
+                call.request.environ["QUERY_STRING"] += "&max-keys=2"
+        if call.name == "DescribeInstances":
+            lifetimes.look()
+            when, before = self.readings.get(same, (0, None))
+            if WORLD.since(when) < _STALE_SECONDS and WORLD.strikes("stale", call.action, same):
+                return before
+            self.readings[same] = time.time(), Response.from_app(self.moto, call.request.environ, buffered=True)
+            return self.readings[same][1]
+        return None
+
+    def answer(self, call, user):
+        if call.action == "sts:GetCallerIdentity" and user:
+            fields = f"<Account>{user['account']}</Account><Arn>{user['arn']}</Arn><UserId>{call.key}</UserId>"
+            result = f"<GetCallerIdentityResult>{fields}</GetCallerIdentityResult>"
+            return Response(f"<GetCallerIdentityResponse>{result}</GetCallerIdentityResponse>")
+        if call.service == "pricing":
+            return self.prices({each["Field"]: each["Value"] for each in call.json["Filters"]})
+        if call.service == "freetier":
+            return reply({"accountPlanType": WORLD.settings["plan"]})
+        if call.service == "servicequotas":
+            return self.quotas(call.name, call.region, call.json)
+        if call.name in ("GetParameter", "DescribeImages"):
+            images = ec2_gaps.publish_images(call.region, WORLD.settings["image_release"], call.account)
+            if call.service == "ssm" and (path := call.json["Name"]) in images:
+                return reply({"Parameter": {"Name": path, "Value": images[path]}})
+        if call.name == "RunInstances":
+            return (user and self.over_quota(call)) or self.capacity(ec2_gaps.wanted_place(call.ec2, call.form))
+        return None
+
+    def prices(self, terms):
+        if not WORLD.settings["prices"]:
+            return refuse("pricing", "NotFoundException", "A rehearsal has no price list.")
+        products = [
+            {
+                "product": {"attributes": {"instanceType": name}},
+                "terms": {"OnDemand": {"A": {"priceDimensions": {"B": {"pricePerUnit": {"USD": str(dollars)}}}}}},
+            }
+            for name, dollars in WORLD.settings["prices"].get(terms["regionCode"], {}).items()
+            if terms.get("instanceType", name) == name
+        ]
+        return reply({"PriceList": [json.dumps(each) for each in products]})
+
+    def quotas(self, name, region, asked):
+        code, requests = asked["QuotaCode"], WORLD.settings["requests"]
         if name == "RequestServiceQuotaIncrease":
-            self.settings["requests"].append({**asked, "Status": "PENDING", "Created": time.time()})
-            return reply({"RequestedQuota": self.settings["requests"][-1]})
+            requests.append({**asked, "Status": "PENDING", "Created": time.time()})
+            return reply({"RequestedQuota": requests[-1]})
         if name.startswith("List"):
-            return reply({"RequestedQuotas": [each for each in self.settings["requests"] if each["QuotaCode"] == code]})
-        return reply({"Quota": {"Value": self.settings["quotas"].get(code, 384)}})
+            return reply({"RequestedQuotas": [each for each in requests if each["QuotaCode"] == code]})
+        return reply({"Quota": {"Value": quota(region, code)}})
+
+    def over_quota(self, call):
+        """A spot request counts until its instance is terminated."""
+        wanted, spot = call.form["InstanceType"], "InstanceMarketOptions.MarketType" in call.form
+        counted = ("running", "shutting-down") if spot else ("running",)
+        others = [
+            each.instance_type
+            for each in call.ec2.all_instances()
+            if each.state in counted and (each.lifecycle == "spot") == spot and each.instance_type[0] == wanted[0]
+        ]
+        needed = sum(map(ec2_gaps.vcpus, [wanted, *others]))
+        if wanted[0] in _QUOTAS and needed > quota(call.region, _QUOTAS[wanted[0]][spot]):
+            return refuse("ec2", "MaxSpotInstanceCountExceeded" if spot else "VcpuLimitExceeded", "Over the quota.")
+        return None
 
     def capacity(self, place):
-        for pattern, left in self.settings["capacity"].items():
+        settings = WORLD.settings
+        for pattern, left in settings["capacity"].items():
             if fnmatch(place, pattern):
                 if left == 0:
-                    if self.settings["sold_out_after"]:
-                        self.lock.wait_for(lambda: (USER_KEY, self.settings["sold_out_after"]) in self.calls, 50)
+                    if settings["sold_out_after"]:
+                        self.lock.wait_for(lambda: (USER_KEY, settings["sold_out_after"]) in self.calls, 50)
                     message = f"We currently do not have sufficient capacity ({place})."
                     return refuse("ec2", "InsufficientInstanceCapacity", message, 500)
-                self.settings["capacity"][pattern] -= 1
+                settings["capacity"][pattern] -= 1
         return None
 
 
 if __name__ == "__main__":
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = make_server("127.0.0.1", 0, Front(), threaded=True)
+    server = make_server("127.0.0.1", 0, Front("--enforce" in sys.argv), threaded=True)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     print(server.server_port, flush=True)
     sys.stdin.read()

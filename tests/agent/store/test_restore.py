@@ -12,14 +12,14 @@ from gpuherd.agent.system import disk
 from gpuherd.core.backends.aws.s3_store import Objects
 from tests.rehearsal.cloud import ACCOUNT_ID
 
-STORE, STATE = "s3://bucket/old-1", {"state": "interrupted"}
+STORE, STATE = "s3://gpuherd-test/old-1", {"state": "interrupted"}
 
 
 @pytest.fixture
 def stored(cloud, account, tmp_path, monkeypatch):
     """The old node's folder, the entries of its files, and the addresses of their parts."""
     monkeypatch.setattr(file_set, "PART", 1000)
-    cloud.client("s3").create_bucket(Bucket="bucket")
+    cloud.client("s3").create_bucket(Bucket="gpuherd-test")
     (old := tmp_path / "old").mkdir()
     (old / "model ü.pt").write_bytes(os.urandom(7500))
     (old / "run.sh").touch(0o755)
@@ -45,7 +45,7 @@ def test_contents_links_modes_and_times_come_back(stored, tmp_path):
 @pytest.mark.parametrize("damaged", [False, True])
 def test_with_a_part_expired_or_damaged_the_node_does_not_hold_the_job(stored, cloud, tmp_path, damaged):
     _, files, addresses = stored
-    part = {"Bucket": "bucket", "Key": f"old-1/results/s/parts/{min(addresses)}"}
+    part = {"Bucket": "gpuherd-test", "Key": f"old-1/results/s/parts/{min(addresses)}"}
     cloud.client("s3").put_object(**part, Body=b"other") if damaged else cloud.client("s3").delete_object(**part)
     with pytest.raises(HerdError, match="damaged" if damaged else "404"):
         restore.restore(job := Job(tmp_path, "j"), {"rank": 0}, STATE, files, addresses)
@@ -55,7 +55,7 @@ def test_with_a_part_expired_or_damaged_the_node_does_not_hold_the_job(stored, c
 @pytest.fixture
 def torn(cloud, account, tmp_path):
     """A job whose checkpoint was mirrored to S3 and then cut short."""
-    cloud.client("s3").create_bucket(Bucket="bucket")
+    cloud.client("s3").create_bucket(Bucket="gpuherd-test")
     job = Job(tmp_path, "j")
     (job.folder / "outputs").mkdir(parents=True)
     disk.write_json(job.folder / "request.json", {"checkout": "w"})

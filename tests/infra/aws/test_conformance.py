@@ -1,22 +1,27 @@
-"""The graph that the Pulumi program emits, checked by the real terraform-provider-aws on the pretend AWS."""
+"""The graph that the Pulumi program emits, checked by the real terraform-provider-aws on the pretend AWS.
+
+The provider waits ten seconds after each change to an instance, so several clusters go through it at once.
+"""
 
 import json
 
 import pytest
 
-from gpuherd.core.spec import PRESETS
 from tests.infra.aws import terraform
 from tests.rehearsal.fixtures import instances, leftovers
-from tests.rehearsal.policy import uncovered
 
 pytestmark = pytest.mark.heavy
 
-CONFIGS = {
-    **{name: {"preset": name} for name in PRESETS},
-    "spot": {"spot": "true"},
+CLUSTERS = {
+    "plain": {"preset": "course-nmt"},
+    "spot": {"spot": "true", "access": "ssm", "ami": "amazon-linux", "tags": "Cost Center=a/b"},
     "efa": {"efa": "true", "instanceType": "g6.8xlarge", "nodes": 2},
-    "ssm": {"access": "ssm", "ami": "amazon-linux", "region": "eu-west-1", "tags": "Cost Center=a/b"},
 }
+PROGRAM = """
+from gpuherd.infra import GpuCluster
+for name, config in {!r}.items():
+    GpuCluster(name, config)
+"""
 
 
 @pytest.fixture
@@ -25,58 +30,46 @@ def tofu(aws_project):
     return terraform.Tofu(aws_project.root / "tofu", aws_project.env)
 
 
-def graph(project, **config):
+def graph(project, clusters, **config):
+    (project.folder / "__main__.py").write_text(PROGRAM.format(clusters))
     project.up(**config)
     return json.loads(project.pulumi("stack", "export").stdout)["deployment"]["resources"]
 
 
-@pytest.mark.parametrize("name", CONFIGS)
-def test_the_real_provider_applies_the_graph_plans_no_change_and_destroys_it(aws_project, cloud, tofu, name):
-    region = CONFIGS[name].get("region", "us-east-1")
-    tofu.load(graph(aws_project, **CONFIGS[name]))
-    nodes = instances(cloud, region).keys()
-    aws_project.destroy()
-    assert "deprecated" not in tofu.run("validate").lower()
-    tofu.run("apply", "-auto-approve")
-    assert instances(cloud, region).keys() == nodes
-    tofu.run("plan", "-detailed-exitcode")
-    tofu.run("destroy", "-auto-approve")
-    assert leftovers(cloud, region) == {}
-    assert uncovered(cloud.calls()) == set()
+def boots(cloud):
+    found = [each for group in cloud.client("ec2").describe_instances()["Reservations"] for each in group["Instances"]]
+    return {(each["InstanceId"], each["LaunchTime"]) for each in found if each["State"]["Name"] == "running"}
 
 
-def test_the_real_provider_takes_later_changes_without_touching_a_node(aws_project, cloud, tofu):
-    first = graph(aws_project)
+def test_the_real_provider_applies_the_graph_takes_later_changes_in_place_and_destroys_it(aws_project, cloud, tofu):
+    first = graph(aws_project, CLUSTERS)
     cloud.arrange(address="203.0.113.99", image_release=2)
-    second = graph(aws_project, nodes=2, budget=50, tags="team=3", diskGb=200)
+    changed = {**CLUSTERS["plain"], "budget": 50, "tags": "team=3", "diskGb": 200}
+    second = graph(aws_project, {**CLUSTERS, "plain": changed})
     aws_project.destroy()
+
     tofu.load(first)
-    tofu.run("apply", "-auto-approve")
-    before = instances(cloud)["node0"]
+    assert "deprecated" not in tofu.run("apply", "-auto-approve").lower()
+    before = boots(cloud)
+    assert len(before) == 4
     tofu.load(second)
-    assert tofu.planned()["aws_instance.gpuherd_node0"] == (
-        ["update"],
-        {"tags", "tags_all", "volume_tags", "root_block_device"},
-    )
-    tofu.run("apply", "-auto-approve")
-    after = instances(cloud)["node0"]
-    assert (after["InstanceId"], after["LaunchTime"]) == (before["InstanceId"], before["LaunchTime"])
-    assert uncovered(cloud.calls()) == set()
+    planned = tofu.planned()
+    assert planned["aws_instance.plain_node0"] == (["update"], {"tags", "tags_all", "volume_tags", "root_block_device"})
+    assert all("plain_" in name or "_ssh_" in name for name in planned), "the others show no drift"
+    tofu.run("apply", "plan")
+    assert boots(cloud) == before
+    tofu.run("destroy", "-auto-approve")
+    assert leftovers(cloud) == {}
 
 
-def test_the_real_provider_gives_up_on_a_sold_out_zone(aws_project, cloud, tofu):
-    tofu.load(graph(aws_project))
+def test_the_real_provider_catches_a_wrong_property_and_gives_up_on_a_sold_out_zone(aws_project, cloud, tofu):
+    resources = graph(aws_project, {"spot": CLUSTERS["spot"]})
     aws_project.destroy()
+    tofu.load(json.loads(json.dumps(resources).replace("one-time", "once")))
+    assert "spot_instance_type" in tofu.run("validate", status=1)
+
+    tofu.load(resources)
     cloud.arrange(capacity={"*": 0})
     earlier = len(cloud.calls())
     assert "InsufficientInstanceCapacity" in tofu.run("apply", "-auto-approve", status=1)
-    assert cloud.calls()[earlier:].count("ec2:RunInstances") <= 5
-
-
-def test_a_wrong_property_in_the_program_is_caught(aws_project, tofu):
-    """The SDK and the stand-in both let this one through."""
-    program = aws_project.folder / "__main__.py"
-    plant = "from gpuherd.infra.aws import nodes\nnodes._SPOT['spot_options']['spot_instance_type'] = 'once'\n"
-    program.write_text(plant + program.read_text())
-    tofu.load(graph(aws_project, spot="true"))
-    assert "spot_instance_type" in tofu.run("validate", status=1)
+    assert cloud.calls()[earlier:].count("ec2:RunInstances") <= 5 and not instances(cloud)
