@@ -56,6 +56,13 @@ class Project:
             "GOGC": "400",  # Or Pulumi spends much of its start-up collecting garbage.
         }
 
+    def enter(self, monkeypatch):
+        """Give this process the project's environment, for calls to the Python API."""
+        for name in os.environ.keys() - self.env.keys() - {"PYTEST_CURRENT_TEST"}:
+            monkeypatch.delenv(name)
+        for name, value in self.env.items():
+            monkeypatch.setenv(name, value)
+
     def run(self, *command, status=0, env=None, **options):
         """Run in the project and check the exit status (None: any). `.text` is both output streams."""
         options.setdefault("cwd", self.folder)
