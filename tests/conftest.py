@@ -6,7 +6,7 @@ import sys
 import pytest
 from hypothesis import settings
 
-from tests.hosts import hosts  # noqa: F401
+from tests.hosts import hosts, lab, lab_stack  # noqa: F401
 from tests.rehearsal.fixtures import account, aws_project, cloud, cloud_server  # noqa: F401
 from tests.rig import Project
 
@@ -56,7 +56,9 @@ def _weight(item):
     """A guess at a test's seconds, from what it asks for."""
     if item.get_closest_marker("timeout"):
         return 200
-    return 20 if item.get_closest_marker("heavy") else 5 if {"project", "cluster"} & {*item.fixturenames} else 0.2
+    return (
+        20 if item.get_closest_marker("heavy") else 5 if {"project", "cluster", "lab"} & {*item.fixturenames} else 0.2
+    )
 
 
 @pytest.hookimpl(trylast=True)

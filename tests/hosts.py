@@ -1,6 +1,7 @@
 """Stand-ins for a user's own machines: real OpenSSH servers on loopback, and a network that can misbehave."""
 
 import contextlib
+import copy
 import getpass
 import os
 import queue
@@ -14,10 +15,10 @@ from pathlib import Path
 
 import pytest
 
-from gpuherd.agent.system import processes
+from gpuherd.agent.system import disk, processes
 from gpuherd.core.programs import find_program
 from gpuherd.core.ssh.keys import ensure_key
-from tests.rig import until
+from tests.rig import Project, until
 
 
 def free_port():
@@ -195,3 +196,29 @@ class Hosts:
 def hosts():
     with contextlib.closing(Hosts()) as made:
         yield made
+
+
+@pytest.fixture(scope="session")
+def lab_stack(tmp_path_factory):
+    """`pulumi up` on the ssh backend connects to nothing, so the alias can mean another host in each test."""
+    made = Project(tmp_path_factory.mktemp("lab"))
+    use_hosts(made, "Host lab\n  HostName 127.0.0.1\n  Port 9\n", "lab")
+    return made
+
+
+@pytest.fixture
+def lab(lab_stack):
+    """Given an SSH config with the alias `lab`, returns a project whose `ssh` stack is up on that host.
+
+    It is as new, but for its stack, which is shared. To change or destroy one, see `use_hosts`.
+    """
+    project, before = copy.copy(lab_stack), {*lab_stack.root.iterdir(), *lab_stack.folder.iterdir()} - {lab_stack.home}
+    project.env = dict(project.env)
+
+    def use(config):
+        (project.root / "ssh_config").write_text(config)
+        return project
+
+    yield use
+    for path in {*project.root.iterdir(), *project.folder.iterdir()} - before:
+        disk.remove(path)

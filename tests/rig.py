@@ -13,6 +13,7 @@ from gpuherd.agent.system import processes
 
 REPO = Path(__file__).resolve().parents[1]
 SHARED = REPO.parent / "shared"
+UV_CACHE = os.environ.get("UV_CACHE_DIR", str(REPO / "build" / "uv-cache"))
 
 
 def until(condition, seconds=120):
@@ -41,7 +42,7 @@ class Project:
             **{name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "PULUMI_", "SSH_"))},
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "GPUHERD_HOME": str(self.home),
-            "UV_CACHE_DIR": os.environ.get("UV_CACHE_DIR", str(REPO / "build" / "uv-cache")),
+            "UV_CACHE_DIR": UV_CACHE,
             "PULUMI_HOME": str(root / "pulumi"),
             "PULUMI_BACKEND_URL": (root / "state").as_uri(),
             "PULUMI_CONFIG_PASSPHRASE": "",

@@ -5,6 +5,8 @@ import json
 import shutil
 import sys
 
+import pytest
+
 from tests.release.releases import key_paths, python_files
 from tests.rig import mentioning, until
 
@@ -69,6 +71,7 @@ def guards(project, release):
     return {pid for pid, command in mentioning(str(project.home)).items() if str(release.site) in command}
 
 
+@pytest.mark.heavy
 def test_a_live_cluster_with_finished_running_and_queued_jobs_is_carried_on(project, release, released, today):
     workload, gate, diary = project.workload("diary", WORKLOAD), project.root / "gate", project.root / "diary"
 
@@ -115,7 +118,7 @@ def test_a_live_cluster_with_finished_running_and_queued_jobs_is_carried_on(proj
     assert key_paths(inventory) <= key_paths(project.inventory())
     assert release.guards_read(project, inventory["store"]) == ["200", "node0", "node1"]
     assert guards(project, release) == released_guards
-    assert [project.states()[job] for job in (running, queued, newest)] == ["running", "queued", "queued"]
+    assert [*map(project.states().get, (running, queued, newest))] == ["running", "queued", "queued"]
 
     gate.touch()
     assert "running ends" in follower.communicate()[0] and follower.returncode == 0

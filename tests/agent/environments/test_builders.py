@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.hosts import use_hosts
 from tests.rig import until
 
 
@@ -92,10 +91,10 @@ def test_two_builds_of_one_environment_at_once_make_it_once(cluster):
     assert [client.returncode for client in clients] == [0, 0]
 
 
-def test_the_images_cuda_libraries_are_hidden_from_an_environment_but_not_from_the_host(project, hosts):
+def test_the_images_cuda_libraries_are_hidden_from_an_environment_but_not_from_the_host(lab, hosts):
     libraries = "/usr/local/cuda-13.2/lib64:/opt/amazon/efa/lib:/usr/lib"
     host = hosts.sshd("lab", variables={"LD_LIBRARY_PATH": libraries})
-    use_hosts(project, host.entry("lab"), "lab")
+    project = lab(host.entry("lab"))
     folder = project.workload("w", "run: echo $LD_LIBRARY_PATH")
     assert project.fab("deploy", folder).stdout == f"{libraries}\n"
     (folder / "requirements.txt").write_text("")
@@ -104,14 +103,14 @@ def test_the_images_cuda_libraries_are_hidden_from_an_environment_but_not_from_t
 
 
 @pytest.mark.heavy
-def test_a_conda_environment_is_built_on_a_host_that_has_neither_micromamba_nor_uv(project, hosts):
+def test_a_conda_environment_is_built_on_a_host_that_has_neither_micromamba_nor_uv(lab, hosts):
     (hosts.folder / "bin").mkdir()
     for name in ("bash", "env", "sh", "uname", "ldd"):
         (hosts.folder / "bin" / name).symlink_to(shutil.which(name))
     (hosts.folder / "bin/python3").write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
     (hosts.folder / "bin/python3").chmod(0o755)
     host = hosts.sshd("lab", variables={"PATH": hosts.folder / "bin"})
-    use_hosts(project, host.entry("lab"), "lab")
+    project = lab(host.entry("lab"))
     conda = "channels: [conda-forge]\nvariables: {WORD: 1.10}\ndependencies: [python=3.10, pip: [-r more.txt, -e .]]"
     files = {"environment.yml": conda.encode("utf-16"), "more.txt": "six", **PACKAGE}
     script = "python -c 'import six, mine, sys; print(sys.version[:4])'; echo $WORD"

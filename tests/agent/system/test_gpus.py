@@ -7,7 +7,6 @@ import pytest
 from gpuherd.agent.environments import builders, cuda
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.system import gpus
-from tests.hosts import use_hosts
 
 FOUR = "".join(f"{number}, GPU-{number}, 595.58.03, 15360, 7.5, Tesla T4\n" for number in range(4))
 BUSY = f"GPU-0, {os.getpid()}, 900, /usr/bin/python3\nGPU-1, 1, [N/A], /usr/lib/xorg/Xorg\n"
@@ -89,12 +88,12 @@ def test_rapids_gets_the_cuda_that_fits_or_is_refused_before_any_download():
             packages("26.10", cards)
 
 
-def test_a_job_sees_only_its_cards_and_a_torch_that_cannot_use_them_is_refused(project, hosts):
+def test_a_job_sees_only_its_cards_and_a_torch_that_cannot_use_them_is_refused(lab, hosts):
     torch = pytest.importorskip("torch")
     if torch.cuda.is_available():
         pytest.skip("needs a PyTorch that sees no GPU")
     host = hosts.sshd("lab", variables={"PATH": stand_in(hosts.folder)})
-    use_hosts(project, host.entry("lab"), "lab")
+    project = lab(host.entry("lab"))
     folder = project.workload("w", "gpus: [0, 2]\nrun: echo $CUDA_VISIBLE_DEVICES $GPUS_PER_NODE $PET_NPROC_PER_NODE")
     done = project.fab("deploy", folder)
     assert (done.stdout, "GPU 0 is in use by" in done.stderr) == ("0,2 2 2\n", True)

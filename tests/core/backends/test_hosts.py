@@ -83,9 +83,10 @@ def test_hosts_can_be_respelled_and_added_under_a_running_job_but_not_reordered(
     assert project.states() == {job: "running"}
 
 
-def test_each_reason_for_not_getting_in_is_told_apart(project, hosts):
-    host, locked = hosts.sshd("lab", "MaxAuthTries 3"), project.root / "locked"
-    use_hosts(project, host.entry("lab"), "lab")
+def test_each_reason_for_not_getting_in_is_told_apart(lab, hosts):
+    host = hosts.sshd("lab", "MaxAuthTries 3")
+    project = lab(host.entry("lab"))
+    locked = project.root / "locked"
 
     def complaint(**options):
         (project.root / "ssh_config").write_text(host.entry("lab", **options))
@@ -106,9 +107,9 @@ def test_each_reason_for_not_getting_in_is_told_apart(project, hosts):
     assert "exit 0" in converse(project, ["fab", "run", "true"], "passphrase", ["open sesame"])
 
 
-def test_the_configured_key_goes_before_eight_in_the_agent_which_still_count(project, hosts):
+def test_the_configured_key_goes_before_eight_in_the_agent_which_still_count(lab, hosts):
     host, socket = hosts.sshd("lab"), hosts.folder / "agent"
-    use_hosts(project, host.entry("lab"), "lab")
+    project = lab(host.entry("lab"))
     project.env["SSH_AUTH_SOCK"] = str(socket)
     others = [project.root / f"key{number}" for number in range(8)]
     for key in others:
@@ -175,19 +176,19 @@ def test_a_password_is_asked_once_and_never_stored_and_root_is_not_needed(projec
 @pytest.mark.parametrize(
     "shell", ["bash", *(pytest.param(name, marks=pytest.mark.heavy) for name in ("tcsh", "fish", "zsh"))]
 )
-def test_a_chatty_login_shell_of_any_kind_changes_nothing(project, hosts, shell):
+def test_a_chatty_login_shell_of_any_kind_changes_nothing(lab, hosts, shell):
     if not shutil.which(shell):
         pytest.skip(f"{shell} is not installed")
     host = hosts.sshd("lab", f'ForceCommand printf welcome; echo hello >&2; exec {shell} -c "$SSH_ORIGINAL_COMMAND"')
-    use_hosts(project, host.entry("lab"), "lab")
+    project = lab(host.entry("lab"))
     folder = project.workload("w", 'run: |\n  words=(a "$X"); echo "${words[1]}"')
     assert project.fab("deploy", folder, "--set", "X=it's !here").stdout == "it's !here\n"
 
 
-def test_a_log_is_followed_across_cuts_with_no_line_lost_or_repeated(project, hosts):
+def test_a_log_is_followed_across_cuts_with_no_line_lost_or_repeated(lab, hosts):
     host = hosts.sshd("lab")
     relay = hosts.relay(host)
-    use_hosts(project, host.entry("lab", port=relay.port), "lab")
+    project = lab(host.entry("lab", port=relay.port))
     script = f"for n in 0 1 2; do seq ${{n}}0000 ${{n}}9999; until [ -e {hosts.folder}/$n ]; do sleep 0.05; done; done"
     client = project.spawn("fab", "deploy", project.workload("w", f"run: {script}"), stderr=subprocess.PIPE)
     lines = []
@@ -201,10 +202,10 @@ def test_a_log_is_followed_across_cuts_with_no_line_lost_or_repeated(project, ho
 
 
 @pytest.mark.heavy
-def test_a_link_that_stalls_is_unreachable_and_not_a_failed_job(project, hosts):
+def test_a_link_that_stalls_is_unreachable_and_not_a_failed_job(lab, hosts):
     host = hosts.sshd("lab")
     relay = hosts.relay(host)
-    use_hosts(project, host.entry("lab", port=relay.port), "lab")
+    project = lab(host.entry("lab", port=relay.port))
     client = project.spawn("fab", "run", "echo began; sleep 600")
     assert client.stdout.readline() == "began\n"
     relay.flowing.clear()
@@ -235,9 +236,9 @@ def test_transfers_go_on_where_they_were_cut_and_an_input_leaves_once(project, h
     assert far.moved["up"] < size * 0.1
 
 
-def test_a_full_disk_is_named_and_fab_clean_frees_it(project, hosts):
+def test_a_full_disk_is_named_and_fab_clean_frees_it(lab, hosts):
     host = hosts.sshd("lab", wrapper=private_mounts(f"mount -t tmpfs -o size=80m none {hosts.folder}/lab/home"))
-    use_hosts(project, host.entry("lab"), "lab")
+    project = lab(host.entry("lab"))
     folder = project.workload("w", 'run: echo saved > "$OUTPUT_DIR/a"; echo too > b; cat /dev/zero > "$CACHE_DIR/z"')
     (project.root / "big").write_bytes(bytes(60 << 20))
     assert "too full for this upload" in project.refused("fab", "deploy", folder, "--input", f"X={project.root}/big")

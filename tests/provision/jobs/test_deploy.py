@@ -90,13 +90,13 @@ def test_jobs_queue_in_order_and_each_keeps_its_own_code(cluster, tmp_path):
     gate, order = tmp_path / "gate", tmp_path / "order"
     yaml = f"vars: {{GATE: '{gate}'}}\nrun: |\n  {HOLD}\n  [ $NODE_RANK = 1 ] || cat word >> '{order}'"
     ids = [cluster.detach(cluster.workload("sweep", yaml, {"word": word})) for word in "abcd"]
-    assert [cluster.states()[job] for job in ids] == ["running", "queued", "queued", "queued"]
+    assert [*map(cluster.states().get, ids)] == ["running", "queued", "queued", "queued"]
     cluster.fab("cancel", "--job", ids[2])
     gate.touch()
     until(lambda: order.exists() and len(order.read_text()) == 3)
     assert order.read_text() == "abd"
     cluster.fab("wait", "--job", ids[3])
-    assert [cluster.states()[job] for job in ids] == ["succeeded", "succeeded", "cancelled", "succeeded"]
+    assert [*map(cluster.states().get, ids)] == ["succeeded", "succeeded", "cancelled", "succeeded"]
 
 
 def test_cancel_lets_the_job_save_and_ends_every_descendant_and_nothing_else(cluster, tmp_path):
