@@ -16,9 +16,11 @@ from pulumi import dynamic
 from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.protocol.errors import HerdError, VersionError
 from gpuherd.agent.store.objects import Folder
+from gpuherd.agent.system import disk
 from gpuherd.core.backends import hosts
 from gpuherd.core.backends.local.node import LocalNode
 from gpuherd.core.home import home_folder
+from gpuherd.core.ssh import multiplexing
 
 PROPERTIES_VERSION = 1
 Properties = dict[str, Any]
@@ -72,6 +74,9 @@ class Provider(dynamic.ResourceProvider):
             LocalNode(Path(_id)).destroy()
         elif _props["kind"] == "host":
             _leave(_props["given"]["host"], _props["given"]["work_dir"])
+        elif _props["kind"] == "identity":
+            multiplexing.end_all(_id)
+            disk.remove(home_folder("cache", "outputs"))
 
 
 def _refusal(kind: str, old: Properties, new: Properties) -> str:

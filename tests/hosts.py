@@ -100,7 +100,7 @@ class Relay:
         self.moved = {"up": 0, "down": 0}
         self.cut_after = {}
         """Direction -> the count in `moved` at which to cut, once."""
-        self._open = []
+        self._open, self._lost = [], []
         self._door = socket.create_server(("127.0.0.1", 0))
         self.port = self._door.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
@@ -133,6 +133,8 @@ class Relay:
                 due, data = underway.get()
                 time.sleep(max(0, due - time.monotonic()))
                 self.flowing.wait()
+                if sink in self._lost:
+                    continue
                 if not data:
                     sink.shutdown(socket.SHUT_WR)
                     return
@@ -141,6 +143,10 @@ class Relay:
                 if self.moved[direction] >= self.cut_after.get(direction, float("inf")):
                     del self.cut_after[direction]
                     self.cut()
+
+    def lose_connections(self):
+        """Drop what the present connections send from now on, as a router that has forgotten them does."""
+        self._lost = list(self._open)
 
     def cut(self):
         connections, self._open = self._open, []

@@ -77,7 +77,10 @@ class Cluster:
         if name not in self._links:
             node = self.node(name)
             route = self.backend.route(node, self.sink.say)
-            self._links[name] = Link(name, route, node.work_dir, lambda: self.backend.unreachable_remedy(node))
+            keep_for = self.inventory.cluster if self.stack.keep_connections else ""
+            self._links[name] = Link(
+                name, route, node.work_dir, lambda: self.backend.unreachable_remedy(node), keep_for
+            )
         return self._links[name]
 
     def attempt(self, work: Callable[[Link], Result], names: Iterable[str]) -> list[Result | HerdError]:

@@ -5,12 +5,14 @@ import json
 import os
 import re
 import subprocess
+import time
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpuherd.agent.protocol.errors import HerdError, PulumiError
+from gpuherd.core import history
 from gpuherd.core.backends.aws.stack_state import nodes_in
 from gpuherd.core.errors import suggest
 from gpuherd.core.home import home_folder, write_atomically
@@ -22,6 +24,9 @@ from ..progress import QUIET, Sink
 
 if TYPE_CHECKING:
     from gpuherd.core.spec import ClusterSpec
+
+
+_REMOTE, _REMOTE_SECONDS = "remote-", 60
 
 
 class NoStack(HerdError):
@@ -49,6 +54,8 @@ class Stack:
     base: Path = field(default_factory=Path)
     """In or below the project. Relative paths start here."""
     sink: Sink = QUIET
+    keep_connections: bool = False
+    """Leave logins open for a few minutes, for the next command."""
 
     @property
     def runs(self) -> Path:
@@ -133,13 +140,13 @@ class Stack:
         raise NoCluster("The cluster is down: this stack has no nodes.", f"Run: pulumi up{self.flag}")
 
     def _outputs(self) -> dict[str, Any]:
-        """The CLI takes longer than the rest of a deploy, so its answer is kept while local state is untouched."""
+        """The CLI takes longer than the rest of a deploy, so its answer is kept while the state seems untouched."""
         key = hashlib.sha256(os.fsencode(f"{self.folder}\0{self.given}")).hexdigest()[:16]
         kept = home_folder("cache", "outputs") / key
         stamp = _state_stamp(self.folder)
         if stamp and kept.exists():
             seen, _, text = kept.read_text().partition("\n")
-            if seen == stamp:
+            if seen == stamp and (not stamp.startswith(_REMOTE) or _still_good(kept, json.loads(text)["inventory"])):
                 return dict(json.loads(text))
         inventory = json.loads(self.pulumi("stack", "output", "--json")).get("inventory")
         if stamp:
@@ -147,17 +154,23 @@ class Stack:
         return {"inventory": inventory}
 
 
+def _still_good(kept: Path, inventory: dict[str, Any] | None) -> bool:
+    """Remote state cannot be watched. An `up` or `destroy` on this machine shows at once, and another's in a minute."""
+    known = history.recall(inventory["cluster"]) if inventory else None
+    recent = 0 <= time.time() - kept.stat().st_mtime < _REMOTE_SECONDS
+    return bool(recent and inventory and known and known.inventory == Inventory.from_output(inventory))
+
+
 def _state_stamp(project: Path) -> str:
-    """Changes whenever the login, the selected stack or any state does. Empty unless state is in local files."""
+    """Changes whenever the login, the selected stack or any state in local files does. Empty if it cannot tell."""
     settings = sorted(item for item in os.environ.items() if item[0].startswith("PULUMI_"))
     try:
         url, project_file = current_login(), next(project.glob("Pulumi.y*ml")).read_text()
-        if not (folder := state_folder(url)) or re.search("^backend:", project_file, re.MULTILINE):
-            return ""
-        states = [(path, path.stat()) for path in sorted(folder.glob(".pulumi/stacks/**/*.json*"))]
+        folder = None if re.search("^backend:", project_file, re.MULTILINE) else state_folder(url)
+        states = [(path, path.stat()) for path in sorted(folder.glob(".pulumi/stacks/**/*.json*"))] if folder else []
         selections = [path.read_text() for path in sorted(pulumi_home().glob("workspaces/*"))]
     except (OSError, ValueError):
         return ""
     stamps = [(str(path), status.st_size, status.st_mtime_ns, status.st_ino) for path, status in states]
     everything = json.dumps([url, settings, project_file, stamps, selections])
-    return hashlib.sha256(everything.encode()).hexdigest() if states else ""
+    return ("" if states else _REMOTE) + hashlib.sha256(everything.encode()).hexdigest()

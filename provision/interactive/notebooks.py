@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpuherd.agent.protocol import manifest
-from gpuherd.agent.protocol.errors import UsageError
+from gpuherd.agent.protocol.errors import NodeError, UsageError
 from gpuherd.agent.protocol.records import GpuShare, Recipe, Secrets
 from gpuherd.agent.protocol.replies import ServiceRecord
 from gpuherd.core.ssh import login
@@ -111,6 +111,9 @@ def tunnel(cluster: Cluster, node: str, here: int, there: int, opened: Callable[
                     if _TUNNEL_UP in line:
                         opened() if state == "new" else cluster.sink.say("The tunnel is back")
                         state = "open"
+                    elif b"administratively prohibited" in line:
+                        remedy = "Ask its administrator to set AllowTcpForwarding in sshd_config."
+                        raise NodeError(f"{node} forbids tunnels, so its server cannot be reached.", remedy)
             finally:
                 ssh.terminate()
         if state == "new":

@@ -37,3 +37,4 @@ TERMINAL = Terminal()
 @dataclass(frozen=True)
 class TerminalStack(Stack):
     sink: Sink = TERMINAL
+    keep_connections: bool = True

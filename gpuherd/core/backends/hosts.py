@@ -2,14 +2,18 @@
 
 import os
 import re
+import time
 from dataclasses import replace
+from pathlib import PurePosixPath
 
 from gpuherd.agent.protocol.errors import ConfigError
 from gpuherd.core.backends.interface import Backend, LiveNode, Progress
 from gpuherd.core.inventory import Node
+from gpuherd.core.ssh import login
 from gpuherd.core.ssh.link import Link, settings
 from gpuherd.core.ssh.route import FAST_CIPHER, Route
 
+_FORGET_SECONDS = 3600
 _HOST = re.compile(
     r"(?:(?P<user>[\w.][\w.@\\-]*)@)?(?:(?P<name>\w[\w.-]*)|\[(?P<v6>[0-9a-fA-F:.]+)\])(?::(?P<port>\d{1,5}))?"
 )
@@ -30,12 +34,20 @@ def route_to(host: str) -> Route:
 def _login_route(host: str) -> Route:
     route = route_to(host)
     known = settings(route)
+    config = dict(known)
     # Of the ciphers that the user's config allows, the fast one first.
-    ciphers = sorted(dict(known)["ciphers"].split(","), key=lambda name: name != FAST_CIPHER)
-    route = replace(route, options={**route.options, "Ciphers": ",".join(ciphers)})
+    options = {**route.options, "Ciphers": ",".join(sorted(config["ciphers"].split(","), key=FAST_CIPHER.__ne__))}
+    if login.can_ask():  # OpenSSH counts the wait for a second factor against these limits.
+        options["ServerAliveCountMax"] = "24"
+        options |= {"ConnectTimeout": "600"} if config.keys() & {"proxyjump", "proxycommand"} else {}
+    if "controlpath" in config and config["controlpersist"] == "no":  # Or our end would cut all who joined us.
+        options["ControlMaster"] = "no"
+    route = replace(route, options=options, identity="" if "controlpath" in config else repr(known))
     # OpenSSH offers an agent's keys before a configured one, and a server hangs up after six.
     if os.environ.get("SSH_AUTH_SOCK") and _keys(known) != _keys(settings(Route("default"))):
-        return replace(route, first_try={"IdentitiesOnly": "yes", "PreferredAuthentications": "publickey"})
+        note = login.first_try_note(route)
+        if not note.exists() or time.time() - note.stat().st_mtime > _FORGET_SECONDS:
+            return replace(route, first_try={"IdentitiesOnly": "yes", "PreferredAuthentications": "publickey"})
     return route
 
 
@@ -45,7 +57,7 @@ def _keys(known: list[tuple[str, str]]) -> list[str]:
 
 def leave(host: str, work_dir: str) -> list[str]:
     """End our jobs on a host and delete all but their results. Returns the folders that still hold some."""
-    with Link(host, _login_route(host), work_dir, lambda: "") as link:
+    with Link(host, _login_route(host), work_dir, lambda: "", keep_for=PurePosixPath(work_dir).parent.name) as link:
         return link.agent().leave()
 
 

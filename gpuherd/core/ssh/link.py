@@ -9,8 +9,10 @@ import fcntl
 import functools
 import hashlib
 import os
+import select
 import subprocess
 import tempfile
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from typing import IO, Any, Self
@@ -19,7 +21,7 @@ from gpuherd.agent.protocol import frames as wire
 from gpuherd.agent.protocol.errors import HerdError, NodeError
 from gpuherd.agent.protocol.frames import Message
 from gpuherd.core.programs import find_program
-from gpuherd.core.ssh import login
+from gpuherd.core.ssh import login, multiplexing
 from gpuherd.core.ssh.agent_bundle import bundle
 from gpuherd.core.ssh.agent_client import AgentClient
 from gpuherd.core.ssh.route import Route
@@ -61,6 +63,7 @@ os._exit(0)  # Taking the interpreter apart would cost more than most requests.
 """
 
 Frames = Callable[[Any, bytes], object]
+_STALE_SECONDS = 10
 _UNFIT = 78
 """The exit status of a bootstrap that cannot work on the node."""
 
@@ -92,11 +95,12 @@ def settings(route: Route) -> list[tuple[str, str]]:
 class Link:
     """Connects on first use, and again after any error. For one thread at a time."""
 
-    def __init__(self, name: str, route: Route, work_dir: str, remedy: Callable[[], str]) -> None:
-        """`remedy` says what to do if the node does not answer."""
+    def __init__(self, name: str, route: Route, work_dir: str, remedy: Callable[[], str], keep_for: str = "") -> None:
+        """`remedy` says what to do if the node does not answer. `keep_for` is a cluster's id, to keep the login."""
         self.name, self.route, self.work_dir, self._remedy = name, route, work_dir, remedy
         self._ssh: subprocess.Popen[bytes] | None = None
-        self._greeted = self._hung_up = False
+        self._greeted = self._hung_up = self._reused = False
+        self._control = multiplexing.control_path(keep_for, route)
 
     def __enter__(self) -> Self:
         return self
@@ -119,8 +123,9 @@ class Link:
             # Means the same in sh, csh and fish. The last word labels the process in `ps`.
             remote = f"exec python3 -Xutf8 -ISc 'import sys;exec(sys.stdin.buffer.read({len(source)}))' gpuherd-agent"
             self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
+            self._reused = bool(self._control and self._control.exists())
             self._ssh = subprocess.Popen(
-                [*ssh_command(self.route, **_PLAIN), remote],
+                [*ssh_command(self.route, **_PLAIN, **multiplexing.options(self._control)), remote],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._complaints,
@@ -133,10 +138,20 @@ class Link:
             for pipe in (self._outgoing, self._incoming):
                 with contextlib.suppress(AttributeError, OSError):  # Linux only.
                     fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, wire.CHUNK // 4)
+            self._watchdog = threading.Timer(_STALE_SECONDS, self._end_if_stale)
+            self._watchdog.daemon = True
+            if self._reused:
+                self._watchdog.start()
             with contextlib.suppress(BrokenPipeError):
                 self._outgoing.write(source + code)
                 self._outgoing.flush()
         return self._outgoing
+
+    def _end_if_stale(self) -> None:
+        """A kept connection that a sleep or a change of network has broken stays silent, and does not fail."""
+        with contextlib.suppress(OSError, ValueError):
+            if self._control and not self._greeted and not select.select([self._incoming], [], [], 0)[0]:
+                multiplexing.end(self._control)
 
     def put(self, message: Message, payload: bytes = b"") -> None:
         """Send a frame that has no reply."""
@@ -151,16 +166,23 @@ class Link:
 
     def call(self, do: str, payload: bytes = b"", frames: Frames | None = None, **arguments: object) -> Any:
         """The reply of the agent's method `do`. `frames` is given those that come before it."""
-        self.put({"do": do, **arguments}, payload)
-        with contextlib.suppress(BrokenPipeError):
-            self._outgoing.flush()
         try:
+            self.put({"do": do, **arguments}, payload)
+            with contextlib.suppress(BrokenPipeError):
+                self._outgoing.flush()
             return self._reply(frames)
+        except Unreachable:
+            if self._greeted or not (self._reused and self._control):
+                raise
+            multiplexing.end(self._control)
+            return self.call(do, payload, frames, **arguments)
         except login.Denied:
             if not self.route.first_try:
                 raise
         self.route = replace(self.route, first_try={})
-        return self.call(do, payload, frames, **arguments)
+        reply = self.call(do, payload, frames, **arguments)
+        login.first_try_note(self.route).touch()
+        return reply
 
     def _reply(self, frames: Frames | None) -> Any:
         try:
@@ -208,6 +230,7 @@ class Link:
     def close(self) -> None:
         if ssh := self._ssh:
             self._ssh = None
+            self._watchdog.cancel()
             ssh.terminate()
             with contextlib.suppress(OSError):
                 self._outgoing.close()

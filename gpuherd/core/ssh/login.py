@@ -1,6 +1,7 @@
 """Logging in to the user's own hosts: their SSH config, OpenSSH's questions, and its refusals in plain words."""
 
 import atexit
+import contextlib
 import functools
 import getpass
 import os
@@ -16,11 +17,15 @@ import threading
 from pathlib import Path
 
 from gpuherd.agent.protocol.errors import HerdError, NodeError
+from gpuherd.agent.protocol.manifest import digest
+from gpuherd.core.home import home_folder
 from gpuherd.core.ssh.route import Route
 
 # OpenSSH runs this for each question. It passes the question on to us, with the asker's pid, and prints the answer.
 _ASKPASS = """
 import os, socket, sys
+if os.environ.get("SSH_ASKPASS_PROMPT") == "none":  # Only a notice, such as to touch a security key.
+    sys.exit(not open("/dev/tty", "w").write(sys.argv[2] + "\\n"))
 with socket.socket(socket.AF_UNIX) as line:
     line.connect(sys.argv[1])
     line.sendall(os.fsencode(f"{os.getppid()} {sys.argv[2]}"))
@@ -56,6 +61,15 @@ def environment() -> dict[str, str]:
     return {"DISPLAY": "none", **os.environ, "SSH_ASKPASS": program, "SSH_ASKPASS_REQUIRE": "force"}
 
 
+def can_ask() -> bool:
+    return bool(os.environ.get("SSH_ASKPASS")) or _has_terminal()
+
+
+def first_try_note(route: Route) -> Path:
+    """Exists if only the second way in worked of late. sshd shuts out an address whose logins keep failing."""
+    return home_folder("cache", "logins") / digest(f"{route.destination} {route.identity}".encode())
+
+
 def if_answering() -> dict[str, str]:
     """For another program that will log in to the same hosts: it gets the answers that we have been given."""
     return environment() if _start_answering.cache_info().currsize else {}
@@ -77,7 +91,12 @@ def _start_answering() -> str:
     door = socket.socket(socket.AF_UNIX)
     door.bind(str(folder / "questions"))
     door.listen(256)
-    program = folder / "askpass"
+    # /tmp, and with it a GPUHERD_HOME there, may be mounted noexec.
+    usable = (
+        each for each in (folder, home_folder("cache")) if not os.statvfs(each).f_flag & getattr(os, "ST_NOEXEC", 0)
+    )
+    program = next(usable, Path(sys.prefix)) / f"askpass-{folder.name}"
+    atexit.register(program.unlink, missing_ok=True)
     program.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-ISc", _ASKPASS, door.getsockname()])} "$1"\n')
     program.chmod(0o700)
     threading.Thread(target=_answer, args=(door,), daemon=True).start()
@@ -88,7 +107,7 @@ def _answer(door: socket.socket) -> None:
     answers: dict[str, str] = {}
     told: set[str] = set()
     while True:
-        with door.accept()[0] as asker:
+        with contextlib.suppress(OSError), door.accept()[0] as asker:
             asked = os.fsdecode(asker.makefile("rb").read())
             question = asked.partition(" ")[2]
             # The same ssh asking again means that the answer was wrong. A one-time code is never good twice.

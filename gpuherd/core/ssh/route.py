@@ -24,6 +24,8 @@ class Route:
     """More settings, which are dropped if the login is refused with them."""
     home: str = ""
     """The node's HOME, where its sshd starts in another folder."""
+    identity: str = ""
+    """All that decides where it leads and who logs in. Without it, no connection is kept for later commands."""
 
 
 def ssh_quote(value: object) -> str:
@@ -54,4 +56,5 @@ def pinned_route(node: Node, alias: str, host_key: str, **options: str) -> Route
             "Ciphers": f"^{FAST_CIPHER}",
             **options,
         },
+        identity=f"{node.user}@{node.host}:{node.port} {line} {options}",
     )

@@ -10,6 +10,7 @@ import pytest
 
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.core.backends.hosts import route_to
+from gpuherd.core.ssh import multiplexing
 from gpuherd.core.ssh.keys import ensure_key
 from tests.hosts import private_mounts, use_hosts
 from tests.rig import alive, mentioning, until
@@ -163,10 +164,13 @@ def test_a_password_is_asked_once_and_never_stored_and_root_is_not_needed(projec
     workload = project.workload("w", "run: python -c 'import getpass; print(getpass.getuser())'")
     screen = converse(project, ["fab", "deploy", workload], "password:", [password])
     assert (project.log("node0"), project.log("node1"), screen[-6:]) == ("student\n", "student\n", "exit 0")
+    assert "exit 0" in converse(project, ["fab", "jobs"], "password:", [])
+    multiplexing.end_all(cluster := project.inventory()["cluster"])
     assert "exit 0" in converse(project, ["fab", "jobs"], "password:", ["wrong", password])
     stored = [path for top in (project.root, host.home) for path in top.rglob("*") if path.is_file()]
     assert password not in screen
     assert [path for path in stored if password.encode() in path.read_bytes()] == []
+    multiplexing.end_all(cluster)
     assert "exit 0" in converse(project, ["fab", "down", "--yes"], "password:", [password])
     assert [path.name for path in host.home.glob(".gpuherd/*/node0/*")] == ["jobs"]
     project.up()
