@@ -111,10 +111,10 @@ def test_a_mistake_is_named_with_its_file_and_line(load, text, expected):
         load(text)
 
 
-def test_lines_that_yaml_joins_get_a_warning(load, capsys):
+def test_lines_that_yaml_joins_get_a_warning(load, caplog):
     load("run: echo one\nvars:\n  A: 1\n")
-    assert capsys.readouterr().err == ""
-    assert load("run:\n  echo one\n  echo two").run in capsys.readouterr().err
+    assert caplog.text == ""
+    assert load("run:\n  echo one\n  echo two").run in caplog.text
 
 
 def test_the_command_line_wins_and_its_paths_start_from_the_current_folder(load, tmp_path, monkeypatch):
@@ -126,11 +126,11 @@ def test_the_command_line_wins_and_its_paths_start_from_the_current_folder(load,
         load(CLEAN, ["HF_TOKEN=abc"])
 
 
-def test_an_input_that_is_not_among_the_listed_names_gets_a_warning(load, capsys):
+def test_an_input_that_is_not_among_the_listed_names_gets_a_warning(load, caplog):
     load("run: python lab.py\n", [], ["DATA=follows.csv"])
-    assert capsys.readouterr().err == ""
+    assert caplog.text == ""
     load("run: python lab.py\nvars: {EDGES: karate}\n", [], ["DATA=follows.csv"])
-    assert "does not mention an input DATA. Choose from: EDGES" in capsys.readouterr().err
+    assert "does not mention an input DATA. Choose from: EDGES" in caplog.text
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])

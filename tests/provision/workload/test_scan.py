@@ -59,13 +59,13 @@ def test_results_and_virtual_environments_stay_home_and_a_runs_folder_of_ones_ow
     assert sent(write(tmp_path / "w", files)) == ["runs/sweep.sh"]
 
 
-def test_a_link_out_of_the_folder_is_left_with_a_warning(tmp_path, capsys):
+def test_a_link_out_of_the_folder_is_left_with_a_warning(tmp_path, caplog):
     folder = write(tmp_path / "w", {"real": ""})
     (folder / "near").symlink_to(folder / "real")
     (folder / "far").symlink_to(tmp_path)
     os.mkfifo(folder / "pipe")
     assert {entry.path: entry.content for entry in scan_code(folder).entries if not entry.is_file} == {"near": "real"}
-    assert "far is a link" in capsys.readouterr().err
+    assert "far is a link" in caplog.text
 
 
 def test_an_input_follows_links_but_not_in_circles(tmp_path):
