@@ -13,8 +13,8 @@ from ..protocol.errors import SetupError
 from ..protocol.records import LaunchPlan, Recipe
 from ..system.gpus import Gpu
 
-# The container ends with its first process. With a trap, bash waits for the command that is saving.
-_SCRIPT = 'trap "exit 143" TERM; . "$0"'
+# The container ends with its first process. With a trap, bash waits for the commands that are saving.
+_SCRIPT = 'trap "wait; exit 143" TERM; . "$0"'
 
 
 def image_for(root: Path, recipe: Recipe, folder: Path) -> str:

@@ -154,7 +154,7 @@ class Supervisor:
     def _step(self, body: Callable[[], int | None], log: str, deadline: float = float("inf")) -> int | None:
         """The exit code of a step that ended by itself. Otherwise the peers knows why it did not."""
         output = os.open(self.job.folder / log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
-        step = ProcessRunner(body, output, self.private["secrets"].values())
+        step = ProcessRunner(body, output, self.private["secrets"].values(), self.job.marker)
         os.close(output)
         self._wait(lambda: self.peers.trouble or _readable(step) or time.monotonic() > deadline, step)
         if not _readable(step):

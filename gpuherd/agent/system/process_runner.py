@@ -19,6 +19,7 @@ from typing import Callable, Iterable, NoReturn
 
 from ..protocol.records import GRACE
 from . import processes
+from .graceful_stop import GracefulStop
 
 LEFTOVER_GRACE = 5.0
 """For what a script left in the background when it ended."""
@@ -98,11 +99,16 @@ def exit_code(status: int) -> int:
 class ProcessRunner:
     """The caller's handle. `select` finds it readable once the step and all that it started have ended."""
 
-    def __init__(self, step: Callable[[], int | None], output: int, secrets: Iterable[str] = ()) -> None:
-        """`step` runs in a new process, and may `exec`. What it prints is written to the descriptor `output`."""
+    def __init__(
+        self, step: Callable[[], int | None], output: int, secrets: Iterable[str] = (), marker: str | None = None
+    ) -> None:
+        """`step` runs in a new process, and may `exec`. What it prints is written to the descriptor `output`.
+
+        The processes of a container are no descendants of the step, and are known by the variable `marker`.
+        """
         orders, self._orders = os.pipe()
         self._report, report = os.pipe()
-        watch = _Watch(orders, output, Mask(secrets))
+        watch = _Watch(orders, output, Mask(secrets), marker)
         self._pid = fork(lambda: watch.run(step, report), keep=(orders, report, output))
         os.close(orders)
         os.close(report)
@@ -126,11 +132,12 @@ class ProcessRunner:
 class _Watch:
     """The runner process."""
 
-    def __init__(self, orders: int, output: int, mask: Mask) -> None:
-        self.orders, self.output, self.mask = orders, output, mask
+    def __init__(self, orders: int, output: int, mask: Mask, marker: str | None) -> None:
+        self.orders, self.output, self.mask, self.marker = orders, output, mask, marker
         self.code: int | None = None
         self.deadline = float("inf")
-        self.warned: set[processes.Process] = set()
+        self.stop: GracefulStop | None = None
+        self.next_census = 0.0
 
     def run(self, step: Callable[[], int | None], report: int) -> None:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
@@ -144,10 +151,8 @@ class _Watch:
         os.close(pipe)
         sources = [printed, woken, self.orders]
         while self._reap():
-            stopping = self.deadline < float("inf")
-            if stopping:
-                self._signal()
-            for source in select.select(sources, [], [], 0.1 if stopping else None)[0]:
+            nap = self._signal() if self.deadline < float("inf") else None
+            for source in select.select(sources, [], [], nap)[0]:
                 data = os.read(source, 8 if source == self.orders else 1 << 16)
                 if source == printed and data:
                     self._write(data)
@@ -170,7 +175,7 @@ class _Watch:
         """Whether there is anything left to wait for."""
         try:
             for pid, status in iter(lambda: os.waitpid(-1, os.WNOHANG), (0, 0)):
-                if pid == self.leader:
+                if pid == self.leader and not os.WIFSTOPPED(status):
                     self.code = exit_code(status)
         except ChildProcessError:
             return False
@@ -178,20 +183,19 @@ class _Watch:
             self._allow(LEFTOVER_GRACE)
         return time.monotonic() < self.deadline + 10  # Stuck in a driver, a process survives even SIGKILL.
 
-    def _signal(self) -> None:
-        family = processes.family(None, [os.getpid()])
-        if time.monotonic() >= self.deadline:
-            processes.send(family, signal.SIGKILL)
-            return
-        # One SIGTERM each. torchrun hands it on to workers in groups of their own, so those get ours only as orphans.
-        first, seen = not self.warned, {process[:2] for process in self.warned}
-        fresh = [
-            process
-            for process in family
-            if process[:2] not in seen and (process.parent == os.getpid() or (first and process.group == self.leader))
-        ]
-        processes.send(fresh, signal.SIGTERM)
-        self.warned.update(fresh)
+    def _signal(self) -> float:
+        """Returns the seconds until it wants to be called again."""
+        now, orphans = time.monotonic(), []
+        if now >= self.deadline:
+            processes.send(processes.family(None, [os.getpid()]), signal.SIGKILL)
+            return 0.1
+        if self.stop is None:
+            self.stop = GracefulStop(processes.family(self.marker, [os.getpid()]))
+        elif now >= self.next_census:
+            orphans = [each for each in processes.family(None, [os.getpid()]) if each.parent == os.getpid()]
+            self.next_census = now + 0.1
+        self.stop.advance(orphans)
+        return 0.001 if self.stop.urgent else 0.05
 
     def _write(self, data: bytes) -> None:
         text = self.mask.feed(data)

@@ -37,6 +37,17 @@ def _carries(pid: int, variable: bytes) -> bool:
         return False
 
 
+def with_argument(*words: str) -> list[Process]:
+    """The processes that have all these in their command lines, oldest first."""
+    found = []
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+            line = file.read()
+            if all(os.fsencode(word) in line for word in words):
+                found.append(inspect(int(pid)))
+    return sorted(filter(None, found), key=lambda process: process.started)
+
+
 def family(marker: str | None, roots: Iterable[int] = ()) -> list[Process]:
     """`roots`, the processes with `NAME=VALUE` marker in their environment, and all their descendants.
 
@@ -54,10 +65,14 @@ def family(marker: str | None, roots: Iterable[int] = ()) -> list[Process]:
         members |= children
 
 
+def is_alive(process: Process) -> bool:
+    now = inspect(process.pid)
+    return now is not None and now.started == process.started
+
+
 def send(processes: Iterable[Process], number: int) -> None:
     for process in processes:
-        now = inspect(process.pid)
-        if now and now.started == process.started:
+        if is_alive(process):
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(process.pid, number)
 
