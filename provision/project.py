@@ -6,15 +6,19 @@ import re
 import sys
 from pathlib import Path
 
+import yaml
+
 from gpuherd.agent.protocol.errors import UsageError
 
 CONFIG_KEYS = {
     "backend": "aws (default), local or ssh",
     "preset": "A named set of these keys; explicit keys win",
     "instanceType": "EC2 instance type (default g4dn.xlarge)",
+    "gpu": "In place of instanceType: a GPU, like L4 or A100:8, for the cheapest type that has it",
     "nodes": "Number of nodes (default 1)",
     "region": "AWS region (default: aws:region, the AWS profile's, else us-east-1)",
     "fallbackTypes": "Instance types that `fab up` tries next, comma-separated",
+    "fallbackRegions": "Regions that `fab up` tries next for a new cluster, comma-separated",
     "ami": "base (default), pytorch, single-cuda, amazon-linux or an AMI id",
     "diskGb": "Root disk size in GB (default: from the image)",
     "zone": "Availability zone (default: one that offers the type)",
@@ -24,6 +28,7 @@ CONFIG_KEYS = {
     "allowFrom": "Addresses that may use SSH (default: the caller's)",
     "subnetId": "An existing subnet (default: a VPC of the cluster's own)",
     "tags": "Extra tags, like course=nlp,team=3",
+    "permissionsBoundary": "The ARN of a policy that bounds every role of the cluster",
     "budget": "Dollars for the cluster from up to destroy (default 20), or none",
     "idleTimeout": "Stop an idle node after this long (default 30m on aws, else none)",
     "deleteAfter": "Terminate a node that has been stopped this long (default none)",
@@ -55,15 +60,33 @@ def disks(c):
             print(node.host, result.stdout.splitlines()[-1])
 '''
 _NO_SSH_CONFIG = "load_ssh_configs: false"
+_WHY_PIP = "Without this, a uv.lock or poetry.lock makes Pulumi choose another environment."
+_WHY_REFRESH = "Without this, `pulumi destroy` fails once EC2 has forgotten a node that ended."
 
 
 def pulumi_yaml(name: str, virtualenv: str, main: str = "") -> str:
     lines = [f"name: {name}", "description: A GPU cluster for `fab deploy`", *([f"main: {main}"] if main else [])]
-    lines += ["runtime:", "  name: python"]
-    lines += ["  options:", f"    virtualenv: {json.dumps(virtualenv, ensure_ascii=False)}"] if virtualenv else []
+    lines += ["runtime:", "  name: python", "  options:", f"    toolchain: pip  # {_WHY_PIP}"]
+    lines += [f"    virtualenv: {json.dumps(virtualenv, ensure_ascii=False)}"] if virtualenv else []
+    lines += ["options:", f"  refresh: always  # {_WHY_REFRESH}"]
     lines += ['# An empty default means "not set". Types and real defaults are in gpuherd\'s ClusterSpec.', "config:"]
     lines += [f'  {key}: {{default: "", description: {json.dumps(text)}}}' for key, text in CONFIG_KEYS.items()]
     return "\n".join(lines) + "\n"
+
+
+def missing_settings(folder: Path, aws: bool = True) -> list[tuple[str, str]]:
+    """What a project file from an earlier release lacks: pairs of why it matters and what to add."""
+    try:
+        project = yaml.safe_load(next(folder.glob("Pulumi.y*ml")).read_bytes())
+        runtime = project["runtime"].get("options") if isinstance(project["runtime"], dict) else None
+    except (yaml.YAMLError, TypeError, KeyError):
+        return []  # Pulumi says what is wrong with it.
+    missing = []
+    if "toolchain" not in (runtime or {}):
+        missing.append((_WHY_PIP, "`toolchain: pip` under runtime's options"))
+    if aws and "refresh" not in (project.get("options") or {}):
+        missing.append((_WHY_REFRESH, "the line `options: {refresh: always}`"))
+    return missing
 
 
 def _project_name(folder: Path) -> str:
@@ -102,4 +125,4 @@ def init(folder: Path) -> list[str]:
             report.append(f"Kept {path}")
         else:
             report.append(f"Kept {path}. Add this line to it yourself: {needed}")
-    return report
+    return report + [f"Add {what} to Pulumi.yaml yourself. {why}" for why, what in missing_settings(folder)]

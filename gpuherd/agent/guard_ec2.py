@@ -5,8 +5,10 @@ No Python code can power a machine off. This program exits with `POWER_OFF`, and
 
 from __future__ import annotations
 
+import calendar
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -26,6 +28,7 @@ from .store.aws_client import Client, Store, metadata
 from .store.mirror import Mirror
 
 POWER_OFF = 86
+_NOTICE_SECONDS = 180
 _FIRMWARE_SECONDS = 30
 """Charged before the kernel's clock starts."""
 
@@ -74,10 +77,25 @@ def serve(root: Path, node: str, boot: str, clock: Callable[[], float], going_do
     assert stop
     if stop.cause == "shutdown" and not going_down():  # An upgrade restarts services, and the job must not notice.
         return 0
+    terminated: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: terminated.append(number))
     guard.wind_down(stop)
     delay = accountant.outlook.limits.delete_after
     within(5, lambda: schedules.delete_at(store.now() + delay if delay and guard.mirrored else None))
-    return 0 if stop.cause == "shutdown" else POWER_OFF
+    if stop.cause == "spot":  # A first hour that EC2 ends is free, and one that the node ends itself is not.
+        within(
+            min(_NOTICE_SECONDS, accountant.outlook.deadline - accountant.outlook.limits.platform.off - clock()),
+            lambda: _await_interruption(client, terminated),
+        )
+    return 0 if stop.cause == "shutdown" or (stop.cause == "spot" and terminated) else POWER_OFF
+
+
+def _await_interruption(client: Client, terminated: list[int]) -> None:
+    """Until EC2 shuts the node down, or a minute after the time in its notice."""
+    announced = json.loads(metadata("spot/instance-action") or "{}").get("time")
+    last = calendar.timegm(time.strptime(announced, "%Y-%m-%dT%H:%M:%SZ")) + 60 if announced else 0
+    while client.now() < last and not terminated:
+        time.sleep(0.2)
 
 
 def _going_down() -> bool:

@@ -7,6 +7,7 @@ from gpuherd.agent.protocol.errors import ConfigError
 from gpuherd.core.errors import suggest
 
 PRICES_DATE = "2026-11"
+REGION_NAME = r"[a-z]{2,4}(-[a-z]+)+-\d+"
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,23 @@ LIST_PRICES = {name: row[-1] for name, row in _TABLE.items()}
 
 RETIRED = {"g2", "g3", "g3s", "p2", "p3", "p3dn"}
 """Families whose GPUs need NVIDIA's proprietary driver, which no current Deep Learning AMI carries."""
+
+FRACTIONAL = {"g6f", "gr6f"}
+"""Families that rent a slice of a GPU. That needs NVIDIA's GRID driver, which the Deep Learning AMIs lack."""
+
+GPU_NAMES = (*dict.fromkeys(name for name, _ in _GPUS.values()), "B200", "B300")
+
+
+def parse_gpu(text: str) -> tuple[str, int]:
+    """The name, as AWS spells it, and the number in `L4` or `a100:8`."""
+    given, colon, count = (part.strip() for part in text.partition(":"))
+    name = next((name for name in GPU_NAMES if name.casefold() == given.casefold()), None)
+    if name is None:
+        raise ConfigError(f"There is no GPU {given!r} to rent.", f"Choose from: {', '.join(GPU_NAMES)}.")
+    if colon and not re.fullmatch("[1-8]", count):
+        raise ConfigError(f"A node cannot have {count!r} GPUs.", f"Write 1 to 8, like {name}:8. For more, set nodes.")
+    return name, int(count or 1)
+
 
 _NAME = re.compile(r"[a-z][a-z0-9-]*[0-9][a-z0-9-]*\.(nano|micro|small|medium|large|\d*xlarge|metal(-\d+xl)?)")
 

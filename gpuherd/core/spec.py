@@ -19,7 +19,7 @@ from pydantic.alias_generators import to_camel
 from pydantic_core import ErrorDetails
 
 from gpuherd.agent.protocol.errors import ConfigError
-from gpuherd.core.aws_catalog import IMAGE_FAMILIES, check_type_name
+from gpuherd.core.aws_catalog import IMAGE_FAMILIES, REGION_NAME, check_type_name, parse_gpu
 from gpuherd.core.errors import suggest
 from gpuherd.core.units import parse_duration
 
@@ -72,6 +72,22 @@ def _pairs(value: object) -> object:
 
 def _type_names(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(check_type_name(name.lower()) for name in names)
+
+
+def _gpu(text: str | None) -> str | None:
+    return None if text is None or _is_none(text) else "{}:{}".format(*parse_gpu(text))
+
+
+def _regions(names: tuple[str, ...]) -> tuple[str, ...]:
+    if not all(re.fullmatch(REGION_NAME, name.lower()) for name in names):
+        raise ValueError("write regions with commas between them, like us-west-2,eu-west-1")
+    return tuple(dict.fromkeys(name.lower() for name in names))
+
+
+def _policy_arn(text: str | None) -> str | None:
+    if text is not None and not re.fullmatch(r"arn:aws[a-z-]*:iam::(\d{12}|aws):policy/\S+", text):
+        raise ValueError("write a policy's ARN, like arn:aws:iam::123456789012:policy/boundary")
+    return text
 
 
 def _image_choice(value: str) -> str:
@@ -136,6 +152,15 @@ class ClusterSpec(BaseModel):
     hosts: Words = ()
     work_dir: str = "~/.gpuherd"
     hourly_usd: Annotated[Annotated[float, Field(ge=0)] | None, BeforeValidator(_dollars)] = None
+    gpu: Annotated[str | None, AfterValidator(_gpu)] = None
+    """`NAME:COUNT`. Where it is set, `instance_type` means nothing."""
+    fallback_regions: Annotated[Words, AfterValidator(_regions)] = ()
+    permissions_boundary: Annotated[str | None, AfterValidator(_policy_arn)] = None
+
+    @property
+    def asked(self) -> str:
+        """The GPU or the instance type, whichever was asked for."""
+        return self.gpu or self.instance_type
 
     @model_validator(mode="before")
     @classmethod
@@ -148,7 +173,19 @@ class ClusterSpec(BaseModel):
         values = {**PRESETS.get(preset, {}), **explicit}
         if _folded(values.get("backend", "aws")) == "aws":
             values.setdefault("idleTimeout", "30m")
+        if explicit.get("gpu") and not _is_none(explicit["gpu"]) and "instanceType" in explicit:
+            raise ConfigError("Config gpu and instanceType cannot both be set.", "Run: pulumi config rm instanceType")
         return values
+
+    @model_validator(mode="after")
+    def _free_to_move(self) -> Self:
+        bound = {"zone": self.zone, "subnetId": self.subnet_id, "ami": self.ami not in IMAGE_FAMILIES}
+        for key in filter(bound.get, bound if self.fallback_regions else ()):
+            raise ConfigError(
+                f"Config {key} holds in one region only, so it cannot go with fallbackRegions.",
+                f"Run: pulumi config rm {key}. Or: pulumi config rm fallbackRegions",
+            )
+        return self
 
     @classmethod
     def from_config(cls, config: Mapping[str, object]) -> Self:

@@ -6,7 +6,7 @@ from typing import Any
 import pulumi
 import pulumi_aws as aws
 
-from gpuherd.agent.protocol.errors import ConfigError, HerdError
+from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.core.backends.aws import stop_schedule
 from gpuherd.core.backends.aws.inventory import AwsFacts
 from gpuherd.core.backends.aws.planning.preflight import Preflight, account_for
@@ -18,31 +18,30 @@ from gpuherd.core.spec import ClusterSpec
 
 from .network import declare_network
 from .nodes import declare_nodes
+from .provider_config import ProviderConfig
 from .roles import declare_roles
 from .scope import Scope
 from .store import declare_store
 
 _MAX_RETRIES = 5
 """The provider's own 25 turn a sold-out zone into 50 minutes of silence."""
-_OTHER_CREDENTIALS = ("accessKey", "assumeRoles", "assumeRoleWithWebIdentity", "endpoints")
 
 
 class AwsBlueprint:
     def __init__(self, name: str, spec: ClusterSpec) -> None:
-        config = pulumi.Config("aws")
-        for key in filter(config.get, _OTHER_CREDENTIALS):
-            raise ConfigError(
-                f"gpuherd cannot use aws:{key}, since fab must reach the same account as Pulumi.",
-                f"Put it in an AWS profile and set aws:profile. Then run: pulumi config rm aws:{key}",
-            )
-        origin = _origin(name)
-        self.account = account_for(origin, spec.region or config.get("region"), config.get("profile"))
-        attempt = os.environ.get(ATTEMPT_VARIABLE, "").split()
-        preflight = Preflight(self.account, spec, origin.cluster if origin else None, *attempt)
+        self.config = config = ProviderConfig()
+        spec, origin = config.with_default_tags(spec), _origin(name)
+        instance_type, zone, region, *_ = *os.environ.get(ATTEMPT_VARIABLE, "").split(), None, None, None
+        self.account = account_for(
+            origin, region or spec.region or config.region, config.profile, spec.fallback_regions
+        )
+        preflight = Preflight(self.account, spec, origin.cluster if origin else None, instance_type, zone)
+        if preflight.checks[0].status == "ok":  # The credentials work.
+            config.check_account(self.account.identity.account_id)
         for check in preflight.checks:
             if check.status == "warn":
                 pulumi.log.warn(f"{check.name}: {check.detail} {check.remedy}".strip())
-            elif check.name == "price" and check.status == "ok":
+            elif check.name in ("gpu", "price") and check.status == "ok":
                 pulumi.log.info(check.detail)
         if preflight.plan is None:
             raise preflight.refusal()
@@ -55,6 +54,9 @@ class AwsBlueprint:
             f"{name}-aws",
             region=self.plan.region,
             profile=self.account.profile,
+            # A destroy or a refresh runs no program. In another account it would take every node for deleted.
+            allowed_account_ids=[self.plan.identity.account_id],
+            ignore_tags=self.config.ignore_tags,
             max_retries=_MAX_RETRIES,
             s3_use_path_style=True if self.account.stand_in else None,
             opts=pulumi.ResourceOptions(parent=parent),

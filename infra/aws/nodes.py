@@ -55,7 +55,7 @@ def declare_nodes(scope: Scope, network: Network, roles: Roles, store: Store) ->
         "placement_group": _placement_group(scope) if plan.grouped else None,
         **_interface(scope, network),
     }
-    origin = {tags.ASKED_TYPE: spec.instance_type, tags.IMAGE: spec.ami, tags.LOGIN: plan.login}
+    origin = {tags.ASKED_TYPE: spec.asked, tags.IMAGE: spec.ami, tags.LOGIN: plan.login}
     origin |= {tags.SUBNET: spec.subnet_id} if spec.subnet_id else {}
     lifelines = [*network.lifelines, *roles.lifelines, *store.lifelines]
     renewed = {node.name for node in plan.rented if replacing_keys(spec, node)}

@@ -41,12 +41,16 @@ def declare_roles(scope: Scope) -> Roles:
 def _role(
     scope: Scope, label: str, trust: pulumi.Input[str], policy: pulumi.Input[str]
 ) -> tuple[aws.iam.Role, aws.iam.RolePolicy]:
+    boundary = scope.plan.spec.permissions_boundary
     role = aws.iam.Role(
         f"{scope.name}-{label}-role",
         name=scope.aws_name(f"-{label}"),
         assume_role_policy=trust,
+        permissions_boundary=boundary,
+        force_detach_policies=True,  # Some accounts attach a policy of their own to each instance role.
         tags=scope.tags(f"-{label}"),
-        opts=scope.options(),
+        # A boundary is never taken away: it may be the account's doing.
+        opts=scope.options(ignore_changes=None if boundary else ["permissionsBoundary"]),
     )
     return role, aws.iam.RolePolicy(
         f"{scope.name}-{label}-policy", name="gpuherd", role=role.name, policy=policy, opts=scope.options()

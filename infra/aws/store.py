@@ -31,8 +31,10 @@ def declare_store(scope: Scope, account: Account, roles: Roles, limits: Limits) 
     def prepared(cluster: str) -> str:
         """The bucket is no resource of the stack, since it and its expiry rules must outlive the stack."""
         try:
-            if not pulumi.runtime.is_dry_run():
-                prepare_store(account, cluster, plan.spec.keep_results, plan.spec.tags)
+            if not pulumi.runtime.is_dry_run() and (
+                warning := prepare_store(account, cluster, plan.spec.keep_results, plan.spec.tags)
+            ):
+                pulumi.log.warn(warning)
         except HerdError as error:
             raise pulumi.RunError(f"Could not prepare the bucket {name}. {error}") from None
         return name

@@ -30,7 +30,7 @@ _TUNNEL_UP = b"gpuherd-tunnel-up"
 def start_jupyter(cluster: Cluster, node: str, workload: Workload | None) -> ServiceRecord:
     """The port and token of a server in the workload's environment, or in the node's own."""
     package = (
-        pack(workload, sink=cluster.sink)
+        pack(workload, sink=cluster.sink, profile=cluster.stack.aws_profile)
         if workload
         else Package("host", _NOTHING, {"kind": "host", "name": "the node's own Python", "torch": False}, {})
     )

@@ -45,7 +45,9 @@ def resume(cluster: Cluster, job: JobRecord, settings: Sequence[str] = ()) -> Jo
         _restore(cluster, job, lacking)
     request = cluster.link(names[0]).agent().request(job["id"])
     addresses = {
-        name: inputs.resolve(name, job["inputs"][name], before.folder, cluster.sink).addresses
+        name: inputs.resolve(
+            name, job["inputs"][name], before.folder, cluster.sink, cluster.stack.aws_profile
+        ).addresses
         for name, source in request["inputs"].items()
         if source["kind"] == "download"
     }
@@ -110,7 +112,9 @@ def _send_inputs(cluster: Cluster, job: JobRecord, sources: dict[str, InputSourc
     sent, meter = {}, Meter("Sent", cluster.sink)
     for name, source in sources.items():
         if source["kind"] == "upload":
-            found = inputs.resolve(name, job["inputs"][name], Path(job["source"]), cluster.sink)
+            found = inputs.resolve(
+                name, job["inputs"][name], Path(job["source"]), cluster.sink, cluster.stack.aws_profile
+            )
             if found.source["key"] != source["key"]:
                 cluster.sink.warn(
                     f"Input {name} has changed since the job began, and the job goes on with it as it is now."

@@ -11,7 +11,8 @@ from ..cluster import spending
 from ..cluster.nodes import Cluster
 from .resume import resume
 
-_NOTICE_SECONDS = 240
+_NOTICE_SECONDS = 360
+"""Twice the time after a notice by which a node's guard powers it off."""
 
 
 def _last_causes(cluster: Cluster) -> dict[str, str]:
@@ -58,3 +59,4 @@ def _wait_until_gone(cluster: Cluster) -> None:
             return
         before = gone
         time.sleep(cluster.inventory.guarded.platform.poll / 2)
+    raise JobError("The spot node that was to be taken back is still there.", "Once it is gone: fab up && fab resume")

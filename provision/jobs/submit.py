@@ -45,7 +45,7 @@ def submit(cluster: Cluster, workload: Workload) -> JobDescription:
     secrets = secrets_from_environment(workload.secrets)
     if set(names) <= set(cluster.running):
         cluster.each(Link.open, names)  # The handshakes go on while the folder is read.
-    package = pack(workload, sink=cluster.sink)
+    package = pack(workload, sink=cluster.sink, profile=cluster.stack.aws_profile)
     cluster.wake(names)
     now = time.time()
     about: JobDescription = {

@@ -45,7 +45,7 @@ def _aws_settings(stack: Stack) -> tuple[bool, str | None, str | None]:
         return True, None, None
 
 
-def audit(stack: Stack, with_aws: bool = True) -> Audit:
+def audit(stack: Stack, with_aws: bool = True, results: bool = True) -> Audit:
     caller, searched = "you", False
     found: list[Finding] = []
     problems: dict[str, list[str]] = {}
@@ -57,7 +57,7 @@ def audit(stack: Stack, with_aws: bool = True) -> Audit:
         try:
             account = Account(region, profile)
             caller = account.identity.owner
-            found, problems = survey(account)
+            found, problems = survey(account, results, stack.sink.say)
             searched = True
         except HerdError as error:
             if not needed and error.code == "no-credentials":

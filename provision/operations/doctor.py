@@ -11,6 +11,7 @@ from gpuherd.core.units import format_size
 
 from ..cluster.nodes import Cluster
 from ..cluster.stack import NoCluster, Stack
+from ..project import missing_settings
 
 _CORES = 4
 # A little under 16 GB and 6 GB, since a machine reports less than it is sold with.
@@ -29,6 +30,8 @@ def examine(stack: Stack) -> Iterator[Check]:
         yield Check("set-up", "fail", error.cause, error.remedy)
         return
     yield Check("config", "ok", f"stack {stack.name}, backend {spec.backend}", "")
+    for why, what in missing_settings(stack.folder, spec.backend == "aws"):
+        yield Check("Pulumi.yaml", "warn", f"It lacks {what}. {why}", "Add it.")
     try:
         cluster = Cluster(stack)
     except NoCluster:

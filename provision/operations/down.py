@@ -1,10 +1,12 @@
 """End a cluster with nothing lost: let its job save, fetch what is not home yet, and destroy it."""
 
+import json
 import subprocess
 from collections.abc import Callable
 
 from gpuherd.agent.protocol.errors import HerdError
-from gpuherd.core.pulumi_state import pulumi_environment
+from gpuherd.core.backends.aws.stack_state import origin_of
+from gpuherd.core.pulumi_state import pulumi_environment, resources_in
 from gpuherd.core.ssh import login
 
 from ..cluster import spending
@@ -50,6 +52,12 @@ def _reach_unmirrored(cluster: Cluster) -> None:
 
 def destroy(stack: Stack) -> None:
     command = stack.command("--non-interactive", "destroy", "--yes", "--skip-preview", "--suppress-outputs")
+    if origin := origin_of(resources_in(json.loads(stack.pulumi("stack", "export"))["deployment"])):
+        from gpuherd.core.backends.aws.account import Account
+
+        # EC2 forgets nodes that ended, and only a refresh takes that well. In another account it would drop them all.
+        Account(origin.region, origin.profile).must_be(origin.account_id)
+        command.append("--refresh")
     # Through us, Pulumi can use the password that was given for one of the user's hosts.
     environment = pulumi_environment() | login.if_answering()
     with subprocess.Popen(

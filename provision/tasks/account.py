@@ -3,7 +3,7 @@
 import re
 import sys
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from typing import TYPE_CHECKING
 
 from gpuherd.agent.protocol.errors import HerdError, UsageError
@@ -13,6 +13,7 @@ from .decorator import task
 from .views import console
 
 if TYPE_CHECKING:
+    from gpuherd.core.backends.aws.account import Account
     from gpuherd.core.spec import ClusterSpec
 
 
@@ -34,18 +35,26 @@ def _settings(name: str, region: str = "") -> tuple["ClusterSpec", str | None, s
     with suppress(NoCluster):
         inventory = stack.inventory()
         cluster, home = inventory.cluster, inventory.region
-    return spec.model_copy(update={"region": region or spec.region or home}), profile, cluster
+    return spec.model_copy(update={"region": region or home or spec.region}), profile, cluster
 
 
-@task(request="Ask AWS for the vCPUs that the stack lacks.")
-def quota(stack: str = "", request: bool = False, json: bool = False) -> None:
+@task(
+    request="Ask AWS for the vCPUs that the stack lacks.",
+    regions="Show in which of the account's regions the stack has the quota to launch.",
+)
+def quota(stack: str = "", request: bool = False, json: bool = False, regions: bool = False) -> None:
     """Show the GPU quotas, what is in use and what the stack needs."""
     from gpuherd.core.backends.aws.account import Account
     from gpuherd.core.backends.aws.planning import quota as quotas
 
+    if request and regions:
+        raise UsageError("--request asks in the stack's region only.", "Run: pulumi config set region REGION")
     spec, profile, cluster = _settings(stack)
     account = Account(spec.region, profile)
-    needs = quotas.needs_of(account, spec)
+    if regions:
+        _show_rooms(account, spec, cluster, json)
+        return
+    needs = quotas.needs_of(account, spec, cluster)
     standings = quotas.standings(account, needs, cluster)
     if request:
         for standing in standings:
@@ -76,6 +85,23 @@ def quota(stack: str = "", request: bool = False, json: bool = False) -> None:
         console.say("That is too few for this stack. Run: fab quota --request")
 
 
+def _show_rooms(account: "Account", spec: "ClusterSpec", cluster: str | None, json: bool) -> None:
+    from gpuherd.core.backends.aws.planning.regions import rooms
+
+    found = rooms(account, spec, cluster)
+    if json:
+        console.print_json([asdict(room) for room in found])
+        return
+    console.print_table(
+        ("region", "type", "quota", "vCPUs", "used by others", "this stack needs", "can launch"),
+        [(*astuple(room)[:-2], room.problem or ("yes" if room.can_launch else "no")) for room in found],
+    )
+    if usable := [room.region for room in found if room.can_launch and room.region != account.region]:
+        console.say(f"To let `fab up` go there if need be: pulumi config set fallbackRegions {','.join(usable[:3])}")
+    elif not any(room.can_launch for room in found):
+        console.say("No region has the quota for this stack. Run: fab quota --request")
+
+
 def _number(flag: str, text: str) -> float:
     if not re.fullmatch(r"\d+(\.\d+)?", digits := text.lower().removesuffix("gb").strip()):
         raise UsageError(f"--{flag} takes a number, not {text!r}.", "For example: fab prices --gpus 4 --gpu-memory 24")
@@ -86,44 +112,60 @@ def _number(flag: str, text: str) -> float:
     gpus="At least this many GPUs in a node.",
     gpu_memory="At least this many GB in each GPU.",
     region="An AWS region (default: the stack's).",
+    gpu="Only this GPU, like a100 or A100:8, and in all of the account's regions unless --region names one.",
 )
-def prices(stack: str = "", gpus: str = "1", gpu_memory: str = "0", region: str = "", json: bool = False) -> None:
+def prices(
+    stack: str = "", gpus: str = "1", gpu_memory: str = "0", region: str = "", json: bool = False, gpu: str = ""
+) -> None:
     """List GPU instance types, cheapest first, with spot prices."""
-    from gpuherd.core.backends.aws.account import Account
+    from gpuherd.core.aws_catalog import parse_gpu
+    from gpuherd.core.backends.aws.account import Account, AwsError
+    from gpuherd.core.backends.aws.planning import regions
     from gpuherd.core.backends.aws.prices import gpu_offers
 
-    least = _number("gpus", gpus), _number("gpu-memory", gpu_memory)
+    name, count = parse_gpu(gpu) if gpu else ("", 1)
+    wanted = max(count, _number("gpus", gpus)), _number("gpu-memory", gpu_memory), name
     spec, profile, _ = _settings(stack, region)
     account = Account(spec.region, profile)
-    offers, source = gpu_offers(account, *least)
+    found, where = None, account.region
+    if gpu and not region:
+        try:
+            found, where = regions.offers(account, *wanted), "the account's regions"
+        except AwsError as error:
+            console.say(f"{error.cause} Showing {where} only.")
+    if found is None:
+        offers, source = gpu_offers(account, *wanted)
+        found = [regions.RegionalOffer(where, offer, source) for offer in offers]
     rows = [
         {
-            "type": offer.machine.name,
-            "gpus": offer.machine.gpus,
-            "gpu": offer.machine.gpu_name,
-            "gpu_memory_gb": offer.machine.gpu_memory_gb,
-            "vcpus": offer.machine.vcpus,
-            "memory_gib": round(offer.machine.memory_gib),
-            "hourly_usd": offer.hourly_usd,
-            "spot_usd": offer.spot_usd,
+            "type": (machine := each.offer.machine).name,
+            "gpus": machine.gpus,
+            "gpu": machine.gpu_name,
+            "gpu_memory_gb": machine.gpu_memory_gb,
+            "vcpus": machine.vcpus,
+            "memory_gib": round(machine.memory_gib),
+            "hourly_usd": each.offer.hourly_usd,
+            "spot_usd": each.offer.spot_usd,
+            "region": each.region,
+            "source": each.source,
         }
-        for offer in offers
+        for each in found
     ]
+    headings = ("type", "GPUs", "GPU", "GB each", "vCPUs", "GiB", "$/hour", "spot", *["region"] * bool(gpu))
     if json:
-        console.print_json([row | {"source": source} for row in rows])
+        console.print_json(rows)
     elif rows:
-        console.print_table(
-            ("type", "GPUs", "GPU", "GB each", "vCPUs", "GiB", "$/hour", "spot"),
-            [[f"{cell:.3f}" if isinstance(cell, float) else cell for cell in row.values()] for row in rows],
-        )
-        print(f"For {account.region}. On-demand prices are from {source}; spot is for the cheapest zone.")
+        cells = [[f"{cell:.3f}" if isinstance(cell, float) else cell for cell in row.values()] for row in rows]
+        console.print_table(headings, [row[: len(headings)] for row in cells])
+        sources = " and ".join(sorted({each.source for each in found}))
+        print(f"For {where}. On-demand prices are from {sources}; spot is for the cheapest zone.")
     else:
-        print(f"No type in {account.region} has that much. Lower --gpus or --gpu-memory.")
+        print(f"No type in {where} has that much. Lower --gpus or --gpu-memory.")
 
 
 @task(yes="Do not ask before renting.")
 def up(stack: str = "", yes: bool = False) -> None:
-    """Bring the cluster up, trying other zones and the fallback types when AWS is sold out."""
+    """Bring the cluster up, trying other zones, the fallback types and the fallback regions when AWS is sold out."""
     from gpuherd.core.pulumi_state import pulumi_environment
 
     from ..cluster.up import bring_up, open_stack

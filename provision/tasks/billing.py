@@ -90,7 +90,7 @@ def down(yes: bool = False, force: bool = False, stack: str = "") -> int:
                 ) from None
             console.warn(error.cause)
     library.destroy(target)
-    done = auditing.audit(target, with_aws=backend == "aws")
+    done = auditing.audit(target, with_aws=backend == "aws", results=False)
     show(done)
     # Many accounts forbid most regions. What matters here is the one that the cluster was in.
     return done.status if done.leaks or {"AWS", region} & done.problems.keys() else 0

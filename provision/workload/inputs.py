@@ -1,6 +1,7 @@
 """Where a job's inputs come from: the caller's disk, the node's own, S3 or the web."""
 
 import posixpath
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -13,6 +14,8 @@ from gpuherd.core.errors import suggest
 from ..progress import QUIET, Sink
 from .scan import Tree, scan_input
 
+AwsProfile = Callable[[], str | None]
+"""Asked only where an input is in S3, since the answer comes from Pulumi."""
 _SIGNED_FOR = 7 * 86400
 """The longest that S3 allows."""
 
@@ -25,14 +28,14 @@ class Input:
     """What to download, by relative path. An address can hold a signature, so it is never stored."""
 
 
-def resolve(name: str, place: str, workload: Path, sink: Sink = QUIET) -> Input:
+def resolve(name: str, place: str, workload: Path, sink: Sink = QUIET, profile: AwsProfile = lambda: None) -> Input:
     if place.startswith("node:"):
         path = place.removeprefix("node:")
         if not path.startswith(("/", "~")):
             raise WorkloadError(f"Input {name}: {place} is not an absolute path.", "Write node:/path or node:~/path.")
         return Input({"kind": "node", "path": path})
     if place.startswith("s3://"):
-        return _from_s3(name, place)
+        return _from_s3(name, place, profile(), sink)
     if place.startswith(("https://", "http://")):
         member = posixpath.basename(unquote(urlsplit(place).path)).strip(".") or "download"
         return Input(
@@ -67,7 +70,7 @@ def _from_disk(name: str, path: Path, workload: Path, sink: Sink) -> Input:
     return Input({**source, "inside": inside(str(path), workload)}, tree)
 
 
-def _from_s3(name: str, place: str) -> Input:
+def _from_s3(name: str, place: str, profile: str | None, sink: Sink) -> Input:
     """Signed here, so that the node needs no rights."""
     import boto3
     from botocore.config import Config
@@ -76,11 +79,12 @@ def _from_s3(name: str, place: str) -> Input:
     bucket, _, key = place.removeprefix("s3://").partition("/")
     config = Config(signature_version="s3v4", connect_timeout=10, retries={"max_attempts": 2})
     try:
-        s3 = boto3.client("s3", config=config)
+        session = boto3.Session(profile_name=profile)
+        s3 = session.client("s3", config=config)
         pages = list(s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=key))
         # A signature is good in one region only.
         region = pages[0]["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region")
-        s3 = boto3.client("s3", region_name=region or s3.meta.region_name, config=config)
+        s3 = session.client("s3", region_name=region or s3.meta.region_name, config=config)
     except (BotoCoreError, ClientError) as error:
         raise WorkloadError(
             f"Input {name}: cannot list {place}: {error}", f"This has to work: aws s3 ls {place}"
@@ -99,6 +103,11 @@ def _from_s3(name: str, place: str) -> Input:
             raise WorkloadError(
                 f"Input {name}: the key {paths[path]!r} cannot be a file's name.", "Rename that object."
             )
+    if session.get_credentials().token:
+        sink.warn(
+            f"Input {name} can be downloaded only while your AWS login lasts, often an hour. "
+            "If the job starts later than that, it fails; then run: fab resume"
+        )
     identity = manifest.digest(repr([place, [(each, objects[each]) for each in paths.values()]]).encode())
     addresses = {
         path: s3.generate_presigned_url("get_object", {"Bucket": bucket, "Key": each}, _SIGNED_FOR)

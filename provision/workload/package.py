@@ -40,11 +40,17 @@ class Package:
         }
 
 
-def pack(workload: Workload, with_inputs: bool = True, sink: Sink = QUIET) -> Package:
+def pack(
+    workload: Workload, with_inputs: bool = True, sink: Sink = QUIET, profile: inputs.AwsProfile = lambda: None
+) -> Package:
     places = {name: inputs.inside(place, workload.folder) for name, place in workload.inputs.items()}
     code = scan_code(workload.folder, filter(None, places.values()), sink)
     environment = recipe_for(workload, code.entries)
-    found = {name: inputs.resolve(name, workload.inputs[name], workload.folder, sink) for name in places if with_inputs}
+    found = {
+        name: inputs.resolve(name, workload.inputs[name], workload.folder, sink, profile)
+        for name in places
+        if with_inputs
+    }
     for name, value in workload.vars.items():
         if value.startswith(("../", "~/")) and os.path.exists(workload.base / os.path.expanduser(value)):
             sink.warn(f"{name} is a path on this machine, which a node cannot see. Use: --input {name}={value}")

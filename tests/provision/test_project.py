@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from pydantic.alias_generators import to_camel
 
 from gpuherd.agent.protocol.errors import HerdError
@@ -126,3 +127,13 @@ def test_from_a_wheel_the_three_commands_train_in_the_users_own_repository(tmp_p
     assert "Test sacreBLEU" in newcomer(home, script)
     assert len(list(home.glob("mine/runs/*/report.html"))) == 1
     assert {path: (home / "mine" / path).read_text() for path in OWN_FILES} == OWN_FILES
+
+
+def test_a_lock_file_does_not_choose_pulumi_s_environment_and_an_older_project_is_told_so(tmp_path):
+    plant(tmp_path, {"uv.lock": ""})
+    assert "yourself" not in "\n".join(init(tmp_path))
+    project = yaml.safe_load((tmp_path / "Pulumi.yaml").read_text())
+    assert (project["runtime"]["options"].pop("toolchain"), project.pop("options")) == ("pip", {"refresh": "always"})
+    plant(tmp_path, {"Pulumi.yaml": yaml.safe_dump(project)})
+    report = "\n".join(init(tmp_path))
+    assert "Add `toolchain: pip`" in report and "`options: {refresh: always}`" in report

@@ -47,7 +47,11 @@ def stop(old, self):
 
 @wrap(Instance)
 def start(old, self):
-    return _unless_ended(old, self)
+    previous = _unless_ended(old, self)
+    if reason := WORLD.settings["launch_failure"]:
+        self.stop()
+        self.state_reason = StateReason(reason, reason.partition(":")[0])
+    return previous
 
 
 def _unless_ended(change, instance):

@@ -24,6 +24,7 @@ def published(name):
 
 
 POLICY = published("iam-policy.json")
+ADMINISTRATOR = {"Version": "2012-10-17", "Statement": [{"Effect": "Allow", "Action": "*", "Resource": "*"}]}
 GRANTED = [action for statement in POLICY["Statement"] for action in statement["Action"]]
 NEEDS_NO_PERMISSION = {"sts:GetCallerIdentity"}
 

@@ -16,7 +16,7 @@ from ..protocol import manifest
 from ..protocol.errors import HerdError, StoreError, explain
 from ..protocol.records import JobRequest, JobState
 from ..protocol.store_records import FileIndex, StoreAddress, StoredFile
-from ..system import disk
+from ..system import disk, download
 from . import file_set, objects, partial_writes
 from .file_set import THREADS
 
@@ -99,6 +99,8 @@ def _place(job: Job, files: dict[Path, StoredFile], source: Source) -> None:
             try:
                 data = source(digest)
             except (OSError, http.client.HTTPException) as error:
+                if download.has_expired(error):
+                    raise StoreError(download.EXPIRED, download.SIGN_ANEW) from None
                 problem = error
                 continue
             if data is not None and manifest.digest(data) == digest:

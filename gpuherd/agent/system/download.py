@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import http.client
 import os
+import re
 import time
 import urllib.error
 import urllib.request
@@ -12,6 +14,17 @@ from pathlib import Path
 from ..protocol import frames
 from ..protocol.errors import DISK_FULL, SetupError, explain
 from . import disk
+
+EXPIRED = "The download address has expired; it lasts no longer than the AWS login that signed it."
+SIGN_ANEW = "Nothing is lost. Log in again if need be, and run: fab resume"
+
+
+def has_expired(error: BaseException) -> bool:
+    """Whether S3 refused a signed address for its age or its session's."""
+    if isinstance(error, urllib.error.HTTPError) and error.code in (400, 403):
+        with contextlib.suppress(OSError, http.client.HTTPException):
+            return bool(re.search(b"ExpiredToken|Request has expired", error.read(4096)))
+    return False
 
 
 def download(address: str, target: Path, purpose: str) -> None:
@@ -25,6 +38,8 @@ def download(address: str, target: Path, purpose: str) -> None:
             _transfer(address, part, purpose)
         except urllib.error.HTTPError as error:
             complaint = f"HTTP {error.code} {error.reason}"
+            if has_expired(error):
+                raise SetupError(f"{purpose}: {EXPIRED}", SIGN_ANEW) from None
             if error.code == http.client.REQUESTED_RANGE_NOT_SATISFIABLE:
                 part.unlink()
             elif error.code < http.client.INTERNAL_SERVER_ERROR:

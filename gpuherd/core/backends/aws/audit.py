@@ -1,6 +1,6 @@
 """Search an account for what gpuherd has made, by its tags and names alone, and for other running GPU instances.
 
-Each region's findings come in an order in which they can be deleted.
+The findings come in an order in which they can be deleted.
 """
 
 import json
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from gpuherd.agent.protocol import store_keys
@@ -19,11 +19,15 @@ from gpuherd.core.audit_findings import RESULTS, Finding
 from gpuherd.core.backends.aws import prices, tags
 from gpuherd.core.backends.aws.account import Account, AwsError, filters
 from gpuherd.core.backends.aws.bucket import bucket_name, store_address
+from gpuherd.core.backends.aws.instances import await_shutdowns, ended_nodes
+from gpuherd.core.backends.interface import Progress
 from gpuherd.core.units import HOURS_A_MONTH, format_size
 
 S3_USD_PER_GB_MONTH = 0.023
 _PREFIX = "gpuherd-"
-_TERMINATION_SECONDS = 1200
+_PAGE = 100
+"""Without a size EC2 does not page, and a large listing fails. This is the most that all of them take."""
+_STALE_SECONDS = 30
 _ALIVE = ["pending", "running", "stopping", "stopped"]
 _GPU_TYPE = re.compile(r"(g|gr|p)\d")
 # Kind -> EC2's name for it, and the field that its deletion takes. None of them costs anything.
@@ -39,14 +43,17 @@ _FREE = {
 }
 
 
-def survey(account: Account) -> tuple[list[Finding], dict[str, list[str]]]:
-    """What was found, and for each place that could not be searched in full, why not."""
-    described = account.call("ec2", "describe_regions")["Regions"]
-    regions = sorted(each["RegionName"] for each in described if each.get("OptInStatus") != "not-opted-in")
+def survey(
+    account: Account, results: bool = True, progress: Progress = lambda _: None
+) -> tuple[list[Finding], dict[str, list[str]]]:
+    """What was found, and for each place that could not be searched in full, why not.
+
+    Listing everybody's stored `results` can take minutes. `progress` hears of the waits in later deletions.
+    """
     searches: list[tuple[str, Callable[[], Iterator[Finding]]]] = [
         (region.name, search)
-        for region in (_Region(account, name) for name in regions)
-        for search in (region.machines, region.schedules, region.network, region.results)
+        for region in (_Region(account, name, progress) for name in account.enabled_regions())
+        for search in (region.machines, region.schedules, region.network, *[region.results] * results)
     ]
     problems: dict[str, list[str]] = {}
 
@@ -61,7 +68,9 @@ def survey(account: Account) -> tuple[list[Finding], dict[str, list[str]]]:
 
     with ThreadPoolExecutor(32) as pool:
         each = pool.map(lambda pair: run(*pair), [*searches, ("global", partial(_roles, account))])
-        return [finding for found in each for finding in found], problems
+        findings = [finding for found in each for finding in found]
+    # All charges are ended before any deletion waits for a shutdown.
+    return sorted(findings, key=lambda found: found.kind not in ("spot request", "instance")), problems
 
 
 def _finding(kind: str, id_: str, place: str, labels: dict[str, str], **more: Any) -> Finding:
@@ -74,13 +83,9 @@ def _snake(name: str) -> str:
 
 
 class _Region:
-    def __init__(self, account: Account, name: str) -> None:
-        self.account, self.name = account, name
+    def __init__(self, account: Account, name: str, progress: Progress) -> None:
+        self.account, self.name, self.progress = account.in_region(name), name, progress
         self.margin = prices.regional_margin(name)
-
-    @cached_property
-    def _local_account(self) -> Account:
-        return Account(self.name, self.account.profile)
 
     def _ec2(self, operation: str, **arguments: Any) -> dict[str, Any]:
         return self.account.call("ec2", operation, self.name, **arguments)
@@ -90,7 +95,7 @@ class _Region:
         arguments = {"Filters": filters({name.replace("_", "-"): value for name, value in wanted.items()})}
         if self.account.client("ec2", self.name).can_paginate(operation):
             key = "Reservations" if noun == "Instances" else key
-            return self.account.pages("ec2", operation, key, self.name, **arguments)
+            return self.account.pages("ec2", operation, key, PaginationConfig={"PageSize": _PAGE}, **arguments)
         return list(self._ec2(operation, **arguments)[key])
 
     def _delete(self, operation: str, **arguments: Any) -> None:
@@ -128,14 +133,14 @@ class _Region:
             yield from attached("address", address["PublicIp"], address, machine, usd_per_month=cost, delete=release)
         for card in self._all("NetworkInterfaces"):
             id_, machine = card["NetworkInterfaceId"], card.get("Attachment", {}).get("InstanceId", "")
-            delete = partial(self._delete, "delete_network_interface", NetworkInterfaceId=id_)
+            delete = partial(self._unless_gone, "NetworkInterface", id_, tags.tags_of({"Tags": card.get("TagSet", [])}))
             yield from attached("interface", id_, card, machine, delete=delete)
         for volume in self._all("Volumes"):
             id_, size = volume["VolumeId"], volume["Size"]
             machine = next((each["InstanceId"] for each in volume.get("Attachments", ())), "")
             cost, delete = (
                 size * prices.GP3_USD_PER_GB_MONTH * self.margin,
-                partial(self._delete, "delete_volume", VolumeId=id_),
+                partial(self._unless_gone, "Volume", id_, tags.tags_of(volume)),
             )
             if volume["State"] not in ("deleting", "deleted"):
                 yield from attached(
@@ -149,30 +154,42 @@ class _Region:
             return None
         cost: float | None = 0.0
         if running:
-            listed = prices.list_price(self._local_account, kind)
+            listed = prices.list_price(self.account, kind)
             address = prices.ADDRESS_USD_PER_HOUR if instance.get("PublicIpAddress") else 0
             cost = (listed[0] + address) * HOURS_A_MONTH if listed else None
         name = "" if tags.CLUSTER in labels else labels.get("Name", "")
         detail = f"{kind} {instance['State']['Name']} {name}".strip()
         found = _finding("instance", id_, self.name, labels, detail=detail, running=running, usd_per_month=cost)
-        return replace(found, machine=id_, delete=partial(self._terminate, id_) if found.cluster else None)
+        return replace(
+            found, machine=id_, delete=partial(self._terminate, id_, found.cluster) if found.cluster else None
+        )
 
-    def _terminate(self, id_: str) -> None:
-        """Waits, since an instance holds on to its disk, its group and its subnet until it is gone."""
+    def _terminate(self, id_: str, cluster: str) -> None:
+        """Returns once the listings show that the shutdown has begun, so that later deletions know to wait for it."""
         self._ec2("terminate_instances", InstanceIds=[id_])
-        deadline = time.monotonic() + _TERMINATION_SECONDS
-        while time.monotonic() < deadline and self._all(
-            "Instances", instance_id=id_, instance_state_name=[*_ALIVE, "shutting-down"]
-        ):
-            time.sleep(3)
+        deadline = time.monotonic() + _STALE_SECONDS
+        while id_ not in ended_nodes(self.account, cluster, "terminated") and time.monotonic() < deadline:
+            time.sleep(1)
+
+    def _unless_gone(self, noun: str, id_: str, labels: dict[str, str]) -> None:
+        """What goes with its instance loses its tags, and the policy would refuse to delete it then."""
+        await_shutdowns(self.account, labels[tags.CLUSTER], self.progress)
+        found = self._all(f"{noun}s", **{f"{_snake(noun)}_id": id_})
+        if any(each.get("State") not in ("deleting", "deleted") for each in found):
+            self._delete(f"delete_{_snake(noun)}", **{f"{noun}Id": id_})
 
     def schedules(self) -> Iterator[Finding]:
         """A cluster's schedules are in a group of its own, and are deleted with it."""
         call = partial(self.account.call, "scheduler")
         for group in self.account.pages("scheduler", "list_schedule_groups", "ScheduleGroups", self.name):
             if (name := group["Name"]).startswith(_PREFIX) and group.get("State") != "DELETING":
-                labels = tags.tags_of(call("list_tags_for_resource", self.name, ResourceArn=group["Arn"]))
-                inside = self.account.pages("scheduler", "list_schedules", "Schedules", self.name, GroupName=name)
+                try:
+                    labels = tags.tags_of(call("list_tags_for_resource", ResourceArn=group["Arn"]))
+                    inside = self.account.pages("scheduler", "list_schedules", "Schedules", GroupName=name)
+                except AwsError as error:
+                    if error.code == "ResourceNotFoundException":  # Deleted since the listing.
+                        continue
+                    raise
                 detail, delete = (
                     ", ".join(each["Name"] for each in inside),
                     partial(call, "delete_schedule_group", self.name, Name=name),
@@ -187,11 +204,26 @@ class _Region:
                     yield _finding(kind, item[field], self.name, labels, delete=partial(self._free, noun, field, item))
 
     def _free(self, noun: str, field: str, item: dict[str, Any]) -> None:
+        await_shutdowns(self.account, tags.tags_of(item)[tags.CLUSTER], self.progress)
         for each in item["Attachments"] if noun == "InternetGateway" else ():
             self._ec2("detach_internet_gateway", InternetGatewayId=item[field], VpcId=each["VpcId"])
         for each in item["Associations"] if noun == "RouteTable" else ():
             self._delete("disassociate_route_table", AssociationId=each["RouteTableAssociationId"])
-        self._delete(f"delete_{_snake(noun)}", **{field: item[field]})
+        try:
+            self._delete(f"delete_{_snake(noun)}", **{field: item[field]})
+        except AwsError as error:
+            if error.code != "DependencyViolation" or not (users := self._users(noun, item[field])):
+                raise
+            raise AwsError(f"It is in use by {', '.join(users)}. Delete that first.", code=error.code) from None
+
+    def _users(self, noun: str, id_: str) -> list[str]:
+        """What others have put in a cluster's network, such as GuardDuty's endpoint and group."""
+        place = {{"Subnet": "subnet_id", "SecurityGroup": "group_id"}.get(noun, "vpc_id"): id_}
+        cards = self._all("NetworkInterfaces", **place)
+        groups = self._all("SecurityGroups", **place) if noun == "Vpc" else []
+        return [f"{card['NetworkInterfaceId']} ({card.get('Description') or 'no description'})" for card in cards] + [
+            f"{group['GroupId']} ({group['GroupName']})" for group in groups if group["GroupName"] != "default"
+        ]
 
     def results(self) -> Iterator[Finding]:
         account_id = self.account.identity.account_id
@@ -247,10 +279,17 @@ def _roles(account: Account) -> Iterator[Finding]:
                 call("delete_instance_profile", InstanceProfileName=name)
         for policy in account.pages("iam", "list_role_policies", "PolicyNames", RoleName=name):
             call("delete_role_policy", RoleName=name, PolicyName=policy)
+        for policy in account.pages("iam", "list_attached_role_policies", "AttachedPolicies", RoleName=name):
+            call("detach_role_policy", RoleName=name, PolicyArn=policy["PolicyArn"])
         call("delete_role", RoleName=name)
 
     for role in account.pages("iam", "list_roles", "Roles"):
         if (name := role["RoleName"]).startswith(_PREFIX):
-            labels = tags.tags_of(call("get_role", RoleName=name)["Role"])
+            try:
+                labels = tags.tags_of(call("get_role", RoleName=name)["Role"])
+            except AwsError as error:
+                if error.code == "NoSuchEntity":  # Deleted since the listing.
+                    continue
+                raise
             if tags.CLUSTER in labels:
                 yield _finding("role", name, "global", labels, delete=partial(delete, name))

@@ -3,6 +3,7 @@
 import shlex
 import shutil
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from gpuherd.agent.protocol.errors import HerdError, NodeError
 from gpuherd.agent.protocol.records import Hardware
 from gpuherd.core.backends.aws import network, stop_schedule, tags
-from gpuherd.core.backends.aws.account import Account
+from gpuherd.core.backends.aws.account import Account, remedy_for
 from gpuherd.core.backends.aws.bandwidth import BASELINE_GBPS
 from gpuherd.core.backends.aws.host_keys import verified_host_key
 from gpuherd.core.backends.aws.instances import describe_instances, is_spot
@@ -24,6 +25,7 @@ SSM_PROGRAMS = ("aws", "session-manager-plugin")
 SSM_REMEDY = "Install the AWS CLI and its Session Manager plugin."
 _STATE_SECONDS = 1200  # Metal and 8-GPU instances can take a quarter of an hour to stop.
 _POLL_SECONDS = 3
+_SECOND_LOOK_SECONDS = 1
 _REASONS = {
     "Client.InstanceInitiatedShutdown": "it shut itself down",
     "Client.UserInitiatedShutdown": "by request, through the AWS API or console",
@@ -122,29 +124,48 @@ class AwsBackend(Backend):
 
     def stop(self, progress: Progress) -> None:
         self.check_stoppable()
-        if running := self._settle(progress)["running"]:
+        if running := self._settled_twice(progress)["running"]:
             self.account.call("ec2", "stop_instances", InstanceIds=running)
             self._settle(progress, leaving="running")
 
     def start(self, progress: Progress) -> None:
-        states = self._settle(progress)
+        states = self._settled_twice(progress)
         if gone := [node.name for node in self.inventory.nodes if node.id in states["gone"]]:
             raise NodeError(f"Cannot start what has been terminated: {', '.join(gone)}.", "Rent anew with: fab up")
         if states["stopped"]:
+            before = {live.node.id: self._last_run(live) for live in self.live_nodes()}
             self.account.call("ec2", "start_instances", InstanceIds=states["stopped"])
             started = {node.name: node.id for node in self.inventory.nodes if node.id in states["stopped"]}
             stop_schedule.arm(self.store(), self.inventory.guarded, started, progress, started=True)
-            self._settle(progress, leaving="stopped")
+            self._settle(progress, "stopped", before)
 
-    def _settle(self, progress: Progress, leaving: str = "") -> dict[str, list[str]]:
-        """Wait until no node is between two states or still in `leaving`. Returns their ids by state."""
-        deadline, said, moved = time.monotonic() + _STATE_SECONDS, "", set()
+    def _last_run(self, live: LiveNode) -> object:
+        """Differs once a stopped node has been started, even if it has stopped again."""
+        return self._launched.get(live.node.id), live.reason
+
+    def _settled_twice(self, progress: Progress) -> dict[str, list[str]]:
+        """A reading can be some seconds old, and a node that it wrongly calls stopped would be left running."""
+        last = None
+        while (states := self._settle(progress)) != last:
+            last = states
+            time.sleep(_SECOND_LOOK_SECONDS)
+        return states
+
+    def _settle(self, progress: Progress, leaving: str = "", before: Mapping[str, object] = {}) -> dict[str, list[str]]:
+        """Wait until no node is between two states or still in `leaving`. Returns their ids by state.
+
+        `before` has the `_last_run` of nodes that have been told to start.
+        """
+        deadline, said, moved, back = time.monotonic() + _STATE_SECONDS, "", set[str](), set[str]()
         while True:
             nodes = self.live_nodes()
-            moved |= {live.node.id for live in nodes if live.state != leaving}
-            for live in nodes:
-                if live.state == leaving and live.node.id in moved and leaving == "stopped" and live.reason:
-                    raise NodeError(f"{live.node.name} stopped again: {live.reason}.", "See: fab status")
+            moved |= {live.node.id for live in nodes if self._last_run(live) != before.get(live.node.id)}
+            stopped = [live for live in nodes if before and live.state == "stopped" and live.node.id in moved]
+            for live in stopped:
+                if live.node.id in back:  # Once could be a reading from before the start.
+                    remedy = remedy_for(live.reason) or "See: fab status"
+                    raise NodeError(f"{live.node.name} stopped again: {live.reason or 'EC2 gave no reason'}.", remedy)
+            back = {live.node.id for live in stopped}
             waiting = ", ".join(
                 f"{live.node.name} is {live.state}" for live in nodes if live.state in ("pending", "stopping", leaving)
             )

@@ -1,13 +1,18 @@
 """The results store on AWS: one private bucket for each account and region, which no stack ever deletes."""
 
+import itertools
 import math
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from gpuherd.agent.protocol import store_keys
 from gpuherd.core.backends.aws import tags
-from gpuherd.core.backends.aws.account import Account, AwsError
+from gpuherd.core.backends.aws.account import Account, AwsError, patiently
 
 _RULES_BEFORE_PRUNING = 500  # S3 allows 1,000.
+_PASSING = ("OperationAborted", "NoSuchBucket")
+"""Another change to the bucket is under way, or it is too new to be known everywhere."""
 _UPLOADS_RULE = {
     "ID": "unfinished-uploads",
     "Status": "Enabled",
@@ -46,23 +51,37 @@ def expiry_rules(account: Account) -> list[dict[str, Any]] | None:
         return None if error.code == "NoSuchBucket" else []
 
 
-def prepare_store(account: Account, cluster: str, keep_seconds: float | None, labels: dict[str, str]) -> None:
-    """Make the bucket if it is absent, and have this cluster's results expire as asked."""
+def prepare_store(account: Account, cluster: str, keep_seconds: float | None, labels: dict[str, str]) -> str:
+    """Make the bucket if it is absent, and have this cluster's results expire as asked. Returns a warning, if any."""
     bucket = bucket_arguments(account)
     if (rules := expiry_rules(account)) is None:
         _create(account, bucket["Bucket"])
-        rules = []
     if not rules:  # Rules are written last, so a set-up that was cut short is taken up again.
         _lock_down(account, bucket, labels)
-    # Rules can only be written all at once, so another `up` may overwrite ours: look again afterwards.
+    elif with_expiry(rules, cluster, keep_seconds) == rules:
+        return ""
+    try:
+        patiently(lambda: _write_rule(account, bucket, cluster, keep_seconds), *_PASSING)
+    except AwsError as error:
+        own = [rule["Expiration"]["Days"] for rule in rules or () if rule.get("ID") == cluster]
+        if own:
+            return f"Stored results go on expiring after {own[0]} days, since keepResults could not be changed. {error}"
+        if keep_seconds is not None:
+            return f"Stored results will not expire; delete them with: fab audit --delete --results. {error.cause}"
+    return ""
+
+
+def _write_rule(account: Account, bucket: dict[str, str], cluster: str, keep_seconds: float | None) -> None:
+    """Rules can only be written all at once, so each try reads them anew, and looks again afterwards."""
     for _ in range(3):
-        wanted = with_expiry(rules, cluster, keep_seconds)
-        if wanted == rules:
+        rules = expiry_rules(account) or []
+        if (wanted := with_expiry(rules, cluster, keep_seconds)) == rules:
             return
         if len(wanted) > _RULES_BEFORE_PRUNING:
-            wanted = [rule for rule in wanted if rule["ID"] == cluster or _still_needed(account, bucket, rule)]
+            with ThreadPoolExecutor(32) as pool:
+                needed = pool.map(lambda rule: rule["ID"] == cluster or _still_needed(account, bucket, rule), wanted)
+                wanted = list(itertools.compress(wanted, needed))
         account.call("s3", "put_bucket_lifecycle_configuration", **bucket, LifecycleConfiguration={"Rules": wanted})
-        rules = expiry_rules(account) or wanted
 
 
 def with_expiry(rules: list[dict[str, Any]], cluster: str, keep_seconds: float | None) -> list[dict[str, Any]]:
@@ -85,19 +104,29 @@ def _create(account: Account, name: str) -> None:
     # S3 refuses to be told of its own default region.
     place = {"CreateBucketConfiguration": {"LocationConstraint": account.region}}
     try:
-        account.call("s3", "create_bucket", Bucket=name, **({} if account.region == "us-east-1" else place))
+        arguments = {"Bucket": name, **({} if account.region == "us-east-1" else place)}
+        patiently(lambda: account.call("s3", "create_bucket", **arguments), "OperationAborted")
     except AwsError as error:
         if error.code != "BucketAlreadyOwnedByYou":
             raise
 
 
 def _lock_down(account: Account, bucket: dict[str, str], labels: dict[str, str]) -> None:
+    """A new bucket is private and encrypted already, and many organisations forbid these calls to keep it so."""
     closed = ("BlockPublicAcls", "IgnorePublicAcls", "BlockPublicPolicy", "RestrictPublicBuckets")
-    account.call("s3", "put_public_access_block", **bucket, PublicAccessBlockConfiguration=dict.fromkeys(closed, True))
     encrypted = {"Rules": [{"ApplyServerSideEncryptionByDefault": {"SSEAlgorithm": "AES256"}}]}
-    account.call("s3", "put_bucket_encryption", **bucket, ServerSideEncryptionConfiguration=encrypted)
     tag_set = [{"Key": key, "Value": value} for key, value in {**labels, tags.OWNER: account.identity.owner}.items()]
-    account.call("s3", "put_bucket_tagging", **bucket, Tagging={"TagSet": tag_set})
+    writes: dict[str, dict[str, Any]] = {
+        "put_public_access_block": {"PublicAccessBlockConfiguration": dict.fromkeys(closed, True)},
+        "put_bucket_encryption": {"ServerSideEncryptionConfiguration": encrypted},
+        "put_bucket_tagging": {"Tagging": {"TagSet": tag_set}},
+    }
+    for operation, arguments in writes.items():
+        try:
+            patiently(partial(account.call, "s3", operation, **bucket, **arguments), *_PASSING)
+        except AwsError as error:
+            if not error.denied:
+                raise
 
 
 def _still_needed(account: Account, bucket: dict[str, str], rule: dict[str, Any]) -> bool:

@@ -1,11 +1,18 @@
 """What EC2 says about instance types, and about the instances that a cluster has."""
 
+import time
 from dataclasses import dataclass
 from typing import Any
 
+from gpuherd.agent.protocol.errors import NodeError
 from gpuherd.core.aws_catalog import InstanceType
 from gpuherd.core.backends.aws import tags
 from gpuherd.core.backends.aws.account import Account, filters
+from gpuherd.core.backends.interface import Progress
+from gpuherd.core.units import format_duration
+
+_SHUTDOWN_SECONDS = 1200
+_POLL_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,28 @@ def zones_offering(account: Account, instance_type: str) -> list[str]:
 def describe_instances(account: Account, wanted: dict[str, str | list[str]]) -> list[dict[str, Any]]:
     reservations = account.pages("ec2", "describe_instances", "Reservations", Filters=filters(wanted))
     return [instance for reservation in reservations for instance in reservation["Instances"]]
+
+
+def ended_nodes(account: Account, cluster: str, *states: str) -> dict[str, str]:
+    """The names, by id, of the cluster's instances that are `shutting-down` or in one of the other `states`."""
+    wanted = {f"tag:{tags.CLUSTER}": [cluster], "instance-state-name": ["shutting-down", *states]}
+    found = describe_instances(account, {**wanted})
+    return {each["InstanceId"]: tags.tags_of(each).get(tags.NODE, each["InstanceId"]) for each in found}
+
+
+def await_shutdowns(account: Account, cluster: str, progress: Progress) -> None:
+    """A node that is `shutting-down` still holds its disk, its subnet, its quota and its place in Pulumi's state."""
+    began, reminder = time.monotonic(), 0.0
+    while leaving := ", ".join(sorted(ended_nodes(account, cluster).values())):
+        waited = time.monotonic() - began
+        if waited > _SHUTDOWN_SECONDS:
+            raise NodeError(
+                f"After {format_duration(waited)} EC2 is still shutting down {leaving}.", "Try again later."
+            )
+        if waited >= reminder:
+            reminder = waited + 60
+            progress(f"Waiting for EC2 to finish shutting down {leaving}, which can take five minutes or more")
+        time.sleep(_POLL_SECONDS)
 
 
 def is_spot(instance: dict[str, Any]) -> bool:

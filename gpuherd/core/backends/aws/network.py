@@ -5,6 +5,7 @@ import ipaddress
 import os
 import urllib.request
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from gpuherd.agent.protocol.errors import HerdError
@@ -50,6 +51,8 @@ class Subnet:
     assigns_addresses: bool
     way_out: str | None
     """The id of the default route's target."""
+    has_endpoint: bool = False
+    """It has a route to a gateway endpoint, through which S3 costs nothing."""
 
     @property
     def public(self) -> bool:
@@ -73,9 +76,10 @@ def describe_subnet(account: Account, subnet_id: str) -> Subnet:
         for table in tables
         for link in table["Associations"]
     }
+    own = routes.get(subnet_id, routes.get("main", []))
     targets = [
         target
-        for route in routes.get(subnet_id, routes.get("main", []))
+        for route in own
         if route.get("DestinationCidrBlock") == "0.0.0.0/0" and route.get("State") != "blackhole"
         for key, target in route.items()
         if key.endswith(("Id", "Arn"))
@@ -87,4 +91,13 @@ def describe_subnet(account: Account, subnet_id: str) -> Subnet:
         free_addresses=subnet["AvailableIpAddressCount"],
         assigns_addresses=subnet["MapPublicIpOnLaunch"],
         way_out=targets[0] if targets else None,
+        has_endpoint=any(route.get("GatewayId", "").startswith("vpce-") for route in own),
     )
+
+
+def public_access_blocked(account: Account) -> bool:
+    """Whether VPC Block Public Access is on in the region. Either of its modes cuts off a public subnet."""
+    with suppress(AwsError):
+        options = account.call("ec2", "describe_vpc_block_public_access_options")["VpcBlockPublicAccessOptions"]
+        return bool(options["InternetGatewayBlockMode"] != "off")
+    return False

@@ -59,6 +59,8 @@ def list_price(account: Account, instance_type: str) -> tuple[float, str] | None
 
 
 def _list_prices(account: Account, field: str, value: str) -> dict[str, float]:
+    if account.partition != "aws":  # The price list is in that partition, and takes no other's credentials.
+        return {}
     cache = home_folder("cache", "prices") / f"{account.region}-{value}.json"
     with suppress(OSError, ValueError, KeyError, TypeError):
         kept = json.loads(cache.read_text())
@@ -115,11 +117,20 @@ class Offer:
     """In the cheapest zone."""
 
 
-def gpu_offers(account: Account, gpus: float = 1, gpu_memory_gb: float = 0) -> tuple[list[Offer], str]:
-    """Types with at least so many GPUs of that size, cheapest first, and the source of the prices."""
+def gpu_offers(
+    account: Account,
+    gpus: float = 1,
+    gpu_memory_gb: float = 0,
+    gpu: str = "",
+    described: dict[str, InstanceType] | None = None,
+) -> tuple[list[Offer], str]:
+    """Types that our images can drive, with at least so many GPUs of that size and name, cheapest first.
+
+    Also returns the source of the prices. `described` are the region's types, if they have been asked for already.
+    """
     machines, prices, source = aws_catalog.TYPES, aws_catalog.LIST_PRICES, TABLE
     with suppress(AwsError):
-        machines = describe_types(account, "g*", "p*")
+        machines = describe_types(account, "g*", "p*") if described is None else described
         if live := _list_prices(account, "instanceFamily", "GPU instance"):
             prices, source = live, LIVE
     fitting = {
@@ -127,7 +138,8 @@ def gpu_offers(account: Account, gpus: float = 1, gpu_memory_gb: float = 0) -> t
         for name, machine in machines.items()
         if machine.gpus >= max(gpus, 1)
         and machine.gpu_memory_gb >= gpu_memory_gb
-        and aws_catalog.family(name) not in aws_catalog.RETIRED
+        and aws_catalog.family(name) not in aws_catalog.RETIRED | aws_catalog.FRACTIONAL
+        and gpu in ("", machine.gpu_name)
     }
     answered = machines is not aws_catalog.TYPES
     if not answered and account.region not in account.known_regions():
@@ -137,4 +149,5 @@ def gpu_offers(account: Account, gpus: float = 1, gpu_memory_gb: float = 0) -> t
         Offer(machine, prices.get(name), min(spot.get(name, {}).values(), default=None))
         for name, machine in fitting.items()
     ]
-    return sorted(offers, key=lambda offer: (offer.hourly_usd or float("inf"), offer.machine.name)), source
+    offers.sort(key=lambda offer: (offer.hourly_usd or float("inf"), offer.machine.vcpus, offer.machine.name))
+    return offers, source

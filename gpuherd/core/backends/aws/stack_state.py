@@ -12,7 +12,7 @@ from gpuherd.core.pulumi_state import resources_in
 
 INSTANCE = "aws:ec2/instance:Instance"
 ATTEMPT_VARIABLE = "GPUHERD_ATTEMPT"
-"""How `fab up` tells the Pulumi program which `TYPE ZONE` to try, leaving the config as the user wrote it."""
+"""How `fab up` tells the Pulumi program which `TYPE ZONE REGION` to try, leaving the config as the user wrote it."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Origin:
     account_id: str
     region: str
     owner: str
+    profile: str | None = None
+    """The one that Pulumi deletes with, whatever the config says by now."""
 
 
 def nodes_in(resources: list[dict[str, Any]]) -> list[str]:
@@ -54,5 +56,6 @@ def origin_of(resources: list[dict[str, Any]], name: str | None = None) -> Origi
             and name in (None, resource["parent"].rpartition("::")[2])
         ):
             provider = by_urn[resource["provider"].rpartition("::")[0]]
-            return Origin(labels[tags.CLUSTER], account_id, provider["inputs"]["region"], labels[tags.OWNER])
+            region, profile = provider["inputs"]["region"], provider["inputs"].get("profile")
+            return Origin(labels[tags.CLUSTER], account_id, region, labels[tags.OWNER], profile)
     return None

@@ -9,14 +9,15 @@ from gpuherd.agent.protocol.budget import Limits
 from gpuherd.agent.protocol.frames import Message
 from gpuherd.agent.protocol.store_records import ClusterSettings
 from gpuherd.agent.store import objects
-from gpuherd.core.backends.aws.account import Account, AwsError
+from gpuherd.core.backends.aws.account import Account, AwsError, patiently
 from gpuherd.core.backends.aws.s3_store import Objects
 from gpuherd.core.backends.interface import Progress
 
 
 def _call(account: Account, action: str, definition: Message) -> bool:
     try:
-        account.call("scheduler", f"{action.lower()}_schedule", **definition)
+        # Scheduler tries out the role, which may be too new for IAM to have told it of.
+        patiently(lambda: account.call("scheduler", f"{action.lower()}_schedule", **definition), "ValidationException")
     except AwsError as error:
         if error.code != ("ConflictException" if action == "Create" else "ResourceNotFoundException"):
             raise

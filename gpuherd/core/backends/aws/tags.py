@@ -11,7 +11,7 @@ OWNER = "gpuherd:owner"
 # On instances only: what they were launched from, so that a later `up` can leave them as they are.
 NODE = "gpuherd:node"
 ASKED_TYPE = "gpuherd:asked-type"
-"""The `instanceType` of the config. The instance may be of a fallback type."""
+"""The `gpu` or `instanceType` of the config. The instance may be of a fallback type."""
 IMAGE = "gpuherd:image"
 """The `ami` of the config."""
 SUBNET = "gpuherd:subnet"

@@ -15,14 +15,17 @@ from gpuherd.core.backends.aws.planning.images import find_image
 from gpuherd.core.backends.interface import backend_for
 from gpuherd.core.inventory import Inventory, Node
 from gpuherd.core.ssh.keys import client_public_key, ensure_key
-from tests.rehearsal.fixtures import launch, node_labels
+from tests.rehearsal.fixtures import instances, launch, node_labels
 
 STORE = "s3://gpuherd-123456789012-us-east-1/own-1"
 READY = {"stage": "ready", "driver_problem": ""}
 
 
 @pytest.fixture
-def make_backend(cloud, account):
+def make_backend(cloud, account, monkeypatch):
+    for pause in ("_POLL_SECONDS", "_SECOND_LOOK_SECONDS"):
+        monkeypatch.setattr(f"gpuherd.core.backends.aws.backend.{pause}", 0.01)
+
     def make(launched_with=None, **facts):
         find_image(account, "base", "x86_64")
         prepare_store(account, "own-1", None, {})
@@ -193,3 +196,23 @@ def test_a_time_out_says_when_the_callers_address_has_changed(make_backend, clou
 def test_efa_is_asked_for_only_where_there_is_one(make_backend):
     assert make_backend().job_variables() == {"NCCL_SOCKET_IFNAME": "^docker,lo,veth"}
     assert make_backend(efa=True).job_variables()["FI_PROVIDER"] == "efa"
+
+
+def test_a_stale_reading_is_not_taken_for_a_node_that_is_off_or_has_stopped_again(make_backend, cloud):
+    backend, ec2 = make_backend(), cloud.client("ec2")
+    ids = {"InstanceIds": [backend.inventory.nodes[0].id]}
+    backend.stop(print)
+    ec2.start_instances(**ids)
+    cloud.arrange(stale=1)
+    backend.stop(print)
+    assert instances(cloud)["node0"]["State"]["Name"] == "stopped"
+    backend.start(print)
+    assert instances(cloud)["node0"]["State"]["Name"] == "running"
+
+
+def test_a_start_that_fails_between_two_readings_is_reported_at_once(make_backend, cloud):
+    backend = make_backend()
+    backend.stop(print)
+    cloud.arrange(launch_failure="Client.InternalError: Client error on launch")
+    with pytest.raises(HerdError, match=r"(?s)node0 stopped again: Client\.InternalError.*KMS key"):
+        backend.start(print)

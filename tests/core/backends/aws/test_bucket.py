@@ -1,3 +1,5 @@
+import time
+
 from gpuherd.core.backends.aws import bucket
 from gpuherd.core.backends.aws.account import Account
 
@@ -35,3 +37,19 @@ def test_only_the_rules_of_clusters_that_left_nothing_are_pruned(cloud, account,
     monkeypatch.setattr(bucket, "_RULES_BEFORE_PRUNING", 3)
     bucket.prepare_store(account, "new", DAY, {})
     assert expiries(account).keys() == {"live", "results", "new"}
+
+
+def test_conflicts_are_waited_out_and_a_forbidden_lock_down_is_passed_over(cloud, account, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    new = {"s3:PutBucketTagging": ["NoSuchBucket"], "s3:CreateBucket": ["OperationAborted"]}
+    cloud.arrange(conflicts=1, errors=new, denied=["s3:PutBucketPublicAccessBlock", "s3:PutEncryptionConfiguration"])
+    assert bucket.prepare_store(account, "a-1", DAY, {}) == ""
+    assert expiries(account) == {"a-1": 1} and cloud.calls().count("s3:PutLifecycleConfiguration") == 2
+
+
+def test_a_rule_that_cannot_be_written_warns_of_what_happens_to_the_results(cloud, account):
+    bucket.prepare_store(account, "a-1", DAY, {})
+    cloud.arrange(denied=["s3:PutLifecycleConfiguration"])
+    assert "will not expire" in bucket.prepare_store(account, "b-2", DAY, {})
+    assert "go on expiring after 1 days" in bucket.prepare_store(account, "a-1", None, {})
+    assert bucket.prepare_store(account, "b-2", None, {}) == ""

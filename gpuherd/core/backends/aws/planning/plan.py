@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpuherd.agent.protocol.errors import ConfigError
-from gpuherd.core.aws_catalog import InstanceType
+from gpuherd.core.aws_catalog import TYPES, InstanceType
 from gpuherd.core.backends.aws.account import Identity
 from gpuherd.core.backends.aws.instances import Rented
 from gpuherd.core.backends.aws.network import Subnet
@@ -52,6 +52,11 @@ class Plan:
         return self.spec.nodes > 1 and self.machine.clusterable
 
 
+def _as_asked(spec: ClusterSpec, node: Rented) -> bool:
+    known = TYPES.get(node.instance_type)
+    return spec.asked in (node.asked_type, node.instance_type, known and f"{known.gpu_name}:{known.gpus}")
+
+
 def replacing_keys(spec: ClusterSpec, node: Rented) -> list[str]:
     """The config keys whose new values this node cannot take on."""
     changed = {
@@ -60,7 +65,7 @@ def replacing_keys(spec: ClusterSpec, node: Rented) -> list[str]:
         "efa": spec.efa != node.efa,
         "zone": spec.zone not in (None, node.zone),
         "subnetId": spec.subnet_id != node.subnet_choice,
-        "instanceType": node.spot and spec.instance_type not in (node.asked_type, node.instance_type),
+        "gpu" if spec.gpu else "instanceType": node.spot and not _as_asked(spec, node),
     }
     return [key for key, differs in changed.items() if differs]
 
@@ -74,6 +79,11 @@ def choose_type(spec: ClusterSpec, kept: Sequence[Rented]) -> str:
     """A fallback type that `fab up` settled on holds until `instanceType` changes."""
     settled = (node.instance_type for node in kept if node.asked_type == spec.instance_type)
     return next((name for name in settled if name in spec.fallback_types), spec.instance_type)
+
+
+def settled_type(spec: ClusterSpec, kept: Sequence[Rented]) -> str | None:
+    """The type of nodes that have the `gpu` asked for. It holds whatever the prices do."""
+    return next((node.instance_type for node in kept if _as_asked(spec, node)), None)
 
 
 def choose_disk(spec: ClusterSpec, image: Image, kept: Sequence[Rented]) -> int:

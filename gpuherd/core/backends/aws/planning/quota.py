@@ -1,14 +1,21 @@
 """vCPU quotas: how much is allowed, how much is in use, and asking for more."""
 
+import functools
+import math
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from gpuherd.agent.protocol.errors import ConfigError
 from gpuherd.core import aws_catalog
+from gpuherd.core.aws_catalog import InstanceType
 from gpuherd.core.backends.aws import tags
 from gpuherd.core.backends.aws.account import Account, AwsError
-from gpuherd.core.backends.aws.instances import describe_instances, describe_types, is_spot
+from gpuherd.core.backends.aws.instances import describe_instances, describe_types, is_spot, rented_nodes
+from gpuherd.core.backends.aws.planning import gpu_choice
+from gpuherd.core.backends.aws.planning.plan import staying
 from gpuherd.core.spec import ClusterSpec
 
 # On-demand and spot codes.
@@ -115,8 +122,31 @@ class Standing:
         return self.needed == 0 or self.in_use + self.needed <= self.limit
 
 
-def needs_of(account: Account, spec: ClusterSpec) -> dict[Pool, int]:
-    name = spec.instance_type
+def room_for(account: Account, spec: ClusterSpec, own_cluster: str | None) -> Callable[[InstanceType], bool]:
+    """Tells whether the cluster would be within its quota with a type. True where AWS does not say."""
+
+    @functools.cache
+    def free(pool: Pool | None) -> float:
+        with suppress(AwsError):
+            if pool:
+                return limit(account, "ec2", pool.code) - vcpus_in_use(account, own_cluster).get(pool, 0)
+        return math.inf
+
+    return lambda machine: machine.vcpus * spec.nodes <= free(pool_of(machine.name, spec.spot))
+
+
+def type_for(account: Account, spec: ClusterSpec, own_cluster: str | None) -> str:
+    if not spec.gpu:
+        return spec.instance_type
+    kept = staying(spec, rented_nodes(account, own_cluster)) if own_cluster else []
+    return gpu_choice.choose(account, spec, kept, room_for(account, spec, own_cluster))[0]
+
+
+def needs_of(account: Account, spec: ClusterSpec, own_cluster: str | None = None) -> dict[Pool, int]:
+    return needs_of_type(account, spec, type_for(account, spec, own_cluster))
+
+
+def needs_of_type(account: Account, spec: ClusterSpec, name: str) -> dict[Pool, int]:
     machine = aws_catalog.TYPES.get(name) or describe_types(account, name).get(name)
     if machine is None:
         raise ConfigError(f"{account.region} has no instance type {name}.", aws_catalog.nearest_type(name))

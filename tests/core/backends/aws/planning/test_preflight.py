@@ -59,6 +59,7 @@ def test_a_ready_account_passes_every_check(cloud):
         ({"instanceType": "p5.4xlarge"}, {"quotas": {"L-417A185B": 8}}, "needs 16 vCPUs; your on-demand P quota"),
         ({}, {"quotas": {VPC_QUOTA: 1}}, "has 1 of the 1 allowed"),
         ({}, {"address": "<html>Sign in to the Wi-Fi"}, "pulumi config set allowFrom"),
+        ({}, {"public_access": "block-ingress"}, "VPC Block Public Access is on"),
         ({"instanceType": "p3.2xlarge"}, {}, "retired"),
         ({"instanceType": "g5.3xlarge"}, {}, "Did you mean g5.xlarge?"),
         ({"instanceType": "gr6.4xlarge"}, {}, "no budget can be kept"),
@@ -200,3 +201,21 @@ def test_nodes_that_exist_keep_their_zone_image_disk_and_fallback_type(cloud, pr
     cloud.client("ec2").deregister_image(ImageId=node["ImageId"])
     assert preflight("own-1").plan.image.id == node["ImageId"]
     assert preflight("own-1", nodes=2).plan.image.id != node["ImageId"]
+
+
+def test_a_nat_gateway_warns_of_its_charges_until_s3_has_an_endpoint(cloud, preflight):
+    ec2, subnet = cloud.client("ec2"), lab_subnet(cloud, public=False)
+    vpc = ec2.describe_subnets(SubnetIds=[subnet])["Subnets"][0]["VpcId"]
+    table = ec2.describe_route_tables(Filters=[{"Name": "vpc-id", "Values": [vpc]}])["RouteTables"][0]["RouteTableId"]
+    gateway = ec2.create_nat_gateway(SubnetId=subnet)["NatGateway"]["NatGatewayId"]
+    ec2.create_route(RouteTableId=table, DestinationCidrBlock="0.0.0.0/0", NatGatewayId=gateway)
+    warned = said(preflight(subnetId=subnet, access="ssm"), "warn")
+    assert "bills each GB" in warned and "under 1 MB/s" in warned
+    ec2.create_vpc_endpoint(VpcId=vpc, ServiceName="com.amazonaws.us-east-1.s3", RouteTableIds=[table])
+    assert "bills each GB" not in said(preflight(subnetId=subnet, access="ssm"), "warn")
+
+
+def test_a_node_that_is_shutting_down_is_named(cloud, preflight):
+    cloud.arrange(shutdown_seconds=300)
+    cloud.client("ec2").terminate_instances(InstanceIds=[launch(cloud, labels=node_labels())["InstanceId"]])
+    assert "EC2 is shutting down node0" in said(preflight("own-1"), "warn")
