@@ -11,10 +11,11 @@ from pathlib import Path
 from .environments import containers
 from .environments.activation import Built
 from .files.blobs import Blobs
-from .files.checkout import Checkout
+from .files.checkout import UNMOVED, Checkout
 from .jobs import job_folder, results
 from .jobs.job_folder import Job
 from .jobs.queue import unfinished
+from .protocol.damage import Damaged
 from .protocol.errors import HerdError
 from .protocol.records import FINAL
 from .protocol.replies import CleanReport, Stamps
@@ -22,7 +23,7 @@ from .runner import services
 from .system import disk
 
 _RECORDS = ("request.json", "state.json", "telemetry", *results.LOGS)
-_SAVED = ("outputs", "files", "earlier")
+_SAVED = ("outputs", "files", "earlier", UNMOVED)
 MADE_BY_US = ".made-by-gpuherd"
 """Marks a `workDir` that did not exist before."""
 
@@ -32,8 +33,9 @@ def _size(path: Path) -> int:
 
 
 def _harvest_all(root: Path) -> None:
-    for owner in root.glob("work/*.owner"):
-        Checkout(root, owner.stem).harvest()
+    for folder in root.glob("work/*"):
+        if folder.is_dir():
+            Checkout(root, folder.name).harvest()
 
 
 def clean(root: Path, fetched: dict[str, Stamps], cache: bool, unfetched: bool) -> CleanReport:
@@ -43,25 +45,34 @@ def clean(root: Path, fetched: dict[str, Stamps], cache: bool, unfetched: bool) 
     if not in_use:
         # First, since on a full disk the rest needs room to make folders and write records.
         containers.remove_images(root)
-        for name in ("envs", "downloads", *(["cache"] if cache else [])):
+        for name in ("envs", "downloads"):
             disk.remove(root / name)
         with contextlib.suppress(OSError):
             _harvest_all(root)
             disk.remove(root / "work")
-    needed = []
+    needed, cache_needed = [], False
     for job in job_folder.every(root):
-        state = job.state()
-        saved = {path: status for path, (_, status) in results.listing(job).items() if path.startswith(_SAVED)}
-        have = fetched.get(job.id, {})
-        missing = sum(status.st_size or 1 for path, status in saved.items() if have.get(path) != results.stamp(status))
+        state, have = job.state(), fetched.get(job.id, {})
+        left: results.Left = {}
+        lacking = [
+            (source, status.st_size or 1)
+            for path, (source, status) in results.listing(job, left).items()
+            if path.startswith(_SAVED) and have.get(path) != results.stamp(status)
+        ]
+        missing = sum(size for _, size in lacking) + len(left)
         if state["state"] not in FINAL:
             needed.append(job)
         elif missing and not unfetched:
             needed.append(job)
             kept[job.id] = missing
+            cached = os.path.realpath(root / "cache") + "/"
+            cache_needed |= bool(left) or any(source.startswith(cached) for source, _ in lacking)
         elif not state.get("cleaned"):
             _drop_results(job)
-    _drop_uploads(root, needed, keep_inputs=bool(services.running(root)))
+    if cache and not (in_use or cache_needed):
+        disk.remove(root / "cache")
+    with contextlib.suppress(Damaged):  # There is no telling what such a job needs.
+        _drop_uploads(root, needed, keep_inputs=bool(services.running(root)))
     free = shutil.disk_usage(root).free
     return {
         "freed": max(0, free - before),
@@ -73,8 +84,7 @@ def clean(root: Path, fetched: dict[str, Stamps], cache: bool, unfetched: bool) 
 
 
 def _drop_results(job: Job) -> None:
-    checkout = Checkout(job.root, job.request["checkout"])
-    if checkout.owner == job.id:
+    if checkout := results.checkout_of(job):
         disk.remove(checkout.folder)
         checkout.harvest()
     for name in _SAVED:
@@ -90,7 +100,7 @@ def _drop_uploads(root: Path, needed: list[Job], keep_inputs: bool) -> None:
         with contextlib.suppress(HerdError):
             digests.update(entry.content for entry in blobs.entries(manifest))
     for built in root.glob("envs/*.json"):
-        digests.update(fields[1] for fields in disk.read_record(built, Built)["added"])
+        digests.update(fields[1] for fields in disk.read_record(built, Built).get("added", ()))
     for path in () if keep_inputs else root.glob("inputs/*"):
         if path.stem not in keys:
             disk.remove(path)

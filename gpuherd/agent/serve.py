@@ -26,7 +26,7 @@ from .protocol.records import (
     JobState,
     LaunchPlan,
     Secrets,
-    record_of,
+    decode,
 )
 from .protocol.replies import CleanReport, FileFrame, LogFrame, NodeFacts, ServiceRecord, Snapshot, Stamps
 from .protocol.store_records import StoredFile
@@ -59,7 +59,7 @@ class Server:
     def __init__(self, root: Path, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
         self.root, self.incoming, self.outgoing = root, incoming, outgoing
         self.blobs = Blobs(root)
-        self.payload = b""
+        self.payload, self._busy_until = b"", 0.0
 
     def run(self) -> None:
         while True:
@@ -69,6 +69,7 @@ class Server:
                 self.blobs.receive(self.incoming, request, self.payload)
                 disk.mark_busy(self.root)
             elif name in REQUESTS:
+                self.blobs.sync()
                 self._put({"reply": getattr(self, name)(*request.pop("arguments", ()), **request)})
                 self.outgoing.flush()
             else:
@@ -137,7 +138,8 @@ class Server:
         found = Job(self.root, job)
         earlier = found.state().get("logged", {}) if news_only else {}
         offsets = {name: max(offset, earlier.get(name, 0)) for name, offset in offsets.items()}
-        about, last, quiet_since = found.request["about"], None, time.monotonic()
+        last, quiet_since = None, time.monotonic()
+        found.record()  # Refuses a job that is not here.
         while True:
             state = found.state()  # Read first: once it is final, the logs are complete.
             for name in offsets:
@@ -149,9 +151,9 @@ class Server:
                         self._put(LogFrame(log=name, to=offsets[name]), data)
                         left, quiet_since = (left - len(data) if data else 0), time.monotonic()
             if state["state"] in FINAL or not to_end:
-                return record_of(about, state)
+                return decode(JobRecord, {**found.record(), **state})
             if state != last:
-                self._put(LogFrame(record=record_of(about, state)))
+                self._put(LogFrame(record=found.record()))
                 last, quiet_since = state, time.monotonic()
             self._nap(min(0.25, 0.01 + (time.monotonic() - quiet_since) / 5))
 
@@ -229,17 +231,20 @@ class Server:
 
         def put(message: FileFrame, payload: bytes) -> None:
             self._put(message, payload)
-            if payload:
+            if payload and time.monotonic() > self._busy_until:
                 disk.mark_busy(self.root)
+                self._busy_until = time.monotonic() + 0.1
 
+        left: results.Left = {}
         if not job:
-            results.send(put, results.workspace(self.root), have, begun)
+            results.send(put, results.workspace(self.root, left), have, begun, left)
             return
         found = Job(self.root, job)
         state = found.state()
-        if state.get("state") in FINAL and not found.mended(len(state["attempts"])).exists():
+        known = state.get("state") in FINAL and state["state"] != "unknown"
+        if known and not found.mended(len(state["attempts"])).exists():
             from .store.restore import mend
 
             for warning in mend(found, len(state["attempts"])):
                 put({"warning": warning}, b"")
-        results.send(put, results.listing(found), have, begun)
+        results.send(put, results.listing(found, left), have, begun, left)

@@ -2,7 +2,7 @@
 
 from gpuherd.core import history
 from gpuherd.core.backends.interface import Backend, LiveNode, Progress, ReadableStore, backend_for
-from gpuherd.core.inventory import Node
+from gpuherd.core.inventory import Inventory, Node
 from gpuherd.core.ssh.route import Route
 
 from .nodes import Cluster
@@ -55,6 +55,13 @@ def open_cluster(stack: Stack) -> Cluster:
 
 def is_destroyed(cluster: Cluster) -> bool:
     return isinstance(cluster.backend, Destroyed)
+
+
+def earlier_clusters(cluster: Cluster) -> list[Inventory]:
+    """The stack's other clusters that this machine has used, oldest first."""
+    known = remember(cluster)
+    past = [each.inventory for each in history.of_stack(known.project, known.stack)]
+    return [inventory for inventory in past if inventory.cluster != cluster.inventory.cluster]
 
 
 def remember(cluster: Cluster) -> history.KnownCluster:

@@ -23,6 +23,7 @@ class Cluster:
         self.inventory = inventory or stack.inventory()
         self.backend = backend_for(self.inventory)
         self._links: dict[str, Link] = {}
+        self._warned: set[str] = set()
 
     def __enter__(self) -> Self:
         return self
@@ -32,6 +33,11 @@ class Cluster:
             while self._links:
                 self._links.popitem()[1].hang_up()
         self.refresh()
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self.sink.warn(text)
 
     def refresh(self) -> None:
         """Forget connections, states and addresses."""

@@ -8,6 +8,8 @@ from gpuherd.agent.protocol.errors import HerdError
 
 Result = TypeVar("Result")
 Item = TypeVar("Item")
+MOST_THREADS = 256
+"""More than a cluster has nodes, since a job is followed on all of them at once."""
 
 
 def side_by_side(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result | HerdError]:
@@ -17,17 +19,18 @@ def side_by_side(work: Callable[[Item], Result], items: Iterable[Item]) -> list[
     crashes: list[BaseException] = []
     progress = threading.Semaphore(0)
 
-    def run(index: int) -> None:
-        try:
-            results[index] = work(items[index])
-        except HerdError as error:
-            results[index] = error
-        except BaseException as error:
-            crashes.append(error)
-        progress.release()
+    def run(first: int) -> None:
+        for index in range(first, len(items), MOST_THREADS):
+            try:
+                results[index] = work(items[index])
+            except HerdError as error:
+                results[index] = error
+            except BaseException as error:
+                crashes.append(error)
+            progress.release()
 
-    for index in range(len(items)):
-        threading.Thread(target=run, args=(index,), daemon=True).start()
+    for first in range(min(len(items), MOST_THREADS)):
+        threading.Thread(target=run, args=(first,), daemon=True).start()
     for _ in items:
         progress.acquire()
         if crashes:

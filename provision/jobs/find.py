@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import TypeVar
 
+from gpuherd.agent.protocol.damage import Damaged
 from gpuherd.agent.protocol.errors import HerdError, JobError
 from gpuherd.agent.protocol.records import FINAL, JobRecord
 from gpuherd.core.errors import suggest
@@ -30,6 +31,11 @@ def _told(answers: Answers) -> dict[str, JobRecord]:
     return {job["id"]: job for told in reversed(answers.values()) if not isinstance(told, HerdError) for job in told}
 
 
+def _placed(cluster: Cluster, job: JobRecord) -> JobRecord:
+    """A job whose request is damaged may have been on any node."""
+    return job if job["nodes"] else {**job, "nodes": cluster.names, "cluster": cluster.inventory.cluster}
+
+
 def on_nodes(cluster: Cluster) -> list[JobRecord]:
     """Only what running nodes say, for when the store's word is too old."""
     answers = _ask(cluster)
@@ -42,7 +48,11 @@ def merged(cluster: Cluster, answers: Answers) -> list[JobRecord]:
     """What the nodes said, and from the store the jobs that they did not mention."""
     told = _told(answers)
     silent = {name for name in cluster.running if isinstance(answers.get(name), HerdError)}
-    return sorted([*told.values(), *stored.records(cluster, set(told), silent)], key=lambda job: job["submitted"])
+    found = [*(_placed(cluster, job) for job in told.values()), *stored.records(cluster, set(told), silent)]
+    for job in found:
+        if job.get("cause") == Damaged.code:
+            cluster.warn_once(f"Little is known of job {job['id']}: {job['reason']} Its files can still be fetched.")
+    return sorted(found, key=lambda job: job["submitted"])
 
 
 def records(cluster: Cluster, trust_store: bool = False) -> list[JobRecord]:

@@ -6,7 +6,7 @@ from gpuherd.agent.protocol.records import JobDescription, JobRecord
 from ..cluster.nodes import Cluster
 from .follow import follow
 
-_STATUS = {"cancelled": 143, "interrupted": 75}
+_STATUS = {"cancelled": 143, "interrupted": 75, "unknown": 1}
 
 
 def exit_status(job: JobRecord) -> int:

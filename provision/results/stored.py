@@ -2,28 +2,29 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 
-from gpuherd.agent.jobs.results import only_grows
-from gpuherd.agent.protocol import manifest, store_keys
+from gpuherd.agent.jobs.results import Left, Put, only_grows
+from gpuherd.agent.protocol import damage, manifest, store_keys
 from gpuherd.agent.protocol.errors import HerdError, StoreError
-from gpuherd.agent.protocol.records import FINAL, Attempt, JobDescription, JobRecord, JobState, record_of
+from gpuherd.agent.protocol.records import FINAL, Attempt, JobDescription, JobRecord, JobState, decode, record_of
 from gpuherd.agent.protocol.replies import FileFrame, Stamps
 from gpuherd.agent.protocol.store_records import MirrorRecord, StoredFile
 from gpuherd.agent.store import objects
-from gpuherd.core import history
+from gpuherd.agent.system.pools import in_order
 from gpuherd.core.backends.interface import ReadableStore, backend_for
 from gpuherd.core.inventory import Inventory
 from gpuherd.core.ssh.link import Unreachable
 from gpuherd.core.units import format_duration
 
-from ..cluster.destroyed import remember
+from ..cluster.destroyed import earlier_clusters
 from ..cluster.nodes import Cluster
 
 _THREADS = 8
+_BATCH_BYTES, _BATCH_PARTS = 1 << 20, 8
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,29 @@ class StoredCopy:
     modified: float
 
     @cached_property
+    def _read(self) -> MirrorRecord | damage.Damaged:
+        key = store_keys.record(self.job, self.node)
+        shape = damage.MIRRORED_WORKSPACE if self.job == store_keys.WORKSPACE else damage.MIRRORED_JOB
+        try:
+            found = decode(MirrorRecord, objects.read_intact(self.store, key, shape))
+        except damage.Damaged as error:
+            return error
+        return found or damage.Damaged.at(f"{key} in the store", "missing")
+
+    @property
+    def damage(self) -> HerdError | None:
+        return self._read if isinstance(self._read, HerdError) else None
+
+    @property
     def record(self) -> MirrorRecord:
-        return objects.read_record(self.store, store_keys.record(self.job, self.node), MirrorRecord)
+        """One that is damaged says no more than that the copy is not known to be complete."""
+        if isinstance(self._read, HerdError):
+            return {"complete": False, "node": self.node, "newest": 1 << 63}
+        return self._read
+
+    def is_complete(self, job: JobRecord) -> bool:
+        """Not so if the job has been resumed since."""
+        return self.record["complete"] and len(self.record["state"]["attempts"]) >= len(job["attempts"])
 
     @property
     def prefix(self) -> str:
@@ -46,9 +68,12 @@ class StoredCopy:
 
     @cached_property
     def files(self) -> dict[str, StoredFile]:
-        from gpuherd.agent.store.file_set import contents
+        from gpuherd.agent.store.file_set import contents, index_key
 
-        return contents(self.store, self.prefix)
+        record, found = self.record, contents(self.store, self.prefix)  # The index is written before the record.
+        if not found and (record.get("bytes") or record.get("files")):
+            raise damage.Damaged.at(f"{index_key(self.prefix)} in the store", "missing")
+        return found
 
     @property
     def age(self) -> str:
@@ -70,23 +95,22 @@ class StoredCopy:
             )
         return data
 
+    def _parts_from(self, path: str, offset: int) -> Iterator[tuple[str, int, int]]:
+        """The digest of each part, the bytes to skip in it, and its size."""
+        for digest, size in self.files.get(path, {}).get("parts", []):
+            if offset < size:
+                yield digest, max(0, offset), size
+            offset -= size
+
     def read(self, path: str, offset: int = 0) -> Iterator[bytes]:
         """A file's content from `offset` on."""
-        parts = self.files.get(path, {}).get("parts", [])
-        ends = itertools.accumulate(size for _, size in parts)
-        wanted = [
-            (digest, max(0, offset - end + size))
-            for (digest, size), end in zip(parts, ends, strict=True)
-            if end > offset
-        ]
         with ThreadPoolExecutor(_THREADS) as pool:
-            for start in range(0, len(wanted), _THREADS):
-                yield from pool.map(lambda one: self.part(one[0])[one[1] :], wanted[start : start + _THREADS])
+            yield from in_order(pool, lambda one: self.part(one[0])[one[1] :], self._parts_from(path, offset), _THREADS)
 
-    def send(self, put: Callable[[FileFrame, bytes], object], have: Stamps, begun: Stamps) -> None:
+    def send(self, put: Put, have: Stamps, begun: Stamps) -> None:
         """A `Source` for `results.receive`. What came from the node since the last mirror is newer, and stays."""
         offsets = {}
-        for path, entry in sorted(self.files.items()):
+        for path, entry in self.files.items():
             size, modified = entry["stamp"]
             if only_grows(path):
                 if path not in have or have[path][0] < size:
@@ -96,34 +120,54 @@ class StoredCopy:
             ):
                 offsets[path] = begun[path][2] if begun.get(path, [])[:2] == entry["stamp"] else 0
         put({"bytes": sum(self.files[path]["stamp"][0] - offset for path, offset in offsets.items())}, b"")
-        paths = list(offsets)
-
-        def head_start(path: str) -> Iterator[bytes]:
-            """Small files are asked for side by side."""
-            content = self.read(path, offsets[path])
-            return itertools.chain([next(content, b"")], content)
-
+        left: Left = dict(self.record.get("left", {}))
+        wanted = (part for path, offset in offsets.items() for part in self._parts_from(path, offset))
         with ThreadPoolExecutor(_THREADS) as pool:
-            for batch in _batches(paths, lambda path: self.files[path]["stamp"][0]):
-                for path, content in zip(batch, pool.map(head_start, batch), strict=True):
-                    entry = self.files[path]
-                    header = FileFrame(path=path, stamp=entry["stamp"], mode=entry["mode"], offset=offsets[path])
-                    if "target" in entry:
-                        put({**header, "target": entry["target"]}, b"")
-                    else:
-                        put(header, b"")
-                        for data in filter(None, content):
-                            put({}, data)
-                        put({"whole": True}, b"")
+            arriving = itertools.chain.from_iterable(in_order(pool, self._download, _batches(wanted), _THREADS))
+            for path, offset in offsets.items():
+                pieces = itertools.islice(arriving, sum(1 for _ in self._parts_from(path, offset)))
+                if problem := _frame(put, path, self.files[path], offset, pieces):
+                    left[path] = problem.cause
+        put({"left": left}, manifest.pack([path] for path in self.files))
+
+    def _download(self, batch: list[tuple[str, int, int]]) -> list[bytes | StoreError]:
+        found: list[bytes | StoreError] = []
+        for digest, skipped, _ in batch:
+            try:
+                found.append(self.part(digest)[skipped:])
+            except StoreError as error:
+                found.append(error)
+        return found
 
 
-def _batches(paths: list[str], size: Callable[[str], int]) -> Iterator[list[str]]:
-    """Groups that fit in memory."""
+def _frame(
+    put: Put, path: str, entry: StoredFile, offset: int, pieces: Iterator[bytes | StoreError]
+) -> StoreError | None:
+    """Takes all of `pieces`, also after one that could not be had, and returns that one."""
+    header = FileFrame(path=path, stamp=entry["stamp"], mode=entry["mode"], offset=offset)
+    if "target" in entry:
+        put({**header, "target": entry["target"]}, b"")
+        return None
+    single, problem = not offset and len(entry["parts"]) == 1, None
+    if not single:
+        put(header, b"")
+    for piece in pieces:
+        if isinstance(piece, StoreError):
+            problem = piece
+        elif not problem:
+            put({**header, "whole": True} if single else {}, piece)
+    if not (single or problem):
+        put({"whole": True}, b"")
+    return problem
+
+
+def _batches(parts: Iterable[tuple[str, int, int]]) -> Iterator[list[tuple[str, int, int]]]:
+    """Small parts are handed to a thread a few at a time."""
     batch, total = [], 0
-    for path in paths:
-        batch.append(path)
-        total += size(path)
-        if total > 1 << 25:
+    for part in parts:
+        batch.append(part)
+        total += part[2]
+        if total >= _BATCH_BYTES or len(batch) >= _BATCH_PARTS:
             yield batch
             batch, total = [], 0
     yield batch
@@ -131,9 +175,7 @@ def _batches(paths: list[str], size: Callable[[str], int]) -> Iterator[list[str]
 
 def _each_store(cluster: Cluster, prefix: str) -> Iterator[StoredCopy]:
     """Of the stack's clusters, oldest first."""
-    known = remember(cluster)
-    earlier = [each.inventory for each in history.of_stack(known.project, known.stack)]
-    earlier = [inventory for inventory in earlier if inventory.cluster != cluster.inventory.cluster]
+    earlier = earlier_clusters(cluster)
 
     def look(inventory: Inventory) -> list[StoredCopy]:
         own = inventory is cluster.inventory
@@ -141,13 +183,16 @@ def _each_store(cluster: Cluster, prefix: str) -> Iterator[StoredCopy]:
             store = (cluster.backend if own else backend_for(inventory)).store()
             items = store.listing(store_keys.RECORDS + prefix) if store else {}
         except HerdError as error:
-            if own:
+            if own and cluster.running != cluster.names:
                 raise
-            cluster.sink.warn(f"The jobs of the earlier cluster {inventory.cluster} are left out. {error.cause}")
+            whose = "that only the store has" if own else f"of the earlier cluster {inventory.cluster}"
+            cluster.sink.warn(f"The jobs {whose} are left out. {error.cause}")
             return []
         names = {key: key.removeprefix(store_keys.RECORDS).removesuffix(".json").split("/") for key in items}
         return [
-            StoredCopy(inventory, store, job, node, items[key].modified) for key, (job, node) in names.items() if store
+            StoredCopy(inventory, store, name[0], name[1], items[key].modified)
+            for key, name in names.items()
+            if store and len(name) == 2
         ]
 
     with ThreadPoolExecutor(_THREADS) as pool:
@@ -180,6 +225,10 @@ def workspaces(cluster: Cluster) -> dict[str, StoredCopy]:
 
 
 def _record(copy: StoredCopy, may_be_running: bool) -> JobRecord:
+    if copy.damage:
+        about: JobDescription = {**damage.unknown_description(copy.job), "cluster": copy.inventory.cluster}
+        about["nodes"] = [node.name for node in copy.inventory.nodes]
+        return record_of(about, damage.unknown_state(copy.damage, copy.modified))
     job = record_of(copy.record["request"]["about"], copy.record["state"])
     if job["state"] in FINAL or may_be_running:
         return job
@@ -202,11 +251,12 @@ def records(cluster: Cluster, skip: set[str], silent: set[str]) -> list[JobRecor
 
     def record(by_node: dict[str, StoredCopy]) -> JobRecord:
         latest = max(by_node.values(), key=lambda copy: copy.modified).inventory
-        copy = min((each for each in by_node.values() if each.inventory == latest), key=lambda each: each.node)
+        recent = (each for each in by_node.values() if each.inventory == latest)
+        copy = min(recent, key=lambda each: (bool(each.damage), each.node))
         return _record(copy, latest is cluster.inventory and copy.node in silent)
 
     with ThreadPoolExecutor(_THREADS) as pool:
-        return list(pool.map(record, [by_node for job, by_node in copies(cluster).items() if job not in skip]))
+        return list(in_order(pool, record, (each for job, each in copies(cluster).items() if job not in skip)))
 
 
 def check_here(cluster: Cluster, job: JobDescription) -> None:

@@ -80,11 +80,19 @@ def cancel(job: str = "", all: bool = False, stack: str = "") -> None:
 
 
 @task(all="Every job, and the notebook workspace.")
-def fetch(job: str = "", all: bool = False, stack: str = "") -> None:
+def fetch(job: str = "", all: bool = False, stack: str = "") -> int:
     """Bring a job's results to runs/JOB_ID, also while it runs."""
+    from gpuherd.agent.protocol.errors import HerdError
+
+    status = 0
     with connect(stack=stack) as cluster:
         workspaces = [] if job else cluster.fetch_notebooks()
         for folder in workspaces:
             print(folder)
         for each in cluster.jobs() if all or (workspaces and not cluster.jobs()) else [cluster.job(job)]:
-            print(each.fetch(refresh=False))
+            try:
+                print(each.fetch(refresh=False))
+            except HerdError as error:  # One job holds up no other.
+                console.say(f"Error: {error}")
+                status = 1
+    return status

@@ -28,6 +28,7 @@ class Blobs:
         self.root = root
         self.folder = f"{root}/blobs"
         os.makedirs(self.folder, exist_ok=True)
+        self._unsynced: list[str] = []
 
     def path(self, digest: str) -> str:
         return f"{self.folder}/{digest}"
@@ -64,6 +65,8 @@ class Blobs:
 
     def add(self, data: bytes) -> str:
         digest = manifest.digest(data)
+        if self.has(digest, len(data)):
+            return digest
         draft = f"{self.path(digest)}.{os.getpid()}"
         with open(draft, "wb") as file:
             file.write(data)
@@ -73,9 +76,18 @@ class Blobs:
     def entries(self, digest: str) -> manifest.Manifest:
         """A manifest, which is a blob itself."""
         try:
-            return manifest.Manifest(Path(self.path(digest)).read_bytes())
+            found = manifest.Manifest(Path(self.path(digest)).read_bytes())
         except FileNotFoundError:
             raise SetupError("The job's files have been cleaned off the node.", "Deploy again.") from None
+        if found.digest != digest:
+            raise SetupError(f"The list of the job's files, {self.path(digest)}, is damaged.", "Deploy again.")
+        return found
+
+    def sync(self) -> None:
+        """Make what has arrived outlast a power cut, before anything is built on it."""
+        if self._unsynced:
+            disk.sync([*self._unsynced, self.folder])
+            self._unsynced = []
 
     def receive(self, stream: IO[bytes], header: BlobHeader, data: bytes) -> None:
         """Take one blob as `send` frames it, given its first frame."""
@@ -109,6 +121,7 @@ class Blobs:
     def _seal(self, draft: str, digest: str) -> None:
         os.utime(draft, (SEALED, SEALED))
         os.replace(draft, self.path(digest))
+        self._unsynced.append(self.path(digest))
 
 
 def send(put: Callable[[Message, bytes], object], path: str, entry: manifest.Entry, offset: int) -> None:

@@ -6,17 +6,24 @@ job's manifest; afterwards whatever the job wrote moves to the job's `files`. So
 
 from __future__ import annotations
 
+import contextlib
+import errno
+import glob
 import os
 import shutil
 import stat
+import time
 from pathlib import Path
 from typing import Iterator
 
+from ..protocol import damage
 from ..protocol.manifest import Entry
 from ..system import disk
 from .blobs import Blobs
 
 CACHES = frozenset({"__pycache__", ".cache", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".ipynb_checkpoints"})
+UNMOVED = "unmoved"
+"""In a job's folder: whole checkouts with files that could not be moved one by one. They count among its `files`."""
 
 
 def is_cache(folder: str) -> bool:
@@ -34,10 +41,22 @@ class Checkout:
     @property
     def owner(self) -> str:
         """The job whose files are in the folder now."""
-        return str(disk.read_json(self._owner).get("job", ""))
+        return str(disk.read_json(self._owner).get("job") or next((mark.suffix[1:] for mark in self._marks()), ""))
+
+    def _marks(self) -> list[Path]:
+        """The owner once more, in the name of an empty file. Without one, its results would be deleted as litter."""
+        return list(self._owner.parent.glob(f"{glob.escape(self._owner.name)}.*"))
+
+    @classmethod
+    def held_by(cls, root: Path, job: str) -> Checkout | None:
+        names = {path.name.rpartition(".owner")[0] for path in root.glob("work/[!.]*.owner*")}
+        return next((each for each in (cls(root, name) for name in names) if each.owner == job), None)
 
     def _placed(self) -> dict[str, Entry]:
-        return {fields[0]: Entry._make(fields) for fields in disk.read_json(self._record).get("entries", ())}
+        with contextlib.suppress(damage.Damaged, TypeError, IndexError):
+            entries = disk.read_intact(self._record, {"entries": list}).get("entries", ())
+            return {fields[0]: Entry._make(fields) for fields in entries}
+        return {}
 
     def remember(self, entries: list[Entry]) -> None:
         """Count these as ours, not as something that the job wrote."""
@@ -50,10 +69,10 @@ class Checkout:
             return entry.size == status.st_size and entry.mtime * 10**9 == status.st_mtime_ns
         return not stat.S_ISLNK(entry.mode) or os.readlink(self.folder / entry.path) == entry.content
 
-    def written(self) -> Iterator[tuple[str, os.stat_result]]:
+    def written(self, failed: disk.Failed = lambda path, why: None) -> Iterator[tuple[str, os.stat_result]]:
         """The files and links that were made or changed since `update`, caches aside."""
         placed = self._placed()
-        for path, status in disk.walk(self.folder, lambda path: not is_cache(f"{self.folder}/{path}")):
+        for path, status in disk.walk(self.folder, lambda path: not is_cache(f"{self.folder}/{path}"), failed):
             keepable = stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)
             if keepable and not self._as_placed(placed.get(path), status):
                 yield path, status
@@ -62,13 +81,35 @@ class Checkout:
         """Move what the owner wrote to its `files`. Safe to repeat after a crash."""
         job = self.root / "jobs" / self.owner
         if self.owner and job.exists():
-            for path, _ in list(self.written()):
+            stuck: dict[str, str] = {}
+            for path, _ in list(self.written(stuck.__setitem__)):
                 try:
-                    _move(self.folder / path, job / "files" / path)
-                except PermissionError:
-                    disk.unprotect(self.folder)
-                    _move(self.folder / path, job / "files" / path)
-        disk.remove(self._owner)
+                    self._move_out(path, job)
+                except OSError as error:
+                    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                        raise
+                    stuck[path] = ""
+            if stuck:
+                self._set_aside(job)
+        for note in (*self._marks(), self._owner):
+            disk.remove(note)
+
+    def _move_out(self, path: str, job: Path) -> None:
+        try:
+            _move(self.folder / path, job / "files" / path)
+        except PermissionError:  # Its folder is read-only.
+            (self.folder / path).parent.chmod(0o700)
+            _move(self.folder / path, job / "files" / path)
+
+    def _set_aside(self, job: Path) -> None:
+        """The folder itself can always be renamed, which loses nothing and frees its place for the next job."""
+        for path, entry in self._placed().items():
+            with contextlib.suppress(OSError):
+                if self._as_placed(entry, (self.folder / path).lstat()):
+                    (self.folder / path).unlink()
+        (job / UNMOVED).mkdir(exist_ok=True)
+        self.folder.chmod(0o755)
+        os.rename(self.folder, job / UNMOVED / f"{time.time_ns():x}")
 
     def update(self, entries: list[Entry]) -> None:
         """Make the folder hold exactly `entries`."""
@@ -92,6 +133,7 @@ class Checkout:
     def hand_to(self, job: Path) -> None:
         """From now on what is written here is the job's. What it wrote in earlier attempts comes back."""
         disk.write_json(self._owner, {"job": job.name})
+        Path(f"{self._owner}.{job.name}").touch()
         for path, status in list(disk.walk(job / "files")):
             if not stat.S_ISDIR(status.st_mode):
                 _move(job / "files" / path, self.folder / path)

@@ -5,6 +5,8 @@ state.json     written by the supervisor, or by whoever finds the supervisor dea
 stop.json      a request to stop, from `fab cancel` or the guard
 shelf.json     where the guard mirrors the results
 setup.txt  log.txt  outputs/  files/  earlier/  telemetry/     the results
+
+A record that is damaged spoils only its own job. It stays as it is, or beside its successor as NAME.damaged.
 """
 
 from __future__ import annotations
@@ -12,9 +14,12 @@ from __future__ import annotations
 import contextlib
 import os
 import subprocess
+import time
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
+from ..protocol import damage
+from ..protocol.damage import Damaged
 from ..protocol.errors import JobError
 from ..protocol.records import (
     FINAL,
@@ -25,6 +30,7 @@ from ..protocol.records import (
     LaunchPlan,
     Outcome,
     StopRequest,
+    decode,
     record_of,
 )
 from ..system import disk, processes
@@ -48,13 +54,22 @@ class Job:
         self.folder = root / "jobs" / identifier
         self.marker = f"{MARKER}={self.folder}"
         self.shelf_note = self.folder / "shelf.json"
+        self._written: JobState = {}
 
     @property
     def request(self) -> JobRequest:
-        request = disk.read_record(self.folder / "request.json", JobRequest)
+        path = self.folder / "request.json"
+        began = self.has_begun()
+        request = decode(JobRequest, disk.read_intact(path, damage.REQUEST))
+        if not request and began:
+            raise Damaged.at(path, "missing")
         if not request:
-            raise JobError(f"Job {self.id} is not on this node.", "See what is with: fab jobs")
+            raise JobError(f"Job {self.id} is not on this node.", "See what is with: fab jobs", "not-on-node")
         return request
+
+    def has_begun(self) -> bool:
+        """Here, which one that is half submitted or half restored has not."""
+        return all((self.folder / name).exists() for name in ("lock", "setup.txt"))
 
     def mended(self, attempt: int) -> Path:
         """Exists once that attempt's files are known not to be half written."""
@@ -62,7 +77,17 @@ class Job:
 
     def saved_state(self) -> JobState:
         """As it was last written, whether or not the supervisor is alive."""
-        return disk.read_record(self.folder / "state.json", JobState)
+        try:
+            return self._read_state()
+        except Damaged as error:
+            return damage.unknown_state(error, self._last_sign_of_life())
+
+    def _read_state(self) -> JobState:
+        path, expected = self.folder / "state.json", (self.folder / "request.json").exists()
+        state = decode(JobState, disk.read_intact(path, damage.STATE))
+        if expected and not state:
+            raise Damaged.at(path, "missing")
+        return state
 
     def launch_plan(self) -> LaunchPlan:
         return disk.read_record(self.folder / "launch.json", LaunchPlan)
@@ -83,20 +108,31 @@ class Job:
             (self.root / "queue").mkdir(exist_ok=True)
             number = max((int(ticket.partition("_")[0]) for ticket in tickets(self.root)), default=0) + 1
             (self.root / "queue" / f"{number:09}_{self.id}").touch()
+        disk.sync([self.folder, self.folder.parent, self.root / "queue"])
         return lock
 
     def _write(self, outcome: Outcome | None = None, **changes: Unpack[JobState]) -> None:
-        state = {"attempts": [], **self.saved_state(), **(outcome._asdict() if outcome else {}), **changes}
+        path = self.folder / "state.json"
+        try:
+            before = self._read_state()
+        except Damaged:
+            if not self._written:  # Only the supervisor knows what it held.
+                raise
+            with contextlib.suppress(FileNotFoundError):
+                os.link(path, f"{path}.damaged.{time.time_ns():x}")
+            before = self._written
+        state = {"attempts": [], **before, **(outcome._asdict() if outcome else {}), **changes}
         state.pop("retry", None)
-        disk.write_json(self.folder / "state.json", state, last=state["state"] in FINAL)
+        self._written = decode(JobState, state)
+        disk.write_json(path, state, last=state["state"] in FINAL)
 
     def update(self, **changes: Unpack[JobState]) -> None:
         """Note progress, unless the disk is full."""
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, Damaged):
             self._write(**changes)
 
     def finish(self, outcome: Outcome, ended: float) -> None:
-        attempts = self.saved_state().get("attempts", [])
+        attempts = self.saved_state().get("attempts") or self._written.get("attempts", [])
         attempts = [{**attempt, "ended": attempt["ended"] or max(ended, attempt["began"])} for attempt in attempts]
         if outcome.state == "succeeded":
             with contextlib.suppress(OSError):
@@ -104,6 +140,7 @@ class Job:
         with disk.locked(self.root / "queue.lock"):
             self._write(outcome, phase="ended", behind=None, ended=ended, attempts=attempts)
             self.leave_queue()
+        disk.sync([self.folder])
 
     def leave_queue(self) -> None:
         for ticket in tickets(self.root):
@@ -113,12 +150,13 @@ class Job:
     def state(self) -> JobState:
         """The true state: a job whose supervisor has died is cleared up and marked here."""
         state = self.saved_state()
-        if state.get("state") in FINAL or not self.folder.exists():
+        damaged = state.get("cause") == Damaged.code
+        if (state.get("state") in FINAL and not damaged) or not self.folder.exists():
             return state
         with disk.locked(self.root / "queue.lock"):
             lock = disk.try_lock(self.folder / "lock")
         if lock is None:
-            return state
+            return damage.unknown_state(Damaged(state["reason"]), None) if damaged else state
         with lock:
             if self.saved_state().get("state") not in FINAL:
                 self.kill()
@@ -127,11 +165,16 @@ class Job:
         return self.saved_state()
 
     def _last_sign_of_life(self) -> float:
-        return max(status.st_mtime for _, status in disk.walk(self.folder, lambda path: path == "telemetry"))
+        entries = disk.walk(self.folder, lambda path: path == "telemetry")
+        return max((status.st_mtime for _, status in entries), default=time.time())
 
     def record(self) -> JobRecord:
         """What `fab jobs --json` and `job.json` show."""
-        return record_of(self.request["about"], self.state())
+        state = self.state()
+        try:
+            return record_of(self.request["about"], state)
+        except Damaged as error:
+            return record_of(damage.unknown_description(self.id), {**state, "cause": error.code, "reason": error.cause})
 
     def ask_to_stop(self, state: str, reason: str, grace: float = GRACE, cause: str = "requested") -> None:
         """The supervisor tells the other nodes, sends SIGTERM and, `grace` seconds later, SIGKILL."""
@@ -143,7 +186,7 @@ class Job:
         asked = disk.read_record(self.folder / "stop.json", StopRequest)
         return (
             (Outcome(asked["state"], reason=asked["reason"], cause=asked.get("cause", "")), asked["grace"])
-            if asked
+            if damage.fits(asked, damage.STOP)
             else None
         )
 
@@ -168,4 +211,5 @@ def tickets(root: Path) -> list[str]:
 
 
 def every(root: Path) -> list[Job]:
-    return [Job(root, path.parent.name) for path in sorted(root.glob("jobs/*/request.json"))]
+    found = (Job(root, path.name) for path in sorted(root.glob("jobs/*")))
+    return [job for job in found if (job.folder / "request.json").exists() or job.has_begun()]

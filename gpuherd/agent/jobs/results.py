@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
+import itertools
 import os
-import re
 import shutil
 import stat
 from pathlib import Path
-from typing import Callable, Dict, Tuple
+from typing import Callable, Iterable
 
-from ..files.checkout import Checkout, is_cache
-from ..protocol import frames
+from ..files.checkout import UNMOVED, Checkout, is_cache
+from ..protocol import frames, manifest
+from ..protocol.damage import Damaged
 from ..protocol.replies import FileFrame, Stamps
 from ..system import disk
+from . import links
 from .job_folder import Job
+from .links import Left as Left
+from .links import Listing as Listing
+from .links import link_target as link_target
 
-Listing = Dict[str, Tuple[str, os.stat_result]]
-"""Path among the results -> (path on the node, status)."""
 LOGS = ("setup.txt", "log.txt")
-_SAVED = ("outputs", "files")
+MOST_FILES = 1_000_000
+"""In a job's outputs on one node, and as many beside its code."""
+Put = Callable[[FileFrame, bytes], object]
 
 
 def stamp(status: os.stat_result) -> list[int]:
@@ -29,41 +36,82 @@ def only_grows(path: str) -> bool:
     return path in LOGS or path.startswith("telemetry/")
 
 
-def files_in(folder: Path, prefix: str, enter: Callable[[str], bool] = lambda path: True) -> Listing:
-    return {
-        prefix + path: (f"{folder}/{path}", status)
-        for path, status in disk.walk(folder, enter)
+def files_in(
+    folder: Path, prefix: str, enter: Callable[[str], bool] = lambda path: True, left: Left | None = None
+) -> Listing:
+    """`left`, here and below, is given what could not be listed. Pipes, sockets and devices hold nothing to keep."""
+    return _listed(folder, prefix, lambda failed: disk.walk(folder, enter, failed), left)
+
+
+def _listed(
+    folder: Path, prefix: str, walk: Callable[[disk.Failed], Iterable[tuple[str, os.stat_result]]], left: Left | None
+) -> Listing:
+    troubles = {} if left is None else left
+    entries = (
+        (prefix + path, (f"{folder}/{path}", status))
+        for path, status in walk(lambda path, why: troubles.update({(prefix + path).rstrip("/"): why}))
         if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)
-    }
-
-
-def workspace(root: Path) -> Listing:
-    """The notebooks, and whatever else was saved beside them."""
-    return files_in(root / "workspace", "workspace/", lambda path: not is_cache(f"{root}/workspace/{path}"))
-
-
-def listing(job: Job) -> Listing:
-    """Earlier attempts come first, so that a copy cut short never has the newer file without the one it replaced."""
-    present = _saved(job)
-    found = {path: item for path, item in _earlier(job).items() if not _still_there(path, item[1], present)}
-    for name in LOGS:
-        if (job.folder / name).exists():
-            found[name] = (str(job.folder / name), (job.folder / name).stat())
-    return {**found, **files_in(job.folder / "telemetry", "telemetry/"), **present}
-
-
-def _saved(job: Job) -> Listing:
-    found = {path: item for name in _SAVED for path, item in files_in(job.folder / name, f"{name}/").items()}
-    checkout = Checkout(job.root, job.request["checkout"])
-    if checkout.owner == job.id:
-        written = {f"files/{path}": (f"{checkout.folder}/{path}", status) for path, status in checkout.written()}
-        if checkout.owner == job.id:  # Or the next job has moved in meanwhile.
-            found.update(written)
+    )
+    found = dict(itertools.islice(entries, MOST_FILES))
+    if next(entries, None):
+        troubles[prefix.rstrip("/")] = f"it holds more than {MOST_FILES:,} files; pack them with tar"
     return found
 
 
-def _earlier(job: Job) -> Listing:
-    return files_in(job.folder / "earlier", "earlier/")
+def _without_caches(folder: Path, prefix: str, left: Left | None) -> Listing:
+    return files_in(folder, prefix, lambda path: not is_cache(f"{folder}/{path}"), left)
+
+
+def workspace(root: Path, left: Left | None = None) -> Listing:
+    """The notebooks, and whatever else was saved beside them."""
+    return _without_caches(root / "workspace", "workspace/", left)
+
+
+def listing(job: Job, left: Left | None = None) -> Listing:
+    """Earlier attempts come first, so that a copy cut short never has the newer file without the one it replaced."""
+    left = {} if left is None else left
+    present, attempts = _saved(job, left), job.saved_state().get("attempts")
+    links.follow(present, left, job.root, attempts[0]["began"] if attempts else _first_sign_of_life(job))
+    found = {path: item for path, item in _earlier(job, left).items() if not _still_there(path, item[1], present)}
+    for name in LOGS:
+        if (job.folder / name).exists():
+            found[name] = (str(job.folder / name), (job.folder / name).stat())
+    found.update(files_in(job.folder / "telemetry", "telemetry/", left=left))
+    found.update(present)
+    return found
+
+
+def _first_sign_of_life(job: Job) -> float:
+    with contextlib.suppress(OSError):
+        return (job.folder / "lock").stat().st_mtime
+    return float("inf")
+
+
+def checkout_of(job: Job) -> Checkout | None:
+    """The checkout, if the job's files are in it now."""
+    try:
+        checkout = Checkout(job.root, job.request["checkout"])
+    except Damaged:
+        return Checkout.held_by(job.root, job.id)
+    return checkout if checkout.owner == job.id else None
+
+
+def _saved(job: Job, left: Left | None = None) -> Listing:
+    """The checkout is read first, since files may be moving from there to the job's folder."""
+    checkout, troubles = checkout_of(job), {} if left is None else left
+    written = _listed(checkout.folder, "files/", checkout.written, troubles) if checkout else {}
+    if checkout and checkout.owner != job.id:  # The next job has moved in meanwhile.
+        written = {}
+    found = files_in(job.folder / "outputs", "outputs/", left=troubles)
+    for folder in sorted(job.folder.glob(f"{UNMOVED}/*")):
+        found.update(_without_caches(folder, "files/", troubles))
+    found.update(files_in(job.folder / "files", "files/", left=troubles))
+    found.update(written)
+    return found
+
+
+def _earlier(job: Job, left: Left | None = None) -> Listing:
+    return files_in(job.folder / "earlier", "earlier/", left=left)
 
 
 def _still_there(path: str, status: os.stat_result, present: Listing) -> bool:
@@ -76,10 +124,14 @@ def keep_earlier(job: Job, attempt: int) -> None:
     saved, target = _saved(job), job.folder / "earlier" / f"attempt{attempt}"
     disk.need_space(job.root, sum(status.st_size for _, status in saved.values()), "a copy of the last attempt")
     for path, (source, _) in saved.items():
-        (target / path).parent.mkdir(parents=True, exist_ok=True)
-        disk.remove(job.folder / "copying")
-        shutil.copy2(source, job.folder / "copying", follow_symlinks=False)
-        os.replace(job.folder / "copying", target / path)
+        try:
+            (target / path).parent.mkdir(parents=True, exist_ok=True)
+            disk.remove(job.folder / "copying")
+            shutil.copy2(source, job.folder / "copying", follow_symlinks=False)
+            os.replace(job.folder / "copying", target / path)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.ENAMETOOLONG):
+                raise
 
 
 def prune_earlier(job: Job) -> None:
@@ -91,32 +143,20 @@ def prune_earlier(job: Job) -> None:
             os.unlink(source)
 
 
-def link_target(path: str, source: str) -> str:
-    """Scripts link by absolute path, which means nothing at home. A link among the results becomes relative."""
-    target = os.readlink(source)
-    root = next((parent for parent in Path(source).parents if (parent / "node.json").exists()), None)
-    if root:
-        area, name = Path(source).relative_to(root).parts[:2]
-        job = re.escape(name) if area == "jobs" else "[^/]+"
-        inside = re.fullmatch(f"{re.escape(str(root))}/(?:jobs/{job}/(outputs/.+)|work/[^/]+/(.+))", target)
-        if inside:
-            return os.path.relpath(inside[1] or f"files/{inside[2]}", os.path.dirname(path))
-    return target
-
-
 def tail(path: Path, size: int = 1 << 14) -> bytes:
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - size))
         return file.read(size)
 
 
-def send(put: Callable[[FileFrame, bytes], object], files: Listing, have: Stamps, begun: Stamps) -> None:
+def send(put: Put, files: Listing, have: Stamps, begun: Stamps, left: Left | None = None) -> None:
     """Frame the files that differ from `have`, going on from where `begun` says that a transfer stopped.
 
     Both map a path to its stamp; in `begun` an offset follows. The frames: one with `bytes`, then for each file
-    a header, its content and one with `whole`, which is false if the file changed meanwhile.
+    a header, its content and `hole`s, and one with `whole`, which is false if the file changed meanwhile. For a small
+    file these are one frame. The last has what is `left`, and as its payload the list of all files, sent or not.
     """
-    offsets = {}
+    offsets, left = {}, dict(left or {})
     for path, (_, status) in files.items():
         if have.get(path) == stamp(status):
             continue
@@ -133,22 +173,45 @@ def send(put: Callable[[FileFrame, bytes], object], files: Listing, have: Stamps
             if stat.S_ISLNK(status.st_mode):
                 put({**header, "target": link_target(path, source)}, b"")
             else:
-                _send_file(put, header, source)
-        except FileNotFoundError:
+                _send_file(put, header, source, sparse=status.st_blocks * 512 < status.st_size)
+        except BrokenPipeError:
+            raise
+        except FileNotFoundError:  # The receiver misses it in the list.
             continue
-        except PermissionError:
-            put({"unreadable": path}, b"")
+        except OSError as error:
+            left[path] = str(error.strerror)
+    put({"left": left}, manifest.pack([path] for path in files))
 
 
-def _send_file(put: Callable[[FileFrame, bytes], object], header: FileFrame, source: str) -> None:
-    with open(source, "rb") as file:
+def _send_file(put: Put, header: FileFrame, source: str, sparse: bool) -> None:
+    file, position, size = os.open(source, os.O_RDONLY | os.O_NONBLOCK), header["offset"], header["stamp"][0]
+
+    def whole() -> bool:
+        return position == size and (only_grows(header["path"]) or stamp(os.fstat(file)) == header["stamp"])
+
+    try:
+        if not position and size <= frames.CHUNK:
+            data = os.read(file, size)
+            position = len(data)
+            put({**header, "whole": whole()}, data)
+            return
         put(header, b"")
-        left = header["stamp"][0] - file.seek(header["offset"])
-        while left > 0:
-            data = file.read(min(frames.CHUNK, left))
+        while position < size:
+            if sparse and (hole := min(size, _next_data(file, position, size)) - position):
+                put({"hole": hole}, b"")
+                position += hole
+            data = os.pread(file, min(frames.CHUNK, size - position), position)
             if not data:
                 break
             put({}, data)
-            left -= len(data)
-        unchanged = only_grows(header["path"]) or stamp(os.fstat(file.fileno())) == header["stamp"]
-        put({"whole": unchanged and left == 0}, b"")
+            position += len(data)
+        put({"whole": whole()}, b"")
+    finally:
+        os.close(file)
+
+
+def _next_data(file: int, position: int, size: int) -> int:
+    try:
+        return os.lseek(file, position, os.SEEK_DATA)
+    except OSError as error:
+        return size if error.errno == errno.ENXIO else position

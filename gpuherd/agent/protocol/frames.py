@@ -6,13 +6,24 @@ import json
 import struct
 from typing import IO, Any, Dict, Mapping
 
+from .errors import HerdError
+
 Message = Dict[str, Any]
 """JSON that has not been given a type yet, or that one module keeps to itself."""
 CHUNK = 1 << 20
 """The most file content in one frame."""
 GREETING = b"gpuherd-agent-ready\n"
 """The agent's first line. Whatever comes before it was printed by the user's shell."""
+LARGEST = 1 << 29
+"""Of a frame's text or payload. A list of a million files is a fraction of it."""
 _SIZES = struct.Struct("!II")
+
+
+class Garbled(HerdError):
+    code = "protocol"
+
+    def __init__(self, cause: str = "What came over the connection is garbled.", remedy: str = "", code: str = ""):
+        super().__init__(cause, remedy or "Try again. If it recurs, check what the node's shell prints.", code)
 
 
 def send(stream: IO[bytes], message: Mapping[str, object], payload: bytes = b"") -> None:
@@ -25,14 +36,22 @@ def send(stream: IO[bytes], message: Mapping[str, object], payload: bytes = b"")
 def receive(stream: IO[bytes]) -> tuple[Any, bytes]:
     """The next frame. Raises EOFError if the stream ends first."""
     text_size, payload_size = _SIZES.unpack(_exactly(stream, _SIZES.size))
-    return json.loads(_exactly(stream, text_size)), _exactly(stream, payload_size)
+    if max(text_size, payload_size) > LARGEST:
+        raise Garbled
+    try:
+        message = json.loads(_exactly(stream, text_size).decode())
+    except (ValueError, RecursionError):
+        raise Garbled from None
+    if not isinstance(message, dict):
+        raise Garbled
+    return message, _exactly(stream, payload_size)
 
 
 def _exactly(stream: IO[bytes], size: int) -> bytes:
-    data = b""
-    while len(data) < size:
-        more = stream.read(size - len(data))
-        if not more:
+    pieces = []
+    while size:
+        pieces.append(stream.read(min(size, CHUNK)))
+        if not pieces[-1]:
             raise EOFError
-        data += more
-    return data
+        size -= len(pieces[-1])
+    return b"".join(pieces)

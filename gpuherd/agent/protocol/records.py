@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any, Mapping, NamedTuple, Sequence, TypedDict, TypeVar
 
 Record = TypeVar("Record")
-FINAL = ("succeeded", "failed", "cancelled", "interrupted")
+FINAL = ("succeeded", "failed", "cancelled", "interrupted", "unknown")
+"""A job is `unknown` when it no longer runs and its record is damaged."""
 GRACE = 60.0
 """Seconds between SIGTERM and SIGKILL."""
 

@@ -31,7 +31,8 @@ class FileFrame(TypedDict, total=False):
     target: str
     whole: bool
     warning: str
-    unreadable: str
+    hole: int
+    left: dict[str, str]
 
 
 class NodeFacts(TypedDict, total=False):

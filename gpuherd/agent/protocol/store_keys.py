@@ -39,5 +39,14 @@ def file_set(job: str, node: str) -> str:
     return f"{FILE_SETS}{job}/{node}/"
 
 
+def roster(node: str) -> str:
+    return f"{NODES}rosters/{node}.json"
+
+
+def set_aside(key: str) -> str:
+    """Where a damaged object is kept once its writer has replaced it."""
+    return f"{RESULTS}damaged/{key}"
+
+
 def ledger(machine: str) -> str:
     return f"{LEDGERS}{machine}.json"

@@ -32,11 +32,20 @@ class MirrorRecord(TypedDict, total=False):
 
     complete: bool
     bytes: int
+    files: int
+    left: dict[str, str]
+    """Some of the paths that could not be stored, each with the reason."""
     request: JobRequest
     state: JobState
     code: str
     node: str
     newest: int
+
+
+class Roster(TypedDict, total=False):
+    """The jobs on a node's disk, so that one whose record is missing from the store is not taken for absent."""
+
+    jobs: list[str]
 
 
 class StoreAddress(TypedDict, total=False):
@@ -57,6 +66,8 @@ class ClusterSettings(TypedDict):
     spot: bool
     schedule_group: str
     scheduler_role: str
+    state: str
+    """Stands for where the stack's state is kept. The first release has none."""
 
 
 class BootRecord(TypedDict, total=False):

@@ -39,7 +39,7 @@ def _listen_to(connection: socket.socket) -> PeerMessage | None:
     try:
         with connection.makefile("rb", buffering=0) as stream:
             return decode(PeerMessage, frames.receive(cast("IO[bytes]", stream))[0])
-    except (OSError, EOFError):
+    except (OSError, EOFError, frames.Garbled):
         return None
 
 

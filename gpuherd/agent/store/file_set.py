@@ -14,9 +14,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Iterable, Iterator, List
 
-from ..jobs.results import Listing, link_target, only_grows, stamp
-from ..protocol import manifest
-from ..protocol.store_records import FileIndex, StoredFile
+from ..jobs.results import Left, Listing, link_target, only_grows, stamp
+from ..protocol import damage, manifest
+from ..protocol.store_records import StoredFile
+from ..system.pools import in_order
 from . import objects, partial_writes
 from .objects import Store
 
@@ -35,11 +36,33 @@ def part_key(prefix: str, digest: str) -> str:
     return f"{prefix}parts/{digest}"
 
 
+def read_index(store: Store, prefix: str) -> dict[str, StoredFile]:
+    files = objects.read_intact(store, index_key(prefix), damage.INDEX).get("files", {})
+    if not all(map(_is_entry, files.values())):
+        raise damage.Damaged.at(f"{index_key(prefix)} in the store")
+    return dict(files)
+
+
+def _is_entry(entry: Any) -> bool:
+    try:
+        (size, modified), parts = entry["stamp"], entry["parts"]
+        numbers = all(type(each) is int for each in (size, modified, entry["mode"], entry["inode"]))
+        content = type(entry["target"]) is str if "target" in entry else sum(length for _, length in parts) == size
+        named = all(digest.isalnum() for digest, _ in parts)
+        return numbers and content and named and "whole" in entry and _is_partial_sound(entry)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return False
+
+
+def _is_partial_sound(entry: Any) -> bool:
+    return "partial" not in entry or _is_entry(entry["partial"])
+
+
 def contents(store: Store, prefix: str) -> dict[str, StoredFile]:
     """Path -> `stamp`, `mode`, and a link's `target` or a file's `parts`."""
-    files = objects.read_record(store, index_key(prefix), FileIndex).get("files", {})
+    files = read_index(store, prefix)
     torn = {path + partial_writes.PARTIAL: entry["partial"] for path, entry in files.items() if "partial" in entry}
-    return {**torn, **files}
+    return {**torn, **files} if torn else files
 
 
 def being_written() -> set[tuple[int, int]]:
@@ -60,11 +83,17 @@ class FileSet:
 
     def __init__(self, store: Store, prefix: str) -> None:
         self.store, self.prefix = store, prefix
-        self.files = objects.read_record(store, index_key(prefix), FileIndex).get("files", {})
+        try:
+            self.files = read_index(store, prefix)
+        except damage.Damaged:  # It is made anew from the node's files.
+            objects.set_aside(store, index_key(prefix))
+            self.files = {}
+        self.left: Left = {}
+        """What the last `update` could not read."""
         stored = store.listing(part_key(prefix, ""))
         self._parts = {key.rpartition("/")[2] for key in stored}
         self._since = min((item.modified for item in stored.values()), default=store.now())
-        self._unsaved = False
+        self._unsaved = not self.files
 
     @property
     def size(self) -> int:
@@ -86,9 +115,9 @@ class FileSet:
         changed.sort(key=lambda path: (not path.startswith("earlier/"), -listing[path][1].st_mtime_ns))
         writing = set() if ended or all(map(only_grows, changed)) else being_written()
         complete, turn, due = True, time.time(), time.monotonic() + 1
-        newest_unfinished = 0.0
+        newest_unfinished, self.left = 0.0, {}
         with ThreadPoolExecutor(THREADS) as self._senders, ThreadPoolExecutor(THREADS) as readers:
-            entries = readers.map(lambda path: self._take(path, *listing[path], writing, trusted), changed)
+            entries = in_order(readers, lambda path: self._take(path, *listing[path], writing, trusted), changed)
             for path, entry in zip(changed, entries):
                 complete &= entry is not None and entry["whole"]
                 old = self.files.get(path, StoredFile(whole=True))
@@ -134,7 +163,9 @@ class FileSet:
             if stat.S_ISLNK(status.st_mode):
                 return {**entry, "target": link_target(path, source), "parts": []}
             descriptor = os.open(source, os.O_RDONLY | os.O_NONBLOCK)
-        except OSError:  # It has moved, or is not ours to read.
+        except OSError as error:
+            if not isinstance(error, FileNotFoundError):  # Or it has only moved.
+                self.left[path] = str(error.strerror)
             return None
         try:
             return self._take_file(path, descriptor, entry, (status.st_dev, status.st_ino) in writing, trusted)
@@ -159,7 +190,11 @@ class FileSet:
             return None
         kept = self._reusable(old["parts"]) if old and grown else []
         starts = range(sum(length for _, length in kept), size, PART)
-        sent = self._senders.map(lambda start: self._send(descriptor, start, min(PART, size - start)), starts)
+
+        def send(start: int) -> Part:
+            return self._send(descriptor, start, min(PART, size - start))
+
+        sent = in_order(self._senders, send, starts) if len(starts) > 1 else map(send, starts)
         entry = {**entry, "parts": [*kept, *sent], "whole": at_rest()}
         if sum(length for _, length in entry["parts"]) != size or (replaces_whole and not entry["whole"]):
             return None

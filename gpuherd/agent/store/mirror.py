@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import threading
 from pathlib import Path
@@ -10,10 +11,11 @@ from pathlib import Path
 from ..files.blobs import Blobs
 from ..jobs import results
 from ..jobs.job_folder import Job
-from ..protocol import store_keys
+from ..protocol import damage, store_keys
 from ..protocol.errors import HerdError
+from ..protocol.frames import Message
 from ..protocol.records import FINAL
-from ..protocol.store_records import MirrorRecord, StoreAddress
+from ..protocol.store_records import MirrorRecord, Roster, StoreAddress
 from ..system import disk
 from . import objects
 from .file_set import FileSet
@@ -31,14 +33,18 @@ class Mirror:
         self._done: dict[str, int] = {}
         self._code: dict[str, str] = {}
         self._workspace: MirrorRecord = {}
+        self._roster: list[str] = []
 
     def _stamps(self) -> dict[str, int]:
         """For each job, a number that changes with its state."""
         found = {}
         with contextlib.suppress(FileNotFoundError), os.scandir(self.root / "jobs") as folders:
             for folder in folders:
-                with contextlib.suppress(OSError):
+                try:
                     found[folder.name] = os.stat(f"{folder.path}/state.json").st_mtime_ns
+                except OSError:
+                    if Job(self.root, folder.name).has_begun():
+                        found[folder.name] = 0
         return found
 
     def has_news(self) -> bool:
@@ -48,18 +54,27 @@ class Mirror:
     def copy(self) -> bool:
         """One pass, the newest job first. True if the store then has everything."""
         with self._lock:
-            self._seen, complete = self._stamps(), True
+            self._seen, complete, failures = self._stamps(), True, []
+            jobs = [name for name in sorted(self._seen) if name in self._roster or Job(self.root, name).has_begun()]
+            if jobs != self._roster:
+                objects.write(self.store, store_keys.roster(self.node), Roster(jobs=jobs))
+                self._roster = jobs
             for name, stamp in sorted(self._seen.items(), reverse=True):
-                if self._done.get(name) == stamp:
-                    continue
                 try:
-                    if self._copy_job(Job(self.root, name)):
+                    if self._done.get(name) == stamp or self._copy_job(Job(self.root, name)):
                         self._done[name] = stamp
                     else:
                         complete = False
-                except HerdError:  # It is half submitted, or half cleaned away.
-                    continue
-            return self._copy_workspace() and complete
+                except (HerdError, OSError) as error:
+                    if isinstance(error, HerdError) and error.code == "not-on-node":  # It is half submitted.
+                        continue
+                    failures.append(error)
+                    if len(failures) > 2:  # It is the store, then, and not these jobs.
+                        break
+            complete &= self._copy_workspace()
+            if failures:
+                raise failures[0]
+            return complete
 
     def _file_set(self, prefix: str) -> FileSet:
         if prefix not in self._file_sets:
@@ -68,27 +83,40 @@ class Mirror:
         return self._file_sets[prefix]
 
     def _copy_job(self, job: Job) -> bool:
+        prefix, key = store_keys.file_set(job.id, self.node), store_keys.record(job.id, self.node)
+        note = job.folder / "mirrored.json"
+        if job.record().get("cause") == damage.Damaged.code:  # What the store has of its record is better.
+            self._file_set(prefix).update(results.listing(job), ended=False, trusted=False, add_only=True)
+            return False
         request, state = job.request, job.state()  # Before the files: once it is final, they are too.
-        ended, note = state["state"] in FINAL, job.folder / "mirrored.json"
+        ended = state["state"] in FINAL
         if ended and disk.read_json(note).get("ended") == state["ended"]:
             return True
-        prefix, key = store_keys.file_set(job.id, self.node), store_keys.record(job.id, self.node)
         record: MirrorRecord = {"request": request, "state": state, "complete": False}
         if ended or prefix not in self._file_sets:  # How it ended is known even if its files take too long.
-            objects.write(self.store, key, {**objects.read(self.store, key), **record})
+            objects.write(self.store, key, {**self._earlier_record(key), **record})
             with contextlib.suppress(OSError):
                 disk.write_json(job.shelf_note, {**self.origin, "prefix": prefix})
         if not request["rank"]:
             record["code"] = self._copy_code(job.id, request["code"])
-        files = self._file_set(prefix)
-        trusted, cleaned = state["state"] == "succeeded", bool(state.get("cleaned"))
-        complete = files.update(results.listing(job), ended=ended, trusted=trusted, add_only=cleaned) and ended
-        objects.write(self.store, key, MirrorRecord({**record, "complete": complete, "bytes": files.size}))
+        left: results.Left = {}
+        files, listing = self._file_set(prefix), results.listing(job, left)
+        add_only = bool(state.get("cleaned") or left)  # What cannot be listed has not been deleted.
+        complete = files.update(listing, ended=ended, trusted=state["state"] == "succeeded", add_only=add_only)
+        complete &= ended and not left
+        objects.write(self.store, key, {**record, **_tally(files, left), "complete": complete})
         if complete:
             del self._file_sets[prefix]
             with contextlib.suppress(OSError):
                 disk.write_json(note, {"version": objects.VERSION, "ended": state["ended"]})
         return complete
+
+    def _earlier_record(self, key: str) -> Message:
+        try:
+            return objects.read_intact(self.store, key, damage.MIRRORED_JOB)
+        except damage.Damaged:
+            objects.set_aside(self.store, key)
+            return {}
 
     def _copy_code(self, job: str, code: str) -> str:
         """The jobs of a day share a file set, so that an edit costs one file and code expires with its results."""
@@ -104,14 +132,21 @@ class Mirror:
 
     def _copy_workspace(self) -> bool:
         """By machine, so that a node which replaces a lost one cannot overwrite that one's notebooks."""
-        listing = results.workspace(self.root)
-        if not listing:
+        left: results.Left = {}
+        listing = results.workspace(self.root, left)
+        if not (listing or left):
             return True
         files = self._file_set(store_keys.file_set(store_keys.WORKSPACE, self.machine))
-        complete = files.update(listing, ended=False, trusted=True)
+        complete = files.update(listing, ended=False, trusted=True, add_only=bool(left)) and not left
         newest = max((entry["stamp"][1] for entry in files.files.values()), default=0)
-        record: MirrorRecord = {"node": self.node, "complete": complete, "bytes": files.size, "newest": newest}
+        record: MirrorRecord = {"node": self.node, "complete": complete, "newest": newest, **_tally(files, left)}
         if record != self._workspace:
             objects.write(self.store, store_keys.record(store_keys.WORKSPACE, self.machine), record)
             self._workspace = record
         return complete
+
+
+def _tally(files: FileSet, left: results.Left) -> MirrorRecord:
+    """By which a reader can tell that the index is the whole one."""
+    some = dict(itertools.islice({**left, **files.left}.items(), 100))
+    return {"bytes": files.size, "files": len(files.files), "left": some}

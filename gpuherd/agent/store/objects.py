@@ -9,9 +9,10 @@ import stat
 import threading
 import time
 from pathlib import Path
-from typing import Mapping, NamedTuple, Protocol
+from typing import Any, Mapping, NamedTuple, Protocol
 
-from ..protocol.errors import VersionError
+from ..protocol import damage, store_keys
+from ..protocol.errors import StoreError, VersionError
 from ..protocol.frames import Message
 from ..protocol.records import Record, decode
 from ..system import disk
@@ -41,14 +42,29 @@ class Store(Protocol):
 
 
 def read(store: Store, key: str) -> Message:
-    """Empty if there is no such object, or a power cut has torn it."""
-    try:
-        found = dict(json.loads(store.get(key) or b"{}"))
-    except ValueError:
+    """Empty if there is no such object, or it is damaged. For what can be done without."""
+    with contextlib.suppress(damage.Damaged):
+        return read_intact(store, key)
+    return {}
+
+
+def read_intact(store: Store, key: str, shape: Any = dict) -> Message:
+    """Empty only if there is no such object."""
+    data, place = store.get(key), f"{key} in the store"
+    if data is None:
         return {}
-    if found.pop("version", VERSION) > VERSION:
-        raise VersionError(f"A newer gpuherd wrote {key} in the store.", "Upgrade gpuherd.")
+    found = damage.parse(data, place)
+    version = found.pop("version", VERSION)
+    if isinstance(version, int) and version > VERSION:
+        raise VersionError(f"A newer gpuherd wrote {place}.", "Upgrade gpuherd.")
+    if not damage.fits(found, shape):
+        raise damage.Damaged.at(place)
     return found
+
+
+def set_aside(store: Store, key: str) -> None:
+    """Keep a damaged object that its writer is about to replace."""
+    store.put(store_keys.set_aside(key), store.get(key) or b"")
 
 
 def read_record(store: Store, key: str, kind: type[Record]) -> Record:
@@ -62,32 +78,45 @@ def write(store: Store, key: str, value: Mapping[str, object]) -> None:
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._unsynced: dict[Path, list[Path]] = {}
 
     def get(self, key: str) -> bytes | None:
         try:
-            return (self.path / key).read_bytes()
+            with open(f"{self.path}/{key}", "rb", buffering=0) as file:
+                return file.read()
         except FileNotFoundError:
             return None
 
     def put(self, key: str, content: bytes) -> None:
+        """A record is on the disk when this returns. The parts of files are synced together, before their index."""
         target = self.path / key
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{os.getpid()}.{threading.get_ident()}")
+        draft, is_part = target.with_name(f".{os.getpid()}.{threading.get_ident()}"), target.parent.name == "parts"
         try:
             draft.write_bytes(content)
+            if is_part:
+                self._unsynced.setdefault(target.parent, []).append(target)
+            else:
+                parts = self._unsynced.pop(target.parent / "parts", [])
+                disk.sync([draft, *parts, *([target.parent / "parts"] if parts else [])])
             os.replace(draft, target)
         except OSError:
             disk.remove(draft)
             raise
+        if not is_part:
+            disk.sync([target.parent])
 
     def delete(self, key: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             (self.path / key).unlink()
 
     def listing(self, prefix: str) -> dict[str, Item]:
+        def failed(path: str, why: str) -> None:
+            raise StoreError(f"{self.path / prefix / path} cannot be read: {why}.", "Put that right and try again.")
+
         return {
             prefix + path: Item(status.st_size, status.st_mtime)
-            for path, status in disk.walk(self.path / prefix)
+            for path, status in disk.walk(self.path / prefix, failed=failed)
             if stat.S_ISREG(status.st_mode) and not os.path.basename(path).startswith(".")
         }
 

@@ -15,8 +15,9 @@ from ..jobs.job_folder import Job
 from ..protocol import manifest
 from ..protocol.errors import HerdError, StoreError, explain
 from ..protocol.records import JobRequest, JobState
-from ..protocol.store_records import FileIndex, StoreAddress, StoredFile
+from ..protocol.store_records import StoreAddress, StoredFile
 from ..system import disk, download
+from ..system.pools import in_order
 from . import file_set, objects, partial_writes
 from .file_set import THREADS
 
@@ -39,6 +40,7 @@ def restore(
 
     job.folder.mkdir(parents=True, exist_ok=True)
     _place(job, {job.root / path: entry for path, entry in files.items()}, download)
+    disk.sync([job.root / path for path, entry in files.items() if "target" not in entry])
     disk.write_json(job.folder / "state.json", {**state, "cleaned": False})
     disk.write_json(job.folder / "request.json", request)  # Last, since it is what makes the folder a job.
 
@@ -49,7 +51,7 @@ def mend(job: Job, attempt: int) -> list[str]:
     It is done once for each attempt, so that the user can undo it.
     """
     note = disk.read_record(job.shelf_note, StoreAddress)
-    if not note:
+    if "prefix" not in note:
         return []
     try:
         with disk.locked(job.folder / "mend.lock"):
@@ -69,10 +71,7 @@ def _mend(job: Job, note: StoreAddress) -> list[str]:
         from . import aws_client
 
         store = aws_client.Store(aws_client.Client(note["region"]), note["address"])
-    files, listing = (
-        objects.read_record(store, file_set.index_key(note["prefix"]), FileIndex).get("files", {}),
-        results.listing(job),
-    )
+    files, listing = file_set.read_index(store, note["prefix"]), results.listing(job)
     paths = partial_writes.better_in_store(files, listing)
     torn = {path: Path(listing[path][0]) for path in paths if path in listing}
     for source in torn.values():  # Linked, not moved: a mirror that missed the name would drop the whole version.
@@ -123,4 +122,4 @@ def _place(job: Job, files: dict[Path, StoredFile], source: Source) -> None:
         os.replace(draft, target)
 
     with ThreadPoolExecutor(THREADS) as parts, ThreadPoolExecutor(THREADS) as writers:
-        list(writers.map(place, range(len(files)), files))
+        list(in_order(writers, lambda numbered: place(*numbered), enumerate(files)))

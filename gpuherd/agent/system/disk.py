@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import fcntl
 import json
 import os
 import shutil
 import stat
+import sys
 from pathlib import Path
-from typing import IO, Callable, Iterator, Mapping
+from typing import IO, Any, Callable, Collection, Iterator, Mapping
 
+from ..protocol import damage
 from ..protocol.errors import DISK_FULL, HerdError, VersionError
 from ..protocol.frames import Message
 from ..protocol.records import Record, decode
@@ -18,6 +21,12 @@ from ..protocol.records import Record, decode
 LAYOUT_VERSION = 1
 SPARE_BYTES = 64 << 20
 """Left free by a large transfer, so that logs and records can still be written."""
+DEEPEST = 200
+"""Folders within folders."""
+LONGEST = 4095
+"""Bytes in a path, on Linux."""
+Failed = Callable[[str, str], object]
+"""Is told a path that was passed over, and why."""
 
 
 def open_root(work_dir: str) -> Path:
@@ -26,17 +35,27 @@ def open_root(work_dir: str) -> Path:
     if not (root / "node.json").exists():
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_json(root / "node.json", {"version": LAYOUT_VERSION})
-    if read_json(root / "node.json").get("version", 0) > LAYOUT_VERSION:
+    version = read_json(root / "node.json").get("version")
+    if isinstance(version, int) and version > LAYOUT_VERSION:
         raise VersionError(f"A newer gpuherd has used {root}.", "Upgrade gpuherd.")
     return root
 
 
 def read_json(path: Path) -> Message:
-    """Empty if the file is missing, or was torn by a power cut."""
+    """Empty if the file is missing or damaged. For what can be done without."""
+    with contextlib.suppress(damage.Damaged):
+        return read_intact(path)
+    return {}
+
+
+def read_intact(path: Path, shape: Any = dict) -> Message:
+    """Empty only if the file is missing."""
     try:
-        return dict(json.loads(path.read_bytes()))
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return damage.parse(path.read_bytes(), path, shape)
+    except (FileNotFoundError, NotADirectoryError):
         return {}
+    except OSError as error:
+        raise damage.Damaged.at(path, f"unreadable: {error.strerror}") from None
 
 
 def read_record(path: Path, kind: type[Record]) -> Record:
@@ -52,7 +71,25 @@ def write_json(path: Path, value: Mapping[str, object], last: bool = False) -> N
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o644), "w") as file:
         file.write(json.dumps(value))
         file.truncate()
+        os.fsync(file.fileno())
     os.replace(draft, path)
+
+
+def sync(paths: Collection[str | Path]) -> None:
+    """Make files or folders, all on one file system, outlast a power cut. Many are synced faster with the whole."""
+    many = len(paths) > 32
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                if not many:
+                    os.fsync(descriptor)
+                elif sys.platform != "linux" or ctypes.CDLL(None).syncfs(descriptor):
+                    os.sync()
+            finally:
+                os.close(descriptor)
+            if many:
+                return
 
 
 def reserve(path: Path) -> None:
@@ -86,33 +123,43 @@ def locked(path: Path, waiting: Callable[[], object] = lambda: None) -> Iterator
         yield
 
 
-def walk(folder: str | Path, enter: Callable[[str], bool] = lambda path: True) -> Iterator[tuple[str, os.stat_result]]:
+def walk(
+    folder: str | Path, enter: Callable[[str], bool] = lambda path: True, failed: Failed = lambda path, why: None
+) -> Iterator[tuple[str, os.stat_result]]:
     """Everything below `folder`, parents first, by relative path. Links are not followed."""
     pending = [""]
     while pending:
         prefix = pending.pop()
-        for name, status in _contents(f"{folder}/{prefix}"):
-            yield prefix + name, status
-            if stat.S_ISDIR(status.st_mode) and enter(prefix + name):
-                pending.append(f"{prefix}{name}/")
+        try:
+            for name, status in _contents(f"{folder}/{prefix}", lambda name, why: failed(prefix + name, why)):  # noqa: B023
+                yield prefix + name, status
+                if stat.S_ISDIR(status.st_mode) and enter(prefix + name):
+                    if prefix.count("/") < DEEPEST:
+                        pending.append(f"{prefix}{name}/")
+                    else:
+                        failed(prefix + name, f"it is more than {DEEPEST} folders deep")
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError as error:
+            failed(prefix.rstrip("/"), str(error.strerror))
 
 
-def _contents(folder: str) -> list[tuple[str, os.stat_result]]:
+def _contents(folder: str, failed: Failed) -> Iterator[tuple[str, os.stat_result]]:
     """Through a descriptor, so that the kernel walks the path once and not for every file."""
-    try:
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
-        return []
-    found = []
+    descriptor, room = os.open(folder, os.O_RDONLY | os.O_DIRECTORY), LONGEST - len(os.fsencode(folder))
     try:
         for name in os.listdir(descriptor):
             try:
-                found.append((name, os.lstat(name, dir_fd=descriptor)))
-            except (FileNotFoundError, PermissionError):
+                if room < 256 and len(os.fsencode(name)) > room:
+                    failed(name, "its path is longer than the system allows")
+                else:
+                    yield name, os.lstat(name, dir_fd=descriptor)
+            except FileNotFoundError:
                 continue
+            except OSError as error:
+                failed(name, str(error.strerror))
     finally:
         os.close(descriptor)
-    return found
 
 
 def unprotect(folder: Path) -> None:
@@ -124,9 +171,15 @@ def unprotect(folder: Path) -> None:
 
 def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
-        path.chmod(0o700)
-        unprotect(path)
-        shutil.rmtree(path)
+        try:
+            shutil.rmtree(path)
+        except (OSError, RecursionError):  # It is read-only in places, or deeper than Python can go.
+            import subprocess
+
+            for command in (["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
+                subprocess.run([*command, "--", path], stdin=subprocess.DEVNULL, capture_output=True)
+            if path.exists():
+                raise
     else:
         with contextlib.suppress(FileNotFoundError):
             path.unlink()

@@ -63,6 +63,8 @@ def wait_and_show(handle: Job, show_logs: bool) -> int:
 
 
 def describe(job: JobRecord) -> str:
+    if job["state"] == "unknown":
+        return f"How job {job['id']} ended is unknown. {job['reason']}"
     done = download.summary(job)
     cost = f", {format_usd(done['cost_usd'])}" if done["cost_usd"] else ""
     where = f" on {job['node']}" if job["state"] == "failed" and job["node"] else ""

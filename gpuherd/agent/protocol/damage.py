@@ -1,0 +1,80 @@
+"""Tell a damaged record from a whole one, and stand in for a job whose record cannot be read.
+
+A shape lists only the keys that readers rely on, so that records of earlier and later releases fit it too.
+"""
+
+from __future__ import annotations
+
+import calendar
+import contextlib
+import json
+import math
+import time
+from typing import Any
+
+from .errors import HerdError
+from .frames import Message
+from .records import JobDescription, JobState
+
+NUMBER, MAYBE_NUMBER = (int, float), (int, float, type(None))
+ATTEMPT = {"began": NUMBER, "ended": MAYBE_NUMBER, "hourly_usd": NUMBER}
+STATE = {"state": str, "phase": str, "reason": str, "ended": MAYBE_NUMBER, "attempts": [ATTEMPT]}
+ABOUT = {"id": str, "workload": str, "nodes": [str], "submitted": NUMBER, "cluster": str}
+REQUEST = {"about": ABOUT, "rank": int, "checkout": str, "code": str, "inputs": dict}
+STOP = {"state": str, "reason": str, "grace": NUMBER}
+MIRRORED_JOB = {"request": REQUEST, "state": STATE, "complete": bool}
+MIRRORED_WORKSPACE = {"node": str, "newest": NUMBER, "complete": bool}
+INDEX = {"files": dict}
+LEDGER = {"node": str, "boot": str, **dict.fromkeys(("first", "clock", "seconds", "usd", "hourly_usd"), NUMBER)}
+LIMITS = {"backend": str, "nodes": int, "hourly_usd": NUMBER, "budget": MAYBE_NUMBER, "idle_timeout": MAYBE_NUMBER}
+
+
+class Damaged(HerdError):
+    code = "damaged"
+
+    @classmethod
+    def at(cls, place: object, what: str = "damaged") -> Damaged:
+        return cls(f"{place} is {what}.", "Put a good copy there if you have one.")
+
+
+def fits(value: Any, shape: Any) -> bool:
+    """A shape is a type, a tuple of types, a list of one shape, or a dict of the shapes of keys that must be there."""
+    if isinstance(shape, dict):
+        return isinstance(value, dict) and all(key in value and fits(value[key], each) for key, each in shape.items())
+    if isinstance(shape, list):
+        return isinstance(value, list) and all(fits(item, shape[0]) for item in value)
+    return isinstance(value, shape) and (not isinstance(value, float) or math.isfinite(value))
+
+
+def parse(data: bytes, place: object, shape: Any = dict) -> Message:
+    with contextlib.suppress(ValueError, RecursionError):
+        found = json.loads(data)
+        if fits(found, shape):
+            return dict(found)
+    raise Damaged.at(place)
+
+
+def unknown_description(job: str) -> JobDescription:
+    """All that a job's id tells. It has no `nodes` and no `cluster`, which the client knows better."""
+    submitted = 0.0
+    with contextlib.suppress(ValueError):
+        submitted = calendar.timegm(time.strptime(job[:15], "%Y%m%d-%H%M%S"))
+    texts = dict.fromkeys(("source", "command", "environment", "cluster", "backend"), "")
+    rest = {"vars": {}, "inputs": {}, "secrets": [], "nodes": [], "gpus_asked": 0, "timeout": None, "retries": 0}
+    found: Any = {"id": job, "workload": "unknown", "submitted": submitted, "hourly_usd": 0, **texts, **rest}
+    return found  # type: ignore[no-any-return]
+
+
+def unknown_state(why: HerdError, ended: float | None) -> JobState:
+    """`ended` is None for a job that is known to be alive."""
+    return {
+        "state": "unknown" if ended else "running",
+        "phase": "ended" if ended else "running",
+        "exit_code": None,
+        "cause": Damaged.code,
+        "reason": why.cause,
+        "remedy": "",
+        "node": "",
+        "ended": ended,
+        "attempts": [],
+    }
