@@ -14,7 +14,7 @@ from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.core.spec import ClusterSpec
 from gpuherd.provision.project import CONFIG_KEYS, init, pulumi_yaml
 from tests.hosts import private_mounts
-from tests.rig import REPO, mentioning
+from tests.rig import REPO, UV_CACHE, mentioning
 
 OWN_FILES = {
     "infra/__init__.py": "raise SystemExit('mine')",
@@ -115,8 +115,10 @@ def test_from_a_wheel_the_three_commands_train_in_the_users_own_repository(tmp_p
         {f"{part}.{side}": "".join(lines) for part in ("train", "val", "test") for side in ("en", "de")},
     )
     script = f"""
-        python3 -m venv venv; . venv/bin/activate
-        pip wheel -q --no-deps git+{source.as_uri()}; pip install -q --no-compile gpuherd-*.whl
+        export UV_CACHE_DIR='{UV_CACHE}'
+        '{sys.executable}' -m pip wheel -q --no-deps git+{source.as_uri()}
+        python3 -m venv --without-pip venv; . venv/bin/activate
+        '{sys.prefix}/bin/uv' pip install -q gpuherd-*.whl
         python -c 'import torch' 2>/dev/null && exit 9
         cd mine; gpuherd init .
         pulumi stack init trial; pulumi config set backend local

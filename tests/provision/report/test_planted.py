@@ -13,7 +13,15 @@ from tests.rig import REPO, SHARED, Project
 
 pytestmark = pytest.mark.heavy
 PLANTED = Path(__file__).with_name("planted")
-SMALL = {"SECONDS_TO_RUN": 600, "WIDTH": 128, "BATCH": 128}
+SMALL = {"SECONDS_TO_RUN": 600, "WIDTH": 128, "BATCH": 256}
+
+
+def amended(workload, folder, lines):
+    """A copy of a workload, with more lines in its workload.yaml."""
+    copy = shutil.copytree(workload, folder / workload.name)
+    with (copy / "workload.yaml").open("a") as file:
+        file.write(lines)
+    return copy
 
 
 def judged(project, workload, *flags, status=0, **values):
@@ -82,23 +90,24 @@ def test_a_throttled_link_is_network(throttled, timings):
     ],
     ids=["a small corpus", "cut short", "trained out", "a huge learning rate"],
 )
-def test_training_is_judged(cluster, values, verdict):
-    assert judged(cluster, PLANTED, **{**SMALL, **values})["training"] == verdict
+def test_training_is_judged(cluster, tmp_path, values, verdict):
+    assert judged(cluster, amended(PLANTED, tmp_path, "nodes: 1\n"), **{**SMALL, **values})["training"] == verdict
 
 
 @pytest.mark.parametrize(
-    ("pairs", "values", "verdict"),
-    [(3000, {"STEPS": 200, "EVAL_STEPS": 100}, "improving"), (60, {"STEPS": 400, "EVAL_STEPS": 40}, "overfitting")],
+    ("pairs", "nodes", "values", "verdict"),
+    [
+        (3000, 2, {"STEPS": 200, "EVAL_STEPS": 100}, "improving"),
+        (60, 1, {"STEPS": 400, "EVAL_STEPS": 40}, "overfitting"),
+    ],
     ids=["cut short", "a small corpus"],
 )
-def test_train_nmt_is_judged_on_real_text(cluster, tmp_path, pairs, values, verdict):
+def test_train_nmt_is_judged_on_real_text(cluster, tmp_path, pairs, nodes, values, verdict):
     if not (source := SHARED / "data" / "multi30k").exists():
         pytest.skip("Multi30k is not here")
     for path in source.glob("*.gz"):
         lines = gzip.decompress(path.read_bytes()).splitlines(keepends=True)
         (tmp_path / path.stem).write_bytes(b"".join(lines[: pairs if path.name.startswith("train") else 30]))
-    workload = shutil.copytree(REPO / "workloads" / "train-nmt", cluster.root / verdict / "train-nmt")
-    with (workload / "workload.yaml").open("a") as file:
-        file.write("environment: host\n")
+    workload = amended(REPO / "workloads" / "train-nmt", cluster.root / verdict, f"environment: host\nnodes: {nodes}\n")
     report = judged(cluster, workload, f"--input=DATA={tmp_path}", SIZE="debug", BEAM=1, **values)
     assert (report["training"], report["bottleneck"]) == (verdict, "unknown")

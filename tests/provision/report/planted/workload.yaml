@@ -1,5 +1,5 @@
 description: Real data-parallel training of a small classifier, with one fault planted in it
-run: torchrun train.py
+run: RANK=$NODE_RANK WORLD_SIZE=$NUM_NODES python train.py
 environment: host
 vars:
   SECONDS_TO_RUN: "20"
