@@ -8,8 +8,7 @@ import urllib.request
 import pytest
 
 from tests.browser import browser_page
-from tests.hosts import use_hosts
-from tests.rig import mentioning, until
+from tests.rig import UV_CACHE, mentioning, until
 
 pytestmark = pytest.mark.heavy
 NOTEBOOK = """{"nbformat": 4, "nbformat_minor": 4, "cells": [],
@@ -47,10 +46,10 @@ def run_cell(page, code, expected):
     page.locator(".jp-OutputArea-output", has_text=expected).wait_for()
 
 
-def test_a_notebook_runs_in_the_workloads_environment_outlives_the_link_and_comes_home(project, hosts):
-    host = hosts.sshd("lab", variables={"UV_CACHE_DIR": project.env["UV_CACHE_DIR"]})
+def test_a_notebook_runs_in_the_workloads_environment_outlives_the_link_and_comes_home(lab, hosts):
+    host = hosts.sshd("lab", variables={"UV_CACHE_DIR": UV_CACHE})
     relay = hosts.relay(host)
-    use_hosts(project, host.entry("lab", port=relay.port), "lab")
+    project = lab(host.entry("lab", port=relay.port))
     folder = project.workload("study", "vars: {WORD: hello}", {"requirements.txt": "six==1.15.0", "a.ipynb": NOTEBOOK})
     client, address = open_tunnel(project, "jupyter", "--workload", folder)
     base, _, token = address.partition("/lab?token=")
