@@ -12,7 +12,7 @@ from .environments import containers
 from .environments.activation import Built
 from .files.blobs import Blobs
 from .files.checkout import UNMOVED, Checkout
-from .jobs import job_folder, results
+from .jobs import job_folder, queue, results
 from .jobs.job_folder import Job
 from .jobs.queue import unfinished
 from .protocol.damage import Damaged
@@ -22,7 +22,7 @@ from .protocol.replies import CleanReport, Stamps
 from .runner import services
 from .system import disk
 
-_RECORDS = ("request.json", "state.json", "telemetry", *results.LOGS)
+_RECORDS = ("request.json", "state.json", "telemetry", results.PACKAGES, *results.LOGS)
 _SAVED = ("outputs", "files", "earlier", UNMOVED)
 MADE_BY_US = ".made-by-gpuherd"
 """Marks a `workDir` that did not exist before."""
@@ -45,12 +45,13 @@ def clean(root: Path, fetched: dict[str, Stamps], cache: bool, unfetched: bool) 
     if not in_use:
         # First, since on a full disk the rest needs room to make folders and write records.
         containers.remove_images(root)
-        for name in ("envs", "downloads"):
+        for name in ("envs", "downloads", "staged", "handed"):
             disk.remove(root / name)
         with contextlib.suppress(OSError):
             _harvest_all(root)
             disk.remove(root / "work")
     needed, cache_needed = [], False
+    awaited = _awaited(root)
     for job in job_folder.every(root):
         state, have = job.state(), fetched.get(job.id, {})
         left: results.Left = {}
@@ -60,7 +61,7 @@ def clean(root: Path, fetched: dict[str, Stamps], cache: bool, unfetched: bool) 
             if path.startswith(_SAVED) and have.get(path) != results.stamp(status)
         ]
         missing = sum(size for _, size in lacking) + len(left)
-        if state["state"] not in FINAL:
+        if state["state"] not in FINAL or job.id in awaited:
             needed.append(job)
         elif missing and not unfetched:
             needed.append(job)
@@ -81,6 +82,15 @@ def clean(root: Path, fetched: dict[str, Stamps], cache: bool, unfetched: bool) 
         "in_use": in_use,
         "cache": _size(root / "cache"),
     }
+
+
+def _awaited(root: Path) -> set[str]:
+    """The jobs whose outputs a waiting job takes."""
+    found: set[str] = set()
+    for job in queue.unfinished(root):
+        with contextlib.suppress(HerdError):
+            found.update(source["job"] for source in job.request["inputs"].values() if "job" in source)
+    return found
 
 
 def _drop_results(job: Job) -> None:

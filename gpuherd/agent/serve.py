@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Mapping
 
 from .files.blobs import Blobs
-from .jobs import job_folder, results
+from .jobs import job_folder, log_tail, results
 from .jobs.job_folder import Job
 from .protocol import frames, manifest
 from .protocol.errors import HerdError, UsageError, explain
@@ -50,6 +50,7 @@ REQUESTS = (
     *("offer", "submit", "follow", "cancel", "records", "request", "glance", "ledgers"),
     *("fetch", "holds", "restore", "has_workspace", "clean", "leave"),
     *("command", "build", "service", "start_service", "stop_services", "facts"),
+    *("code", "tail", "shell", "stage", "take_inputs"),
 )
 
 
@@ -222,6 +223,43 @@ class Server:
         from .cleanup import leave
 
         return leave(self.root)
+
+    def code(self, job: str) -> JobRequest:
+        """Send the blobs of a job's code, each frame with its `digest`."""
+        request = Job(self.root, job).request
+        for digest in {
+            request["code"],
+            *(each.content for each in self.blobs.entries(request["code"]) if each.is_file),
+        }:
+            with open(self.blobs.path(digest), "rb") as file:
+                for _ in range(0, os.fstat(file.fileno()).st_size or 1, frames.CHUNK):
+                    self._put({"digest": digest}, file.read(frames.CHUNK))
+        return request
+
+    def tail(self, job: str, lines: int) -> int:
+        """The offset of the last lines of a job's log."""
+        with contextlib.suppress(FileNotFoundError), (Job(self.root, job).folder / "log.txt").open("rb") as log:
+            size = os.fstat(log.fileno()).st_size
+            return log_tail.offset(size, lines, lambda start, length: os.pread(log.fileno(), length, start))
+        return 0
+
+    def shell(self, job: str, plan: LaunchPlan | None) -> str:
+        from .runner.job_shell import prepare
+
+        return prepare(Job(self.root, job), plan)
+
+    def stage(self, job: str, files: dict[str, StoredFile], addresses: dict[str, str]) -> None:
+        """Download a job's results from the store, for a `job:` input."""
+        from .runner.handover import staged
+        from .store.restore import download_files
+
+        disk.remove(top := staged(self.root, job))
+        download_files(self.root, {top / path: entry for path, entry in files.items()}, addresses)
+
+    def take_inputs(self, files: dict[str, StoredFile], addresses: dict[str, str]) -> None:
+        from .store.kept_inputs import take
+
+        take(self.root, files, addresses)
 
     def has_workspace(self) -> bool:
         return (self.root / "workspace").exists()

@@ -4,6 +4,9 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gpuherd.agent.protocol import store_keys
+from gpuherd.core.units import format_size
+
 Verdict = Literal["live", "orphan", "unverified", "colleague", "results", "other"]
 RESULTS = "results"
 
@@ -29,6 +32,12 @@ class Finding:
     @property
     def billable(self) -> bool:
         return self.usd_per_month != 0
+
+
+def stored_size(sizes: Mapping[str, int]) -> str:
+    """Of a cluster's part of the store, given each object's size by its key."""
+    inputs = sum(size for key, size in sizes.items() if store_keys.INPUTS in key)
+    return format_size(sum(sizes.values())) + (f", of which inputs {format_size(inputs)}" if inputs else "")
 
 
 def judge(finding: Finding, caller: str, live: Mapping[str, Collection[str]], unasked: Collection[str]) -> Verdict:

@@ -13,7 +13,7 @@ from ..cluster.stack import NoStack, Stack
 from ..jobs import find, submit
 from ..progress import QUIET, Sink
 from ..results import download
-from ..workload.definition import load
+from ..workload.definition import for_one_run, load
 from .job import Job, Values, as_words
 from .sessions import Sessions
 
@@ -50,20 +50,45 @@ class Cluster:
         self.sessions.close()
         self._connections.close()
 
-    def deploy(self, workload: str | os.PathLike[str], set: Values = (), input: Values = (), command: str = "") -> Job:
+    def deploy(
+        self,
+        workload: str | os.PathLike[str],
+        set: Values = (),
+        input: Values = (),
+        command: str = "",
+        env: Values = (),
+        timeout: str = "",
+        name: str = "",
+    ) -> Job:
         """Queue a job as `fab deploy` does, and return at once."""
         with explained():
             words = as_words(set), as_words(input)
             loaded = load(os.fspath(workload), *words, command, base=self.stack.base, sink=self.stack.sink)
+            loaded = for_one_run(loaded, as_words(env), timeout, name)
         with self.sessions.borrow() as cluster:
             queued = submit.submit(cluster, loaded)
             submit.announce(cluster, queued)
         return Job(self.sessions, queued, rerent=queued["retries"])
 
-    def jobs(self) -> list[Job]:
-        """All the stack's jobs, oldest first, also after `destroy`."""
+    def jobs(self, name: str = "") -> list[Job]:
+        """The stack's jobs, or those of that name, oldest first, also after `destroy`."""
         with self.sessions.borrow(or_destroyed=True) as cluster:
-            return [Job(self.sessions, record) for record in find.records(cluster)]
+            return [Job(self.sessions, record) for record in find.named(find.records(cluster), name)]
+
+    def rerun(self, job: str = "", set: Values = (), input: Values = ()) -> Job:
+        """Queue a new job with an earlier one's code, values, inputs and package versions.
+
+        `job` can also be a folder from `fab fetch --code`. `input` says where inputs lie now.
+        """
+        from ..jobs.rerun import rerun
+        from ..report.folders import read_job
+
+        if not job or not (folder := self.stack.base / Path(job).expanduser()).joinpath("code.json").is_file():
+            folder = self.job(job).fetch(code=True)
+        with self.sessions.borrow() as cluster:
+            queued = rerun(cluster, folder, read_job(folder), as_words(set), as_words(input))
+            submit.announce(cluster, queued)
+        return Job(self.sessions, queued, rerent=queued["retries"])
 
     def job(self, id: str = "") -> Job:
         """The job with that id, or that end of one. By default the running job, else the latest."""

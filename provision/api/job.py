@@ -1,5 +1,6 @@
 """A job, as the Python API hands it out."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -49,27 +50,33 @@ class Job:
             self.record = wait.until_ended(cluster, self.record, logs, self._rerent)
         return wait.exit_status(self.record)
 
-    def stream(self, nodes: Sequence[str] = (), to_end: bool = True, sink: Sink | None = None) -> None:
-        """Hand the logs of these nodes, by default all, to the sink from their start."""
+    def stream(
+        self, nodes: Sequence[str] = (), to_end: bool = True, sink: Sink | None = None, tail: int | None = None
+    ) -> None:
+        """Hand the logs of these nodes, by default all, to the sink: from their start, or the last `tail` lines."""
         ran_on = self.record["nodes"]
         with self.sessions.borrow(or_destroyed=True) as cluster:
             shown = [node if node in ran_on else cluster.known(node) for node in nodes] or ran_on
             for node in sorted(set(shown) - set(ran_on)):
                 raise JobError(f"Job {self.id} did not run on {node}.", f"It ran on: {', '.join(ran_on)}.")
-            self.record = follow(cluster, self.record, shown, to_end, sink=sink)
+            self.record = follow(cluster, self.record, shown, to_end, sink=sink, tail=tail)
 
-    def logs(self, node: str = "") -> str:
+    def logs(self, node: str = "", tail: int | None = None) -> str:
         """What the script has printed so far. Of several nodes, each line starts with its node's name."""
         collector = _Collector()
-        self.stream([node] if node else (), to_end=False, sink=collector)
+        self.stream([node] if node else (), to_end=False, sink=collector, tail=tail)
         names = [name for name in ("", *self.record["nodes"]) if name in collector.streams]
         return "".join(collector.streams[name].text(name) for name in names)
 
-    def fetch(self, refresh: bool = True) -> Path:
+    def fetch(self, refresh: bool = True, code: bool = False) -> Path:
         """Bring its results to `runs/JOB_ID`, also while it runs. Without `refresh`, job.json holds `record`."""
         if refresh:
             self.refresh()
         with self.sessions.borrow(or_destroyed=True) as cluster:
+            if code:
+                from ..results.code import fetch_code
+
+                fetch_code(cluster, self.record)
             return download.fetch(cluster, self.record)
 
     def cancel(self) -> None:
@@ -77,13 +84,13 @@ class Job:
         with self.sessions.borrow(or_destroyed=True) as cluster:
             find.cancel(cluster, [self.id])
 
-    def resume(self, set: Values = ()) -> "Job":
-        """Queue another attempt, which starts with what the last one saved."""
+    def resume(self, set: Values = (), code: str | os.PathLike[str] = "") -> "Job":
+        """Queue another attempt, which starts with what the last one saved. `code` is a folder with newer code."""
         from ..jobs.resume import resume
 
         with self.sessions.borrow() as cluster:
             cluster.wake(cluster.names)
-            queued = resume(cluster, find.pick(find.records(cluster), self.id), as_words(set))
+            queued = resume(cluster, find.pick(find.records(cluster), self.id), as_words(set), os.fspath(code))
             submit.announce(cluster, queued)
         return Job(self.sessions, queued, rerent=queued["retries"])
 

@@ -1,9 +1,11 @@
 """Work on nodes outside a job: build an environment, run a command, open a shell."""
 
 import os
+import shlex
 from contextlib import closing
 
-from gpuherd.agent.protocol.records import GpuShare, Secrets
+from gpuherd.agent.protocol.errors import JobError
+from gpuherd.agent.protocol.records import GpuShare, JobRecord, Secrets
 from gpuherd.core.ssh.link import Link, settings, ssh_command
 from gpuherd.core.ssh.route import Route, ssh_quote
 
@@ -54,6 +56,28 @@ def shell_command(cluster: Cluster, name: str, terminal: bool) -> list[str]:
     route = proven_route(cluster.link(name))
     start = [] if route.own_config else ['cd; exec "$SHELL" -l']
     return [*ssh_command(route, RequestTTY="yes" if terminal else "no"), *start]
+
+
+def job_shell_command(cluster: Cluster, job: JobRecord, name: str, terminal: bool) -> list[str]:
+    """In a running job's own folder. For any other job one is laid out, with its code and what it wrote."""
+    from ..jobs.resume import download_addresses
+
+    cluster.wake([name])
+    link, plan = cluster.link(name), None
+    if name not in job["nodes"] or not link.agent().holds(job["id"]):
+        raise JobError(f"Job {job['id']} is not on {name}.", f"Get its files with: fab fetch --code --job {job['id']}")
+    if job["phase"] not in ("running", "stopping"):
+        request = link.agent().request(job["id"])
+        request["checkout"] += "-shell"
+        secrets = {key: os.environ[key] for key in job["secrets"] if key in os.environ}
+        private = Secrets(secrets=secrets, addresses=download_addresses(cluster, job, request))
+        share = GpuShare.of(job["gpus_asked"], machines_of(cluster, job["nodes"]), job["nodes"].index(name))
+        with closing(cluster.sink.logs("")) as stream:
+            plan = link.agent(stream.take).build(request, private, share)
+    if job["secrets"]:
+        cluster.sink.say(f"Secrets are never written to a node, so this shell lacks {', '.join(job['secrets'])}.")
+    opener = link.agent().shell(job["id"], plan)
+    return [*ssh_command(link.route, RequestTTY="yes" if terminal else "no", RemoteCommand="none"), shlex.quote(opener)]
 
 
 def ssh_config(cluster: Cluster) -> str:

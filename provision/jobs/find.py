@@ -1,6 +1,6 @@
 """Find jobs, wherever they are recorded, and stop them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from gpuherd.agent.protocol.damage import Damaged
@@ -74,6 +74,21 @@ def records(cluster: Cluster, trust_store: bool = False) -> list[JobRecord]:
 
 def unfinished(known: Iterable[Job]) -> list[Job]:
     return [job for job in known if job["state"] not in FINAL]
+
+
+def named(known: list[Job], name: str) -> list[Job]:
+    """All of them if no name is given."""
+    found = [job for job in known if name in ("", job.get("name"))]
+    if name and not found:
+        hint = suggest(name, {job["name"] or "" for job in known if "name" in job} - {""})
+        raise JobError(f"No job is named {name!r}.", f"{hint} See: fab jobs".strip())
+    return found
+
+
+def differing(jobs: Sequence[JobRecord]) -> list[str]:
+    """The variables whose values are not the same in all of these jobs."""
+    names = dict.fromkeys(name for job in jobs for name in job["vars"])
+    return [name for name in names if len({job["vars"].get(name) for job in jobs}) > 1]
 
 
 def pick(known: list[Job], given: str = "") -> Job:

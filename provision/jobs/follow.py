@@ -24,6 +24,7 @@ def follow(
     to_end: bool = True,
     news_only: bool = False,
     sink: Sink | None = None,
+    tail: int | None = None,
 ) -> JobRecord:
     """Hand the logs of the nodes in `shown` to the sink, and return the record; with `to_end`, the last."""
     names = job["nodes"] if to_end else shown
@@ -34,10 +35,14 @@ def follow(
         offsets = dict.fromkeys(LOGS if name in shown else (), 0)
         try:
             stored.check_here(cluster, job)
+            if tail is not None and offsets:
+                offsets = {"log.txt": cluster.link(name).agent().tail(job["id"], tail)}
             return _Watch(cluster, cluster.link(name), job["id"], stream, offsets).run(
                 to_end=to_end, news_only=news_only
             )
         except HerdError as error:
+            if tail is not None and "setup.txt" in offsets and (copy := stored.copy_of(cluster, job["id"], name)):
+                offsets = {"log.txt": copy.tail(tail)}
             return stored.replay(cluster, job, name, offsets, stream.feed, error)
         finally:
             stream.close()

@@ -1,6 +1,7 @@
 """Run another attempt of a job that has ended, with the outputs that it left on the nodes or in the store."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from gpuherd.agent.protocol import manifest
@@ -12,20 +13,21 @@ from gpuherd.core.ssh.link import Link
 
 from ..cluster.nodes import Cluster
 from ..progress import Meter
-from ..results import stored
+from ..results import kept_inputs, stored
 from ..results.stored import StoredCopy
-from ..workload import inputs
-from ..workload.definition import Workload, override
-from . import submit
-from .upload import send_tree
+from ..workload import inputs, provenance
+from ..workload.definition import Workload, load, override
+from ..workload.package import pack
+from . import pipeline, submit
+from .upload import send_package, send_tree
 
 
-def resume(cluster: Cluster, job: JobRecord, settings: Sequence[str] = ()) -> JobDescription:
-    """The job keeps its id and its code. `settings` change its variables."""
+def resume(cluster: Cluster, job: JobRecord, settings: Sequence[str] = (), code: str = "") -> JobDescription:
+    """The job keeps its id, outputs and inputs. `settings` change its variables, and the folder `code` its code."""
     names = job["nodes"]
     if job["state"] not in FINAL:
         raise JobError(f"Job {job['id']} is {job['state']}.", f"Follow it with: fab wait{cluster.stack.flag}")
-    if job["state"] == "succeeded" and not settings:
+    if job["state"] == "succeeded" and not (settings or code):
         raise JobError(f"Job {job['id']} succeeded.", "To take it further, change a value: fab resume --set NAME=VALUE")
     for name in sorted({word.partition("=")[0] for word in settings} & job["inputs"].keys()):
         raise JobError(f"{name} is an input, and a job keeps its inputs.", "Start a new job with: fab deploy")
@@ -37,25 +39,71 @@ def resume(cluster: Cluster, job: JobRecord, settings: Sequence[str] = ()) -> Jo
     before = Workload(
         job["workload"], Path(job["source"]), job["command"], vars=job["vars"], secrets=tuple(job["secrets"])
     )
+    if code:
+        before = _with_new_code(cluster, job, code)
     values = override(before, settings, (), sink=cluster.sink).vars
-    secrets = submit.secrets_from_environment(job["secrets"])
+    secrets = submit.secrets_from_environment(before.secrets)
     cluster.wake(names)
     held = cluster.each(lambda link: link.agent().holds(job["id"]), names)
     if lacking := [name for name, holds in zip(names, held, strict=True) if not holds]:
         _restore(cluster, job, lacking)
     request = cluster.link(names[0]).agent().request(job["id"])
-    addresses = {
-        name: inputs.resolve(
-            name, job["inputs"][name], before.folder, cluster.sink, cluster.stack.aws_profile
-        ).addresses
-        for name, source in request["inputs"].items()
-        if source["kind"] == "download"
-    }
+    addresses = download_addresses(cluster, job, request)
+    pipeline.stage(cluster, names[0], request["inputs"])
     request["about"]["vars"] = values
-    cluster.sink.say("Resuming with the code as it was deployed. For edited code, use fab deploy.")
+    if code:
+        request = _send_new_code(cluster, before, request)
+    else:
+        cluster.sink.say("Resuming with the code as it was deployed. For edited code, add --code FOLDER.")
     for name in (name for name, value in job["vars"].items() if values[name] != value):
         cluster.sink.say(f"{name} was {job['vars'][name]!r}. It is now {values[name]!r}, for later resumes too.")
     return submit.enqueue(cluster, request, {"secrets": secrets, "addresses": addresses})
+
+
+def download_addresses(cluster: Cluster, job: JobRecord, request: JobRequest) -> dict[str, dict[str, str]]:
+    """Signed anew, since they are never stored."""
+    names = [name for name, source in request["inputs"].items() if source["kind"] == "download"]
+    return {
+        name: inputs.resolve(
+            name, job["inputs"][name], Path(job["source"]), cluster.sink, cluster.stack.aws_profile
+        ).addresses
+        for name in names
+    }
+
+
+def _with_new_code(cluster: Cluster, job: JobRecord, code: str) -> Workload:
+    """The workload as the folder has it now, with the job's own values, inputs and `--command`."""
+    own_file = cluster.stack.base / Path(code).expanduser() / job.get("workload_file", "")
+    word, command = (
+        str(own_file) if own_file.is_file() else code,
+        "" if job.get("own_command", True) else job["command"],
+    )
+    new = load(word, command=command, to_run=False, base=cluster.stack.base, sink=cluster.sink)
+    for name in sorted(new.inputs.keys() - job["inputs"].keys() - job["vars"].keys()):
+        raise JobError(
+            f"The new code has an input {name}, and a job keeps its inputs.", "Start a new job with: fab deploy"
+        )
+    values = {name: value for name, value in {**new.vars, **job["vars"]}.items() if name not in job["inputs"]}
+    for name in (name for name, value in new.vars.items() if values.get(name, value) != value):
+        cluster.sink.say(f"{name} stays {values[name]!r}, as the job had it. To change it: --set {name}=VALUE")
+    return replace(new, run=new.run or job["command"], vars=values, inputs=job["inputs"])
+
+
+def _send_new_code(cluster: Cluster, workload: Workload, request: JobRequest) -> JobRequest:
+    package = pack(workload, with_inputs=False, sink=cluster.sink)
+    send_package(package, cluster, request["about"]["nodes"])
+    about: JobDescription = {
+        **request["about"],
+        **provenance.describe(workload, package),
+        "name": request["about"].get("name"),
+        "input_digests": request["about"].get("input_digests", {}),
+        "source": str(workload.folder),
+        "command": workload.run,
+        "environment": package.environment["name"],
+        "secrets": list(workload.secrets),
+    }
+    # In the same folder, where what a killed attempt wrote may still lie.
+    return {**package.request(about), "checkout": request["checkout"], "inputs": request["inputs"]}
 
 
 def _restore(cluster: Cluster, job: JobRecord, lacking: list[str]) -> None:
@@ -108,10 +156,12 @@ def _code(copy: StoredCopy) -> tuple[dict[str, StoredFile], dict[str, str]]:
 
 
 def _send_inputs(cluster: Cluster, job: JobRecord, sources: dict[str, InputSource]) -> dict[str, InputSource]:
-    """Inputs are not mirrored, so they come from this machine again."""
+    """From the store, or else from this machine again."""
     sent, meter = {}, Meter("Sent", cluster.sink)
     for name, source in sources.items():
-        if source["kind"] == "upload":
+        if source["kind"] == "upload" and not kept_inputs.give_whole(
+            cluster, cluster.link(job["nodes"][0]), source["key"]
+        ):
             found = inputs.resolve(
                 name, job["inputs"][name], Path(job["source"]), cluster.sink, cluster.stack.aws_profile
             )
@@ -120,6 +170,6 @@ def _send_inputs(cluster: Cluster, job: JobRecord, sources: dict[str, InputSourc
                     f"Input {name} has changed since the job began, and the job goes on with it as it is now."
                 )
             assert found.tree
-            send_tree(cluster.link(job["nodes"][0]), found.tree, meter)
+            send_tree(cluster.link(job["nodes"][0]), found.tree, meter, cluster)
             sent[name] = found.source
     return sent

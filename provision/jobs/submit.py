@@ -10,9 +10,10 @@ from gpuherd.core.ssh.link import Link
 from ..cluster import spending
 from ..cluster.destroyed import remember
 from ..cluster.nodes import Cluster
-from ..workload import inputs
+from ..workload import inputs, provenance
 from ..workload.definition import Workload
 from ..workload.package import pack
+from . import pipeline
 from .upload import send_package
 
 
@@ -34,7 +35,7 @@ def nodes_for(workload: Workload, cluster: Cluster) -> list[str]:
     return cluster.names[: workload.nodes]
 
 
-def _new_id(now: float) -> str:
+def new_id(now: float) -> str:
     """Sorts by time."""
     return time.strftime("%Y%m%d-%H%M%S-", time.gmtime(now)) + f"{int(now % 1 * 256):02x}{os.urandom(1).hex()}"
 
@@ -43,13 +44,16 @@ def submit(cluster: Cluster, workload: Workload) -> JobDescription:
     """Queue a job, and return what is known about it."""
     names = nodes_for(workload, cluster)
     secrets = secrets_from_environment(workload.secrets)
+    if any(place.startswith("job:") for place in workload.inputs.values()):
+        cluster.wake(names)  # The store's word on a job may be old.
+        workload = pipeline.with_full_ids(cluster, workload)
     if set(names) <= set(cluster.running):
         cluster.each(Link.open, names)  # The handshakes go on while the folder is read.
     package = pack(workload, sink=cluster.sink, profile=cluster.stack.aws_profile)
     cluster.wake(names)
     now = time.time()
     about: JobDescription = {
-        "id": _new_id(now),
+        "id": new_id(now),
         "workload": workload.name,
         "source": str(workload.folder),
         "command": workload.run,
@@ -65,7 +69,10 @@ def submit(cluster: Cluster, workload: Workload) -> JobDescription:
         "cluster": cluster.inventory.cluster,
         "backend": cluster.inventory.backend,
         "hourly_usd": 0,
+        **provenance.describe(workload, package),
+        **cluster.backend.hardware(),
     }
+    pipeline.stage(cluster, names[0], package.build_request()["inputs"])
     send_package(package, cluster, names)
     return enqueue(cluster, package.request(about), {"secrets": secrets, "addresses": package.addresses})
 

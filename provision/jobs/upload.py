@@ -13,6 +13,8 @@ from ..progress import Meter
 from ..workload.package import Package
 from ..workload.scan import Tree
 
+_WORTH_ASKING = 1 << 20
+
 
 def send_package(package: Package, cluster: Cluster, names: list[str]) -> None:
     """Inputs leave this machine once: the other nodes get them from the first."""
@@ -22,13 +24,13 @@ def send_package(package: Package, cluster: Cluster, names: list[str]) -> None:
         send_tree(link, package.code, meter)
         for each in package.inputs.values() if link.name == names[0] else ():
             if each.tree:
-                send_tree(link, each.tree, meter)
+                send_tree(link, each.tree, meter, cluster)
 
     cluster.each(to_node, names)
 
 
-def send_tree(link: Link, tree: Tree, meter: Meter) -> None:
-    """One round trip. A failure on the node shows at the link's next call."""
+def send_tree(link: Link, tree: Tree, meter: Meter, cluster: Cluster | None = None) -> None:
+    """One round trip. A failure on the node shows at the link's next call. With `cluster`, its stores go first."""
     wanted = link.agent(payload=tree.entries.packed).offer()
 
     def missing() -> Iterator[tuple[Entry, int]]:
@@ -36,6 +38,12 @@ def send_tree(link: Link, tree: Tree, meter: Meter) -> None:
         for entry in itertools.takewhile(lambda _: left, tree.entries):
             if entry.content in left and entry.is_file:
                 yield entry, left.pop(entry.content)
+
+    if cluster and cluster.inventory.store and sum(entry.size for entry, _ in missing()) >= _WORTH_ASKING:
+        from ..results import kept_inputs
+
+        if kept_inputs.give(cluster, link, set(wanted)) != wanted.keys():
+            wanted = link.agent(payload=tree.entries.packed).offer()  # The node checks each against its digest.
 
     def put(message: Message, data: bytes) -> None:
         link.put(message, data)

@@ -7,7 +7,7 @@ from ..cluster import spending
 from ..cluster.destroyed import is_destroyed
 from ..cluster.nodes import Cluster
 from ..jobs import find
-from ..results import download
+from ..results import download, kept_inputs
 
 
 def breakdown(cluster: Cluster) -> Message:
@@ -42,5 +42,6 @@ def breakdown(cluster: Cluster) -> Message:
         "idle_node_seconds": max(0, sum(one.seconds for one in ledgers) - sum(row["node_seconds"] for row in rows)),
         "stopped_disks_usd": resting / 3600 * limits.disk_hourly_usd,
         "stopped_nodes": stopped,
+        "stored_inputs": kept_inputs.usage(cluster),
         "disk_usd_per_month": 0 if limits.spot else limits.disk_hourly_usd * HOURS_A_MONTH,
     }

@@ -1,4 +1,4 @@
-"""A node's TensorBoard scalars as arrays."""
+"""A node's curves as arrays, from TensorBoard's files or from text."""
 
 import os
 from collections import defaultdict
@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from gpuherd.agent.telemetry import tensorboard
+from gpuherd.agent.telemetry.metric_logs import Series
 
 from . import tags
 
@@ -55,6 +56,22 @@ def read(files: list[Path], node: Path) -> list[Curve]:
             step = np.arange(1.0, len(step) + 1)
         curves.append(Curve(tag, os.fsencode(folder).decode(errors="replace"), time, step, value))
     return curves
+
+
+def with_text(timed: list[Curve], series: list[Series]) -> list[Curve]:
+    """Adds those from text, which have no times, unless TensorBoard has the same."""
+    known = {curve.role or curve.tag for curve in timed}
+    untimed = (
+        Curve(
+            tag,
+            os.fsencode(folder).decode(errors="replace"),
+            np.full(len(steps), np.nan),
+            np.array(steps, float),
+            np.array(values),
+        )
+        for folder, tag, steps, values, _ in series
+    )
+    return [*timed, *(curve for curve in untimed if (curve.role or curve.tag) not in known)]
 
 
 def _read_file(path: Path) -> dict[str, Array]:
@@ -140,6 +157,6 @@ def by_role(curves: list[Curve]) -> dict[str, Curve]:
     chosen = {}
     for role in {curve.role for curve in curves} - {""}:
         rivals = [curve for curve in curves if curve.role == role]
-        latest = {curve.tag: curve for curve in sorted(rivals, key=lambda curve: curve.time[-1])}
+        latest = {curve.tag: curve for curve in sorted(rivals, key=lambda curve: np.nan_to_num(curve.time[-1]))}
         chosen[role] = max(latest.values(), key=lambda curve: ("test" not in curve.tag.lower(), len(curve)))
     return chosen

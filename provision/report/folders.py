@@ -1,6 +1,7 @@
 """Find a job's folder in runs/, brought up to date if its cluster or its store can be reached."""
 
 import json
+import stat
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -30,9 +31,19 @@ def read_job(folder: Path) -> JobSummary:
     return decode(JobSummary, job)
 
 
+def saved_files(node: Path) -> dict[str, str]:
+    """The place on disk of each file that a job saved, by its path in the node's folder."""
+    found = (
+        f"{part}/{path}"
+        for part in ("outputs", "files")
+        for path, status in disk.walk(node / part)
+        if stat.S_ISREG(status.st_mode)
+    )
+    return {path: f"{node}/{path}" for path in found}
+
+
 def event_files(node: Path) -> list[Path]:
-    found = (node / part / path for part in ("outputs", "files") for path, _ in disk.walk(node / part))
-    return sorted(path for path in found if tensorboard.is_event_file(path.name) and path.is_file())
+    return sorted(Path(source) for path, source in saved_files(node).items() if tensorboard.is_event_file(path))
 
 
 def locate(stack: Stack, wanted: Sequence[str]) -> list[Path]:
@@ -41,6 +52,32 @@ def locate(stack: Stack, wanted: Sequence[str]) -> list[Path]:
     words = [word for word in wanted or [""] if word not in given]
     found = dict(zip(words, _refreshed(stack, words), strict=True)) if words else {}
     return list(dict.fromkeys({**given, **found}[word] for word in wanted or [""]))
+
+
+def to_compare(stack: Stack, name: str, wanted: Sequence[str]) -> list[tuple[JobSummary, Path]]:
+    """The jobs that `--name` and `--job` pick, or else all of the latest one's workload, each with its folder."""
+    folders = locate(stack, wanted) if wanted else []
+    if name or not wanted:
+        known = _fetched(stack)
+
+        def chosen() -> list[JobRecord]:
+            jobs = find.named(sorted(known.values(), key=lambda job: job["submitted"]), name)
+            latest = find.pick(jobs[-1:])
+            same = (latest["workload"], latest.get("workload_file"))
+            return [job for job in jobs if name or (job["workload"], job.get("workload_file", same[1])) == same]
+
+        try:
+            with open_cluster(stack) as cluster:
+                known |= (live := {job["id"]: job for job in find.records(cluster)})
+                for job in (job for job in chosen() if job["id"] in live and not download.is_fetched(job, stack.runs)):
+                    download.fetch(cluster, job)
+        except HerdError as error:
+            if not known or error.code == "job":
+                raise
+            if error.code not in ("no-project", "no-stack", "no-cluster"):
+                stack.sink.warn(f"{error.cause} This is what has been fetched so far.")
+        folders += [stack.runs / job["id"] for job in chosen() if (stack.runs / job["id"] / "job.json").exists()]
+    return [(read_job(folder), folder) for folder in dict.fromkeys(folders)]
 
 
 def _fetched(stack: Stack) -> dict[str, JobRecord]:

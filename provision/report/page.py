@@ -1,4 +1,4 @@
-"""Write report.html: one file with no script, that fetches nothing."""
+"""Write report.html and compare.html. Each is one file with no script, that fetches nothing."""
 
 import os
 from pathlib import Path
@@ -8,17 +8,19 @@ import numpy as np
 
 from gpuherd.core.units import format_duration, format_usd
 
-from . import chart, scaling, summary
+from . import chart, scaling, summary, tags
 from .analysis import Analysis
 from .chart import Chart, Line
 from .finding import brief
+from .ranking import Ranking
 from .run import Node
 
 MOST_OTHER_CURVES = 24
+MOST_RUNS_DRAWN = 8
 _WAITS = {"step_time": "step", "data_wait": "waiting for data", "comm_wait": "waiting for peers"}
 
 
-def write(found: Analysis, compared: list[Analysis], folder: Path) -> Path:
+def _render(template: str, target: Path, **values: object) -> Path:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -27,9 +29,33 @@ def write(found: Analysis, compared: list[Analysis], folder: Path) -> Path:
         lstrip_blocks=True,
     )
     templates.filters |= {"brief": brief, "dollars": format_usd, "duration": format_duration}
+    text = templates.get_template(template).render(width=chart.WIDTH, height=chart.HEIGHT, **values)
+    target.parent.mkdir(exist_ok=True)
+    draft = target.with_name(f".report.{os.getpid()}")
+    draft.write_text(text, encoding="utf-8", errors="replace")
+    return draft.replace(target)
+
+
+def write_comparison(
+    found: Ranking, headings: list[str], rows: list[list[str]], notes: list[str], folder: Path
+) -> Path:
+    labels = [f"{row[0]} {row[5] or row[1]}".strip() for row in rows[:MOST_RUNS_DRAWN]]
+    titles = {found.metric: found.metric, "val_loss": "Validation loss", "loss": "Training loss"}
+    charts: dict[str, Chart | None] = {}
+    for metric, title in titles.items():
+        each = zip(labels, (run.curve(metric) for run, _ in found.runs), strict=False)
+        lines = [Line(label, curve.step, curve.value) for label, curve in each if curve]
+        charts.setdefault(tags.role(metric) or metric, chart.by_step(title, lines, from_zero=False))
+    values = {"metric": found.metric, "headings": headings, "rows": rows, "notes": notes, "drawn": MOST_RUNS_DRAWN}
+    return _render("compare.html", folder / "compare.html", charts=list(filter(None, charts.values())), **values)
+
+
+def write(found: Analysis, compared: list[Analysis], folder: Path) -> Path:
     others, left_out = _others(found)
     sections = {"Training": _training(found), **_machines(found), "Other scalars": others}
-    text = templates.get_template("page.html").render(
+    return _render(
+        "page.html",
+        folder / "report.html",
         found=found,
         job=found.run.job,
         hardware=summary.hardware(found),
@@ -40,12 +66,7 @@ def write(found: Analysis, compared: list[Analysis], folder: Path) -> Path:
         compared_charts=list(filter(None, _compared(compared))),
         sections={title: list(filter(None, charts)) for title, charts in sections.items()},
         left_out=left_out,
-        width=chart.WIDTH,
-        height=chart.HEIGHT,
     )
-    draft = folder / f".report.{os.getpid()}"
-    draft.write_text(text, encoding="utf-8", errors="replace")
-    return draft.replace(folder / "report.html")
 
 
 def _lines(found: Analysis, labels: dict[str, str]) -> list[Line]:

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +15,7 @@ import numpy as np
 from gpuherd.agent.jobs import results
 from gpuherd.agent.protocol.frames import Message
 from gpuherd.agent.protocol.records import JobSummary
-from gpuherd.agent.telemetry import sampler
+from gpuherd.agent.telemetry import metric_logs, sampler, tensorboard
 
 from . import curves, folders
 from .curves import Array, Curve, Mask
@@ -81,6 +82,8 @@ class Node:
     gpus: list[Gpu]
     curves: list[Curve]
     last_words: str = ""
+    problems: tuple[str, ...] = ()
+    """What could not be read of its curves."""
 
     @cached_property
     def roles(self) -> dict[str, Curve]:
@@ -108,6 +111,11 @@ class Run:
         """A rented machine's GPUs are all paid for. On a shared one, those outside the job are other people's."""
         return [gpu for gpu in self.gpus if gpu.in_job or self.job.get("instance_type")]
 
+    @property
+    def problems(self) -> list[str]:
+        """Of the node whose curves count. The others often print nothing."""
+        return list(next((node for node in self.nodes if node.curves), self.nodes[0]).problems)
+
     def curve(self, role: str) -> Curve | None:
         return next((node.roles[role] for node in self.nodes if role in node.roles), None)
 
@@ -116,10 +124,19 @@ def load(folder: Path) -> Run:
     job = folders.read_job(folder)
     if len({each.get("hourly_usd") for each in job["attempts"]}) > 1 and job["seconds"]:
         job["hourly_usd"] = job["cost_usd"] / job["seconds"] * 3600  # The mean, so that its parts add up to its cost.
-    return Run(job, [_node(folder / name) for name in job["nodes"]])
+    return Run(job, [_node(folder / name, job.get("metrics", {})) for name in job["nodes"]])
 
 
-def _node(folder: Path) -> Node:
+def read_curves(node: Path, patterns: Mapping[str, str]) -> tuple[list[Curve], tuple[str, ...]]:
+    """From a node's folder in runs/, with what could not be read."""
+    files, text = folders.saved_files(node), metric_logs.Curves()
+    text.read_files(files)
+    text.read_printed(str(node / "log.txt"), patterns)
+    events = sorted(Path(source) for path, source in files.items() if tensorboard.is_event_file(path))
+    return curves.with_text(curves.read(events, node), text.series), tuple(text.problems)
+
+
+def _node(folder: Path, patterns: Mapping[str, str]) -> Node:
     rows = (line for line in _text(folder / "telemetry" / sampler.NAMES).splitlines() if "\0" not in line)
     names = {row[0]: row[1].removeprefix("'") for row in csv.reader(rows) if len(row) == 2}
     cards = read_table(folder / "telemetry" / sampler.GPUS)
@@ -128,13 +145,14 @@ def _node(folder: Path) -> Node:
         Gpu(folder.name, int(number), names.get(f"{number:.0f}", "GPU"), cards.where(numbers == number))
         for number in np.unique(numbers[np.isfinite(numbers)])
     ]
-    log = folder / "log.txt"
+    log, (found, problems) = folder / "log.txt", read_curves(folder, patterns)
     return Node(
         folder.name,
         read_table(folder / "telemetry" / sampler.HOST),
         gpus,
-        curves.read(folders.event_files(folder), folder),
+        found,
         results.tail(log).decode(errors="replace") if log.is_file() else "",
+        problems,
     )
 
 

@@ -41,6 +41,7 @@ def as_json(found: Analysis, page: Path) -> Message:
         "more_machines": scaling.outlook(found),
         "gpus": [plain(asdict(gpu)) for gpu in usage.gpus],
         "nodes": [plain(asdict(node)) for node in usage.nodes],
+        "unread": found.run.problems,
         "page": str(page),
     }
 

@@ -18,6 +18,8 @@ _FLATTENED = "Train with a longer schedule, and see whether it ends lower."
 
 def judge(run: Run) -> Finding:
     train, held_out = run.curve("train_loss"), run.curve("eval_loss")
+    if any(curve and np.isnan(curve.time[0]) for curve in (train, held_out)):  # Set side by side by their progress.
+        train, held_out = (each and replace(each, time=each.step / max(1, each.step[-1])) for each in (train, held_out))
     found, unchecked = _not_a_number(run, train or held_out), _validation_failed(held_out)
     train, held_out = (curve and curve[np.isfinite(curve.value)] for curve in (train, held_out))
     found = found or _blown_up(train) or unchecked
@@ -162,7 +164,10 @@ def _trend(train: Curve | None, held_out: Curve | None, lr: Curve | None) -> Fin
     elif train or held_out:
         return Finding("unknown", "The loss has too few points to judge.", "Train for longer.")
     else:
-        advice = "If the job trains a model, log loss/train and loss/eval to TensorBoard under $OUTPUT_DIR."
+        advice = (
+            "If the job trains a model, log its loss to TensorBoard, CSV or JSON lines under $OUTPUT_DIR. "
+            "If it prints it, add a line like this to workload.yaml: metrics: {loss: 'loss ([0-9.]+)'}"
+        )
         return Finding("unknown", "There is no loss curve among the outputs.", advice)
     fifths = _levels(curve, 5)
     # The first validation can come after most of the fall.

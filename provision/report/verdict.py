@@ -3,17 +3,26 @@
 from pathlib import Path
 
 from gpuherd.agent.protocol.records import JobSummary
+from gpuherd.agent.telemetry import tensorboard
 from gpuherd.core.units import format_usd
 
 from . import folders
 from .finding import SHORTEST
 
 
+def _may_hold_curves(path: str) -> bool:
+    return tensorboard.is_event_file(path) or path.endswith((".csv", ".jsonl", "trainer_state.json"))
+
+
 def line(folder: Path, job: JobSummary) -> str:
     """`job` is as in job.json."""
     cost = f"Cost: {format_usd(job['cost_usd'])}."
     ran = job["seconds"] - sum(each["started"] - each["began"] for each in job["attempts"] if each["started"])
-    if ran < SHORTEST and not folders.event_files(folder / job["nodes"][0]):
+    if (
+        ran < SHORTEST
+        and not job.get("metrics")
+        and not any(map(_may_hold_curves, folders.saved_files(folder / job["nodes"][0])))
+    ):
         return f"Verdict: unknown, too short to judge. {cost}"
     from .analysis import analyse
     from .run import load

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 
+from gpuherd.agent.jobs import log_tail
 from gpuherd.agent.jobs.results import Left, Put, only_grows
 from gpuherd.agent.protocol import damage, manifest, store_keys
 from gpuherd.agent.protocol.errors import HerdError, StoreError
@@ -106,6 +107,13 @@ class StoredCopy:
         """A file's content from `offset` on."""
         with ThreadPoolExecutor(_THREADS) as pool:
             yield from in_order(pool, lambda one: self.part(one[0])[one[1] :], self._parts_from(path, offset), _THREADS)
+
+    def tail(self, lines: int) -> int:
+        """The offset of the last lines of the log."""
+        size = self.files["log.txt"]["stamp"][0] if "log.txt" in self.files else 0
+        start = max(0, size - (lines << 16))
+        end = b"".join(self.read("log.txt", start))
+        return log_tail.offset(size, lines, lambda at, length: end[at - start : at - start + length])
 
     def send(self, put: Put, have: Stamps, begun: Stamps) -> None:
         """A `Source` for `results.receive`. What came from the node since the last mirror is newer, and stays."""

@@ -4,16 +4,17 @@ from .account import prices, quota, up
 from .billing import audit, cost, down
 from .cluster import start, status, stop
 from .connecting import connect as connect
-from .interactive import clean, doctor, jupyter, run, ssh, ssh_config, tensorboard
+from .interactive import clean, doctor, jupyter, run, ssh, ssh_config, tensorboard, tunnel
 from .job_control import cancel, fetch, jobs, logs, wait
-from .launch import bootstrap, deploy, resume, workloads
-from .reporting import report, top
+from .launch import bootstrap, deploy, rerun, resume, workloads
+from .reporting import compare, report, top
 
 __all__ = [
     "audit",
     "bootstrap",
     "cancel",
     "clean",
+    "compare",
     "cost",
     "deploy",
     "doctor",
@@ -25,6 +26,7 @@ __all__ = [
     "prices",
     "quota",
     "report",
+    "rerun",
     "resume",
     "run",
     "ssh",
@@ -34,6 +36,7 @@ __all__ = [
     "stop",
     "tensorboard",
     "top",
+    "tunnel",
     "up",
     "wait",
     "workloads",

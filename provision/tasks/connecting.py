@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 from invoke.context import Context
 from invoke.exceptions import Exit
 
-from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.agent.protocol.errors import HerdError, UsageError
 
 from .views import console
 
 if TYPE_CHECKING:
-    from ..api import Cluster
+    from ..api import Cluster, Job
     from ..cluster import nodes
     from ..cluster.stack import Stack
 
@@ -28,6 +28,13 @@ def connect(context: Context | None = None, stack: str = "") -> "Cluster":
     from ..api import Cluster
 
     return Cluster(stack_named(stack), context.config if context is not None else None)
+
+
+def choose(cluster: "Cluster", job: str, name: str, every: bool = False) -> "list[Job]":
+    """The jobs that `--job`, `--name` or `--all` picks."""
+    if job and name:
+        raise UsageError("--job and --name both pick jobs.", "Keep one of the two.")
+    return cluster.jobs(name) if name or every else [cluster.job(job)]
 
 
 def open_nodes(stack: str, or_destroyed: bool = False) -> "nodes.Cluster":

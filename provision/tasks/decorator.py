@@ -26,15 +26,17 @@ SHARED_HELP = {
     "json": "Print only JSON on standard output.",
     "job": "A job's id, or its end (default: the running job, else the latest).",
     "node": "A node, like node1.",
+    "name": "All the jobs with this name.",
 }
 Body = Callable[..., int | None]
 
 
-def task(*, alone: bool = False, **help: str) -> Callable[[Body], Task[Any]]:
+def task(*, alone: bool = False, bare: str = "", **help: str) -> Callable[[Body], Task[Any]]:
     """Keywords describe the function's parameters, and what it returns is the exit status.
 
     A parameter with no default is positional, and one whose default is `()` may be repeated.
     With `alone`, no word may follow the arguments: in `fab run echo stop`, `stop` must not run as a task.
+    The option named by `bare` may come without a value, and is then True.
     """
 
     def decorate(body: Body) -> Task[Any]:
@@ -52,7 +54,9 @@ def task(*, alone: bool = False, **help: str) -> Callable[[Body], Task[Any]]:
         run.__signature__ = inspect.Signature([first, *rest])  # type: ignore[attr-defined]
         run.__name__, run.__doc__ = body.__name__, body.__doc__
         texts = {key: text for key, text in (SHARED_HELP | help).items() if key in parameters}
-        made = fabric_flags.OwnTask(run, name=name, help=texts, iterable=repeated, auto_shortflags=False)
+        made = fabric_flags.OwnTask(
+            run, name=name, help=texts, iterable=repeated, optional=bare.split(), auto_shortflags=False
+        )
         return made
 
     return decorate

@@ -4,6 +4,8 @@ import os
 import sys
 from typing import TYPE_CHECKING, NoReturn
 
+from gpuherd.agent.protocol.errors import UsageError
+
 from .connecting import open_nodes, stack_named
 from .decorator import task
 from .views import console
@@ -16,17 +18,24 @@ _PORT = "The port on this machine (default: the usual one if it is free)."
 _STOP = "End the server on the nodes."
 
 
-@task(node=_NODE)
-def ssh(node: str = "node0", stack: str = "") -> None:
+@task(bare="job", node=_NODE, job="In this job's folder and environment. With no id: the running job, else the latest.")
+def ssh(node: str = "node0", stack: str = "", job: str | bool = "") -> None:
     """Open a shell on a node."""
     with open_nodes(stack) as cluster:
-        open_shell(cluster, cluster.known(node))
+        open_shell(cluster, cluster.known(node), job)
 
 
-def open_shell(cluster: "Cluster", name: str) -> NoReturn:
-    from ..interactive.shell import shell_command
+def open_shell(cluster: "Cluster", name: str, job: str | bool = "") -> NoReturn:
+    from ..interactive.shell import job_shell_command, shell_command
+    from ..jobs.find import pick, records
 
-    command = shell_command(cluster, name, sys.stdin.isatty())
+    if job:
+        cluster.wake([name])
+        command = job_shell_command(
+            cluster, pick(records(cluster), job if isinstance(job, str) else ""), name, sys.stdin.isatty()
+        )
+    else:
+        command = shell_command(cluster, name, sys.stdin.isatty())
     cluster.refresh()
     os.execv(command[0], command)
 
@@ -104,6 +113,20 @@ def tensorboard(node: str = "node0", port: int = 0, stop: bool = False, stack: s
         server = notebooks.start_tensorboard(cluster, node)
         notebooks.tunnel(
             cluster, node, here, server["port"], lambda: _announce("TensorBoard", f"http://127.0.0.1:{here}/")
+        )
+
+
+@task(port="The server's port on the node. Here it gets the same one if that is free.", node=_NODE)
+def tunnel(port: str, node: str = "node0", stack: str = "") -> None:
+    """Open a tunnel to a server on a node, such as one that a job has started."""
+    from ..interactive import notebooks
+
+    if not (port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 65536):
+        raise UsageError(f"{port!r} is no port.", "Give a number from 1 to 65535, like: fab tunnel 7860")
+    with open_nodes(stack) as cluster:
+        node, here = cluster.known(node), notebooks.local_port(0, int(port))
+        notebooks.tunnel(
+            cluster, node, here, int(port), lambda: _announce(f"Port {port} of {node}", f"http://127.0.0.1:{here}/")
         )
 
 

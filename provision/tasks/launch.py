@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from .connecting import connect, open_nodes, stack_named
+from .connecting import choose, connect, open_nodes, stack_named
 from .decorator import task
 from .views import console
 
-_WORKLOAD = "A bundled workload's name, or a folder."
+_WORKLOAD = "A bundled workload's name, a folder, or a YAML file in one."
 _SET = "NAME=VALUE: change one of the workload's variables. May be repeated."
 _DETACH = "Return once the job is queued, and print its id."
 
@@ -14,9 +14,12 @@ _DETACH = "Return once the job is queued, and print its id."
 @task(
     workload=_WORKLOAD,
     set=_SET,
-    input="NAME=PATH: upload a file or folder, and put its path on the node in NAME. May be repeated.",
+    input="NAME=PATH: send a file, a folder or job:ID's outputs, and put its path in NAME. May be repeated.",
     command="A bash script to run instead of the workload's own; the folder then needs no workload.yaml.",
     detach=_DETACH,
+    env="NAME=VALUE: set a variable, also one that the workload does not mention. May be repeated.",
+    timeout="End the job after this long, like 12h, or none.",
+    name="A name for the job. Several jobs can share one.",
 )
 def deploy(
     workload: str,
@@ -25,26 +28,58 @@ def deploy(
     command: str = "",
     detach: bool = False,
     stack: str = "",
+    env: Sequence[str] = (),
+    timeout: str = "",
+    name: str = "",
 ) -> int:
     """Run a workload on the cluster, follow it and fetch its results."""
     from .views.job import follow_or_detach
 
     with connect(stack=stack) as cluster:
         try:
-            job = cluster.deploy(workload, set, input, command)
+            job = cluster.deploy(workload, set, input, command, env, timeout, name)
         except KeyboardInterrupt:
             console.say("\nInterrupted before the job was under way. An upload goes on from here at the next deploy.")
             raise
         return follow_or_detach(job, detach)
 
 
-@task(set=_SET, detach=_DETACH)
-def resume(job: str = "", set: Sequence[str] = (), detach: bool = False, stack: str = "") -> int:
+@task(
+    set=_SET,
+    detach=_DETACH,
+    code="Take the code from this folder, and keep the outputs.",
+    name="The jobs with this name that did not succeed.",
+)
+def resume(
+    job: str = "", set: Sequence[str] = (), detach: bool = False, stack: str = "", code: str = "", name: str = ""
+) -> int:
     """Go on with a job that was interrupted, cancelled or failed, from what it saved."""
     from .views.job import follow_or_detach
 
     with connect(stack=stack) as cluster:
-        return follow_or_detach(cluster.job(job).resume(set), detach)
+        chosen = choose(cluster, job, name)
+        if name and not (
+            chosen := [each for each in chosen if each.record["state"] in ("failed", "cancelled", "interrupted")]
+        ):
+            console.say(f"Every job named {name} has succeeded or is under way.")
+        resumed = [each.resume(set, code) for each in chosen]
+        return max([follow_or_detach(each, detach) for each in resumed], default=0)
+
+
+@task(
+    job="A job's id, its end, or a folder from `fab fetch --code` (default: the running job, else the latest).",
+    set=_SET,
+    input="NAME=PATH: where an input lies now. It must be unchanged. May be repeated.",
+    detach=_DETACH,
+)
+def rerun(
+    job: str = "", set: Sequence[str] = (), input: Sequence[str] = (), detach: bool = False, stack: str = ""
+) -> int:
+    """Start a new job with an earlier one's code, values, inputs and package versions."""
+    from .views.job import follow_or_detach
+
+    with connect(stack=stack) as cluster:
+        return follow_or_detach(cluster.rerun(job, set, input), detach)
 
 
 @task(workload=_WORKLOAD)

@@ -40,3 +40,22 @@ def report(job: Sequence[str] = (), json: bool = False, stack: str = "") -> None
         console.print_json(summary.as_json(runs[0], pages[0]))
     else:
         show(runs[0], pages[0])
+
+
+@task(
+    job="A job's id, its end or its folder. May be repeated (default: all jobs of the latest one's workload).",
+    metric="A name from metrics.json or the curves. Add :min or :max if the name does not say which is better.",
+)
+def compare(name: str = "", job: Sequence[str] = (), metric: str = "", json: bool = False, stack: str = "") -> None:
+    """Rank runs by a metric, say in what they differ, and overlay their curves in runs/compare.html."""
+    from ..report import page
+    from ..report.folders import to_compare
+    from ..report.ranking import Entrant, rank
+    from .views import ranking as view
+
+    target = stack_named(stack)
+    found = rank([Entrant(*each) for each in to_compare(target, name, job)], metric)
+    if json:
+        console.print_json(found.as_json())
+    else:
+        view.show(found, page.write_comparison(found, *view.table(found), target.runs))

@@ -41,6 +41,11 @@ class Workload:
     retries: int = 0
     base: Path = field(default_factory=Path, compare=False)
     """Where the paths on its command line start."""
+    metrics: dict[str, str] = field(default_factory=dict)
+    file: str = field(default="", compare=False)
+    """The name of its YAML file, if it has one."""
+    own_command: bool = field(default=True, compare=False)
+    job_name: str = ""
 
 
 def bundled() -> dict[str, Path]:
@@ -51,7 +56,7 @@ def bundled() -> dict[str, Path]:
 def locate(word: str, base: Path = Path()) -> Path:
     """A bare name is a bundled workload unless a workload of that name lies in `base`."""
     path = base / Path(word).expanduser()
-    if path.name in FILE_NAMES and path.is_file():
+    if _is_yaml(path):
         return path.resolve().parent
     if word in bundled() and not _file_in(path):
         return bundled()[word]
@@ -63,6 +68,10 @@ def locate(word: str, base: Path = Path()) -> Path:
         )
     nearby = [str(file.parent) for name in FILE_NAMES for file in path.parent.glob(f"*/{name}")]
     raise WorkloadError(f"There is no workload {word!r}.", f"{suggest(word, [*bundled(), *nearby])} See: fab workloads")
+
+
+def _is_yaml(path: Path) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml") and path.is_file()
 
 
 def _file_in(folder: Path) -> Path | None:
@@ -84,11 +93,12 @@ def load(
 ) -> Workload:
     """`settings` and `inputs` are `NAME=VALUE` words, as `--set` and `--input` take them."""
     folder = locate(word, base)
-    file = _file_in(folder)
+    given = base / Path(word).expanduser()
+    file = given.resolve() if _is_yaml(given) else _file_in(folder)
     workload = Workload(folder.name or "root", folder, base=base)
     if file:
         workload = replace(workload, **_read(read_yaml(file), sink))
-    workload = replace(workload, run=command or workload.run)
+    workload = replace(workload, run=command or workload.run, own_command=not command, file=file.name if file else "")
     if to_run and not workload.run.strip():
         cause = f"{file} has no `run`." if file else f"{folder} has no workload.yaml."
         raise WorkloadError(
@@ -121,6 +131,18 @@ def override(
     )
 
 
+def for_one_run(workload: Workload, env: Sequence[str], timeout: str, name: str) -> Workload:
+    """With `--env`, `--timeout` and `--name`. Unlike `--set`, `--env` takes any variable's name."""
+    if not name.isprintable() or len(name) > 100 or "/" in name:
+        raise WorkloadError(f"A job cannot be named {name[:120]!r}.", "Use up to 100 printable characters, and no /.")
+    values = [f"{key}={value}" for key, value in _pairs("--env", env).items()]
+    workload = replace(override(workload, values, (), any_name=True), job_name=name)
+    try:
+        return replace(workload, timeout=_timeout(timeout)) if timeout else workload
+    except ValueError as error:
+        raise WorkloadError(f"Cannot use --timeout: {error}.", "For example: --timeout 12h") from None
+
+
 def _pairs(flag: str, words: Sequence[str]) -> dict[str, str]:
     pairs = {}
     for word in words:
@@ -137,7 +159,7 @@ def _pairs(flag: str, words: Sequence[str]) -> dict[str, str]:
 
 
 def _place(text: str, base: Path) -> str:
-    return text if re.match(r"node:|\w+://", text) else str((base / Path(text).expanduser()).resolve())
+    return text if re.match(r"node:|job:|\w+://", text) else str((base / Path(text).expanduser()).resolve())
 
 
 def _read(document: Document, sink: Sink) -> dict[str, Any]:
@@ -226,6 +248,22 @@ def _gpus(value: object) -> str | int | list[int]:
     return indices or 0
 
 
+def _timeout(value: object) -> float | None:
+    return None if _is(value, "none") else parse_duration(_text(value))
+
+
+def _metrics(value: object) -> dict[str, str]:
+    if not isinstance(value, dict):
+        raise ValueError("expected `NAME: pattern` pairs")
+    for name, pattern in value.items():
+        try:
+            if re.compile(_text(pattern)).groups != 1:
+                raise ValueError("put one pair of brackets around the number, and write any others as (?:...)")
+        except (ValueError, re.error, OverflowError, RecursionError) as error:
+            raise _BadItem(name, f"the pattern for {name} cannot be used: {error}") from None
+    return dict(value)
+
+
 def _environment(value: object) -> str | dict[str, str]:
     if not isinstance(value, dict):
         return "host" if _is(value, "host") else _text(value).strip()
@@ -248,8 +286,9 @@ _READERS: dict[str, Callable[[object], object]] = {
     "secrets": _names,
     "nodes": lambda value: "all" if _is(value, "all") else _whole(value, 1),
     "gpus": _gpus,
-    "timeout": lambda value: None if _is(value, "none") else parse_duration(_text(value)),
+    "timeout": _timeout,
     "retries": _whole,
+    "metrics": _metrics,
     "version": lambda value: _whole(value, 1),
 }
 _EXAMPLES = {
@@ -263,5 +302,6 @@ _EXAMPLES = {
     "gpus": "gpus: 1, gpus: [0, 2] or gpus: all",
     "timeout": "timeout: 12h",
     "retries": "retries: 2",
+    "metrics": "metrics: {loss: 'loss ([0-9.]+)'}",
     "version": "version: 1",
 }

@@ -34,6 +34,9 @@ def resolve(name: str, place: str, workload: Path, sink: Sink = QUIET, profile: 
         if not path.startswith(("/", "~")):
             raise WorkloadError(f"Input {name}: {place} is not an absolute path.", "Write node:/path or node:~/path.")
         return Input({"kind": "node", "path": path})
+    if place.startswith("job:"):
+        job, _, path = place.removeprefix("job:").partition("/")
+        return Input({"kind": "job", "job": job, "path": path.rstrip("/")})
     if place.startswith("s3://"):
         return _from_s3(name, place, profile(), sink)
     if place.startswith(("https://", "http://")):
@@ -42,7 +45,9 @@ def resolve(name: str, place: str, workload: Path, sink: Sink = QUIET, profile: 
             {"kind": "download", "key": manifest.digest(place.encode()), "member": member}, None, {member: place}
         )
     if not place.startswith("/"):
-        raise WorkloadError(f"Input {name}: cannot fetch {place}.", "Give a path, node:/path, s3:// or https://.")
+        raise WorkloadError(
+            f"Input {name}: cannot fetch {place}.", "Give a path, node:/path, job:ID, s3:// or https://."
+        )
     return _from_disk(name, Path(place), workload, sink)
 
 

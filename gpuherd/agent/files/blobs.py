@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 from pathlib import Path
 from typing import IO, Callable, Iterable, TypedDict
 
@@ -71,6 +72,13 @@ class Blobs:
         with open(draft, "wb") as file:
             file.write(data)
         self._seal(draft, digest)
+        return digest
+
+    def add_file(self, path: str) -> str:
+        digest, size = manifest.name_of(manifest.hash_file(path)), os.stat(path).st_size
+        if not self.has(digest, size):
+            disk.need_space(self.root, size, f"a copy of {os.path.basename(path)}")
+            self._seal(shutil.copyfile(path, f"{self.path(digest)}.{os.getpid()}"), digest)
         return digest
 
     def entries(self, digest: str) -> manifest.Manifest:

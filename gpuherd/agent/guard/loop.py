@@ -30,6 +30,7 @@ _SPOT_SECONDS = 110
 _SHUTDOWN_SECONDS = 130
 """systemd waits 150."""
 _IDLE_SAVE_SECONDS = 900
+_INPUT_SECONDS = 60
 
 
 class Stop(NamedTuple):
@@ -99,6 +100,7 @@ class Guard:
             self._repeat(self._arm)
         if self.mirror:
             self._repeat(self._copy)
+            self._repeat(self._keep_inputs)
         if self.spot_notice:
             self._repeat(self._listen)
         while not (stop := self._news or self._limit_reached()):
@@ -189,6 +191,11 @@ class Guard:
             self._mirror_due = now + max(limits.platform.mirror, min(60, 4 * (now - began)))
         return 1
 
+    def _keep_inputs(self) -> float:
+        assert self.mirror
+        self.mirror.inputs.copy()
+        return 3
+
     def _listen(self) -> float:
         assert self.spot_notice
         if self.spot_notice():
@@ -209,6 +216,8 @@ class Guard:
 
         self._repeat(turn_away_latecomers)
         within(end - closing - time.monotonic(), self._save)
+        if self.mirror:
+            within(min(_INPUT_SECONDS, end - closing - time.monotonic()), self.mirror.inputs.copy)
         within(end - time.monotonic(), lambda: self.close(stop.cause, stop.reason))
 
     def close(self, cause: str, reason: str) -> None:

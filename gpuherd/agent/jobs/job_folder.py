@@ -55,6 +55,8 @@ class Job:
         self.marker = f"{MARKER}={self.folder}"
         self.shelf_note = self.folder / "shelf.json"
         self._written: JobState = {}
+        self.borrowed = self.folder / "borrowed.json"
+        """The stamps of the files that were copied here from the first node."""
 
     @property
     def request(self) -> JobRequest:

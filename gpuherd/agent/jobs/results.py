@@ -23,6 +23,7 @@ from .links import Listing as Listing
 from .links import link_target as link_target
 
 LOGS = ("setup.txt", "log.txt")
+PACKAGES = "packages.txt"
 MOST_FILES = 1_000_000
 """In a job's outputs on one node, and as many beside its code."""
 Put = Callable[[FileFrame, bytes], object]
@@ -70,10 +71,10 @@ def workspace(root: Path, left: Left | None = None) -> Listing:
 def listing(job: Job, left: Left | None = None) -> Listing:
     """Earlier attempts come first, so that a copy cut short never has the newer file without the one it replaced."""
     left = {} if left is None else left
-    present, attempts = _saved(job, left), job.saved_state().get("attempts")
+    present, attempts = saved(job, left), job.saved_state().get("attempts")
     links.follow(present, left, job.root, attempts[0]["began"] if attempts else _first_sign_of_life(job))
     found = {path: item for path, item in _earlier(job, left).items() if not _still_there(path, item[1], present)}
-    for name in LOGS:
+    for name in (*LOGS, PACKAGES):
         if (job.folder / name).exists():
             found[name] = (str(job.folder / name), (job.folder / name).stat())
     found.update(files_in(job.folder / "telemetry", "telemetry/", left=left))
@@ -96,8 +97,8 @@ def checkout_of(job: Job) -> Checkout | None:
     return checkout if checkout.owner == job.id else None
 
 
-def _saved(job: Job, left: Left | None = None) -> Listing:
-    """The checkout is read first, since files may be moving from there to the job's folder."""
+def saved(job: Job, left: Left | None = None) -> Listing:
+    """What the job wrote on this node. The checkout is read first, since files may be moving out of it."""
     checkout, troubles = checkout_of(job), {} if left is None else left
     written = _listed(checkout.folder, "files/", checkout.written, troubles) if checkout else {}
     if checkout and checkout.owner != job.id:  # The next job has moved in meanwhile.
@@ -107,6 +108,9 @@ def _saved(job: Job, left: Left | None = None) -> Listing:
         found.update(_without_caches(folder, "files/", troubles))
     found.update(files_in(job.folder / "files", "files/", left=troubles))
     found.update(written)
+    for path, copied in disk.read_json(job.borrowed).items():
+        if path in found and stamp(found[path][1]) == copied:
+            del found[path]
     return found
 
 
@@ -121,9 +125,9 @@ def _still_there(path: str, status: os.stat_result, present: Listing) -> bool:
 
 def keep_earlier(job: Job, attempt: int) -> None:
     """Copy what an attempt saved, in case the next one starts from zero and overwrites it."""
-    saved, target = _saved(job), job.folder / "earlier" / f"attempt{attempt}"
-    disk.need_space(job.root, sum(status.st_size for _, status in saved.values()), "a copy of the last attempt")
-    for path, (source, _) in saved.items():
+    files, target = saved(job), job.folder / "earlier" / f"attempt{attempt}"
+    disk.need_space(job.root, sum(status.st_size for _, status in files.values()), "a copy of the last attempt")
+    for path, (source, _) in files.items():
         try:
             (target / path).parent.mkdir(parents=True, exist_ok=True)
             disk.remove(job.folder / "copying")
@@ -137,7 +141,7 @@ def keep_earlier(job: Job, attempt: int) -> None:
 def prune_earlier(job: Job) -> None:
     """Keep only the copies of what a later attempt changed or deleted."""
     earlier = _earlier(job)
-    present = _saved(job) if earlier else {}
+    present = saved(job) if earlier else {}
     for path, (source, status) in earlier.items():
         if _still_there(path, status, present):
             os.unlink(source)

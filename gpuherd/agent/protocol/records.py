@@ -39,7 +39,28 @@ class Hardware(TypedDict, total=False):
     link_gbps: float | None
 
 
-class JobDescription(Hardware):
+class GitState(TypedDict):
+    commit: str | None
+    branch: str | None
+    dirty: bool
+
+
+class Experiment(TypedDict, total=False):
+    """Where a job's result came from, and how to read it. The first release's jobs have none of this."""
+
+    name: str | None
+    git: GitState | None
+    code_digest: str
+    input_digests: dict[str, str | None]
+    """None where the content is not known: a web address, or a path on the node."""
+    workload_file: str
+    own_command: bool
+    """It runs its workload's `run`, and not a `--command`."""
+    rerun_of: str
+    metrics: dict[str, str]
+
+
+class JobDescription(Hardware, Experiment):
     """What the user asked for, and where it runs."""
 
     id: str
@@ -67,6 +88,7 @@ class Attempt(TypedDict):
     ended: float | None
     exit_code: int | None
     hourly_usd: float
+    code_digest: str | None
 
 
 class GpuRecord(TypedDict):
@@ -95,6 +117,8 @@ class JobState(TypedDict, total=False):
     attempt: int
     attempts: list[Attempt]
     gpus: list[GpuRecord]
+    handed: dict[str, str]
+    """The digests of its `job:` inputs."""
     logged: dict[str, int]
     """The size of each log when the job was last queued."""
 
@@ -104,7 +128,10 @@ class JobRecord(JobDescription, JobState):
 
 
 def record_of(about: JobDescription, state: JobState) -> JobRecord:
-    return decode(JobRecord, {**about, **state})
+    record = decode(JobRecord, {**about, **state})
+    if state.get("handed"):
+        record["input_digests"] = {**about.get("input_digests", {}), **state["handed"]}
+    return record
 
 
 class JobSummary(JobRecord):
@@ -123,7 +150,8 @@ class StopRequest(TypedDict, total=False):
 
 class InputSource(TypedDict, total=False):
     kind: str
-    """`upload`, `download`, or `node` for a `path` that is already there."""
+    """`upload`, `download`, `node` for a `path` that is already there, or `job` for one in that `job`'s outputs."""
+    job: str
     path: str
     key: str
     """Names its folder on a node."""
@@ -148,6 +176,8 @@ class Recipe(TypedDict, total=False):
     editable: bool
     local: str
     """A digest of the workload's own files that go into the build."""
+    bare: list[str]
+    """Lines to install last, without their dependencies."""
     locked: bool
     package: bool
     project: str
@@ -223,6 +253,7 @@ class LaunchPlan(TypedDict, total=False):
     wrapper: list[str]
     inputs: dict[str, str]
     gpus: list[GpuRecord]
+    handed: dict[str, str]
     image: str
     options: list[str]
     cleanup: list[str]

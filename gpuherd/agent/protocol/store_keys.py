@@ -50,3 +50,7 @@ def set_aside(key: str) -> str:
 
 def ledger(machine: str) -> str:
     return f"{LEDGERS}{machine}.json"
+
+
+INPUTS = file_set("inputs", "all")
+"""Uploaded inputs, named by digest."""

@@ -8,16 +8,16 @@ import stat
 from pathlib import Path
 from typing import Callable, NoReturn
 
-from ..environments import activation, containers
+from ..environments import activation, containers, packages
 from ..files.blobs import Blobs
 from ..files.checkout import Checkout
 from ..jobs import results
 from ..jobs.job_folder import MARKER, Job
 from ..protocol.errors import HerdError, explain
 from ..protocol.manifest import Entry
-from ..protocol.records import GRACE, BuildRequest, GpuShare, LaunchPlan, Secrets
+from ..protocol.records import GRACE, BuildRequest, Contact, GpuShare, LaunchPlan, Secrets
 from ..system import disk, gpus
-from . import inputs
+from . import handover, inputs
 
 
 def prepare(job: Job, private: Secrets, attempt: int, share: GpuShare | None = None) -> int:
@@ -32,11 +32,20 @@ def prepare(job: Job, private: Secrets, attempt: int, share: GpuShare | None = N
                 print(f"Warning: {warning}", flush=True)
             results.keep_earlier(job, attempt - 1)
         Checkout(job.root, job.request["checkout"]).hand_to(job.folder)
+        (job.folder / results.PACKAGES).write_text("".join(f"{line}\n" for line in packages.installed(job.root, plan)))
         (job.folder / "run.sh").write_bytes(os.fsencode(job.request["about"]["command"] + "\n"))
         return plan
 
     os.environ[MARKER] = str(job.folder)
     return report_to(job.folder / "launch.json", ready)
+
+
+def borrow(job: Job, leader: Contact) -> int:
+    def done() -> LaunchPlan:
+        handover.borrow(job, leader)
+        return job.launch_plan()
+
+    return report_to(job.folder / "launch.json", done)
 
 
 def report_to(answer: Path, work: Callable[[], LaunchPlan]) -> int:
@@ -57,6 +66,11 @@ def make_ready(
     """GPUs, inputs, code and environment. `label` goes into a container's name."""
     os.environ.update(private["secrets"])  # A private package may need one.
     cards = gpus.choose(*(share or GpuShare("all")))
+    jobs = {name: source for name, source in request["inputs"].items() if source["kind"] == "job"}
+    handed = {
+        name: handover.resolve(root, label, name, source, private.get("contact")) for name, source in jobs.items()
+    }
+    request = {**request, "inputs": {**request["inputs"], **handed}}
     paths = {name: inputs.obtain(root, name, source, private) for name, source in request["inputs"].items()}
     entries = list(Blobs(root).entries(request["code"]))
     for name, source in request["inputs"].items():
@@ -68,13 +82,25 @@ def make_ready(
     if "image" in plan:
         plan.update(containers.plan(root, label, plan["image"], cards, list(paths.values())))
     (root / "cache").mkdir(exist_ok=True)
-    return {**plan, "inputs": paths, "gpus": [card.record for card in cards]}
+    return {
+        **plan,
+        "inputs": paths,
+        "handed": {name: each["key"] for name, each in handed.items()},
+        "gpus": [card.record for card in cards],
+    }
 
 
-def start(job: Job, plan: LaunchPlan, secrets: dict[str, str], attempt: int, master: tuple[str, int]) -> NoReturn:
+def start(
+    job: Job,
+    plan: LaunchPlan,
+    secrets: dict[str, str],
+    attempt: int,
+    master: tuple[str, int],
+    script: Path | None = None,
+) -> NoReturn:
     request = job.request
     about = request["about"]
-    if attempt > 1:
+    if attempt > 1 and not script:
         print(f"gpuherd: attempt {attempt}", flush=True)
     defaults = {"PYTHONUNBUFFERED": 1, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": int(GRACE), **request["defaults"]}
     place = {
@@ -96,7 +122,8 @@ def start(job: Job, plan: LaunchPlan, secrets: dict[str, str], attempt: int, mas
     }
     given = {**defaults, **place, **about["vars"], **plan["inputs"], **secrets}
     variables = {name: str(value) for name, value in given.items()}
-    command = ["bash", "-e", "-o", "pipefail", str(job.folder / "run.sh")]
+    script = script or job.folder / "run.sh"
+    command = ["bash", "-e", "-o", "pipefail", str(script)]
     if "image" in plan:
-        command = containers.command(plan, variables, job.folder / "run.sh")
+        command = containers.command(plan, variables, script)
     activation.enter(plan, command, variables)

@@ -70,6 +70,7 @@ class PeerMessage(TypedDict, total=False):
     join: str
     address: str
     files: bool
+    question: bool
     trouble: Outcome
     arrived: bool
     verdict: Outcome | None
@@ -107,13 +108,19 @@ class Peers:
 
 
 class Leader(Peers):
-    def __init__(self, followers: list[str], address: str, share: Callable[[socket.socket], None]) -> None:
-        """`share` is given the connection of a follower that has come for files."""
+    def __init__(
+        self,
+        followers: list[str],
+        address: str,
+        share: Callable[[socket.socket], None],
+        answer: Callable[[socket.socket], None] | None = None,
+    ) -> None:
+        """`share` is given the connection of a follower that has come for files, and `answer` with a question."""
         self.expected = set(followers)
         self.contact: Contact = {}
         self.shares: dict[str, GpuShare] = {}
         """What the queue gave each node, which every meeting hands on."""
-        self._share = share
+        self._share, self._answer = share, answer
         self._peers: dict[socket.socket, str] = {}
         self._arrived: set[str] = set()
         self._listeners = []
@@ -162,6 +169,8 @@ class Leader(Peers):
         with connection:
             if "files" in purpose:
                 self._share(connection)
+            elif "question" in purpose and self._answer:
+                self._answer(connection)
 
     def give_up(self, outcome: Outcome) -> None:
         """Stop waiting for followers that have not joined."""

@@ -22,7 +22,7 @@ from ..protocol.records import GRACE, Attempt, Contact, GpuShare, JobRequest, Ou
 from ..system import disk, process_runner
 from ..system.process_runner import ProcessRunner
 from ..telemetry.sampler import Sampler
-from . import inputs, launch
+from . import handover, inputs, launch
 from .peers import Follower, Leader, PeerMessage, Peers
 
 _TIMED_OUT = 124
@@ -39,13 +39,16 @@ def submit(root: Path, request: JobRequest, private: Secrets) -> Contact:
     def share(connection: socket.socket) -> None:
         process_runner.detach(lambda: inputs.share(root, connection), [connection.fileno()], os.devnull)
 
+    def answer(connection: socket.socket) -> None:
+        process_runner.detach(lambda: handover.answer(root, connection), [connection.fileno()], os.devnull)
+
     with lock:
         peers: Peers
         try:
             if request["rank"]:
                 peers = Follower(names[request["rank"]], private["contact"])
             else:
-                peers = Leader(names[1:], request["address"], share)
+                peers = Leader(names[1:], request["address"], share, answer)
         except BaseException:
             job.finish(Outcome("failed", 1, "The nodes could not reach each other.", cause="network"), time.time())
             raise
@@ -128,16 +131,30 @@ class Supervisor:
                 return peers.shares
 
             self._wait(lambda: peers.trouble or admitted())
+            if not peers.trouble and (unmet := handover.unmet(self.job)):
+                peers.alarm(unmet)
         return self._meet()
 
     def _attempt(self) -> Outcome | None:
         price = self.request["about"]["hourly_usd"]  # A resumed job may be on other machines.
-        self.attempts.append(Attempt(began=time.time(), started=None, ended=None, exit_code=None, hourly_usd=price))
+        self.attempts.append(
+            Attempt(
+                began=time.time(),
+                started=None,
+                ended=None,
+                exit_code=None,
+                hourly_usd=price,
+                code_digest=self.request["about"].get("code_digest"),
+            )
+        )
         self.job.update(state="running", phase="setup", attempt=len(self.attempts), attempts=self.attempts)
         list(unfinished(self.job.root))  # Ends what a dead job left running.
         with disk.locked(self.checkout.lock):
             self._try(self._set_up)
             outcome = self._meet()
+            if outcome is None and len(self.request["about"]["nodes"]) > 1:
+                self._try(self._borrow)
+                outcome = self._meet()
             if outcome is None:
                 self._try(self._run_script)
             self._put_away()
@@ -184,16 +201,24 @@ class Supervisor:
 
     def _set_up(self) -> None:
         disk.remove(self.job.folder / "launch.json")
-        code = self._step(lambda: launch.prepare(self.job, self.private, len(self.attempts), self.share), "setup.txt")
-        if code and (problem := self.job.launch_plan()):
+        self._prepare(lambda: launch.prepare(self.job, self.private, len(self.attempts), self.share))
+
+    def _prepare(self, body: Callable[[], int]) -> None:
+        code = self._step(body, "setup.txt")
+        if code and "cause" in (problem := self.job.launch_plan()):
             self._fail(code, HerdError(problem["cause"], problem["remedy"], problem["code"]))
         elif code:
             self._fail(code, DISK_FULL if self._disk_full() else SetupError("The set-up failed.", "See setup.txt."))
 
+    def _borrow(self) -> None:
+        """Nodes share no disk, and in most scripts the first rank saves what every rank then loads."""
+        if self.request["rank"] and len(self.attempts) > 1:
+            self._prepare(lambda: launch.borrow(self.job, self.private["contact"]))
+
     def _run_script(self) -> None:
         plan = self.job.launch_plan()
         self.attempts[-1]["started"] = time.time()
-        self.job.update(phase="running", attempts=self.attempts, gpus=plan["gpus"])
+        self.job.update(phase="running", attempts=self.attempts, gpus=plan["gpus"], handed=plan["handed"])
         meeting_point = (self.peers.address, self.port)
         began = time.monotonic()
         code = self._step(

@@ -19,6 +19,7 @@ from ..protocol.store_records import MirrorRecord, Roster, StoreAddress
 from ..system import disk
 from . import objects
 from .file_set import FileSet
+from .kept_inputs import KeptInputs
 from .objects import Store
 
 
@@ -27,6 +28,7 @@ class Mirror:
         self.store, self.root, self.node, self.machine, self.origin = store, root, node, machine, origin
         self.lifetime: float | None = None
         """Of an object in the store."""
+        self.inputs = KeptInputs(store, root)
         self._lock = threading.Lock()
         self._file_sets: dict[str, FileSet] = {}
         self._seen: dict[str, int] = {}
@@ -121,13 +123,13 @@ class Mirror:
     def _copy_code(self, job: str, code: str) -> str:
         """The jobs of a day share a file set, so that an edit costs one file and code expires with its results."""
         prefix = store_keys.file_set("code", str(int(self.store.now() // 86400)))
-        if self._code.get(job) != prefix:
+        if self._code.get(job + code) != prefix:
             blobs = Blobs(self.root)
             with contextlib.suppress(HerdError, FileNotFoundError):  # Cleaned off the node. The results still count.
                 digests = {code, *(entry.content for entry in blobs.entries(code) if entry.is_file)}
                 listing = {digest: (blobs.path(digest), os.stat(blobs.path(digest))) for digest in digests}
                 self._file_set(prefix).update(listing, ended=True, trusted=True, add_only=True)
-            self._code[job] = prefix
+            self._code[job + code] = prefix
         return prefix
 
     def _copy_workspace(self) -> bool:

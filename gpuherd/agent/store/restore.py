@@ -33,16 +33,21 @@ def restore(
     job: Job, request: JobRequest, state: JobState, files: dict[str, StoredFile], addresses: dict[str, str]
 ) -> None:
     """`files` has a file set's entries by their paths below the node's root. `addresses` says where each part is."""
-
-    def download(digest: str) -> bytes:
-        with urllib.request.urlopen(addresses[digest], timeout=60) as reply:
-            return bytes(reply.read())
-
     job.folder.mkdir(parents=True, exist_ok=True)
-    _place(job, {job.root / path: entry for path, entry in files.items()}, download)
+    download_files(job.root, {job.root / path: entry for path, entry in files.items()}, addresses)
     disk.sync([job.root / path for path, entry in files.items() if "target" not in entry])
     disk.write_json(job.folder / "state.json", {**state, "cleaned": False})
     disk.write_json(job.folder / "request.json", request)  # Last, since it is what makes the folder a job.
+
+
+def download_files(root: Path, files: dict[Path, StoredFile], addresses: dict[str, str]) -> None:
+    """Put files from the store in their places."""
+
+    def get(digest: str) -> bytes:
+        with urllib.request.urlopen(addresses[digest], timeout=60) as reply:
+            return bytes(reply.read())
+
+    _place(root, files, get)
 
 
 def mend(job: Job, attempt: int) -> list[str]:
@@ -78,7 +83,7 @@ def _mend(job: Job, note: StoreAddress) -> list[str]:
         disk.remove(Path(f"{source}{partial_writes.PARTIAL}"))
         os.link(source, f"{source}{partial_writes.PARTIAL}")
     wanted = {torn.get(path, job.folder / path): files[path] for path in paths}
-    _place(job, wanted, lambda digest: store.get(file_set.part_key(note["prefix"], digest)))
+    _place(job.root, wanted, lambda digest: store.get(file_set.part_key(note["prefix"], digest)))
     return [
         f"{path} looks half written. It is now {path}{partial_writes.PARTIAL}, "
         "and the last whole version is back in its place."
@@ -88,13 +93,13 @@ def _mend(job: Job, note: StoreAddress) -> list[str]:
     ]
 
 
-def _place(job: Job, files: dict[Path, StoredFile], source: Source) -> None:
-    disk.need_space(job.root, sum(entry["stamp"][0] for entry in files.values()), "the job's saved files")
+def _place(root: Path, files: dict[Path, StoredFile], source: Source) -> None:
+    disk.need_space(root, sum(entry["stamp"][0] for entry in files.values()), "the job's saved files")
 
     def part(digest: str) -> bytes:
         problem: object = "it is damaged"
         for _ in range(3):
-            disk.mark_busy(job.root)
+            disk.mark_busy(root)
             try:
                 data = source(digest)
             except (OSError, http.client.HTTPException) as error:
@@ -104,10 +109,10 @@ def _place(job: Job, files: dict[Path, StoredFile], source: Source) -> None:
                 continue
             if data is not None and manifest.digest(data) == digest:
                 return data
-        raise StoreError(f"A part of job {job.id} cannot be had from the store: {problem}.", "It may have expired.")
+        raise StoreError(f"A part of a saved file cannot be had from the store: {problem}.", "It may have expired.")
 
     def place(number: int, target: Path) -> None:
-        entry, draft = files[target], job.folder / f"restoring{number}"
+        entry, draft = files[target], root / f"restoring{os.getpid()}.{number}"
         disk.remove(draft)
         if "target" in entry:
             os.symlink(entry["target"], draft)

@@ -12,7 +12,7 @@ from ..jobs import results
 from ..jobs.job_folder import Job
 from ..protocol.replies import Reading, Snapshot
 from ..system import gpus
-from . import sampler, tensorboard
+from . import metric_logs, sampler, tensorboard
 
 # `step 1,200  40%` or `step 1200/3000`. A bare percentage is as likely to be of an epoch or a download.
 _PROGRESS = re.compile(r"\bstep:?\s+(\d[\d,]*)(?:\s+(\d{1,3})%|\s*/\s*(\d[\d,]*))", re.IGNORECASE)
@@ -50,12 +50,13 @@ def _latest(path: Path) -> list[Reading]:
 
 
 def _scalars(job: Job) -> list[tensorboard.Scalar]:
-    files = [
-        (status.st_mtime, source)
-        for path, (source, status) in results.listing(job).items()
-        if tensorboard.is_event_file(path) and not path.startswith("earlier/")
-    ]
-    found: list[tensorboard.Scalar] = []
+    saved = {path: item for path, item in results.listing(job).items() if path.startswith(("outputs/", "files/"))}
+    files = [(status.st_mtime, source) for path, (source, status) in saved.items() if tensorboard.is_event_file(path)]
+    text = metric_logs.Curves(limit=1 << 21)
+    if not files:
+        text.read_files({path: source for path, (source, _) in saved.items()})
+        text.read_printed(str(job.folder / "log.txt"), job.request["about"].get("metrics", {}))
+    found = [tensorboard.Scalar(each.tag, each.modified, int(each.steps[-1]), each.values[-1]) for each in text.series]
     for _, source in sorted(files)[-3:]:
         for size in (1 << 15, 1 << 22):  # A picture can fill the shorter tail.
             data = _tail(Path(source), size)

@@ -44,3 +44,8 @@ class AgentClient:
     leave = _remote(Server.leave)
     has_workspace = _remote(Server.has_workspace)
     fetch = _remote(Server.fetch)
+    code = _remote(Server.code)
+    tail = _remote(Server.tail)
+    shell = _remote(Server.shell)
+    stage = _remote(Server.stage)
+    take_inputs = _remote(Server.take_inputs)

@@ -1,8 +1,9 @@
 """What `fab cost` prints."""
 
 from gpuherd.agent.protocol.frames import Message
-from gpuherd.core.units import format_duration, format_usd
+from gpuherd.core.units import format_duration, format_size, format_usd
 
+from ...results.retention import expiry
 from . import console
 
 
@@ -16,6 +17,9 @@ def show(found: Message) -> None:
     print(f"Cluster {found['cluster']}" + (", destroyed" if found["destroyed"] else ""))
     table = [(name, what, format_duration(seconds), format_usd(usd)) for name, what, seconds, usd in rows]
     console.print_table(["", "", "Node time", "Cost"], table)
+    for kept in found["stored_inputs"]:
+        until = f"until {expiry(kept)}" if kept["expires"] else "until deleted with: fab audit --delete --results"
+        print(f"The store keeps {format_size(kept['bytes'])} of inputs from {kept['cluster']} {until}")
     if monthly := found["disk_usd_per_month"]:
         print(f"Disks of stopped nodes have cost {format_usd(found['stopped_disks_usd'])} more, outside the budget.")
         if stopped := found["stopped_nodes"]:

@@ -20,6 +20,7 @@ def show(found: Analysis, page: Path) -> None:
         ("  Try", found.bottleneck.advice),
         ("Training", f"{found.training.verdict}. {found.training.summary}"),
         ("  Try", found.training.advice),
+        *(("  Unread", problem) for problem in found.run.problems[:5]),
         ("Speed", found.speed),
         ("More nodes", scaling.outlook(found)),
         ("Time", ", ".join(times)),

@@ -15,13 +15,13 @@ from typing import Any
 
 from gpuherd.agent.protocol import store_keys
 from gpuherd.core import history
-from gpuherd.core.audit_findings import RESULTS, Finding
+from gpuherd.core.audit_findings import RESULTS, Finding, stored_size
 from gpuherd.core.backends.aws import prices, tags
 from gpuherd.core.backends.aws.account import Account, AwsError, filters
 from gpuherd.core.backends.aws.bucket import bucket_name, store_address
 from gpuherd.core.backends.aws.instances import await_shutdowns, ended_nodes
 from gpuherd.core.backends.interface import Progress
-from gpuherd.core.units import HOURS_A_MONTH, format_size
+from gpuherd.core.units import HOURS_A_MONTH
 
 S3_USD_PER_GB_MONTH = 0.023
 _PREFIX = "gpuherd-"
@@ -252,7 +252,7 @@ class _Region:
                     store_address(bucket["Bucket"], cluster),
                 )
                 yield _finding(
-                    RESULTS, address, self.name, labels, detail=format_size(size), usd_per_month=cost, delete=delete
+                    RESULTS, address, self.name, labels, detail=stored_size(sizes), usd_per_month=cost, delete=delete
                 )
 
     def _drop(self, bucket: dict[str, str], cluster: str, keys: list[str]) -> None:

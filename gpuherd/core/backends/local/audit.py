@@ -8,10 +8,10 @@ from pathlib import Path
 from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.store import objects
 from gpuherd.core import history
-from gpuherd.core.audit_findings import RESULTS, Finding
+from gpuherd.core.audit_findings import RESULTS, Finding, stored_size
 from gpuherd.core.backends.local.node import LocalNode
 from gpuherd.core.home import home_folder
-from gpuherd.core.units import HOURS_A_MONTH, format_size
+from gpuherd.core.units import HOURS_A_MONTH
 
 
 def survey(owner: str) -> list[Finding]:
@@ -38,7 +38,7 @@ def survey(owner: str) -> list[Finding]:
         )
     for folder in sorted(home_folder("store").iterdir()):
         if items := objects.Folder(folder).listing(store_keys.RESULTS):
-            size, name = format_size(sum(item.size for item in items.values())), folder.name
+            size, name = stored_size({key: item.size for key, item in items.items()}), folder.name
             found.append(
                 Finding(RESULTS, name, "local", name, _stack(name), owner, size, delete=partial(_drop, folder))
             )

@@ -1,0 +1,65 @@
+"""A shell in a job's folder, with its environment and variables, for `fab ssh --job`."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from ..jobs import results
+from ..jobs.job_folder import MARKER, Job
+from ..protocol.records import LaunchPlan
+from ..system import disk
+from . import launch
+
+# Without the marker the job's end does not end the shell. A start-up file could put another Python first.
+_SHELL = """unset {marker}
+export PS1='(job) \\W\\$ ' PATH="$PATH":{tools}
+exec bash --norc
+"""
+# Ubuntu lets only root look into a process that is not one's own child.
+_PY_SPY = """#!/bin/sh
+here=${0%/*}
+[ -x "$here/bin/py-spy" ] || python -m pip install -q --target "$here" py-spy || exit
+grep -qs '[12]' /proc/sys/kernel/yama/ptrace_scope && sudo -n true 2>/dev/null && exec sudo "$here/bin/py-spy" "$@"
+exec "$here/bin/py-spy" "$@"
+"""
+
+
+def prepare(job: Job, plan: LaunchPlan | None) -> str:
+    """Returns the program that opens the shell. An ended job has given up its folder, and `plan` is of a new one."""
+    for path, (source, _) in results.saved(job).items() if plan else ():
+        if plan and path.startswith("files/"):
+            target = Path(plan["folder"], path.partition("/")[2])
+            target.parent.mkdir(parents=True, exist_ok=True)
+            disk.remove(target)
+            target.symlink_to(source)
+    folder, tools = job.folder / "shell", job.root / "tools" / "py-spy"
+    package, top = __name__.rsplit(".", 2)[0], Path(__file__).parents[2]
+    enter = (
+        f"import sys; sys.path.append(sys.argv[1]); from {package}.runner.job_shell import enter; enter(*sys.argv[2:])"
+    )
+    opener = shlex.join([sys.executable, "-Xutf8", "-ISc", enter, str(top), str(job.root), job.id])
+    scripts = {
+        folder / "open": f"#!/bin/sh\nexec {opener}\n",
+        folder / "run.sh": _SHELL.format(marker=MARKER, tools=shlex.quote(str(tools))),
+        tools / "py-spy": _PY_SPY,
+    }
+    for script, text in scripts.items():
+        script.parent.mkdir(parents=True, exist_ok=True)
+        script.write_bytes(os.fsencode(text))
+        script.chmod(0o755)
+    disk.write_json(folder / "launch.json", plan or job.launch_plan())
+    return str(folder / "open")
+
+
+def enter(root: str, identifier: str) -> NoReturn:
+    job = Job(Path(root), identifier)
+    plan = disk.read_record(job.folder / "shell" / "launch.json", LaunchPlan)
+    if "image" in plan:  # A container of its own, beside the job's.
+        plan["options"][1] += f"-shell{os.getpid()}"
+        plan["options"] += ["--interactive", *(["--tty"] if os.isatty(0) else [])]
+    attempt = max(1, len(job.saved_state()["attempts"]))
+    launch.start(job, plan, {}, attempt, (job.request["address"], 29500), script=job.folder / "shell" / "run.sh")

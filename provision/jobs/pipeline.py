@@ -1,0 +1,54 @@
+"""`job:` inputs: find the job that is meant, and see that its outputs will be on the first node."""
+
+from dataclasses import replace
+
+from gpuherd.agent.protocol.errors import JobError
+from gpuherd.agent.protocol.records import InputSource
+from gpuherd.agent.store import file_set
+
+from ..cluster.nodes import Cluster
+from ..results import stored
+from ..workload.definition import Workload
+from . import find
+
+
+def with_full_ids(cluster: Cluster, workload: Workload) -> Workload:
+    """The user may give the end of an id, or a job's name, which stands for its latest job."""
+    places = {
+        name: place.removeprefix("job:").partition("/")
+        for name, place in workload.inputs.items()
+        if place.startswith("job:")
+    }
+    known = find.records(cluster) if places else []
+    full = {}
+    for name, (word, slash, path) in places.items():
+        if not word or ".." in path.split("/") or path.startswith("/"):
+            raise JobError(
+                f"Input {name}: cannot use {workload.inputs[name]}.", "Write job:ID, or job:ID/PATH in its outputs."
+            )
+        first = next((job for job in reversed(known) if job.get("name") == word), None) or find.pick(known, word)
+        full[name] = f"job:{first['id']}{slash}{path}"
+    return replace(workload, inputs={**workload.inputs, **full})
+
+
+def stage(cluster: Cluster, node: str, sources: dict[str, InputSource]) -> None:
+    """The node downloads from the store the outputs of those jobs that it does not hold."""
+    for name, source in sources.items():
+        if source["kind"] != "job" or cluster.link(node).agent().holds(source["job"]):
+            continue
+        first = find.pick(find.records(cluster), source["job"])
+        if first["state"] != "succeeded":
+            remedy = f"Finish it first: fab resume --job {first['id']}{cluster.stack.flag}"
+            raise JobError(
+                f"Input {name} comes from job {first['id']}, which is {first['state']}.", remedy, "dependency"
+            )
+        copy = stored.copy_of(cluster, first["id"], first["nodes"][0])
+        if not copy or not copy.record["complete"] or copy.inventory.backend == "local" != cluster.inventory.backend:
+            raise JobError(
+                f"Input {name}: the outputs of job {first['id']} are not on {node} or in a store that it reaches.",
+                f"If you have fetched them: --input {name}=runs/{first['id']}/{first['nodes'][0]}/outputs",
+            )
+        files = {path: entry for path, entry in copy.files.items() if path.startswith(("outputs/", "files/"))}
+        parts = {digest for entry in files.values() for digest, _ in entry["parts"]}
+        addresses = {digest: copy.store.address(file_set.part_key(copy.prefix, digest)) for digest in parts}
+        cluster.link(node).agent().stage(first["id"], files, addresses)

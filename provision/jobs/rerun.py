@@ -1,0 +1,103 @@
+"""Start a new job with an earlier one's code, values, inputs and package versions."""
+
+import re
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpuherd.agent.protocol.errors import HerdError, JobError
+from gpuherd.agent.protocol.records import JobDescription, JobRecord, JobRequest, Recipe
+
+from ..cluster.nodes import Cluster
+from ..results.code import read_code
+from ..workload import inputs
+from ..workload.definition import Workload, override
+from ..workload.package import Package
+from ..workload.scan import Tree
+from . import pipeline, submit
+from .upload import send_package
+
+
+def rerun(
+    cluster: Cluster, folder: Path, job: JobRecord, settings: Sequence[str] = (), places: Sequence[str] = ()
+) -> JobDescription:
+    """`folder` is the job's in runs/, with its code. `places` say where its inputs lie now, if they have moved."""
+    request, entries = read_code(folder)
+    before = Workload(
+        job["workload"],
+        Path(job["source"]),
+        job["command"],
+        vars=job["vars"],
+        inputs=job["inputs"],
+        secrets=tuple(job["secrets"]),
+        nodes=len(job["nodes"]),
+        base=cluster.stack.base,
+    )
+    now = override(before, settings, places, sink=cluster.sink)
+    if now.inputs.keys() != before.inputs.keys():
+        raise JobError("A rerun has the same inputs, and only their paths can be given.", "For others, use: fab deploy")
+    names, secrets = submit.nodes_for(now, cluster), submit.secrets_from_environment(now.secrets)
+    found = {name: _same_input(cluster, job, request, name, place) for name, place in now.inputs.items()}
+    listed = folder / job["nodes"][0] / "packages.txt"
+    if not listed.exists() or request["environment"]["kind"] in ("host", "docker", "dockerfile", "rapids"):
+        cluster.sink.warn(
+            "The job's package versions cannot be pinned. `fab compare` tells whether the rerun's differ."
+        )
+    recipe = pinned(request["environment"], listed.read_text().splitlines() if listed.exists() else [])
+    package = Package(request["checkout"], Tree(folder / "code", entries), recipe, found)
+    cluster.wake(names)
+    pipeline.stage(cluster, names[0], package.build_request()["inputs"])
+    send_package(package, cluster, names)
+    about: JobDescription = {
+        **request["about"],
+        "id": submit.new_id(moment := time.time()),
+        "submitted": moment,
+        "rerun_of": job["id"],
+        "vars": now.vars,
+        "inputs": {name: inputs.public(place) for name, place in now.inputs.items()},
+    }
+    for key in ("instance_type", "spot", "region", "link_gbps"):
+        about.pop(key, None)  # type: ignore[misc]
+    sources = package.build_request()["inputs"]
+    request.update({"about": about, "code": entries.digest, "environment": recipe, "inputs": sources})
+    return submit.enqueue(cluster, request, {"secrets": secrets, "addresses": package.addresses})
+
+
+def _same_input(cluster: Cluster, job: JobRecord, request: JobRequest, name: str, place: str) -> inputs.Input:
+    old, remedy = request["inputs"][name], f"Say where the original is: fab rerun --job {job['id']} --input {name}=PATH"
+    try:
+        found = inputs.resolve(name, place, Path(job["source"]), cluster.sink, cluster.stack.aws_profile)
+    except HerdError as error:
+        raise JobError(f"{error.cause} The job was not run again.", remedy, "input-changed") from None
+    digest = job.get("input_digests", {}).get(name) or (old["key"] if old["kind"] == "upload" else None)
+    if digest is None:
+        cluster.sink.warn(
+            f"Input {name} has no digest, so it cannot be told whether {inputs.public(place)} has changed."
+        )
+    elif found.source["kind"] == "job":
+        found.source["key"] = digest  # The node compares them.
+    elif found.source.get("key") != digest:
+        raise JobError(
+            f"Input {name} has changed since job {job['id']}: {inputs.public(place)}.", remedy, "input-changed"
+        )
+    found.source["inside"] = old.get("inside", "")
+    return found
+
+
+def pinned(recipe: Recipe, packages: list[str]) -> Recipe:
+    """The recipe, held to the lines of a packages.txt. A build such as +cpu is left to suit the node."""
+    conda = [line.removeprefix("# conda ").rpartition("=")[0] for line in packages if line.startswith("# conda ")]
+    python = [line.removeprefix("# python ").rpartition(".")[0] for line in packages if line.startswith("# python ")]
+    versions = [line.partition("+")[0] for line in packages if re.fullmatch(r"[\w.-]+==\S+", line)]
+    commits = [line for line in packages if re.match(r"[\w.-]+ @ ", line)]
+    if not python or recipe["kind"] not in ("pip", "conda", "project") or recipe.get("locked"):
+        return recipe
+    recipe = {**recipe, "bare": [*recipe.get("bare", ()), *commits]}
+    if recipe["kind"] == "project":
+        return {**recipe, "python": python[0], "bare": [*recipe["bare"], *versions]}
+    recipe["constraints"] = list(dict.fromkeys([*recipe.get("constraints", ()), *versions]))
+    return (
+        {**recipe, "packages": [*recipe["packages"], *conda]}
+        if recipe["kind"] == "conda"
+        else {**recipe, "python": python[0]}
+    )

@@ -1,0 +1,133 @@
+"""Bring a job's exact code home to `runs/JOB_ID/code`, with what a rerun needs in `code.json` beside it."""
+
+import json
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypedDict
+
+from gpuherd.agent.protocol import manifest
+from gpuherd.agent.protocol.errors import HerdError, JobError, VersionError
+from gpuherd.agent.protocol.manifest import Entry, Manifest
+from gpuherd.agent.protocol.records import JobDescription, JobRequest
+from gpuherd.agent.store import file_set
+from gpuherd.agent.system import disk
+
+from ..cluster.nodes import Cluster
+from . import stored
+
+VERSION = 1
+
+
+class SavedCode(TypedDict):
+    """code.json."""
+
+    version: int
+    request: JobRequest
+    entries: list[Entry]
+
+
+def fetch_code(cluster: Cluster, job: JobDescription) -> Path:
+    """From the job's first node, or else the store. A copy that has been edited since is set aside."""
+    folder = cluster.stack.runs / job["id"]
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".code") as scratch:
+
+        def keep(digest: str, data: bytes) -> None:
+            with open(f"{scratch}/{os.path.basename(digest)}", "ab") as file:
+                file.write(data)
+
+        try:
+            stored.check_here(cluster, job)
+            request = (
+                cluster.link(job["nodes"][0]).agent(lambda frame, data: keep(frame["digest"], data)).code(job["id"])
+            )
+        except HerdError as error:
+            for path in Path(scratch).iterdir():
+                path.unlink()
+            request = _from_store(cluster, job, keep, error)
+        entries = list(Manifest(Path(scratch, request["code"]).read_bytes()))
+        _lay_out(Path(scratch, "code"), entries)
+        if edited(folder / "code", entries) and (folder / "code").exists():
+            aside = tempfile.mkdtemp(dir=folder, prefix="code.old-")
+            os.replace(folder / "code", aside)
+            cluster.sink.warn(f"{folder / 'code'} differed from the job's code, and is now {aside}.")
+        if not (folder / "code").exists():
+            os.replace(Path(scratch, "code"), folder / "code")
+    (folder / "code.json").write_text(json.dumps(SavedCode(version=VERSION, request=request, entries=entries)))
+    return folder / "code"
+
+
+def _from_store(
+    cluster: Cluster, job: JobDescription, keep: Callable[[str, bytes], None], why: HerdError
+) -> JobRequest:
+    copy = stored.copy_of(cluster, job["id"], job["nodes"][0])
+    prefix = copy.record.get("code") if copy else None
+    gone = JobError(
+        f"The code of job {job['id']} is in no store, and its node does not give it: {why.cause}", why.remedy
+    )
+    if not (copy and prefix):
+        raise gone
+    files, top = file_set.contents(copy.store, prefix), copy.record["request"]["code"]
+
+    def get(digest: str) -> bytes:
+        if digest not in files:
+            raise gone
+        return b"".join(copy.part(part, prefix) for part, _ in files[digest]["parts"])
+
+    keep(top, packed := get(top))
+    with ThreadPoolExecutor(file_set.THREADS) as pool:
+        list(
+            pool.map(lambda each: keep(each, get(each)), {entry.content for entry in Manifest(packed) if entry.is_file})
+        )
+    return copy.record["request"]
+
+
+def _lay_out(top: Path, entries: list[Entry]) -> None:
+    """From the blobs beside `top`. Links come last, so that nothing is written through one."""
+    top.mkdir()
+    for entry in sorted(entries, key=lambda entry: stat.S_ISLNK(entry.mode)):
+        target = _inside(top, entry)
+        if stat.S_ISLNK(entry.mode):
+            target.symlink_to(entry.content)
+        elif entry.is_file:
+            shutil.copyfile(top.parent / os.path.basename(entry.content), target)
+            target.chmod(entry.mode & 0o755)
+            os.utime(target, (entry.mtime, entry.mtime))
+        else:
+            target.mkdir(parents=True, exist_ok=True)
+
+
+def _inside(top: Path, entry: Entry) -> Path:
+    if not (top / entry.path).parent.resolve().is_relative_to(top.resolve()):
+        raise JobError(
+            f"The job's code has a file named {entry.path!r}, outside its folder.", "Check where it came from."
+        )
+    return top / entry.path
+
+
+def edited(top: Path, entries: list[Entry]) -> list[str]:
+    """The files that are missing from a folder, or differ."""
+
+    def same(path: Path, entry: Entry) -> bool:
+        return path.is_file() and manifest.name_of(manifest.hash_file(str(path))) == entry.content
+
+    return [entry.path for entry in entries if entry.is_file and not same(_inside(top, entry), entry)]
+
+
+def read_code(folder: Path) -> tuple[JobRequest, Manifest]:
+    """What `fetch_code` left in a job's folder, provided that it is unchanged."""
+    again = f"Whoever ran the job gets it with: fab fetch --code --job {folder.name}"
+    saved = disk.read_record(folder / "code.json", SavedCode)
+    if saved.get("version", VERSION) > VERSION:
+        raise VersionError(f"A newer gpuherd wrote {folder / 'code.json'}.", "Upgrade gpuherd.")
+    if not saved.keys() >= SavedCode.__required_keys__:
+        raise JobError(f"{folder} does not hold the job's code.", again)
+    entries = [Entry(*fields) for fields in saved["entries"]]
+    if changed := edited(folder / "code", entries):
+        raise JobError(f"{folder / 'code' / changed[0]} is missing or has been edited.", again)
+    return saved["request"], Manifest(manifest.pack(entries))

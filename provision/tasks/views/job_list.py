@@ -1,0 +1,48 @@
+"""What `fab jobs` prints."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+from gpuherd.core.units import format_duration
+
+from ...jobs.find import differing
+from ...results.retention import KeptJob, expiry, mirror_age
+from . import console
+
+_WIDEST = 40
+
+
+def values(given: Mapping[str, str], names: Sequence[str]) -> str:
+    """On one line, whatever they hold."""
+    texts = {
+        name: "".join(each if each.isprintable() else "?" for each in given[name]) for name in names if name in given
+    }
+    return " ".join(f"{name}={text[:_WIDEST]}{'...' * (len(text) > _WIDEST)}" for name, text in texts.items())
+
+
+def show(jobs: list[KeptJob], has_store: bool) -> None:
+    if not jobs:
+        console.say("There are no jobs yet. Start one with: fab deploy WORKLOAD")
+        return
+    kinds = {(job["workload"], job.get("workload_file")) for job in jobs}
+    varied = {
+        kind: differing([job for job in jobs if (job["workload"], job.get("workload_file")) == kind]) for kind in kinds
+    }
+    rows = [
+        {
+            "Job": job["id"],
+            "Name": job.get("name"),
+            "Workload": job["workload"],
+            "State": job["state"],
+            "Exit": job["exit_code"],
+            "Submitted": time.strftime("%b %d %H:%M", time.localtime(job["submitted"])),
+            "Time": format_duration(job["seconds"]),
+            "Cost": f"${job['cost_usd']:.2f}",
+            "Fetched": "yes" if job["fetched"] else "no",
+            **({"Mirrored": mirror_age(job), "Expires": job["mirrored"] and expiry(job)} if has_store else {}),
+            "Values": values(job["vars"], varied[job["workload"], job.get("workload_file")]),
+        }
+        for job in jobs
+    ]
+    headings = [key for key in rows[0] if key not in ("Name", "Values") or any(row[key] for row in rows)]
+    console.print_table(headings, [[row[key] for key in headings] for row in rows])

@@ -1,0 +1,71 @@
+"""Where a job's result comes from: the git commit, and digests of its code and inputs."""
+
+import hashlib
+import os
+import subprocess
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from gpuherd.agent.protocol import manifest
+from gpuherd.agent.protocol.records import Experiment, GitState
+
+from .definition import Workload
+from .package import Package
+
+
+def describe(workload: Workload, package: Package) -> Experiment:
+    # A web address says nothing of its content. The key of an S3 input covers each object's ETag.
+    known = {name for name, place in workload.inputs.items() if place.startswith(("/", "s3://"))}
+    return {
+        "name": workload.job_name or None,
+        "git": git_state(workload.folder),
+        "code_digest": code_digest(package.code.entries),
+        "input_digests": {name: each.source["key"] if name in known else None for name, each in package.inputs.items()},
+        "workload_file": workload.file,
+        "own_command": workload.own_command,
+        "metrics": workload.metrics,
+    }
+
+
+def code_digest(entries: Iterable[manifest.Entry]) -> str:
+    """Of names, contents and modes. Times are left out, so that two checkouts of one commit agree."""
+    files = "".join(
+        f"{path}\0{content}\0{mode}\0"
+        for path, content, _, mode, _ in entries
+        if content and not path.startswith(".git/")
+    )
+    return manifest.name_of(hashlib.sha256(os.fsencode(files)))
+
+
+def git_state(folder: Path) -> GitState | None:
+    """None outside a repository. Only changes within the folder make it dirty, new files among them."""
+    if not any((each / ".git").exists() for each in (folder, *folder.parents)):
+        return None
+    environment = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}
+    command = [
+        "git",
+        "--no-optional-locks",
+        "status",
+        "--porcelain=v2",
+        "--branch",
+        "--no-ahead-behind",
+        "--untracked-files=normal",
+        "--ignored=matching",
+        "--",
+        ".",
+    ]
+    with suppress(OSError, subprocess.CalledProcessError):
+        said = subprocess.run(
+            command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=True
+        )
+        lines = os.fsdecode(said.stdout).splitlines()
+        if any(line == "! ./" or line.startswith("! ../") for line in lines):  # The repository ignores this folder.
+            return None
+        head = dict(line.split(" ", 2)[1:] for line in lines if line.startswith("# "))
+        return {
+            "commit": None if head["branch.oid"] == "(initial)" else head["branch.oid"],
+            "branch": None if head["branch.head"] == "(detached)" else head["branch.head"],
+            "dirty": any(line[0] not in "#!" for line in lines),
+        }
+    return None
