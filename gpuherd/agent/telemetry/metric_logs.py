@@ -88,9 +88,11 @@ class Curves:
             return [row for row in history or () if isinstance(row, dict)]
         with open(source, "rb") as file:
             head = _decode(file.read(1 << 16)).lstrip().split("\n")[:10]
-        if head[0].startswith("{"):
-            first = next(filter(_is_log_row, map(_json_row, head)), None)
-            return self._json_lines(path, self._text(path, source)) if first and head[1:] else ()
+        if re.match(r"\[\s*\{", "".join(head)) and _is_log_row(re.findall(r'"([^"]*)"\s*:', "".join(head))):
+            return [row for row in json.loads(self._text(path, source)) if isinstance(row, dict)]
+        if any(line.startswith("{") for line in head):
+            is_log = head[1:] and any(map(_is_log_row, map(_json_row, head)))
+            return self._json_lines(path, self._text(path, source)) if is_log else ()
         for line in head:
             delimiter = max(",;\t", key=line.count)
             if delimiter in line and _is_log_row(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))):
@@ -111,9 +113,14 @@ class Curves:
         names, *rows = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True)) or [[]]
         if any(any(row[len(names) :]) for row in rows):
             self.problems.append(f"{path} has rows that are longer than its heading. They are left out.")
-        for row in (row for row in rows if not any(row[len(names) :])):
-            # Where commas do not separate cells, they are decimal points.
-            yield dict(zip(names, row if delimiter == "," else (cell.replace(",", ".") for cell in row)))
+        numeric, odd = set(), {}
+        for row in (row for row in rows if row != names and not any(row[len(names) :])):
+            cells = {name: _as_written(name, cell, delimiter) for name, cell in zip(names, row) if cell.strip()}
+            numeric.update(name for name, cell in cells.items() if _number(cell))
+            odd.update({name: cell for name, cell in cells.items() if not _number(cell)})
+            yield cells
+        for name in sorted(numeric & odd.keys())[:1]:
+            self.problems.append(f"{path} has {odd[name][:20]!r} under {name}. What is no number is left out.")
 
     def _add(self, folder: str, rows: Iterable[Mapping[str, Any]], modified: float) -> None:
         points: dict[str, dict[tuple[float, float], float]] = {}
@@ -134,6 +141,13 @@ class Curves:
 
 def _decode(data: bytes) -> str:
     return data.decode(json.detect_encoding(data), errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _as_written(name: str, cell: str, delimiter: str) -> str:
+    """A spreadsheet's number as Python reads it. A step is whole, so what separates its digits is no decimal point."""
+    if name.strip().lower() in _STEPS[:-1] and re.fullmatch(r"\s*\d{1,3}([,.'\s]\d{3})+\s*", cell):
+        return re.sub(r"\D", "", cell)
+    return cell if delimiter == "," else cell.replace(",", ".")
 
 
 def _number(cell: object) -> list[float]:

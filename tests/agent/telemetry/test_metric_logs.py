@@ -72,6 +72,16 @@ def test_half_written_lines_are_named_and_nan_is_kept(tmp_path):
     assert "trainer_state.json cannot be read" in read(tmp_path, {"trainer_state.json": '{"log_history": [{'})[1][0]
 
 
+def test_thousands_in_a_step_a_json_list_and_a_cell_that_is_no_number(tmp_path):
+    files = {
+        "a.csv": 'step,a\n"1,200",1\n',
+        "b.csv": "step;b\n1.200;1\n",
+        "history.json": '[\n {"step": 1200, "c": 1}]',
+    }
+    assert read(tmp_path, files) == (dict.fromkeys("abc", ([1200], [1])), [])
+    assert "'#DIV/0!' under loss" in read(tmp_path, {"a.csv": "step,loss\n1,2\n2,#DIV/0!\n"})[1][0]
+
+
 def test_only_logs_are_read_and_only_the_trainers_last_state(tmp_path):
     def state(last):
         return json.dumps({"log_history": [{"step": step, "loss": 1 / step} for step in range(1, last + 1)]})
