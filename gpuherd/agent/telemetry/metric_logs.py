@@ -113,7 +113,8 @@ class Curves:
         names, *rows = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True)) or [[]]
         if any(any(row[len(names) :]) for row in rows):
             self.problems.append(f"{path} has rows that are longer than its heading. They are left out.")
-        numeric, odd = set(), {}
+        numeric: set[str] = set()
+        odd: dict[str, str] = {}
         for row in (row for row in rows if row != names and not any(row[len(names) :])):
             cells = {name: _as_written(name, cell, delimiter) for name, cell in zip(names, row) if cell.strip()}
             numeric.update(name for name, cell in cells.items() if _number(cell))
