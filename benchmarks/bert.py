@@ -16,20 +16,23 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "workloads" / "pretrain-bert"))
 
 from batches import sample
-from bert_resnet_timing import rate, report
+from comparison import report, report_peers
 from corpus import FIRST_PIECE
-from harness.learner import DTYPES, Learner
-from harness.team import Team, pick_precision
+from harness.distributed import World
+from harness.hardware import DTYPES, pick_precision
+from harness.trainer import Trainer
 from lamb import Lamb
 from model import Bert
 from settings import SIZES, Settings, Size
+from step_timing import alone_and_with_peers, rate, world_of_one
 
-TARGET = 1.6
+TARGET = 2.0
+BEST_PUBLISHED = 243_000 / 128  # tokens a second for each H100 in MLPerf Training 3.0, whose rows hold 512
 PIECES, LENGTH = 30_528, 128
 SHARDS = [np.random.default_rng(0).integers(FIRST_PIECE, PIECES, 1_000_000, dtype=np.uint16)]
 
 
-def typical(size: Size, team: Team) -> float:
+def typical(size: Size, world: World) -> float:
     from transformers import BertConfig, BertForPreTraining
 
     config = BertConfig(
@@ -39,18 +42,18 @@ def typical(size: Size, team: Team) -> float:
         num_attention_heads=size.heads,
         intermediate_size=4 * size.width,
     )
-    with team.device:
+    with world.device:
         model = BertForPreTraining(config).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    precision = pick_precision(team.cards)
-    scaler = torch.amp.GradScaler(team.device.type, enabled=precision == "fp16")
+    precision = pick_precision("auto", world.hardware)
+    scaler = torch.amp.GradScaler(world.device.type, enabled=precision == "fp16")
     tokens, segments, positions, answers, unrelated = (
-        tensor.to(team.device) for tensor in sample(SHARDS, PIECES, size.batch, LENGTH, [0])
+        tensor.to(world.device) for tensor in sample(SHARDS, PIECES, size.batch, LENGTH, [0])
     )
     labels = torch.full_like(tokens, -100).scatter(1, positions, answers)
 
     def step() -> None:
-        with torch.autocast(team.device.type, DTYPES[precision], precision != "fp32"):
+        with torch.autocast(world.device.type, DTYPES[precision], precision != "fp32"):
             loss = model(tokens, token_type_ids=segments, labels=labels, next_sentence_label=unrelated).loss
         scaler.scale(loss).backward()
         scaler.step(optimizer)
@@ -60,12 +63,12 @@ def typical(size: Size, team: Team) -> float:
     return rate(step, size.batch)
 
 
-def ours(size: Size, team: Team) -> float:
-    with team.device:
+def ours(size: Size, world: World) -> list[float]:
+    with world.device:
         model = Bert(size, PIECES)
-    learner = Learner(model, Lamb, Settings(), team, max_grad_norm=1.0)
+    trainer = Trainer(model, Lamb, Settings(), world, max_grad_norm=1.0)
     batches = (sample(SHARDS, PIECES, size.batch, LENGTH, [step]) for step in count())
-    return rate(lambda: learner.step(next(batches), 1e-4), size.batch)
+    return alone_and_with_peers(trainer, batches, 1e-4, size.batch)
 
 
 def main() -> None:
@@ -76,8 +79,10 @@ def main() -> None:
         parser.error("BERT-Large needs a GPU. To try the benchmark on a CPU, add: --size debug")
     if not importlib.util.find_spec("transformers"):
         parser.error("The typical script needs: pip install transformers")
-    team = Team()
-    report("pretrain-bert", "sequences/s", TARGET, ours(SIZES[name], team), typical(SIZES[name], team))
+    world = world_of_one()
+    alone, with_peers = ours(SIZES[name], world)
+    report("pretrain-bert", "sequences/s", TARGET, alone, typical(SIZES[name], world), public=BEST_PUBLISHED)
+    report_peers("pretrain-bert", "sequences/s", with_peers, alone)
 
 
 if __name__ == "__main__":

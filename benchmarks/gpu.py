@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-BENCHMARKS = ("nmt", "bert", "resnet", "cuda_kernels")
+BENCHMARKS = ("nmt", "multi30k", "bert", "resnet", "llm", "cuda_kernels")
 FIELDS = {"name", "ratio", "target", "unit", "ours", "typical"}
 
 
@@ -37,11 +37,12 @@ def run(script: Path) -> tuple[list[dict], str]:
 
 
 def table(results: list[dict]) -> str:
-    rows = [["Benchmark", "Unit", "Ours", "Typical", "Ratio", "Target", "Verdict"]]
+    rows = [["Benchmark", "Unit", "Ours", "Beside", "Ratio", "Of the best published", "Target", "Verdict"]]
     for result in results:
-        rates = [f"{result[key]:,.0f}" for key in ("ours", "typical")]
-        ratios = [f"{result[key]:.2f}x" for key in ("ratio", "target")]
-        rows.append([result["name"], result["unit"], *rates, *ratios, "met" if met(result) else "MISSED"])
+        rates = [f"{result[key]:,.{int(result[key] < 100)}f}" for key in ("ours", "typical")]
+        share = f"{result['ours'] / result['public']:.0%}" if "public" in result else ""
+        verdict = [f"{result['target']:.2f}x", "met" if met(result) else "MISSED"] if result["target"] else ["", ""]
+        rows.append([result["name"], result["unit"], *rates, f"{result['ratio']:.2f}x", share, *verdict])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
@@ -53,7 +54,7 @@ def met(result: dict) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"{', '.join(BENCHMARKS)} or a script's path (default: all four)")
+    parser.add_argument("names", nargs="*", help=f"{', '.join(BENCHMARKS)} or a script's path (default: all)")
     names = parser.parse_args().names or BENCHMARKS
     scripts = [Path(__file__).with_name(f"{name}.py") if name in BENCHMARKS else Path(name) for name in names]
     for script in scripts:

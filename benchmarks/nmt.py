@@ -5,43 +5,36 @@ the whole loop from the first step, with reading, packing, clipping and logging,
 """
 
 import argparse
-import json
-import os
-import subprocess
-import sys
 import tempfile
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import torch
-from nmt_corpus import WORKLOAD, write_corpus
+from comparison import report, report_peers, run_workload
+from nmt_corpus import write_corpus
 from nmt_typical import BATCHES, SENTENCES, Translator, tokens_per_second
 from sentencepiece import SentencePieceProcessor
 
-TARGET = 7
+TARGET, UNIT = 7, "target tokens/s"
 PAIRS = 50_000
 
 
-def run_workload(folder: Path, size: str, steps: int) -> dict[str, Any]:
-    settings = {
-        "DATA": folder / "text",
-        "OUTPUT_DIR": folder,
-        "CACHE_DIR": folder,
-        "SIZE": size,
-        "STEPS": steps,
-    }
-    environment = os.environ | {name: str(value) for name, value in settings.items()}
-    done = subprocess.run([sys.executable, WORKLOAD / "train.py"], env=environment, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stdout + done.stderr)
-    metrics: dict[str, Any] = json.loads((folder / "metrics.json").read_text())
-    return metrics
+def alone_and_with_peers(folder: Path, size: str, steps: int) -> list[float]:
+    """EXCHANGE=fp32 sends a lone process down the path of several."""
+    print(f"Training {size} for {steps:,} steps, twice", flush=True)
+    settings = {"DATA": folder / "text", "CACHE_DIR": folder, "SIZE": size, "STEPS": steps, "BEAM": 1}
+    runs = [
+        run_workload("train-nmt", folder / size / exchange, EXCHANGE=exchange, EVAL_STEPS=steps, **settings)
+        for exchange in ("auto", "fp32")
+    ]
+    if torch.cuda.is_available() and not all(metrics["cuda_graph"] for metrics in runs):
+        print("A run had no CUDA graph")
+    return [metrics["tokens_per_s"] for metrics in runs]
 
 
-def run_typical(folder: Path) -> float:
+def run_typical(folder: Path, size: str) -> float:
     """With the vocabulary and the model's size that the workload used."""
-    saved = torch.load(folder / "model.pt", map_location="cpu")
+    saved = torch.load(folder / size / "auto" / "model.pt", map_location="cpu")
     vocabulary, recipe = SentencePieceProcessor(model_proto=saved["vocabulary"]), saved["recipe"]
     sides = [(folder / "text" / f"train.{language}").read_text().splitlines() for language in ("en", "de")]
     encoded = (vocabulary.encode(list(pair), add_eos=True) for pair in zip(*sides, strict=True))
@@ -54,7 +47,7 @@ def run_typical(folder: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", default="base", help="debug tries the benchmark itself on a CPU")
-    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--steps", type=int, default=200)
     given = parser.parse_args()
     if given.size == "base" and not torch.cuda.is_available():
         parser.error("Transformer-base needs a GPU. To try the benchmark on a CPU, add: --size debug")
@@ -62,18 +55,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_corpus(folder / "text", PAIRS)
-        print(f"Compiling train-nmt and training for {given.steps} steps", flush=True)
-        metrics = run_workload(folder, given.size, given.steps)
-        ours = metrics["tokens_per_s"]
-        print(f"train-nmt: {ours:,} target tokens/s", flush=True)
-        typical = round(run_typical(folder))
-
-    print(
-        f"{metrics['device']}, {metrics['parameters']:,} parameters: train-nmt {ours:,}, typical script "
-        f"{typical:,} target tokens/s, {ours / typical:.2f}x (target {TARGET}x)"
-    )
-    result = {"name": "train-nmt", "ratio": round(ours / typical, 2), "target": TARGET}
-    print(json.dumps(result | {"unit": "target tokens/s", "ours": ours, "typical": typical}))
+        alone, with_peers = alone_and_with_peers(folder, given.size, given.steps)
+        report("train-nmt", UNIT, TARGET, alone, run_typical(folder, given.size))
+        report_peers(f"train-nmt {given.size}", UNIT, with_peers, alone)
+        if given.size == "base":
+            alone, with_peers = alone_and_with_peers(folder, "small", 4 * given.steps)
+            report_peers("train-nmt small", UNIT, with_peers, alone)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 
-WORKLOAD = Path(__file__).resolve().parents[1] / "workloads" / "train-nmt"
 WORDS = 40_000
 MEDIAN_WORDS, SPREAD, MOST_WORDS = 22, 0.55, 120
 CHUNK_PAIRS = 20_000

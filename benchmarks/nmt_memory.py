@@ -6,6 +6,7 @@ at the full length. It needs 2.5 GB of disk and no GPU.
 
 import argparse
 import multiprocessing
+import os
 import re
 import sys
 import tempfile
@@ -14,9 +15,10 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from pathlib import Path
 
-from nmt_corpus import WORKLOAD, write_corpus
+from comparison import WORKLOADS
+from nmt_corpus import write_corpus
 
-sys.path.insert(0, str(WORKLOAD))
+sys.path.insert(0, str(WORKLOADS / "train-nmt"))
 
 BATCHES = 500
 
@@ -30,11 +32,12 @@ def measure(folder: Path) -> dict[str, int]:
     """Run once to fill the cache, and again to see what training holds."""
     from batches import Place, training_batches
     from corpus import open_corpus
-    from settings import RECIPES, read_settings
+    from settings import RECIPES, Settings
     from tokens import Vocabulary, encode_corpus, learn_vocabulary
 
     imported, began = memory_mib("RssAnon"), time.process_time()
-    settings, recipe = read_settings({"DATA": str(folder), "CACHE_DIR": str(folder)}), RECIPES["base"]
+    os.environ.update(DATA=str(folder), CACHE_DIR=str(folder))
+    settings, recipe = Settings(), RECIPES["base"]
     corpus = open_corpus(settings)
     vocabulary = Vocabulary(learn_vocabulary(corpus, recipe.vocab_size, settings.cache))
     tokens = encode_corpus(corpus, vocabulary, recipe.max_length, settings.cache)

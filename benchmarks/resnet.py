@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterable
 from contextlib import closing
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -19,33 +20,36 @@ from torch.utils.data import DataLoader, RandomSampler
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "workloads" / "train-resnet"))
 
-from bert_resnet_timing import rate, report
+from comparison import report, report_peers
 from dataset import open_files
-from harness.learner import DTYPES, Batch, Learner
-from harness.team import Team, pick_precision
-from loader import Share, batches
+from harness.distributed import World
+from harness.hardware import DTYPES, pick_precision
+from harness.trainer import Trainer
+from loader import Share, batches, uploaded
 from model import DEVIATION, MEAN, ResNet
 from pack import Files, pack
 from settings import SIZES, Settings, spare_cores
 from sgd import Sgd
+from step_timing import alone_and_with_peers, rate, stepper, world_of_one
 
-TARGET = 2.4
+TARGET = 2.8
+BEST_PUBLISHED = 7000  # images a second for each H100 in MLPerf Training 3.0
 BATCH, SIDE, CLASSES, LR = 256, 224, 1000, 0.01
 # Until the batches that the loaders had ready are used up, a rate says nothing about them.
 LOADER_WARM_UP = 4 * spare_cores()
 
 
-def typical(team: Team, files: Path | None) -> list[float]:
+def typical(world: World, files: Path | None) -> list[float]:
     from torchvision import datasets, models, transforms
 
     torch.backends.cudnn.benchmark = True
-    model = models.resnet50().to(team.device)
+    model = models.resnet50().to(world.device)
     optimizer = torch.optim.SGD(model.parameters(), LR, momentum=0.9, weight_decay=1e-4)
-    precision = pick_precision(team.cards)
+    precision = pick_precision("auto", world.hardware)
     scaler = torch.amp.GradScaler(enabled=precision == "fp16")
 
     def step(batch: Iterable[torch.Tensor]) -> None:
-        images, labels = (tensor.to(team.device, non_blocking=True) for tensor in batch)
+        images, labels = (tensor.to(world.device, non_blocking=True) for tensor in batch)
         with torch.autocast("cuda", DTYPES[precision]):
             loss = torch.nn.functional.cross_entropy(model(images), labels)
         scaler.scale(loss).backward()
@@ -65,20 +69,20 @@ def typical(team: Team, files: Path | None) -> list[float]:
     return rates
 
 
-def ours(team: Team, files: Path | None) -> list[float]:
+def ours(world: World, files: Path | None) -> list[float]:
     model = ResNet(SIZES["resnet50"], CLASSES, SIDE)
-    learner = Learner(model, partial(Sgd, weight_decay=1e-4), Settings(), team)
+    trainer = Trainer(model, partial(Sgd, weight_decay=1e-4), Settings(), world)
     pixels = torch.randint(256, [BATCH, SIDE, SIDE, 3], dtype=torch.uint8).pin_memory()
-    batch: Batch = pixels, torch.randint(CLASSES, [BATCH]).pin_memory()
-    rates = [rate(lambda: learner.step(batch, LR), BATCH)]
+    batch, uploads = (pixels, torch.randint(CLASSES, [BATCH]).pin_memory()), torch.cuda.Stream()
+    rates = alone_and_with_peers(trainer, (uploaded(batch, uploads) for _ in count()), LR, BATCH)
     if files:
         with tempfile.TemporaryDirectory() as cache:
             listed, began = open_files(files).train, time.perf_counter()
             assert isinstance(listed, Files)
             share = Share(pack(listed, SIDE, Path(cache)), BATCH, rank=0, world=1, seed=1)
             rates.append(len(listed.names) / (time.perf_counter() - began))
-            with closing(batches(share, spare_cores(), pin=True)) as stream:
-                rates.append(rate(lambda: learner.step(next(stream), LR), BATCH, LOADER_WARM_UP))
+            with closing(batches(share, spare_cores(), world.device)) as stream:
+                rates.append(rate(stepper(trainer, stream, LR), BATCH, LOADER_WARM_UP))
     return rates
 
 
@@ -90,10 +94,11 @@ def main() -> None:
         parser.error("ResNet-50 needs a GPU.")
     if not importlib.util.find_spec("torchvision"):
         parser.error("The typical script needs: pip install torchvision")
-    team = Team()
-    tuned, plain = ours(team, files), typical(team, files)
-    more = {"shrinking": tuned[1], "ours_from_files": tuned[2], "typical_from_files": plain[1]} if files else {}
-    report("train-resnet", "images/s", TARGET, tuned[0], plain[0], **more)
+    world = world_of_one()
+    tuned, plain = ours(world, files), typical(world, files)
+    more = {"shrinking": tuned[2], "ours_from_files": tuned[3], "typical_from_files": plain[1]} if files else {}
+    report("train-resnet", "images/s", TARGET, tuned[0], plain[0], public=BEST_PUBLISHED, **more)
+    report_peers("train-resnet", "images/s", tuned[1], tuned[0])
 
 
 if __name__ == "__main__":

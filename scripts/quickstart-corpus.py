@@ -19,8 +19,8 @@ from pathlib import Path
 # The workload knows Multi30k's addresses and checksums. These modules use the standard library alone.
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "workloads" / "train-nmt"))
 from download import MULTI30K, fetch_multi30k
-from files import whole_file
-from settings import UserError
+from harness.errors import UserError
+from harness.files import whole_file
 
 TIMEOUT = 10
 PACKAGE = "trans-de-en"
@@ -114,12 +114,9 @@ def main() -> None:
     # Our own earlier output may be replaced. Someone's own corpus may not.
     if not (folder / "CREDIT").exists() and (taken := [name for name in files if (folder / name).exists()]):
         sys.exit(f"{folder} already holds {', '.join(taken)}. Name an empty or new folder.")
-    try:
-        for name in sorted(files):
-            with whole_file(folder / name) as file:
-                file.write(files[name])
-    except OSError as error:
-        sys.exit(f"Could not write into {folder}: {error}. Name another folder.")
+    for name in sorted(files):
+        with whole_file(folder / name) as file:
+            file.write(files[name])
     print(f"Wrote {len(files['train.en'].splitlines()):,} training pairs to {folder}\n{credit}")
 
 

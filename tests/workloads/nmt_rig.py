@@ -30,16 +30,17 @@ NUMBERS = dict(
 
 
 @contextmanager
-def modules():
-    """Workloads reuse module names, so these are importable only for a while."""
-    names = [path.stem for path in WORKLOAD.glob("*.py")]
-    hidden = {name: sys.modules.pop(name) for name in names if name in sys.modules}
-    sys.path.insert(0, str(WORKLOAD))
+def modules(folder=WORKLOAD):
+    """Workloads reuse module names, so these are importable only for a while. The harness's are among them."""
+    own = [path.stem for path in folder.glob("*.py") if path.stem != "fused"]  # which needs Triton
+    names = [*(f"harness.{path.stem}" for path in folder.glob("harness/[a-z]*.py")), *own]
+    hidden = {name: sys.modules.pop(name) for name in [*names, "harness"] if name in sys.modules}
+    sys.path.insert(0, str(folder))
     try:
-        yield SimpleNamespace(**{name: importlib.import_module(name) for name in names})
+        yield SimpleNamespace(**{name.rpartition(".")[2]: importlib.import_module(name) for name in names})
     finally:
-        sys.path.remove(str(WORKLOAD))
-        for name in names:
+        sys.path.remove(str(folder))
+        for name in [*names, "harness"]:
             sys.modules.pop(name, None)
         sys.modules.update(hidden)
 
@@ -80,7 +81,7 @@ class Nodes:
 
     def __init__(self, root, count=2, **settings):
         self.root, self.count, self.processes = root, count, []
-        self.settings = {"SIZE": "debug", "CUDA_VISIBLE_DEVICES": "", **settings}
+        self.settings = {"SIZE": "debug", "CUDA_VISIBLE_DEVICES": "", "EXCHANGE": "fp32", **settings}
 
     def __enter__(self):
         return self

@@ -11,6 +11,7 @@ from tests.rig import REPO
 
 def printing(name, ours):
     result = {"name": name, "ratio": ours / 1000, "target": 2, "unit": "GB/s", "ours": ours, "typical": 1000}
+    result |= {"public": 5000} if name == "add" else {}
     return f"print('warming up'); print(5); print({json.dumps(result)!r})\n"
 
 
@@ -22,10 +23,10 @@ def run(tmp_path, **scripts):
     return done.returncode, [" ".join(line.split()) for line in done.stdout.splitlines()]
 
 
-@pytest.mark.parametrize(("ours", "status", "end"), [(2000, 0, "2.00x | 2.00x | met |"), (1500, 1, "| MISSED |")])
+@pytest.mark.parametrize(("ours", "status", "end"), [(2000, 0, "2.00x | | 2.00x | met |"), (1500, 1, "| MISSED |")])
 def test_each_ratio_stands_beside_its_target(tmp_path, ours, status, end):
     actual, (_, _, first, second) = run(tmp_path, both=printing("add", 2500) + printing("copy", ours))
-    assert first == "| add | GB/s | 2,500 | 1,000 | 2.50x | 2.00x | met |"
+    assert first == "| add | GB/s | 2,500 | 1,000 | 2.50x | 50% | 2.00x | met |"
     assert second.endswith(end) and actual == status
 
 

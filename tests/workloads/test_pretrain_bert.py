@@ -9,14 +9,13 @@ import torch
 import yaml
 
 from tests.rig import SHARED, until
+from tests.workloads.nmt_rig import modules
 from tests.workloads.training_rig import (
     BERT,
-    RESNET,
     Nodes,
     curves,
     distance,
     iterations,
-    modules,
     settings,
     train,
     train_with_a_break,
@@ -156,7 +155,7 @@ def test_a_save_that_fails_halfway_leaves_the_last_one(bert, tmp_path):
         ({"LR": "inf"}, "LR is 'inf'"),
         ({"PHASE2": "2"}, "from 0 to 1"),
         ({"DATA": "wikitext2"}, "Use wikitext-2, wikitext-103 or a folder"),
-        ({"LR": "1e30"}, "diverged.*lower LR"),
+        ({"LR": "1e30"}, "diverged at step.*lower LR"),
     ],
 )
 def test_a_bad_setting_is_named_with_its_remedy(bert, tmp_path, text, values, complaint):
@@ -166,16 +165,10 @@ def test_a_bad_setting_is_named_with_its_remedy(bert, tmp_path, text, values, co
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that cannot use a GPU")
 def test_a_gpu_node_never_trains_on_its_cpu(bert, tmp_path, text):
-    with pytest.raises(SystemExit, match="would train on the CPU"):
+    with pytest.raises(SystemExit, match="would train on its CPU"):
         train(bert, tmp_path / "out", DATA=text, GPUS_PER_NODE=1)
 
 
 def test_by_hand_it_has_the_defaults_of_workload_yaml(bert):
     listed = yaml.safe_load((BERT / "workload.yaml").read_text())["vars"]
     assert vars(settings(bert, **listed)) == vars(settings(bert))
-
-
-def test_both_workloads_hold_the_same_harness():
-    ours, theirs = ({path.name: path.read_text() for path in each.glob("harness/*.py")} for each in (BERT, RESNET))
-    assert "learner.py" in ours
-    assert ours == theirs

@@ -8,8 +8,8 @@ import pytest
 import sentencepiece
 import torch
 
-from tests.workloads.nmt_rig import served
-from tests.workloads.training_rig import BERT, modules, prose, settings, write_text
+from tests.workloads.nmt_rig import modules, served
+from tests.workloads.training_rig import BERT, prose, settings, write_text
 
 
 @pytest.fixture(scope="module")

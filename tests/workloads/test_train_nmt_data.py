@@ -6,13 +6,16 @@ import io
 import re
 import tarfile
 import unicodedata
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import pytest
+import torch
 import yaml
 
 from tests.workloads.nmt_rig import WORKLOAD, modules, served, write_numbers
+from tests.workloads.training_rig import settings, train
 
+SETTINGS = ("settings.py", "harness/options.py")
 ENGLISH = ["A man is fishing.", 'She said "no", twice.', "Good night"]
 GERMAN = ["Ein Mann angelt.", "Sie sagte zweimal „nö“.", "Gute Nacht, Jürgen"]
 TEXT = "".join(f"{line}\n" for line in GERMAN)
@@ -36,30 +39,30 @@ def folder(tmp_path):
 @pytest.fixture
 def open_corpus(nmt, folder, tmp_path):
     defaults = {"DATA": str(folder), "CACHE_DIR": str(tmp_path / "cache")}
-    return lambda **given: nmt.corpus.open_corpus(nmt.settings.read_settings(defaults | given))
+    return lambda **given: nmt.corpus.open_corpus(settings(nmt, **defaults | given))
 
 
 @pytest.fixture
 def refused(nmt):
-    return lambda message: pytest.raises(nmt.settings.UserError, match=re.escape(message))
+    return lambda message: pytest.raises(nmt.errors.UserError, match=re.escape(message))
 
 
 def test_workload_yaml_lists_every_setting_with_its_default(nmt):
     listed = yaml.safe_load((WORKLOAD / "workload.yaml").read_text())["vars"]
-    assert nmt.settings.read_settings(listed) == nmt.settings.read_settings({})
-    read = set(re.findall(r'"([A-Z_]{2,})"', (WORKLOAD / "settings.py").read_text()))
+    assert vars(settings(nmt, **listed)) == vars(settings(nmt))
+    read = set(re.findall(r'"([A-Z_]{2,})"', "".join((WORKLOAD / name).read_text() for name in SETTINGS)))
     assert set(listed) == read - {"OUTPUT_DIR", "CACHE_DIR"}
 
 
 def test_settings_are_read_as_people_type_them(nmt):
-    settings = nmt.settings.read_settings({"SIZE": " Base ", "STEPS": "5e4", "LR": "3e-4", "MINUTES": ".5"})
-    recipe = settings.recipe(on_gpu=False, pairs=10)
-    assert (recipe.size, recipe.steps, recipe.lr, settings.minutes) == ("base", 50_000, 3e-4, 0.5)
+    given = settings(nmt, SIZE=" Base ", STEPS="5e4", LR="3e-4", MINUTES=".5", SAVE_MINUTES="inf")
+    recipe = given.recipe(on_gpu=False, pairs=10)
+    assert (recipe.size, recipe.steps, recipe.lr, given.minutes) == ("base", 50_000, 3e-4, 0.5)
 
 
 def test_the_size_suits_the_hardware_and_the_corpus(nmt):
-    cases = [(False, 4_500_000), (True, 29_000), (True, 4_500_000)]
-    assert [nmt.settings.read_settings({}).recipe(*case).size for case in cases] == ["tiny", "small", "base"]
+    cases = [(False, 4_500_000), (True, 29_000), (True, 4_500_000), (True, 29_000, "small")]
+    assert [settings(nmt).recipe(*case).size for case in cases] == ["tiny", "small-rdrop", "base", "small"]
 
 
 @pytest.mark.parametrize(
@@ -73,6 +76,8 @@ def test_the_size_suits_the_hardware_and_the_corpus(nmt):
         ("DROPOUT", "0,1", "from 0 to 0.9"),
         ("VOCAB_SIZE", "70000", "from 300 to 65535"),
         ("PRECISION", "bfloat16", "Use one of: auto, bf16, fp16, fp32"),
+        ("EXCHANGE", "power-sgd", "Did you mean powersgd?"),
+        ("EXCHANGE_STEPS", "8", "needs EXCHANGE=accumulate or EXCHANGE=local"),
         ("PROFILE", "yes", "Use one of: 0, 1"),
         ("TARGET_LANG", "en", "both 'en'"),
         ("SOURCE_LANG", "../fr", "with no dot"),
@@ -81,7 +86,7 @@ def test_the_size_suits_the_hardware_and_the_corpus(nmt):
 )
 def test_a_bad_setting_is_named_with_its_remedy(nmt, refused, name, value, message):
     with refused(message):
-        nmt.settings.read_settings({name: value}).recipe(on_gpu=False, pairs=10)
+        settings(nmt, **{name: value}).recipe(on_gpu=False, pairs=10)
 
 
 SAVED_AS = {
@@ -223,19 +228,25 @@ def test_a_writer_that_dies_leaves_the_last_whole_file(nmt, tmp_path):
     assert [(found.name, found.read_bytes()) for found in tmp_path.iterdir()] == [(path.name, b"first")]
 
 
-def test_a_checkpoint_that_does_not_belong_is_refused(nmt, open_corpus, tmp_path, refused):
-    corpus, recipe, path = open_corpus(), nmt.settings.RECIPES["debug"], tmp_path / "checkpoint.pt"
-    saved = {"version": 1, "recipe": asdict(recipe), "progress": {"corpus": corpus.fingerprint}}
-    nmt.checkpoint.save(saved, path)
-    raw = path.read_bytes()
-    assert nmt.checkpoint.resumable(raw, path, corpus, replace(recipe, steps=9, lr=1)) == saved
-    for damaged in raw[: len(raw) // 2], b"", b"not a checkpoint":
-        with refused("is damaged or is not from train-nmt. To start afresh"):
-            nmt.checkpoint.resumable(damaged, path, corpus, recipe)
-    with refused("trained with SIZE debug, and this run has tiny"):
-        nmt.checkpoint.resumable(raw, path, corpus, nmt.settings.RECIPES["tiny"])
+def test_a_checkpoint_that_does_not_belong_is_refused(nmt, open_corpus, folder, tmp_path, refused):
+    corpus, recipe, output = open_corpus(), nmt.settings.RECIPES["debug"], tmp_path / "out"
+    train(nmt, output, DATA=folder, STEPS=1, BEAM=1)
+    find, path = nmt.resume.find_checkpoint, output / "checkpoint.pt"
+    saved = find(output, corpus, replace(recipe, steps=9, lr=1))
+    assert saved["progress"]["step"] == 1
+    assert all(map(torch.equal, saved["weights"].values(), torch.load(output / "model.pt")["weights"].values()))
+    with refused("trained with SIZE debug, not tiny"):
+        find(output, corpus, nmt.settings.RECIPES["tiny"])
     with refused("trained with training text"):
-        nmt.checkpoint.resumable(raw, path, open_corpus(DATA=str(write_numbers(tmp_path / "other"))), recipe)
-    nmt.checkpoint.save(saved | {"version": 2}, path)
-    with refused("has format 2"):
-        nmt.checkpoint.resumable(path.read_bytes(), path, corpus, recipe)
+        find(output, open_corpus(DATA=str(write_numbers(tmp_path / "other"))), recipe)
+    raw = path.read_bytes()
+    for content in raw[: len(raw) // 2], b"", b"not a checkpoint":
+        path.write_bytes(content)
+        with refused("is damaged or is not from this workload. To start afresh"):
+            find(output, corpus, recipe)
+    path.write_bytes((output / "model.pt").read_bytes())
+    with refused("holds no training state"):
+        find(output, corpus, recipe)
+    torch.save({"version": 3}, path)
+    with refused("has format 3"):
+        find(output, corpus, recipe)

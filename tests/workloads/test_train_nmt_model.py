@@ -1,5 +1,6 @@
 """train-nmt's tuned paths against plain ones: packing, the loss, the search, compiling and precision."""
 
+import copy
 import itertools
 from collections import Counter
 from dataclasses import replace
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from tests.workloads.nmt_rig import Nodes, modules, write_numbers
+from tests.workloads.training_rig import distance, gradients, new_trainer, step
 
 VOCABULARY = 48
 GIB = 2**30
@@ -27,15 +29,6 @@ def nmt():
 @pytest.fixture
 def recipe(nmt):
     return replace(nmt.settings.RECIPES["debug"], layers=2, dropout=0.0, batch_tokens=320)
-
-
-@pytest.fixture
-def team(nmt, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    made = nmt.team.Team()
-    yield made
-    torch.distributed.destroy_process_group()
 
 
 @pytest.fixture
@@ -69,15 +62,11 @@ def plain_loss(nmt, model, pairs):
 
 
 def gradient(model):
-    return torch.cat([parameter.grad.flatten().cpu() for parameter in model.parameters()])
-
-
-def distance(got, expected):
-    return float((got - expected).norm() / expected.norm())
+    return [parameter.grad for parameter in model.parameters()]
 
 
 def sentences(nmt, stacked):
-    batch = nmt.batches.Batch(*stacked)
+    batch = nmt.batches.Batch(*stacked.unbind(1))
     for number in range(1, int(batch.source_sentence.max()) + 1):
         source, target = (
             batch.source[batch.source_sentence == number],
@@ -121,45 +110,62 @@ def test_ranks_share_each_epoch_and_lose_no_pair(nmt, tokens, pairs):
     ],
 )
 def test_a_tuned_step_has_the_plain_loss_and_gradient(
-    nmt, recipe, team, tokens, pairs, monkeypatch, precision, passes, compiled, tolerance
+    nmt, recipe, tokens, pairs, precision, passes, compiled, tolerance
 ):
-    monkeypatch.setattr(nmt.learner, "MAX_GRAD_NORM", float("inf"))
-    monkeypatch.setattr(nmt.learner, "passes_to_fit", lambda *_: passes)
-    tuned = new_model(nmt, recipe).to(team.device)
-    learner = nmt.learner.Learner(tuned, recipe, team, precision, compiled)
-    learner.passes = passes
-    assert learner.compiled == compiled
+    values = {"PRECISION": precision, "COMPILE": int(compiled)}
+    trainer = new_trainer(nmt, new_model(nmt, recipe), nmt.model.OPTIMIZER, values, fewest_passes=passes)
     for chosen in range(15), range(15, 30):  # a replayed graph must not keep the first batch's gradient
         batch, left_over = nmt.batches.assemble(tokens, chosen, recipe.rows, recipe.max_length)
-        learner.start_step(batch, lr=0)
-        outcome = learner.finish_step()
+        outcome = step(trainer, [batch], lr=0)
     plain = new_model(nmt, recipe)
-    loss = plain_loss(nmt, plain, pairs[15:30])
-    (loss / recipe.batch_tokens).backward()
+    loss = plain_loss(nmt, plain, pairs[15:30]) / recipe.batch_tokens
+    loss.backward()
     assert not left_over
+    assert (trainer.passes, trainer.backward.graph is not None) == (passes, compiled)
     assert outcome.loss == pytest.approx(loss.item(), rel=tolerance / 10)
-    assert distance(gradient(tuned), gradient(plain)) < tolerance
+    assert distance(gradients(trainer), gradient(plain)) < tolerance
     assert (outcome.loss_scale > 1) == (precision == "fp16")
 
 
+def test_the_flat_adamw_follows_pytorchs(nmt, recipe):
+    model = new_model(nmt, recipe)
+    plain, flat = copy.deepcopy(model), nmt.model.OPTIMIZER(model, torch.float32)
+    start = copy.deepcopy(list(plain.parameters()))
+    groups = [{"params": [p], "weight_decay": 0.05 * (p.dim() > 1)} for p in plain.parameters()]
+    reference = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.98))
+    for _ in range(5):
+        for parameter, place in zip(plain.parameters(), flat.views(flat.gradient), strict=True):
+            parameter.grad = torch.randn_like(parameter)
+            place.copy_(4 * parameter.grad)
+        reference.step()
+        flat(torch.tensor(1 / 4), torch.tensor(0.01))
+    assert distance(*(map(torch.sub, each.parameters(), start) for each in (model, plain))) < 1e-4
+
+
+def test_r_drop_adds_the_divergence_between_two_passes(nmt, recipe, tokens):
+    model = new_model(nmt, replace(recipe, dropout=0.3, rdrop=5))
+    packed = nmt.batches.assemble(tokens, range(15), recipe.rows, recipe.max_length)[0]
+    torch.manual_seed(1)
+    loss = model.batch_loss(packed)
+    torch.manual_seed(1)
+    batch = nmt.batches.Batch(*torch.cat([packed, packed]).unbind(1))
+    real = batch.labels != nmt.tokens.PAD
+    logits = (model.decode(batch) @ model.embedding.weight.T)[real]
+    one, other = logits.log_softmax(-1).chunk(2)
+    both_ways = [functional.kl_div(*two, reduction="sum", log_target=True) for two in ((one, other), (other, one))]
+    entropy = functional.cross_entropy(logits, batch.labels[real].long(), label_smoothing=0.1, reduction="sum")
+    assert sum(both_ways) > entropy / 100
+    assert loss.item() == pytest.approx((entropy + 5 * sum(both_ways) / 2).item() / real.numel(), rel=1e-4)
+
+
 def test_the_loss_that_is_compiled_equals_the_chunked_one(nmt, recipe, tokens):
-    batch = nmt.batches.Batch(*nmt.batches.assemble(tokens, range(15), recipe.rows, recipe.max_length)[0])
+    batch = nmt.batches.Batch(*nmt.batches.assemble(tokens, range(15), recipe.rows, recipe.max_length)[0].unbind(1))
     chunked, traced = new_model(nmt, recipe), new_model(nmt, recipe)
     traced.loss.compile(backend="eager", fullgraph=True)
     losses = [model(batch) for model in (chunked, traced)]
     sum(losses).backward()
     assert losses[1].item() == pytest.approx(losses[0].item(), rel=1e-5)
     assert distance(gradient(traced), gradient(chunked)) < 1e-4
-
-
-def test_an_fp16_overflow_skips_the_step_and_lowers_the_scale(nmt, recipe, team, tokens):
-    model = new_model(nmt, recipe).to(team.device)
-    before = model.embedding.weight.clone()
-    learner = nmt.learner.Learner(model, recipe, team, "fp16", compile=False)
-    learner.scaler.load_state_dict(learner.scaler.state_dict() | {"scale": 2.0**40})
-    learner.start_step(nmt.batches.assemble(tokens, range(15), recipe.rows, recipe.max_length)[0], lr=0.1)
-    assert learner.finish_step().loss_scale == 2.0**39
-    assert torch.equal(model.embedding.weight, before)
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean(nmt):
@@ -197,41 +203,23 @@ def test_a_short_time_limit_shortens_the_warm_up(nmt):
     assert base.learning_rate(step=50, done=0.2) == pytest.approx(base.lr)
 
 
-def test_precision_suits_the_oldest_card(nmt):
-    t4, a10g = (
-        nmt.team.Hardware("T4", "a", native_bf16=False),
-        nmt.team.Hardware("A10G", "b", native_bf16=True),
-    )
-    cpu = nmt.team.Hardware("CPU", "", native_bf16=False)
-    picks = [nmt.team.pick_precision("auto", cards) for cards in ([t4], [a10g], [a10g, t4], [cpu])]
-    assert picks == ["fp16", "bf16", "fp16", "fp32"]
-
-
-def test_a_smaller_card_takes_the_batch_in_more_passes(nmt):
-    base = nmt.settings.RECIPES["base"]
-    assert [nmt.learner.passes_to_fit(base, size * GIB, "fp16") for size in (80, 22, 14, 6)] == [1, 1, 2, 4]
-
-
 @needs_gpu
 @pytest.mark.parametrize(("gib", "precision"), [(14, "fp16"), (22, "bf16")])
 @pytest.mark.parametrize("compiled", [False, True])
-def test_the_base_batch_fits_a_small_card(nmt, team, tokens, gib, precision, compiled):
+def test_the_base_batch_fits_a_small_card(nmt, tokens, gib, precision, compiled):
     """14 and 22 GiB are what PyTorch gets of a T4 and of an A10G."""
     base = nmt.settings.RECIPES["base"]
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     torch.cuda.set_per_process_memory_fraction(gib * GIB / torch.cuda.mem_get_info()[1])
     try:
-        model = new_model(nmt, base, base.vocab_size).cuda()
-        learner = nmt.learner.Learner(model, base, team, precision, compiled)
+        values = {"PRECISION": precision, "COMPILE": int(compiled)}
+        trainer = new_trainer(nmt, new_model(nmt, base, base.vocab_size), nmt.model.OPTIMIZER, values)
         batch, _ = nmt.batches.assemble(tokens, range(len(tokens)), base.rows, base.max_length)
-        losses = []
-        for _ in range(5):
-            learner.start_step(batch, lr=1e-4)
-            losses.append(learner.finish_step().loss)
+        losses = [step(trainer, [batch], lr=1e-4).loss for _ in range(5)]
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    print(f"{learner.passes} passes, {torch.cuda.max_memory_reserved() / GIB:.1f} GiB reserved")
+    print(f"{trainer.passes} passes, {torch.cuda.max_memory_reserved() / GIB:.1f} GiB reserved")
     assert losses[-1] < losses[0]
 
 
@@ -240,6 +228,6 @@ def test_the_base_batch_fits_a_small_card(nmt, team, tokens, gib, precision, com
 def test_compiled_training_on_a_gpu_learns(tmp_path, count, precision):
     with Nodes(tmp_path, count, DATA=write_numbers(tmp_path / "text"), CUDA_VISIBLE_DEVICES=0) as nodes:
         metrics = nodes.finish(PRECISION=precision, STEPS=300)
-    assert metrics["compiled"]
+    assert metrics["compiled"] and metrics["cuda_graph"]
     assert metrics["test_bleu"] > 80
     assert len(set(metrics["weights_sha256"])) == 1

@@ -8,7 +8,7 @@ import torch
 import yaml
 from torch.nn import functional
 
-from tests.workloads.nmt_rig import served
+from tests.workloads.nmt_rig import modules, served
 from tests.workloads.training_rig import (
     COLOURS,
     RESNET,
@@ -16,10 +16,13 @@ from tests.workloads.training_rig import (
     Nodes,
     curves,
     distance,
+    gradients,
     idx_files,
     iterations,
-    modules,
+    needs_ampere,
+    new_trainer,
     settings,
+    step,
     train,
     train_with_a_break,
     write_photos,
@@ -99,22 +102,22 @@ def test_tuned_steps_agree_with_a_plain_loop(resnet, precision, passes, compiled
         for decays in (True, False)
     ]
     reference = torch.optim.SGD(groups, lr=0.02, momentum=0.9, nesterov=True)
-    options = settings(resnet, PRECISION=precision, ACCUMULATE=passes)
-    learner = resnet.learner.Learner(model, partial(resnet.sgd.Sgd, weight_decay=0.1), options, resnet.team.Team())
+    sgd = partial(resnet.sgd.Sgd, weight_decay=0.1)
+    trainer = new_trainer(resnet, model, sgd, {"PRECISION": precision}, fewest_passes=passes)
     if compiled:
         model.compile_parts()
-        learner.optimizer.compile()
+        trainer.optimizer.compile()
     start = copy.deepcopy(plain.state_dict())
 
     for _ in range(3):
         pixels, labels = torch.randint(256, (4, 66, 66, 3), dtype=torch.uint8), torch.randint(5, (4,))
-        learner.step((pixels, labels), 0.02)
+        step(trainer, (pixels, labels), 0.02)
         reference.zero_grad()
         for part, answers in zip(pixels.chunk(passes), labels.chunk(passes), strict=True):
             (functional.cross_entropy(plain_scores(plain, part), answers, label_smoothing=0.1) / passes).backward()
         reference.step()
 
-    ours, theirs = learner.exact_weights(), plain.state_dict()
+    ours, theirs = trainer.exact_weights(), plain.state_dict()
     for names in (dict(plain.named_parameters()), [name for name in start if "running" in name]):
         changes = ([state[name] - start[name] for name in names] for state in (ours, theirs))
         assert distance(*changes) < TOLERANCE[precision]
@@ -130,3 +133,31 @@ def test_sizes_have_torchvisions_number_of_parameters(resnet, size, parameters):
 def test_by_hand_it_has_the_defaults_of_workload_yaml(resnet):
     listed = yaml.safe_load((RESNET / "workload.yaml").read_text())["vars"]
     assert vars(settings(resnet, **listed)) == vars(settings(resnet))
+
+
+@needs_ampere
+@pytest.mark.parametrize(("bottleneck", "width", "precision"), [(True, 32, "fp16"), (False, 8, "bf16")])
+def test_the_fused_kernels_give_the_plain_gradient_and_statistics(resnet, bottleneck, width, precision):
+    torch.manual_seed(0)
+    model = resnet.model.ResNet(resnet.settings.Size((2, 1), width, bottleneck, 67, 16, 1), classes=5, side=67)
+    for parameter in model.parameters():
+        parameter.data += 0.3 * torch.randn_like(parameter) * (parameter.dim() == 1)
+    plain, batch = (
+        copy.deepcopy(model),
+        (torch.randint(256, (16, 67, 67, 3), dtype=torch.uint8), torch.randint(5, [16])),
+    )
+    plain(*batch)[0].backward()
+    trainer = new_trainer(resnet, model, partial(resnet.sgd.Sgd, weight_decay=0), {"PRECISION": precision})
+    step(trainer, batch, 0)
+    assert model.fused_blocks and trainer.backward.graph
+    assert distance(gradients(trainer), [parameter.grad for parameter in plain.parameters()]) < TOLERANCE[precision]
+    for ours, (name, buffer) in zip(model.buffers(), plain.named_buffers(), strict=True):
+        assert distance([ours], [buffer]) < TOLERANCE[precision] / 5, name
+
+
+@pytest.mark.parametrize("side", [66, 67])
+def test_the_folded_first_convolution_is_the_plain_one(resnet, side):
+    model = resnet.model.ResNet(resnet.settings.SIZES["debug"], 5, side)
+    pixels = torch.randint(256, (2, side, side, 3), dtype=torch.uint8)
+    x = model.conv1(((pixels - model.mean) / model.deviation).permute(0, 3, 1, 2))
+    assert distance([model.stem(pixels)], [functional.max_pool2d(model.bn1(x).relu(), 3, 2, 1)]) < 1e-5

@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from tests.workloads.nmt_rig import served
-from tests.workloads.training_rig import COLOURS, RESNET, idx_files, modules, settings, write_photos
+from tests.workloads.nmt_rig import modules, served
+from tests.workloads.training_rig import COLOURS, RESNET, idx_files, settings, write_photos
 
 
 @pytest.fixture(scope="module")
@@ -145,7 +145,9 @@ def test_the_ranks_see_each_image_once_an_epoch_and_once_a_validation(resnet):
     assert not torch.equal(training[0][0][0], training[0][1][0])  # equal images, augmented anew
 
     validation = [resnet.loader.Share(images, 4, rank, 3, seed=None) for rank in range(3)]
-    scored = [labels for share in validation for _, labels in resnet.loader.batches(share, 0, pin=False)]
+    scored = [
+        labels for share in validation for _, labels in resnet.loader.batches(share, 0, device=torch.device("cpu"))
+    ]
     assert sorted(torch.cat(scored).tolist()) == list(range(50))
 
 
@@ -153,7 +155,7 @@ def test_the_ranks_see_each_image_once_an_epoch_and_once_a_validation(resnet):
 def test_a_stuck_loader_is_ended_and_cannot_keep_the_job_alive(resnet):
     images = resnet.images.Arrays(np.zeros((8, 28, 28), np.uint8), np.arange(8))
     others = set(multiprocessing.active_children())
-    stream = resnet.loader.batches(resnet.loader.Share(images, 4, 0, 1, seed=1), workers=1, pin=False)
+    stream = resnet.loader.batches(resnet.loader.Share(images, 4, 0, 1, seed=1), workers=1, device=torch.device("cpu"))
     next(stream)
     (worker,) = set(multiprocessing.active_children()) - others
     os.kill(worker.pid, signal.SIGSTOP)

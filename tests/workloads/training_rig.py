@@ -1,15 +1,11 @@
-"""For pretrain-bert and train-resnet: their modules, their nodes, and data that they learn in seconds."""
+"""For the training workloads: their trainers, their runs and nodes, and data that they learn in seconds."""
 
 import csv
 import gzip
-import importlib
 import json
 import os
 import random
 import signal
-import sys
-from contextlib import contextmanager
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -21,25 +17,15 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.rig import REPO, until
 from tests.workloads import nmt_rig
 
-BERT, RESNET = REPO / "workloads" / "pretrain-bert", REPO / "workloads" / "train-resnet"
+NMT, BERT, RESNET, LLM = (
+    REPO / "workloads" / name for name in ("train-nmt", "pretrain-bert", "train-resnet", "finetune-llm")
+)
+needs_ampere = pytest.mark.skipif(
+    not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0), reason="needs a GPU with bf16"
+)
 COLOURS = {"blue": (30, 30, 220), "green": (30, 220, 30), "red": (220, 30, 30)}
 # How far a gradient may be from the plain one in fp32, as a share of its length.
 TOLERANCE = {"fp32": 5e-3 if torch.cuda.is_available() else 1e-4, "fp16": 0.05, "bf16": 0.15}
-
-
-@contextmanager
-def modules(folder):
-    """Workloads reuse module names, so these are importable only for a while."""
-    names = [".".join(path.relative_to(folder).with_suffix("").parts) for path in folder.rglob("[a-z]*.py")]
-    hidden = {name: sys.modules.pop(name) for name in [*names, "harness"] if name in sys.modules}
-    sys.path.insert(0, str(folder))
-    try:
-        yield SimpleNamespace(**{name.rpartition(".")[2]: importlib.import_module(name) for name in names})
-    finally:
-        sys.path.remove(str(folder))
-        for name in [*names, "harness"]:
-            sys.modules.pop(name, None)
-        sys.modules.update(hidden)
 
 
 def environment(**values):
@@ -49,6 +35,25 @@ def environment(**values):
 def settings(workload, **values):
     with environment(**values):
         return workload.settings.Settings()
+
+
+def new_trainer(workload, model, optimizer, values, **more):
+    options = settings(workload, **values)
+    world = workload.distributed.World(options)
+    torch.set_flush_denormal(False)
+    return workload.trainer.Trainer(model, optimizer, options, world, **more)
+
+
+def step(trainer, batch, lr):
+    if not trainer.shapes:
+        trainer.prepare(batch)
+    trainer.start(batch, lr)
+    return trainer.finish()
+
+
+def gradients(trainer):
+    """Those of the last step, before clipping."""
+    return trainer.optimizer.views(trainer.optimizer.gradient / trainer.loss_scale)
 
 
 def train(workload, output, **values):
@@ -69,10 +74,10 @@ def train_with_a_break(workload, output, after, **values):
     """The same, with SIGTERM during step `after` and a second attempt."""
     record = workload.run.Run.record
 
-    def interrupted(run, outcome):
+    def interrupted(run, *arguments, **more):
         if run.step + 1 == after:
             signal.raise_signal(signal.SIGTERM)
-        record(run, outcome)
+        record(run, *arguments, **more)
 
     with patch.object(workload.run.Run, "record", interrupted), pytest.raises(SystemExit, match="143"):
         train(workload, output, **values)
@@ -154,3 +159,10 @@ def idx_files(count=60):
         for split in ("train", "t10k")
         for part, array in (("images", images), ("labels", labels))
     }
+
+
+def small_llama(vocabulary):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    shape = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=vocabulary, initializer_range=0.2, **shape))

@@ -5,7 +5,6 @@ import hashlib
 import io
 import json
 import re
-import sys
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import sentencepiece
+from harness.errors import UserError
 from harness.files import cached, downloaded
 from numpy.typing import NDArray
 from settings import Settings
@@ -54,7 +54,7 @@ def find_files(place: Path) -> tuple[list[Path], list[Path]]:
     if place.is_file():
         return [place], []
     if not place.is_dir():
-        sys.exit(f"DATA is {str(place)!r}. Use {', '.join(WIKITEXT)} or a folder: --input DATA=FOLDER.")
+        raise UserError(f"DATA is {str(place)!r}. Use {', '.join(WIKITEXT)} or a folder: --input DATA=FOLDER.")
     splits: dict[str, list[Path]] = {"train": [], "val": [], "test": [], "": []}
     for path in sorted(place.rglob("*")):
         name = path.relative_to(place).as_posix().lower()
@@ -64,7 +64,7 @@ def find_files(place: Path) -> tuple[list[Path], list[Path]]:
     # A test file is kept back only where another file is called train.
     train = (splits["train"] or splits["test"]) + splits[""]
     if not train:
-        sys.exit(f"{place} holds no text to train on. Add files whose names end in {', '.join(SUFFIXES)}.")
+        raise UserError(f"{place} holds no text to train on. Add files whose names end in {', '.join(SUFFIXES)}.")
     return train, splits["val"]
 
 
@@ -80,7 +80,9 @@ def read_lines(paths: list[Path]) -> Iterator[str]:
                     if line := line.strip():
                         yield line
             except UnicodeError:
-                sys.exit(f"{path} is not UTF-8 text. Convert it (iconv -f ENCODING -t utf-8) or remove it.")
+                raise UserError(
+                    f"{path} is not UTF-8 text. Convert it (iconv -f ENCODING -t utf-8) or remove it."
+                ) from None
 
 
 def learn_vocabulary(paths: list[Path], size: int) -> bytes:
@@ -88,7 +90,7 @@ def learn_vocabulary(paths: list[Path], size: int) -> bytes:
     every = 1 + sum(path.stat().st_size for path in paths) // VOCABULARY_SAMPLE_BYTES
     sample = list(islice(read_lines(paths), 0, None, every))
     if not sample:
-        sys.exit(f"There is no text in {paths[0]} or beside it. Add some, or set DATA to another folder.")
+        raise UserError(f"There is no text in {paths[0]} or beside it. Add some, or set DATA to another folder.")
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
@@ -105,7 +107,9 @@ def learn_vocabulary(paths: list[Path], size: int) -> bytes:
             minloglevel=2,
         )
     except (RuntimeError, ValueError) as error:
-        sys.exit(f"Could not learn {size} pieces from this text. Raise VOCAB_SIZE or add text. ({error})")
+        raise UserError(
+            f"Could not learn {size} pieces from this text. Raise VOCAB_SIZE or add text. ({error})"
+        ) from error
     return model.getvalue()
 
 
@@ -157,7 +161,7 @@ def open_corpus(settings: Settings) -> Corpus:
         train[0], val = train[0][:cut], [train[0][cut:]]
     for use, shards in (("train", train), ("validate", val)):
         if (tokens := sum(map(len, shards))) < MIN_TOKENS:
-            sys.exit(f"{place} has {tokens} tokens to {use} on, and {MIN_TOKENS:,} are needed. Add more text.")
+            raise UserError(f"{place} has {tokens} tokens to {use} on, and {MIN_TOKENS:,} are needed. Add more text.")
     vocabulary = (folder / "vocabulary.model").read_bytes()
     pieces = len(sentencepiece.SentencePieceProcessor(model_proto=vocabulary))
     return Corpus(train, val, vocabulary, pieces, big, json.loads((folder / "index.json").read_text())["fingerprint"])

@@ -1,13 +1,13 @@
 """LAMB (You et al., 2020): Adam's direction, with each matrix moved by a set share of its own length."""
 
 import torch
-from harness.flat import Flat
+from harness.optimizers import FlatOptimizer
 from torch import Tensor, nn
 
 BETA1, BETA2, EPSILON, WEIGHT_DECAY = 0.9, 0.999, 1e-6, 0.01
 
 
-class Lamb(Flat):
+class Lamb(FlatOptimizer):
     """On flat weights the whole update compiles to a few kernels. Biases and norms get plain Adam."""
 
     mean: Tensor

@@ -1,7 +1,10 @@
 """BERT (Devlin et al., 2019), with its two pre-training tasks: masked words and next sentence."""
 
+from collections.abc import Callable
+
 import torch
-from harness.learner import Model
+from harness.hardware import runs_triton
+from harness.trainer import Model
 from settings import Size
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -34,11 +37,20 @@ class Layer(nn.Module):
         self.expand, self.contract = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
         self.norm1, self.norm2 = nn.LayerNorm(width, NORM_EPSILON), nn.LayerNorm(width, NORM_EPSILON)
 
-    def forward(self, x: Tensor) -> Tensor:
-        """[rows, length, width] in and out. Norms work in fp32, but what passes between layers does not."""
-        q, k, v = (t.transpose(1, 2) for t in self.query_key_value(x).unflatten(2, (3, self.heads, -1)).unbind(2))
+    def attend(self, qkv: Tensor) -> Tensor:
+        q, k, v = (t.transpose(1, 2) for t in torch.unflatten(qkv, 2, (3, self.heads, -1)).unbind(2))
         attended = F.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout.p * self.training)
-        change = self.merge(attended.transpose(1, 2).flatten(2))
+        return attended.transpose(1, 2).flatten(2)
+
+    def forward(self, x: Tensor, wanted: Tensor | None = None) -> Tensor:
+        """[rows, length, width] in and out, or out only at the `wanted` positions of each row.
+
+        Norms work in fp32, but what passes between layers does not.
+        """
+        attended = self.attend(self.query_key_value(x))
+        if wanted is not None:
+            x, attended = (each.gather(1, wanted[..., None].expand(-1, -1, x.shape[2])) for each in (x, attended))
+        change = self.merge(attended)
         x = self.norm1((x + self.dropout(change)).float()).to(x.dtype)
         change = self.contract(F.gelu(self.expand(x)))
         normed: Tensor = self.norm2((x + self.dropout(change)).float())
@@ -52,11 +64,9 @@ class Tasks(nn.Module):
         self.word_bias = nn.Parameter(torch.zeros(pieces))
         self.pooler, self.next_sentence = nn.Linear(width, width), nn.Linear(width, 2)
 
-    def forward(
-        self, x: Tensor, words: Tensor, positions: Tensor, answers: Tensor, unrelated: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        # Only the masked positions are scored against the vocabulary: 15% of the work.
-        masked = x.gather(1, positions[..., None].expand(-1, -1, x.shape[2])).flatten(0, 1)
+    def forward(self, x: Tensor, words: Tensor, answers: Tensor, unrelated: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row of `x` holds its first position, and then its masked ones."""
+        masked = x[:, 1:].flatten(0, 1)
         scores = F.linear(self.norm(F.gelu(self.transform(masked)).float()), words, self.word_bias)
         order = self.next_sentence(self.pooler(x[:, 0]).tanh())
         loss = F.cross_entropy(scores.float(), answers.flatten()) + F.cross_entropy(order.float(), unrelated)
@@ -70,6 +80,7 @@ class Bert(Model):
         self.embeddings = Embeddings(pieces, size.width, dropout)
         self.layers = nn.ModuleList(Layer(size.width, size.heads, dropout) for _ in range(size.layers))
         self.tasks = Tasks(pieces, size.width)
+        self.fused_layer: Callable[[nn.Module, Tensor], Tensor] | None = None
         for name, parameter in self.named_parameters():
             if parameter.dim() > 1:
                 nn.init.normal_(parameter, std=0.02)
@@ -79,13 +90,22 @@ class Bert(Model):
     def compile_parts(self) -> None:
         for part in (self.embeddings, *self.layers, self.tasks):
             part.compile(dynamic=False)
+        table = self.embeddings.words.weight
+        if runs_triton(table) and table.size(1) % 128 == 0:
+            from fused import run_layer
 
-    def encode(self, tokens: Tensor, segments: Tensor) -> Tensor:
+            self.fused_layer = run_layer
+
+    def encode(self, tokens: Tensor, segments: Tensor, wanted: Tensor | None = None) -> Tensor:
         x: Tensor = self.embeddings(tokens, segments)
-        for layer in self.layers:
-            x = layer(x)
-        return x
+        *layers, last = self.layers
+        for layer in layers:
+            x = self.fused_layer(layer, x) if self.fused_layer and self.training else layer(x)
+        encoded: Tensor = last(x, wanted)
+        return encoded
 
-    def forward(self, tokens: Tensor, segments: Tensor, *targets: Tensor) -> tuple[Tensor, Tensor]:
-        loss, accuracy = self.tasks(self.encode(tokens, segments), self.embeddings.words.weight, *targets)
+    def forward(self, tokens: Tensor, segments: Tensor, positions: Tensor, *targets: Tensor) -> tuple[Tensor, Tensor]:
+        # The tasks read only the first position and the masked 15%, so the last layer finishes only those.
+        x = self.encode(tokens, segments, wanted=F.pad(positions, (1, 0)))
+        loss, accuracy = self.tasks(x, self.embeddings.words.weight, *targets)
         return loss, accuracy

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from harness.options import Options, integer, number
+from harness.options import Options, choice, integer, number, text
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,11 @@ SIZES = {
 
 class Settings(Options):
     def __init__(self) -> None:
-        super().__init__("pretrain-bert", data="wikitext-2", sizes=list(SIZES))
+        super().__init__("pretrain-bert")
         self.phase2 = number("PHASE2", 0.1, 0, 1)
+        self.data, self.mirror = text("DATA", "wikitext-2"), text("DATA_MIRROR")
+        self.size = choice("SIZE", ["auto", *SIZES])
+        self.accumulate = integer("ACCUMULATE", 1, 1)
+        # Where the rest are not set, the size, the data or the hardware decides.
+        self.steps, self.batch, self.lr = integer("STEPS", 0, 1), integer("BATCH", 0, 2), number("LR", 0, 1e-9)
         self.vocab_size = integer("VOCAB_SIZE", 0, 300, 2**16)  # shards hold 16-bit ids

@@ -38,41 +38,46 @@ def pack(lengths: NDArray[np.int64], rows: int, width: int) -> tuple[NDArray[np.
 
     Placing one pair at a time would take Python longer than a fast GPU takes to train a small model on them.
     """
-    room = np.full((rows, 2), width)
-    row_of, columns = np.full(len(lengths), -1), np.zeros_like(lengths)
-    order, hand = np.argsort(-lengths.max(axis=1), kind="stable"), max(1, rows // 2)
+    room = np.full((2, rows), width)
+    row_of, columns = np.full(len(lengths), -1), np.zeros((2, len(lengths)), np.int64)
+    (sources, targets), (source_room, target_room), hand = lengths.T.copy(), room, max(1, rows // 2)
+    # Within a hand, a pair whose source is the longer side goes to a row with more room for sources.
+    order = np.argsort(-np.maximum(sources, targets), kind="stable")
+    order = order[np.lexsort(((sources - targets)[order], np.arange(len(order)) // hand))]
     for start in range(0, len(order), hand):
         pairs = order[start : start + hand]
-        takers = np.argsort(-room.min(axis=1), kind="stable")[: len(pairs)]
-        # A pair whose source is the longer side goes to a row with more room for sources.
-        pairs = pairs[np.argsort(lengths[pairs, 0] - lengths[pairs, 1], kind="stable")]
-        takers = takers[np.argsort(room[takers, 0] - room[takers, 1], kind="stable")]
-        fits = (lengths[pairs] <= room[takers]).all(axis=1)
+        takers = (-np.minimum(source_room, target_room)).argsort(kind="stable")[: len(pairs)]
+        takers = takers[(source_room - target_room)[takers].argsort(kind="stable")]
+        left = source_room[takers] - sources[pairs], target_room[takers] - targets[pairs]
+        fits = np.minimum(*left) >= 0
         pairs, takers = pairs[fits], takers[fits]
-        row_of[pairs], columns[pairs] = takers, width - room[takers]
-        room[takers] -= lengths[pairs]
-    return row_of, columns
+        row_of[pairs] = takers
+        for side in (0, 1):
+            columns[side][pairs] = room[side][takers]
+            room[side][takers] = left[side][fits]
+    return row_of, width - columns.T
 
 
 def assemble(tokens: Tokens, pairs: Sequence[int], rows: int, width: int) -> tuple[Tensor, list[int]]:
-    """The fields of a Batch stacked into one tensor, and the pairs that did not fit."""
+    """A Batch as one tensor of [row, field, position], which uploads in one copy, and the pairs that did not fit."""
     chosen = np.array(pairs)
     lengths = tokens.lengths[chosen].astype(np.int64)
     row_of, columns = pack(lengths, rows, width)
     fits = row_of >= 0
-    fields = np.full((len(Batch._fields), rows * width), PAD, np.int64)
+    fields = np.full((rows, len(Batch._fields), width), PAD, np.int32)
+    flat, all_pieces = fields.ravel(), np.asarray(tokens.pieces)
     for side in (0, 1):
         length = lengths[fits, side]
         sentence = np.arange(1, len(length) + 1).repeat(length)
         position = np.arange(len(sentence)) - (length.cumsum() - length).repeat(length)
-        pieces = tokens.pieces[tokens.starts[chosen[fits], side].repeat(length) + position]
-        cells = (row_of[fits] * width + columns[fits, side]).repeat(length) + position
+        pieces = all_pieces[tokens.starts[chosen[fits], side].repeat(length) + position]
+        cells = (row_of[fits] * fields[0].size + columns[fits, side]).repeat(length) + position
         values = [pieces, position, sentence]
         if side == 1:
             values = [np.where(position == 0, START, np.roll(pieces, 1)), position, sentence, pieces]
-        for field, value in zip(fields[3 * side :], values, strict=False):
-            field[cells] = value
-    return torch.from_numpy(fields).view(-1, rows, width), chosen[~fits].tolist()
+        for field, value in enumerate(values, start=3 * side):
+            flat[field * width :][cells] = value.astype(np.int32)
+    return torch.from_numpy(fields), chosen[~fits].tolist()
 
 
 def shuffled(tokens: Tokens, seed: int, cursor: int, stride: int) -> Iterator[tuple[int, int, int]]:

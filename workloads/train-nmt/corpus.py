@@ -13,8 +13,10 @@ from itertools import zip_longest
 from pathlib import Path
 
 import download
-from files import locked, whole_file
-from settings import Settings, UserError, suggest
+from harness.errors import UserError
+from harness.files import locked, whole_file
+from harness.options import suggest
+from settings import Settings
 
 SPLITS = ("train", "val", "test")
 # UTF-32 comes first because its little-endian mark starts with UTF-16's.

@@ -12,8 +12,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from files import locked, whole_file
-from settings import UserError
+from harness.errors import UserError
+from harness.files import locked, whole_file
 
 LANGUAGES = ("en", "de")
 

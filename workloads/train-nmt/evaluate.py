@@ -3,19 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from batches import Batch, unpacked
-from learner import Learner
+from harness.run import Run
+from model import Transformer
 from sacrebleu.metrics.bleu import BLEU
 from tokens import Vocabulary
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from translate import MAX_SOURCE, similar_lengths, translate
 
 LOSS_TOKENS = 2_000
 # Scripts without spaces between words. sacreBLEU's own choice for Japanese and Korean needs MeCab.
 BLEU_TOKENIZERS = {"zh": "zh", "ja": "char", "ko": "char", "th": "char"}
-# cuDNN's attention stalls on every new shape, and here no two shapes are alike.
-ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -27,40 +24,27 @@ class Score:
 
 
 def evaluate(
-    learner: Learner,
-    vocabulary: Vocabulary,
-    pairs: list[tuple[str, str]],
-    language: str,
-    beam: int,
-    give_up: Callable[[], bool],
+    run: Run, model: Transformer, vocabulary: Vocabulary, pairs: list[tuple[str, str]], language: str, beam: int
 ) -> Score | None:
-    """None if any process gave up."""
-    team, model = learner.team, learner.model
-    mine = pairs[team.rank :: team.world]
-    model.eval()
-    with (
-        torch.no_grad(),
-        torch.compiler.set_stance("force_eager"),
-        sdpa_kernel(ANY_SHAPE),
-        learner.autocast(),
-    ):
-        my_loss, my_tokens = summed_loss(learner, vocabulary, list(filter(all, mine)), give_up)
-        share = translate(model, vocabulary, [source for source, _ in mine], beam, give_up)
-    model.train()
-
-    loss, tokens, gave_up = team.sum(my_loss, my_tokens, give_up())
-    if gave_up:
-        return None
-    hypotheses = [""] * len(pairs)
-    for rank, translations in enumerate(team.gather(share)):
-        hypotheses[rank :: team.world] = translations
-    metric = BLEU(tokenize=BLEU_TOKENIZERS.get(language, "13a"), force=True)
-    bleu = metric.corpus_score(hypotheses, [[target for _, target in pairs]]).score
+    """None if a signal cut it short on any rank."""
+    world = run.world
+    mine = pairs[world.rank :: world.size]
+    with run.evaluating():
+        my_loss, my_tokens = summed_loss(model, vocabulary, list(filter(all, mine)), lambda: run.signalled)
+        share = translate(model, vocabulary, [source for source, _ in mine], beam, lambda: run.signalled)
+        loss, tokens, signalled = world.sum(my_loss, my_tokens, run.signalled)
+        if signalled:
+            return None
+        hypotheses = [""] * len(pairs)
+        for rank, translations in enumerate(world.gather(share)):
+            hypotheses[rank :: world.size] = translations
+        metric = BLEU(tokenize=BLEU_TOKENIZERS.get(language, "13a"), force=True)
+        bleu = metric.corpus_score(hypotheses, [[target for _, target in pairs]]).score
     return Score(loss / tokens, bleu, str(metric.get_signature()), hypotheses)
 
 
 def summed_loss(
-    learner: Learner, vocabulary: Vocabulary, pairs: list[tuple[str, str]], give_up: Callable[[], bool]
+    model: Transformer, vocabulary: Vocabulary, pairs: list[tuple[str, str]], give_up: Callable[[], bool]
 ) -> tuple[float, int]:
     sources, targets = (
         [pieces[:MAX_SOURCE] for pieces in vocabulary.encode([pair[side] for pair in pairs])] for side in (0, 1)
@@ -71,5 +55,5 @@ def summed_loss(
         if give_up():
             break
         batch = unpacked([sources[index] for index in group], [targets[index] for index in group])
-        loss += learner.model(Batch(*(field.to(learner.device) for field in batch))).item()
+        loss += model(Batch(*(field.to(model.embedding.weight.device) for field in batch))).item()
     return loss, sum(map(len, targets))

@@ -5,10 +5,13 @@ Names end in their tensor's shape: B rows, S source and T target positions, D wi
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from batches import Batch
+from harness.optimizers import AdamW
+from harness.trainer import Model
 from settings import Recipe
 from tokens import PAD
 from torch import Tensor, nn
@@ -16,6 +19,7 @@ from torch.nn import functional
 
 LABEL_SMOOTHING = 0.1
 LOSS_CHUNK = {"cpu": 128, "cuda": 4096}  # tokens whose logits exist at one time, when not compiled
+OPTIMIZER = partial(AdamW, betas=(0.9, 0.98), weight_decay=0.05)
 
 
 @dataclass
@@ -142,7 +146,7 @@ class ChunkedLogSumExp(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x_ND: Tensor, embedding_VD: Tensor, real_N: Tensor) -> Tensor:
-        total, x_grads, embedding_grad = x_ND.new_zeros(()), [], torch.zeros_like(embedding_VD)
+        total, x_grads, embedding_grad = x_ND.new_zeros(()), [], x_ND.new_zeros(embedding_VD.shape)
         size = LOSS_CHUNK[x_ND.device.type]
         for x, real in zip(torch.split(x_ND, size), torch.split(real_N[:, None], size), strict=True):
             logits = x @ embedding_VD.T
@@ -160,37 +164,56 @@ class ChunkedLogSumExp(torch.autograd.Function):
 
 
 class Loss(nn.Module):
-    """Label-smoothed cross-entropy, summed over the tokens that are not padding."""
+    """Label-smoothed cross-entropy, summed over the tokens that are not padding.
 
-    def forward(self, x_BTD: Tensor, embedding_VD: Tensor, labels_BT: Tensor) -> Tensor:
+    With R-Drop (Liang et al., 2021) the rows' second half repeats the first under other dropout, and the
+    symmetric Kullback-Leibler divergence between the two predictions is added.
+    """
+
+    def forward(self, x_BTD: Tensor, embedding_VD: Tensor, labels_BT: Tensor, rdrop: float = 0) -> Tensor:
         # A token's loss is logsumexp(logits) less a blend of the label's logit and the mean logit. That
         # blend is linear in the embedding, so only logsumexp needs the logits, by far the largest tensor.
         x_ND, labels_N = x_BTD.flatten(0, 1).float(), labels_BT.flatten()
         real_N = labels_N != PAD
-        wanted_ND = functional.embedding(labels_N, embedding_VD).lerp(embedding_VD.mean(0), LABEL_SMOOTHING)
+        wanted_ND = (
+            functional.embedding(labels_N, embedding_VD).float().lerp(embedding_VD.float().mean(0), LABEL_SMOOTHING)
+        )
         total: Tensor
-        if torch.compiler.is_compiling():
-            total = ((x_ND @ embedding_VD.T).float().logsumexp(dim=-1) * real_N).sum()
+        if rdrop or torch.compiler.is_compiling():
+            logits_NV = (x_ND @ embedding_VD.T).float()
+            normaliser_N = logits_NV.logsumexp(dim=-1)
+            total = (normaliser_N * real_N).sum()
+            if rdrop:
+                one, other = (logits_NV - normaliser_N[:, None]).chunk(2)
+                divergence = ((one.exp() - other.exp()) * (one - other)).sum(dim=-1) / 2
+                total = total + rdrop * (divergence * real_N[: len(one)]).sum()
         else:
             total = ChunkedLogSumExp.apply(x_ND, embedding_VD, real_N)  # type: ignore[no-untyped-call]
         return total - ((x_ND * wanted_ND).sum(dim=-1) * real_N).sum()
 
 
-class Transformer(nn.Module):
+class Transformer(Model):
+    bf16_on_cpu = True
+
     def __init__(self, recipe: Recipe, vocab_size: int) -> None:
         super().__init__()
         self.embedding = nn.Embedding(vocab_size, recipe.width)
         self.encoder = nn.ModuleList(EncoderLayer(recipe) for _ in range(recipe.layers))
-        self.decoder = nn.ModuleList(DecoderLayer(recipe) for _ in range(recipe.layers))
         self.encoder_norm = nn.LayerNorm(recipe.width)
+        self.decoder = nn.ModuleList(DecoderLayer(recipe) for _ in range(recipe.layers))
         self.decoder_norm = nn.LayerNorm(recipe.width)
         self.dropout = Dropout(recipe.dropout)
-        self.loss = Loss()
+        self.loss, self.rdrop = Loss(), recipe.rdrop
         nn.init.normal_(self.embedding.weight, std=recipe.width**-0.5)
+
+    def compile_parts(self) -> None:
+        self.embed = torch.compile(self.embed, dynamic=False)  # type: ignore[method-assign]
+        for part in (*self.encoder, *self.decoder, self.loss):
+            part.compile(dynamic=False)
 
     def embed(self, pieces_BT: Tensor, positions_BT: Tensor) -> Tensor:
         width = self.embedding.embedding_dim
-        x_BTD: Tensor = self.embedding(pieces_BT) * width**0.5 + sinusoids(positions_BT, width)
+        x_BTD: Tensor = self.embedding(pieces_BT).float() * width**0.5 + sinusoids(positions_BT, width)
         if x_BTD.is_cuda and torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda") == torch.bfloat16:
             x_BTD = x_BTD.bfloat16()  # every layer then moves half the bytes; fp16 could overflow here
         embedded_BTD: Tensor = self.dropout(x_BTD)
@@ -200,7 +223,7 @@ class Transformer(nn.Module):
         x_BSD = self.embed(source_BS, positions_BS)
         for layer in self.encoder:
             x_BSD = layer(x_BSD, mask)
-        memory_BSD: Tensor = self.encoder_norm(x_BSD)
+        memory_BSD: Tensor = self.encoder_norm(x_BSD.float())
         return memory_BSD
 
     def decode(self, batch: Batch) -> Tensor:
@@ -211,12 +234,18 @@ class Transformer(nn.Module):
         x_BTD = self.embed(batch.target, batch.target_position)
         for layer in self.decoder:
             x_BTD = layer(x_BTD, target_mask, memory_BSD, memory_mask)
-        output_BTD: Tensor = self.decoder_norm(x_BTD)
+        output_BTD: Tensor = self.decoder_norm(x_BTD.float())
         return output_BTD
 
-    def forward(self, batch: Batch) -> Tensor:
-        loss: Tensor = self.loss(self.decode(batch), self.embedding.weight, batch.labels)
+    def forward(self, batch: Batch, rdrop: float = 0) -> Tensor:
+        loss: Tensor = self.loss(self.decode(batch), self.embedding.weight, batch.labels, rdrop)
         return loss
+
+    def batch_loss(self, *batch: Tensor) -> Tensor:
+        """The mean over all positions, padding too, which gives every token one weight whichever rank has it."""
+        (packed,) = batch
+        fields = Batch(*(packed.repeat(2, 1, 1) if self.rdrop else packed).unbind(1))
+        return self.forward(fields, self.rdrop) / fields.labels.numel()
 
     def predict(
         self, last_B: Tensor, position: int, memory_BSD: Tensor, memory_mask: Tensor, caches: list[Cache]
@@ -225,7 +254,7 @@ class Transformer(nn.Module):
         x_B1D = self.embed(last_B[:, None], torch.full_like(last_B[:, None], position))
         for layer, cache in zip(self.decoder, caches, strict=True):
             x_B1D = layer(x_B1D, None, memory_BSD, memory_mask, cache)
-        return functional.linear(self.decoder_norm(x_B1D[:, 0]), self.embedding.weight).float().log_softmax(-1)
+        return functional.linear(self.decoder_norm(x_B1D[:, 0].float()), self.embedding.weight).float().log_softmax(-1)
 
 
 def sinusoids(positions_BT: Tensor, width: int) -> Tensor:

@@ -7,27 +7,23 @@ would bury it under a traceback of its own.
 import os
 
 from corpus import open_corpus
-from settings import read_settings, run
+from settings import Settings, run_program
 
 
 def main() -> None:
-    settings = read_settings()
+    settings = Settings()
     settings.output.mkdir(parents=True, exist_ok=True)
     corpus = open_corpus(settings)
     # torch takes seconds to load, and a mistyped setting need not wait for it.
-    import checkpoint
-    from team import pick_device
+    from harness.hardware import pick_device
+    from resume import find_checkpoint, saved_size
     from tokens import Vocabulary, check_lengths, learn_vocabulary
 
-    recipe = settings.recipe(pick_device().type == "cuda", corpus.train_pairs)
-    if os.environ.get("NODE_RANK", "0") == "0":
-        path = settings.output / checkpoint.NAME
-        if (raw := checkpoint.read(path)) is not None:
-            checkpoint.resumable(raw, path, corpus, recipe)
-        else:
-            vocabulary = Vocabulary(learn_vocabulary(corpus, recipe.vocab_size, settings.cache))
-            check_lengths(corpus, vocabulary, recipe.max_length)
+    recipe = settings.recipe(pick_device().type == "cuda", corpus.train_pairs, saved_size(settings.output))
+    if os.environ.get("NODE_RANK", "0") == "0" and not find_checkpoint(settings.output, corpus, recipe):
+        vocabulary = Vocabulary(learn_vocabulary(corpus, recipe.vocab_size, settings.cache))
+        check_lengths(corpus, vocabulary, recipe.max_length)
 
 
 if __name__ == "__main__":
-    run(main)
+    run_program(main)

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import sentencepiece
 from corpus import Corpus
-from files import locked, whole_file
-from settings import UserError
+from harness.errors import UserError
+from harness.files import locked, whole_file
 
 PAD, UNKNOWN, START, END = range(4)
 SAMPLE_PAIRS = 250_000  # SentencePiece holds its input in memory, and more text changes little

@@ -8,17 +8,19 @@ import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import checkpoint
 import torch
 from batches import padded
 from corpus import read_lines
+from harness import checkpoint
+from harness.errors import UserError
 from model import Cache, Transformer
-from settings import Recipe, run
+from settings import Recipe, run_program
 from tokens import END, PAD, START, UNKNOWN, Vocabulary
 from torch import Tensor
 
 MAX_SOURCE = 512  # pieces; the rest of a longer line is not translated
 SEARCH_TOKENS = {"cpu": 4_000, "cuda": 32_000}  # source pieces times beams, searched together
+REMEDY = "Give the model.pt from a run's outputs."
 
 
 @torch.no_grad()
@@ -100,7 +102,9 @@ def main() -> None:
     parser.add_argument("text", type=Path, nargs="?", default="/dev/stdin", help="default: standard input")
     parser.add_argument("--beam", type=int, choices=range(1, 65), default=4, metavar="1..64")
     given = parser.parse_args()
-    saved = checkpoint.parse(given.model.read_bytes(), given.model, "Give the model.pt from a run's outputs.")
+    saved = checkpoint.load(given.model, REMEDY)
+    if "recipe" not in saved:
+        raise UserError(f"{given.model} is not from train-nmt. {REMEDY}")
     vocabulary = Vocabulary(saved["vocabulary"])
     model = Transformer(Recipe(**saved["recipe"]), len(vocabulary)).eval()
     model.load_state_dict(saved["weights"])
@@ -109,4 +113,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    run(main)
+    run_program(main)

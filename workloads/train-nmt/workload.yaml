@@ -13,12 +13,14 @@ vars:                 # an empty value means "not set"
   DATA_MIRROR: ""     # a URL that serves the downloads under their own file names
   SOURCE_LANG: en     # the files' extensions
   TARGET_LANG: de
-  SIZE: auto          # debug, tiny, small or base; auto suits the hardware and the corpus
+  SIZE: auto          # debug, tiny, small, small-rdrop or base; auto suits the hardware and the corpus
   MINUTES: ""         # training ends after MINUTES or STEPS, whichever comes first
   SEED: "1"
   BEAM: "4"
   PRECISION: auto     # bf16, fp16 or fp32; auto suits the hardware
   COMPILE: "1"        # 0 turns off torch.compile and CUDA graphs on GPUs
+  EXCHANGE: auto      # of gradients: fp32, bf16, accumulate, powersgd or local; auto suits the link
+  EXCHANGE_STEPS: ""  # between exchanges, for accumulate and local
   PROFILE: "0"        # 1 writes a table of kernels for each process
   SAVE_MINUTES: "2"   # time between checkpoints
   # These come from SIZE unless they are set.
@@ -27,6 +29,7 @@ vars:                 # an empty value means "not set"
   EVAL_STEPS: ""      # steps between validations
   LR: ""              # the peak learning rate
   DROPOUT: ""
+  RDROP: ""           # the weight of R-Drop, which trains on each batch twice and makes the two agree
   BATCH_TOKENS: ""    # for each process and step
   MAX_LENGTH: ""      # in pieces; longer training pairs are left out
   VOCAB_SIZE: ""

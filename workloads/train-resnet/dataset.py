@@ -4,12 +4,12 @@ import gzip
 import hashlib
 import os
 import shutil
-import sys
 import tarfile
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import numpy as np
+from harness.errors import UserError
 from harness.files import DAMAGED, cached, downloaded
 from images import Arrays
 from numpy.typing import NDArray
@@ -73,11 +73,11 @@ def open_arrays(folder: Path) -> Dataset:
         try:
             arrays.append(parse_idx(plain.read_bytes() if plain.is_file() else gzip.decompress(packed.read_bytes())))
         except DAMAGED as error:
-            sys.exit(f"Could not read {plain}[.gz]: {error}. Copy it there again.")
+            raise UserError(f"Could not read {plain}[.gz]: {error}. Copy it there again.") from error
     train, val = (Arrays(arrays[i], arrays[i + 1].astype(np.int64)) for i in (0, 2))
     for split in (train, val):
         if not split.labels.size or split.grey.shape != (split.labels.size, *train.grey.shape[-1:] * 2):
-            sys.exit(f"{folder} needs one square image a label, not {split.grey.shape} for {split.labels.size}.")
+            raise UserError(f"{folder} needs one square image a label, not {split.grey.shape} for {split.labels.size}.")
     return Dataset(train, val, [str(label) for label in range(max(train.labels.max(), val.labels.max()) + 1)])
 
 
@@ -92,14 +92,14 @@ def list_images(root: Path) -> dict[str, list[str]]:
         if inside.parts and names:
             found.setdefault(inside.parts[0], []).extend(f"{inside}/{name}" for name in names)
     if not found:
-        sys.exit(f"{root} has no folders with images in them. {LAYOUT}")
+        raise UserError(f"{root} has no folders with images in them. {LAYOUT}")
     return found
 
 
 def label_files(root: Path, found: dict[str, list[str]], classes: list[str]) -> Files:
     names = [name for each in classes for name in found.get(each, [])]
     if not names:
-        sys.exit(f"{root} has too few images to both train and validate on. Add more.")
+        raise UserError(f"{root} has too few images to both train and validate on. Add more.")
     return Files(root, names, [label for label, each in enumerate(classes) for _ in found.get(each, [])])
 
 
@@ -109,12 +109,12 @@ def open_files(folder: Path) -> Dataset:
     train = list_images(train_root)
     classes = sorted(train)
     if len(classes) < 2:
-        sys.exit(f"{train_root} has only one class, {classes[0]}. {LAYOUT}")
+        raise UserError(f"{train_root} has only one class, {classes[0]}. {LAYOUT}")
     held_out = [inside[name] for name in ("val", "valid", "validation", "test") if name in inside]
     if held_out and train_root != folder:
         val_root, val = held_out[0], list_images(held_out[0])
         if unknown := sorted(val.keys() - train.keys()):
-            sys.exit(f"{val_root / unknown[0]} is a class that {train_root} lacks. Rename or remove it.")
+            raise UserError(f"{val_root / unknown[0]} is a class that {train_root} lacks. Rename or remove it.")
     else:
         val_root, val = train_root, {each: names[1::HOLD_OUT_EVERY] for each, names in train.items()}
         for names in train.values():
@@ -127,7 +127,7 @@ def open_dataset(settings: Settings) -> Dataset:
     if fetch := KNOWN.get(name := settings.data.lower()):
         folder = cached(settings.cache / name, lambda empty: fetch(settings.mirror, empty))
     if not folder.is_dir():
-        sys.exit(f"DATA is {settings.data!r}. Use {', '.join(KNOWN)} or a folder: --input DATA=FOLDER.")
+        raise UserError(f"DATA is {settings.data!r}. Use {', '.join(KNOWN)} or a folder: --input DATA=FOLDER.")
     return open_arrays(folder) if any(folder.glob(f"{IDX_FILES[0]}*")) else open_files(folder)
 
 

@@ -50,18 +50,31 @@ def outlive_the_signal(_: int) -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def batches(share: Share, workers: int, pin: bool, first: int = 0) -> Generator[Batch, None, None]:
+def uploaded(batch: Batch, stream: torch.cuda.Stream) -> Batch:
+    """On the GPU. The copy has a stream of its own, so that it does not wait for the step under way."""
+    with torch.cuda.stream(stream):
+        pixels, labels = (tensor.cuda(non_blocking=True) for tensor in batch)
+    training = torch.cuda.current_stream()
+    training.wait_stream(stream)
+    for tensor in pixels, labels:
+        tensor.record_stream(training)
+    return pixels, labels
+
+
+def batches(share: Share, workers: int, device: torch.device, first: int = 0) -> Generator[Batch, None, None]:
     """Endless for training; one pass for validation. Close it, since its workers ignore SIGTERM."""
     in_one_pass = range(share.rank * share.rows, len(share.images.labels), share.world * share.rows)
     numbers = range(len(in_one_pass)) if share.seed is None else count(first)
+    uploads = torch.cuda.Stream() if device.type == "cuda" else None  # type: ignore[no-untyped-call]
     loader = DataLoader(
-        share, None, sampler=numbers, num_workers=workers, pin_memory=pin, worker_init_fn=outlive_the_signal
+        share, None, sampler=numbers, num_workers=workers, pin_memory=bool(uploads), worker_init_fn=outlive_the_signal
     )
     others = set(multiprocessing.active_children())
     stream = iter(loader)
     mine = set(multiprocessing.active_children()) - others
     try:
-        yield from stream
+        for batch in stream:
+            yield uploaded(batch, uploads) if uploads else batch
     finally:
         del stream  # this asks the workers to end
         for worker in mine:  # PyTorch's last resort is SIGTERM, and Python would wait for them for ever

@@ -1,7 +1,10 @@
 """ResNet (He et al., 2016). The names are torchvision's, so that its models load these weights."""
 
+from collections.abc import Callable
+
 import torch
-from harness.learner import Model
+from harness.hardware import runs_triton
+from harness.trainer import Model
 from settings import Size
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -15,6 +18,10 @@ def convolution(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.C
     layer = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
     nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
     return layer
+
+
+def folded(x: Tensor) -> Tensor:
+    return F.pixel_unshuffle(x, 2).contiguous(memory_format=torch.channels_last)
 
 
 class Block(nn.Module):
@@ -60,6 +67,7 @@ class ResNet(Model):
                 self.blocks.append(Block(inputs, size.width * 2**stage, stride, size.bottleneck))
                 inputs = self.blocks[-1].outputs
             self.add_module(f"layer{stage + 1}", nn.Sequential(*self.blocks[-count:]))
+        self.fused_blocks: Callable[[list[Block], Tensor], Tensor] | None = None
         self.fc = nn.Linear(inputs, classes)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -67,17 +75,30 @@ class ResNet(Model):
         self.stem = torch.compile(self.stem, dynamic=False)  # type: ignore[method-assign]
         for block in self.blocks:
             block.compile(dynamic=False)
+        if runs_triton(self.conv1.weight):
+            from fused import run_blocks
+
+            self.fused_blocks = run_blocks
 
     def stem(self, pixels: Tensor) -> Tensor:
         # Images are stored with channels last, the layout that tensor cores want: nothing is transposed.
-        x = F.relu(self.bn1(self.conv1(((pixels - self.mean) / self.deviation).permute(0, 3, 1, 2))))
-        return F.max_pool2d(x, 3, 2, 1) if self.shrinks else x
+        x = ((pixels - self.mean) / self.deviation).permute(0, 3, 1, 2)
+        if not self.shrinks:
+            return F.relu(self.bn1(self.conv1(x)))
+        # Three channels starve a tensor core. Folding 2 x 2 pixels into 16 channels, in the image and the
+        # filter alike, turns this 7 x 7 convolution of stride 2 into the same 4 x 4 one of stride 1.
+        after = 2 + x.size(2) % 2
+        x = F.conv2d(folded(F.pad(x, (4, after, 4, after, 0, 1))), folded(F.pad(self.conv1.weight, (1, 0, 1, 0, 0, 1))))
+        return F.max_pool2d(F.relu(self.bn1(x)), 3, 2, 1)
 
     def scores(self, pixels: Tensor) -> Tensor:
         """From bytes, [rows, height, width, 3], to [rows, classes]."""
         x = self.stem(pixels)
-        for block in self.blocks:
-            x = block(x)
+        if self.fused_blocks and self.training:
+            x = self.fused_blocks(self.blocks, x)
+        else:
+            for block in self.blocks:
+                x = block(x)
         scores: Tensor = self.fc(x.permute(0, 2, 3, 1).mean((1, 2)))
         return scores.float()
 

@@ -3,13 +3,13 @@
 import hashlib
 import io
 import os
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+from harness.errors import UserError
 from harness.files import cached
 from images import Photos
 from PIL import Image, ImageOps
@@ -65,5 +65,5 @@ def pack(files: Files, side: int, cache: Path) -> Photos:
     sizes = np.load(folder / "sizes.npy")
     readable = sizes > 0
     if not readable.any():
-        sys.exit(f"{files.root} has too few readable images to both train and validate on. Add more.")
+        raise UserError(f"{files.root} has too few readable images to both train and validate on. Add more.")
     return Photos(folder / "jpegs", np.cumsum([0, *sizes[readable]]), np.array(files.labels)[readable], side)

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from harness.options import Options, integer
+from harness.options import Options, choice, integer, number, text
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,12 @@ def spare_cores() -> int:
 
 class Settings(Options):
     def __init__(self) -> None:
-        super().__init__("train-resnet", data="fashion-mnist", sizes=list(SIZES))
+        super().__init__("train-resnet")
+        self.data, self.mirror = text("DATA", "fashion-mnist"), text("DATA_MIRROR")
+        self.size = choice("SIZE", ["auto", *SIZES])
+        self.accumulate = integer("ACCUMULATE", 1, 1)
+        # Where the rest are not set, the size, the data or the hardware decides.
+        self.steps, self.batch, self.lr = integer("STEPS", 0, 1), integer("BATCH", 0, 2), number("LR", 0, 1e-9)
         self.pixels = integer("IMAGE_SIZE", 0, 16, 1024)
         self.workers = integer("WORKERS", -1, 0)
 

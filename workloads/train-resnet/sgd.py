@@ -1,13 +1,13 @@
 """SGD with Nesterov momentum, on flat weights. Biases and norms are not decayed."""
 
 import torch
-from harness.flat import Flat
+from harness.optimizers import FlatOptimizer
 from torch import Tensor, nn
 
 MOMENTUM = 0.9
 
 
-class Sgd(Flat):
+class Sgd(FlatOptimizer):
     velocity: Tensor
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, weight_decay: float) -> None:

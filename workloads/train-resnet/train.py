@@ -6,9 +6,9 @@ from functools import partial
 
 import torch
 from dataset import open_dataset
-from harness.learner import Learner
+from harness.distributed import World
 from harness.run import Run
-from harness.team import Team
+from harness.trainer import Trainer
 from loader import Share, batches
 from model import ResNet
 from pack import Files, pack
@@ -27,44 +27,46 @@ def schedule(done: float) -> float:
 
 
 def main() -> None:
-    settings, team = Settings(), Team()
-    torch.set_flush_denormal(True)  # they slow a CPU down many times over
+    settings = Settings()
+    world = World(settings)
 
     # Data
     data = open_dataset(settings)
     name = settings.size
     if name == "auto":
-        name = "tiny" if not team.on_gpus else "resnet50" if isinstance(data.train, Files) else "resnet18"
+        name = "tiny" if not world.on_gpus else "resnet50" if isinstance(data.train, Files) else "resnet18"
     size = SIZES[name]
     train, val = (
         pack(split, settings.pixels or size.pixels, settings.cache) if isinstance(split, Files) else split
         for split in (data.train, data.val)
     )
     images, side, rows = len(train.labels), train.side, (settings.batch or size.batch) * settings.accumulate
-    team.say(f"Training on {images:,} images in {len(data.classes):,} classes, at {side} x {side} pixels")
-    training = Share(train, rows, team.rank, team.world, settings.seed)
-    validation = Share(val, VALIDATION_ROWS, team.rank, team.world, seed=None)
-    load = partial(batches, workers=settings.loaders(team.on_gpus), pin=team.device.type == "cuda")
+    world.print(f"Training on {images:,} images in {len(data.classes):,} classes, at {side} x {side} pixels")
+    training = Share(train, rows, world.rank, world.size, settings.seed)
+    validation = Share(val, VALIDATION_ROWS, world.rank, world.size, seed=None)
+    load = partial(batches, workers=settings.loaders(world.on_gpus), device=world.device)
 
     # Model
     torch.manual_seed(settings.seed)
     sgd = partial(Sgd, weight_decay=1e-4 if images >= LARGE_SET else 5e-4)
-    learner = Learner(ResNet(size, len(data.classes), side), sgd, settings, team)
-    peak = settings.lr or 0.1 * max(1, rows * team.world / 256)  # the linear rule of Goyal et al., 2017
-    steps = settings.steps or max(FEWEST_STEPS, size.epochs * images // (rows * team.world))
-    run = Run(settings, steps, learner, {"SIZE": name, "IMAGE_SIZE": side, "DATA": data.fingerprint}, "images")
+    trainer = Trainer(ResNet(size, len(data.classes), side), sgd, settings, world, fewest_passes=settings.accumulate)
+    peak = settings.lr or 0.1 * max(1, rows * world.size / 256)  # the linear rule of Goyal et al., 2017
+    steps = settings.steps or max(FEWEST_STEPS, size.epochs * images // (rows * world.size))
+    run = Run(settings, trainer, steps, {"SIZE": name, "IMAGE_SIZE": side, "DATA": data.fingerprint}, "images")
 
     # Loop
     with closing(load(training, first=run.step)) as stream:
+        batch = next(stream)
         while run.going:
-            with run.waiting_for_data():
+            with run.train_on(batch, peak * schedule(run.done)):
                 batch = next(stream)
-            run.record(learner.step(batch, peak * schedule(run.done)))
             if run.validation_due:
                 run.validate(load(validation))
 
     about = {"size": name, "image_size": side, "train_images": images}
-    run.finish(load(validation), about, for_model={"classes": data.classes})
+    if scores := {} if run.stopping else run.validate(load(validation)):
+        run.save_model(**about, classes=data.classes)
+    run.finish(scores and scores | about)
 
 
 if __name__ == "__main__":

@@ -263,7 +263,15 @@ def test_help_is_not_taken_for_a_workload(cluster):
 def test_with_no_stack_the_next_command_is_named(project):
     assert "pulumi stack init" in project.refused("fab", "deploy", "gpu-check")
     names = [each["name"] for each in json.loads(project.fab("workloads", "--json").stdout)]
-    assert names == ["cuda-lab", "gpu-check", "pretrain-bert", "rapids-lab", "train-nmt", "train-resnet"]
+    assert names == [
+        "cuda-lab",
+        "finetune-llm",
+        "gpu-check",
+        "pretrain-bert",
+        "rapids-lab",
+        "train-nmt",
+        "train-resnet",
+    ]
 
 
 def test_deploy_starts_a_stopped_cluster_and_resume_follows_a_forced_stop(project, tmp_path):

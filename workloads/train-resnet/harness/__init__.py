@@ -1,5 +1,5 @@
-"""What training needs whatever the model: options, processes, steps, checkpoints and curves.
+"""What training needs whatever the model: processes, the step, gradient exchange, checkpoints and logs.
 
-pretrain-bert and train-resnet each hold the same copy of this folder, so that each stands alone.
-A mistake that the user can fix ends in sys.exit(cause and remedy), which prints no traceback.
+Each training workload holds a copy, so that its folder stands alone. In gpuherd's repository, edit
+workloads/harness and run scripts/copy-harness. Start reading at run.py, then trainer.py.
 """

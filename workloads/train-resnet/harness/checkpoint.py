@@ -1,56 +1,72 @@
 """Everything that a resume needs, in one file. Rank 0 writes it, reads it and hands it to the others."""
 
-import pickle
-import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from harness.files import whole_file
-from harness.learner import Learner
+from .errors import UserError
+from .files import whole_file
+from .trainer import Trainer
 
-VERSION = 1
+Saved = dict[str, Any]  # version, identity, notes and tensors, beside the keys that a workload adds
 
-
-def save(path: Path, learner: Learner, identity: dict[str, Any], progress: dict[str, Any]) -> None:
-    if learner.team.leads:
-        notes = {
-            "progress": progress,
-            "scale": (learner.precision, learner.loss_scale, learner.steps_at_scale),
-        }
-        with whole_file(path) as file:
-            torch.save({"version": VERSION, "identity": identity, "notes": notes, "tensors": learner.state()}, file)
+NAME = "checkpoint.pt"
+VERSION = 2  # format 1 lacks only the workload's keys, except in train-nmt, which converts it
+AFRESH = "To start afresh, deploy a new job, or by hand use another OUTPUT_DIR."
 
 
-def read(path: Path, learner: Learner, identity: dict[str, Any]) -> dict[str, Any] | str | None:
-    """Load the tensors and return the notes; or say why not; or None if nothing was saved."""
-    if not path.exists():
-        return None
+def load(path: Path, remedy: str = AFRESH) -> Saved:
     try:
-        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        if saved["version"] != VERSION:
-            return f"{path} has format {saved['version']}, and this workload reads format {VERSION}."
-        for name, value in identity.items():
-            if (was := saved["identity"][name]) != value:
-                return f"{path} was trained with {name} {was}, not {value}. To resume, go back to that."
-        for name, tensor in learner.state().items():
+        saved: Saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        version = saved["version"]
+    except FileNotFoundError:
+        raise
+    except Exception as error:  # a damaged file can raise nearly anything
+        raise UserError(f"{path} is damaged or is not from this workload. {remedy}") from error
+    if version not in range(1, VERSION + 1):
+        raise UserError(f"{path} has format {version}, and this workload reads formats up to {VERSION}. {remedy}")
+    return saved
+
+
+def find(output: Path, identity: dict[str, Any], upgrade: Callable[[Saved], Saved] = dict) -> Saved | None:
+    """The checkpoint in `output`, if there is one. `identity` is what a resume may not change."""
+    if not (path := output / NAME).exists():
+        return None
+    saved = upgrade(load(path))
+    if saved.get("identity", {}).keys() != identity.keys():
+        raise UserError(f"{path} holds no training state of this workload, so it cannot resume. {AFRESH}")
+    for name, value in identity.items():
+        if (was := saved["identity"][name]) != value:
+            raise UserError(f"{path} was trained with {name} {was}, not {value}. To resume, go back to that. {AFRESH}")
+    return saved
+
+
+def save(output: Path, trainer: Trainer, identity: dict[str, Any], progress: dict[str, Any], extras: Saved) -> None:
+    if trainer.world.is_main:
+        notes = {"progress": progress, "scale": (trainer.precision, trainer.loss_scale, trainer.steps_at_scale)}
+        saved = {"version": VERSION, "identity": identity, "notes": notes, "tensors": trainer.state(), **extras}
+        with whole_file(output / NAME) as file:
+            torch.save(saved, file)
+
+
+def restore(trainer: Trainer, find_saved: Callable[[], Saved | None]) -> dict[str, Any]:
+    """Give every rank the state of rank 0, saved or new, and return the progress so far."""
+    world, state = trainer.world, trainer.state()
+
+    def read() -> dict[str, Any]:
+        if not (saved := find_saved()):
+            return {}
+        for name, tensor in state.items():
+            if name not in saved["tensors"] or saved["tensors"][name].shape != tensor.shape:
+                raise UserError(f"{NAME} is from a model of another shape. {AFRESH}")
             tensor.copy_(saved["tensors"][name])
         return dict(saved["notes"])
-    except (OSError, RuntimeError, ValueError, EOFError, KeyError, pickle.UnpicklingError):
-        return f"{path} is damaged or is not from this workload."
 
-
-def restore(path: Path, learner: Learner, identity: dict[str, Any]) -> dict[str, Any]:
-    """Give every process rank 0's weights, saved or new, and return the progress so far."""
-    team = learner.team
-    notes = team.gather(read(path, learner, identity) if team.leads else None)[0]
-    if isinstance(notes, str):
-        sys.exit(f"{notes} To start afresh, deploy a new job, or by hand use another OUTPUT_DIR.")
-    team.copy_from_leader(*learner.state().values())
-    learner.optimizer.publish()
-    if notes is None:
-        return {}
-    if notes["scale"][0] == learner.precision:
-        _, learner.loss_scale, learner.steps_at_scale = notes["scale"]
-    return dict(notes["progress"])
+    notes = world.from_main(read)
+    world.broadcast(*(state.values() if notes else [state["weights"]]))
+    trainer.optimizer.publish()
+    if notes and notes["scale"][0] == trainer.precision:
+        _, trainer.loss_scale, trainer.steps_at_scale = notes["scale"]
+    return dict(notes.get("progress", {}))

@@ -2,18 +2,20 @@
 
 import fcntl
 import http.client
+import json
 import os
 import shutil
-import sys
 import tarfile
 import tempfile
 import urllib.request
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
+
+from .errors import UserError
 
 DAMAGED = (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile, tarfile.TarError)
 
@@ -26,8 +28,16 @@ def writing(path: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
         partial.replace(path)
+        folder = os.open(path.parent, os.O_RDONLY)
+        os.fsync(folder)
+        os.close(folder)
     except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the second
-        sys.exit(f"Could not write {path}: {error}. Check that the disk has room and that you may write there.")
+        raise UserError(
+            f"Could not write {path}: {error}. Check that the disk has room and that you may write there."
+        ) from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
 
 
 @contextmanager
@@ -38,11 +48,23 @@ def whole_file(path: Path) -> Iterator[IO[bytes]]:
         os.fsync(file.fileno())
 
 
-def cached(folder: Path, fill: Callable[[Path], None]) -> Path:
-    """Fill `folder` once. Other processes wait, and then find the work done."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with folder.with_name(folder.name + ".lock").open("w") as lock:
+def write_json(path: Path, content: object) -> None:
+    with whole_file(path) as file:
+        file.write(json.dumps(content, indent=2).encode() + b"\n")
+
+
+@contextmanager
+def locked(folder: Path, name: str = "") -> Iterator[None]:
+    """Let one process at a time fill a cache; the others then find the work done."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / f"{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def cached(folder: Path, fill: Callable[[Path], None]) -> Path:
+    """Fill `folder` once."""
+    with locked(folder.parent, folder.name):
         if not folder.exists():
             with writing(folder) as partial:
                 shutil.rmtree(partial, ignore_errors=True)
@@ -66,7 +88,7 @@ def downloaded(url: str, mirror: str, scratch: Path) -> Iterator[IO[bytes]]:
             file.seek(0)
             yield file
     except (*DAMAGED, http.client.HTTPException) as error:
-        sys.exit(
+        raise UserError(
             f"Could not download and unpack {url}: {error}. Try again, set DATA_MIRROR to a server "
             "that has the file, or bring a folder of your own with --input DATA=FOLDER."
-        )
+        ) from error

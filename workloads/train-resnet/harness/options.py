@@ -1,10 +1,14 @@
-"""Settings arrive as environment variables; an empty one is not set. workload.yaml describes them."""
+"""Settings, which arrive as environment variables. An empty one is not set; workload.yaml describes them."""
 
+import difflib
 import math
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
+
+from .errors import UserError
+
+EXCHANGES = ("fp32", "bf16", "accumulate", "powersgd", "local")
 
 
 def text(name: str, default: str = "") -> str:
@@ -18,10 +22,11 @@ def number(name: str, default: float, low: float, high: float = math.inf, whole:
         value = float(text(name))
     except ValueError:
         value = math.nan
-    if not (math.isfinite(value) and low <= value <= high) or (whole and not value.is_integer()):
+    endless = value == math.inf and not name.endswith("MINUTES")  # only a time can be "never"
+    if endless or not low <= value <= high or (whole and not value.is_integer()):
         kind = "a whole number" if whole else "a number"
         limits = f"of {low} or more" if high == math.inf else f"from {low} to {high}"
-        sys.exit(f"{name} is {text(name)!r}. Set it to {kind} {limits}, or leave it empty.")
+        raise UserError(f"{name} is {text(name)!r}. Set it to {kind} {limits}, or leave it empty.")
     return value
 
 
@@ -32,25 +37,28 @@ def integer(name: str, default: int, low: int, high: float = math.inf) -> int:
 def choice(name: str, choices: Sequence[str]) -> str:
     """The first choice is the default."""
     if (value := text(name, choices[0]).lower()) not in choices:
-        sys.exit(f"{name} is {text(name)!r}. Use one of: {', '.join(choices)}.")
+        raise UserError(f"{name} is {text(name)!r}.{suggest(value, choices)} Use one of: {', '.join(choices)}.")
     return value
 
 
+def suggest(typed: str, choices: Sequence[str]) -> str:
+    nearest = difflib.get_close_matches(typed.lower(), choices, n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
 class Options:
-    def __init__(self, workload: str, data: str, sizes: Sequence[str]) -> None:
-        self.data = text("DATA", data)
-        self.mirror = text("DATA_MIRROR")
-        self.size = choice("SIZE", ["auto", *sizes])
+    """The settings that the harness reads. A workload adds its own in a subclass."""
+
+    def __init__(self, workload: str, save_minutes: float = 10) -> None:
         self.minutes = number("MINUTES", math.inf, 0.001)
-        self.accumulate = integer("ACCUMULATE", 1, 1)
         self.seed = integer("SEED", 1, 0, 2**32 - 1)
         self.precision = choice("PRECISION", ["auto", "bf16", "fp16", "fp32"])
         self.compile = choice("COMPILE", ["1", "0"]) == "1"
         self.profile = choice("PROFILE", ["0", "1"]) == "1"
-        self.save_minutes = number("SAVE_MINUTES", 10, 0)
+        self.save_minutes = number("SAVE_MINUTES", save_minutes, 0)
+        self.exchange = choice("EXCHANGE", ["auto", *EXCHANGES])
+        self.exchange_steps = integer("EXCHANGE_STEPS", 0, 1, 1000)
+        if self.exchange_steps and self.exchange not in ("accumulate", "local"):
+            raise UserError("EXCHANGE_STEPS needs EXCHANGE=accumulate or EXCHANGE=local. Set one, or leave it empty.")
         self.output = Path(text("OUTPUT_DIR", "outputs")).expanduser()
         self.cache = Path(text("CACHE_DIR", "~/.cache")).expanduser() / workload
-        # Where these are 0, the size decides.
-        self.steps = integer("STEPS", 0, 1)
-        self.batch = integer("BATCH", 0, 2)
-        self.lr = number("LR", 0, 1e-9)

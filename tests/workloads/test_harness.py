@@ -1,0 +1,165 @@
+"""The harness that the training workloads share: its copies, and how ranks keep one model."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.rig import REPO
+from tests.workloads.nmt_rig import modules
+from tests.workloads.training_rig import BERT, LLM, NMT, RESNET, TOLERANCE, distance, new_trainer
+
+WORKLOADS = [NMT, BERT, RESNET, LLM]
+
+
+@pytest.fixture(scope="module")
+def bert():
+    with modules(BERT) as loaded:
+        yield loaded
+
+
+def sources(folder):
+    return {path.name: path.read_text() for path in folder.glob("harness/*.py")}
+
+
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda folder: folder.name)
+def test_each_workload_holds_the_harness_as_it_is(workload):
+    assert "trainer.py" in sources(workload)
+    assert sources(workload) == sources(REPO / "workloads"), "Run scripts/copy-harness"
+
+
+def test_the_script_mends_a_copy_that_has_drifted(tmp_path):
+    shutil.copytree(REPO / "workloads" / "harness", tmp_path / "workloads" / "harness")
+    (stale := tmp_path / "workloads" / "mine" / "harness").mkdir(parents=True)
+    for name in "run.py", "removed.py":
+        (stale / name).write_text("old")
+    (tmp_path / "scripts").mkdir()
+    subprocess.run([shutil.copy(REPO / "scripts" / "copy-harness", tmp_path / "scripts")], check=True)
+    assert sources(stale.parent) == sources(REPO / "workloads")
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
+    command = [sys.executable, "-m", "tests.workloads.two_ranks", folder, *(each.name for each in WORKLOADS)]
+    environment = {**os.environ, **place, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    processes = [
+        subprocess.Popen(command, cwd=REPO, env=environment | {"RANK": rank}, stdout=subprocess.PIPE, text=True)
+        for rank in "01"
+    ]
+    ends = [(process.communicate()[0].splitlines()[-1:], process.returncode) for process in processes]
+    return SimpleNamespace(ends=ends, results=[torch.load(folder / f"{rank}.pt") for rank in (0, 1)])
+
+
+def test_every_rank_exits_with_its_status_and_its_log(ranks):
+    assert ranks.ends == [(["last words"], 7)] * 2
+
+
+@pytest.mark.parametrize(
+    ("workload", "method", "tolerance"),
+    [
+        *((each.name, "fp32", TOLERANCE["fp32"]) for each in WORKLOADS),
+        (BERT.name, "two passes", TOLERANCE["fp32"]),
+        (BERT.name, "bf16", 0.01),
+    ],
+)
+def test_two_ranks_get_the_gradient_of_one_process_with_the_whole_batch(ranks, workload, method, tolerance):
+    first, second = (rank[workload][method] for rank in ranks.results)
+    assert first["captured"] == torch.cuda.is_available()
+    whole = ranks.results[0][workload]["whole"]["gradients"]
+    for one, other, expected in zip(first["gradients"], second["gradients"], whole, strict=True):
+        assert torch.equal(one, other)
+        assert distance([one / 2], [expected]) < tolerance
+        assert torch.equal(one, one.bfloat16().float()) == (method == "bf16")
+
+
+def test_powersgd_gives_both_ranks_one_approximation_and_makes_up_its_error_later(ranks):
+    first, second = (rank[BERT.name]["powersgd"]["gradients"] for rank in ranks.results)
+    whole = ranks.results[0][BERT.name]["whole"]["gradients"]
+    assert all(map(torch.equal, first, second))
+    assert distance(first[:2], whole[:2]) < TOLERANCE["fp32"]  # PyTorch's hook begins uncompressed
+    assert 0.02 < distance([first[2]], [whole[2]]) < 0.8
+    assert ((first[3] - whole[3]) * (whole[2] - first[2])).sum() > 0
+
+
+def test_accumulation_updates_once_a_period_and_spends_what_is_left_at_the_end(ranks):
+    first, second = (rank[BERT.name]["accumulate"] for rank in ranks.results)
+    whole = ranks.results[0][BERT.name]["whole"]["gradients"]
+    assert distance([first["gradients"][2] / 2], [sum(whole[:3])]) < 0.01
+    history = [first["start"], *first["weights"], first["end"]]
+    assert list(map(torch.equal, history, history[1:])) == [True, True, False, True, False]
+    assert torch.equal(first["end"], second["end"])
+
+
+def test_local_steps_part_and_then_meet_at_the_mean(ranks):
+    first, second = (rank[BERT.name]["local"] for rank in ranks.results)
+    assert list(map(torch.equal, first["weights"], second["weights"])) == [False, False, True, False]
+    mean = sum(rank[BERT.name]["alone"]["end"] for rank in ranks.results) / 2
+    assert distance([first["weights"][2] - first["start"]], [mean - first["start"]]) < 0.02
+    assert torch.equal(first["end"], second["end"])
+
+
+def test_the_last_layers_are_sent_before_the_first_have_their_gradient(bert):
+    model, events = bert.model.Bert(bert.settings.SIZES["debug"], 128), []
+    trainer = new_trainer(bert, model, bert.lamb.Lamb, {"COMPILE": 0})
+    batch = bert.batches.sample([torch.randint(4, 128, [500]).numpy()], 128, 2, 32, [0])
+    trainer.prepare(batch)
+    model.layers[0].contract.weight.register_hook(lambda _: events.append(0))
+    trainer.backward(batch, lambda bucket, _: events.append(bucket.numel()))
+    assert sum(events) == trainer.optimizer.gradient.numel()
+    assert sum(events[: events.index(0)]) > sum(events) / 3
+
+
+@pytest.mark.parametrize(
+    ("load", "run_steps", "powersgd_share", "plan"),
+    [
+        (0.3, 1e5, 0.005, ("fp32", 1)),
+        (0.6, 1e5, 0.005, ("bf16", 1)),
+        (1.5, 1e5, 0.005, ("accumulate", 3)),
+        (1.5, 2e3, 0.005, ("local", 15)),
+        (4, 1e5, 0.005, ("local", 40)),
+        (50, 1e5, 0.005, ("powersgd", 1)),
+        (50, 1e5, 0.25, ("local", 64)),
+    ],
+)
+def test_a_slower_link_gets_a_thriftier_method(bert, load, run_steps, powersgd_share, plan):
+    assert bert.link.choose("auto", 0, load, run_steps, powersgd_share) == bert.link.Plan(*plan)
+
+
+@given(st.sampled_from(["fp32", "bf16", "powersgd", "accumulate", "local"]), st.floats(0, 1e4), st.integers(0, 9))
+def test_a_setting_overrides_the_link(bert, method, load, steps):
+    plan = bert.link.choose(method, steps, load, 1e4, 0.01)
+    assert plan.method == method
+    assert plan.steps == 1 if method in ("fp32", "bf16", "powersgd") else plan.steps == steps or 2 <= plan.steps <= 64
+
+
+@pytest.mark.parametrize(
+    ("names", "bf16_on_cpu", "precision"),
+    [
+        (["A10G"], False, "bf16"),
+        (["T4"], False, "fp16"),
+        (["A10G", "T4"], False, "fp16"),
+        (["A10G", "old CPU"], True, "fp32"),
+        (["new CPU"], False, "fp32"),
+        (["new CPU"], True, "bf16"),
+    ],
+)
+def test_precision_suits_the_oldest_device(bert, names, bf16_on_cpu, precision):
+    everyone = [bert.hardware.Hardware(name, name * ("CPU" not in name), name in ("A10G", "new CPU")) for name in names]
+    assert bert.hardware.pick_precision("auto", everyone, bf16_on_cpu) == precision
+
+
+@pytest.mark.parametrize(
+    ("batch", "room", "rows"), [(64, 640, 64), (64, 639, 32), (48, 200, 16), (7, 60, 1), (8, -5, 1)]
+)
+def test_a_batch_is_cut_into_equal_passes_that_fit(bert, batch, room, rows):
+    assert bert.trainer.rows_that_fit(batch, 10, room) == rows
