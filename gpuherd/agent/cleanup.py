@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from .environments import containers
-from .environments.activation import Built
+from .environments.builds import Built
 from .files.blobs import Blobs
 from .files.checkout import UNMOVED, Checkout
 from .jobs import job_folder, queue, results

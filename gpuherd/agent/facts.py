@@ -22,17 +22,28 @@ def gather(root: Path) -> NodeFacts:
         "nvcc": None,
         "gpus": [],
     }
+    facts["ends_jobs"] = _kills_at_logout()
     nvcc = shutil.which("nvcc", path=activation.host_path(root))
     if nvcc:
         facts["nvcc"] = _find(r"release ([\d.]+)", subprocess.run([nvcc, "-V"], capture_output=True, text=True).stdout)
     try:
-        cards = gpus.installed()
+        cards, facts["faults"] = gpus.survey()
         if cards:
             facts["gpus"], facts["occupants"] = [card.record for card in cards], gpus.occupants(cards)
-            facts["cuda"] = _find(r"CUDA Version: ([\d.]+)", gpus.smi())
+            table = gpus.smi()
+            facts["cuda"] = _find(r"CUDA (?:UMD )?Version: ([\d.]+)", table)
+            facts["faults"] += re.findall(r"infoROM is corrupted.*", table)
     except HerdError as refusal:
         facts["driver_fault"] = [refusal.cause, refusal.remedy]
     return facts
+
+
+def _kills_at_logout() -> bool:
+    """Whether systemd ends all that a session started, which includes a job's supervisor. It spares root."""
+    files = [Path("/etc/systemd/logind.conf"), *sorted(Path("/etc/systemd/logind.conf.d").glob("*.conf"))]
+    text = "\n".join(file.read_text(errors="replace") for file in files if os.access(file, os.R_OK))
+    settings = re.findall(r"(?m)^\s*KillUserProcesses\s*=\s*(\w+)", text)
+    return os.getuid() != 0 and settings[-1:] in (["yes"], ["true"], ["on"], ["1"])
 
 
 def _find(pattern: str, text: str) -> str | None:

@@ -10,7 +10,7 @@ from gpuherd.core.ssh.link import Link
 from ..cluster import spending
 from ..cluster.destroyed import remember
 from ..cluster.nodes import Cluster
-from ..workload import inputs, provenance
+from ..workload import inputs, launchers, provenance, recipes
 from ..workload.definition import Workload
 from ..workload.package import pack
 from . import pipeline
@@ -43,6 +43,7 @@ def new_id(now: float) -> str:
 def submit(cluster: Cluster, workload: Workload) -> JobDescription:
     """Queue a job, and return what is known about it."""
     names = nodes_for(workload, cluster)
+    launchers.check(workload, len(names), cluster.sink)
     secrets = secrets_from_environment(workload.secrets)
     if any(place.startswith("job:") for place in workload.inputs.values()):
         cluster.wake(names)  # The store's word on a job may be old.
@@ -50,6 +51,7 @@ def submit(cluster: Cluster, workload: Workload) -> JobDescription:
     if set(names) <= set(cluster.running):
         cluster.each(Link.open, names)  # The handshakes go on while the folder is read.
     package = pack(workload, sink=cluster.sink, profile=cluster.stack.aws_profile)
+    cluster.sink.say(recipes.describe(workload, package.environment))
     cluster.wake(names)
     now = time.time()
     about: JobDescription = {

@@ -51,4 +51,4 @@ def send_tree(link: Link, tree: Tree, meter: Meter, cluster: Cluster | None = No
 
     meter.expect(sum(entry.size - offset for entry, offset in missing()))
     for entry, offset in missing():
-        blobs.send(put, f"{tree.folder}/{entry.path}", entry, offset)
+        blobs.send(put, tree.source(entry.path), entry, offset)

@@ -75,6 +75,11 @@ def judge(node: str, facts: NodeFacts) -> Iterator[Check]:
         memory = card["memory_mib"]
         detail = f"{card['name']}, " + (f"{memory / 1024:.1f} GiB" if memory else "memory unknown")
         yield check(f"GPU {card['number']}", not memory or memory >= _GPU_MIB, detail, "Below 6 GB, use small batches.")
+    for line in facts.get("faults", ()):
+        yield check("GPU health", False, line, "Jobs go on without a dead card. A restart often brings it back.")
+    if facts.get("ends_jobs"):
+        remedy = "Ask for your name under KillExcludeUsers in logind.conf. Until then, do not detach."
+        yield check("logout", False, "systemd ends a job when its deploy disconnects", remedy)
     for line in facts.get("occupants", ()):
         yield check("GPU use", False, line, "Unless that is your job, choose other cards with `gpus` in workload.yaml.")
     yield check("CUDA toolkit", True, facts["nvcc"] or "none; only your own CUDA code needs one", "")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from gpuherd.agent.protocol.errors import WorkloadError
 from gpuherd.core.errors import suggest
@@ -15,11 +15,11 @@ from .yaml_file import Document, read_yaml
 
 VERSION = 1
 FILE_NAMES = ("workload.yaml", "workload.yml")
-ENVIRONMENT_KINDS = ("rapids", "docker", "dockerfile")
+ENVIRONMENT_KINDS = ("rapids", "docker", "dockerfile", "pyproject")
 RESERVED = frozenset(
     {"JOB_ID", "ATTEMPT", "OUTPUT_DIR", "CACHE_DIR", "NODE_RANK", "NUM_NODES", "GPUS_PER_NODE", "GPUHERD_JOB"}
 )
-_BLOCK = "To keep them as lines, write `run: |` and start the script on the next one."
+_BLOCK = "To keep them as lines, write `{}: |` and start the script on the next one."
 MAX_VALUE_BYTES = 130_000
 """Linux allows a little more in one variable."""
 
@@ -46,6 +46,10 @@ class Workload:
     """The name of its YAML file, if it has one."""
     own_command: bool = field(default=True, compare=False)
     job_name: str = ""
+    setup: str = ""
+    login: bool = False
+    extras: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
 
 
 def bundled() -> dict[str, Path]:
@@ -173,9 +177,13 @@ def _read(document: Document, sink: Sink) -> dict[str, Any]:
             raise document.error((key, bad.item), f"{key}: {bad}.", f"For example: {_EXAMPLES[key]}") from None
         except ValueError as error:
             raise document.error((key,), f"{key}: {error}.", f"For example: {_EXAMPLES[key]}") from None
-    if any(place[0].lower() == "run" for place in document.joined if place and isinstance(place[0], str)):
-        joined = document.error(("run",), f"YAML joins the lines of `run` into: {fields['run']}", _BLOCK)
-        if "\\ " in fields["run"]:
+    if isinstance(fields.get("environment"), _Project):
+        fields["environment"], fields["extras"], fields["groups"] = fields["environment"]
+    for key in {"run", "setup"} & {
+        place[0].lower() for place in document.joined if place and isinstance(place[0], str)
+    }:
+        joined = document.error((key,), f"YAML joins the lines of `{key}` into: {fields[key]}", _BLOCK.format(key))
+        if "\\ " in fields[key]:
             raise joined
         sink.warn(str(joined))
     if fields.pop("version", VERSION) > VERSION:
@@ -264,9 +272,33 @@ def _metrics(value: object) -> dict[str, str]:
     return dict(value)
 
 
-def _environment(value: object) -> str | dict[str, str]:
+def _switch(value: object) -> bool:
+    if not any(_is(value, word) for word in ("true", "yes", "on", "false", "no", "off")):
+        raise ValueError(f"{value!r} is neither true nor false")
+    return any(_is(value, word) for word in ("true", "yes", "on"))
+
+
+class _Project(NamedTuple):
+    file: str
+    extras: tuple[str, ...]
+    groups: tuple[str, ...]
+
+
+def _project(value: dict[str, object]) -> _Project:
+    keys = ("pyproject", "extras", "groups")
+    for key in value:
+        if key.lower() not in keys:
+            raise _BadItem(key, f"{key!r} does not go with pyproject. {suggest(key, keys).rstrip('.?')}")
+    file, *chosen = ({key.lower(): each for key, each in value.items()}.get(key, "") for key in keys)
+    lists = (each if isinstance(each, list) else _text(each).replace(",", " ").split() for each in chosen)
+    return _Project(_text(file).strip() or "pyproject.toml", *(tuple(_text(e).strip() for e in each) for each in lists))
+
+
+def _environment(value: object) -> str | dict[str, str] | _Project:
     if not isinstance(value, dict):
         return "host" if _is(value, "host") else _text(value).strip()
+    if {"pyproject", "extras", "groups"} & {key.lower() for key in value}:
+        return _project(value)
     if len(value) != 1:
         raise ValueError(f"give exactly one of {', '.join(ENVIRONMENT_KINDS)}")
     ((kind, detail),) = value.items()
@@ -281,6 +313,8 @@ _READERS: dict[str, Callable[[object], object]] = {
     "run": _text,
     "description": _text,
     "environment": _environment,
+    "setup": _text,
+    "login": _switch,
     "vars": _variables,
     "inputs": _variables,
     "secrets": _names,
@@ -295,6 +329,8 @@ _EXAMPLES = {
     "run": "run: python train.py",
     "description": "description: Fine-tune on my data",
     "environment": 'environment: requirements.txt, or environment: {rapids: "26.10"}',
+    "setup": "setup: pip install -e .",
+    "login": "login: true",
     "vars": "vars: {LR: 3e-4}",
     "inputs": "inputs: {DATA: ../corpus}",
     "secrets": "secrets: [HF_TOKEN]",

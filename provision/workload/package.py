@@ -2,10 +2,10 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gpuherd.agent.protocol import manifest
-from gpuherd.agent.protocol.records import BuildRequest, JobDescription, JobRequest, Recipe
+from gpuherd.agent.protocol.records import BuildOptions, BuildRequest, JobDescription, JobRequest, Recipe
 
 from ..progress import QUIET, Sink
 from . import inputs
@@ -21,6 +21,7 @@ class Package:
     code: Tree
     environment: Recipe
     inputs: dict[str, inputs.Input]
+    options: BuildOptions = field(default_factory=BuildOptions)
 
     @property
     def addresses(self) -> dict[str, dict[str, str]]:
@@ -37,6 +38,7 @@ class Package:
             "checkout": self.checkout,
             "environment": self.environment,
             "inputs": {name: each.source for name, each in self.inputs.items()},
+            **self.options,
         }
 
 
@@ -45,7 +47,7 @@ def pack(
 ) -> Package:
     places = {name: inputs.inside(place, workload.folder) for name, place in workload.inputs.items()}
     code = scan_code(workload.folder, filter(None, places.values()), sink)
-    environment = recipe_for(workload, code.entries)
+    environment = recipe_for(workload, code.entries, sink)
     found = {
         name: inputs.resolve(name, workload.inputs[name], workload.folder, sink, profile)
         for name in places
@@ -55,4 +57,8 @@ def pack(
         if value.startswith(("../", "~/")) and os.path.exists(workload.base / os.path.expanduser(value)):
             sink.warn(f"{name} is a path on this machine, which a node cannot see. Use: --input {name}={value}")
     label = re.sub(r"[^A-Za-z0-9_-]+", "-", workload.name).strip("-")[:40]
-    return Package(f"{label}-{manifest.digest(os.fsencode(workload.folder))[:6]}".lstrip("-"), code, environment, found)
+    checkout = f"{label}-{manifest.digest(os.fsencode(workload.folder))[:6]}".lstrip("-")
+    # A script that makes its own with `python -m venv` or `uv venv` needs the place empty.
+    venvs = [] if re.search(r"(-m|uv) venv|virtualenv", workload.run) else workload.folder.glob("*/pyvenv.cfg")
+    options = BuildOptions(login=workload.login, venvs=sorted(file.parent.name for file in venvs))
+    return Package(checkout, code, environment, found, options)

@@ -33,7 +33,7 @@ def code_digest(entries: Iterable[manifest.Entry]) -> str:
     files = "".join(
         f"{path}\0{content}\0{mode}\0"
         for path, content, _, mode, _ in entries
-        if content and not path.startswith(".git/")
+        if content and "/.git/" not in f"/{path}"
     )
     return manifest.name_of(hashlib.sha256(os.fsencode(files)))
 

@@ -2,55 +2,112 @@
 
 import fnmatch
 import re
-import tomllib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from gpuherd.agent.protocol import manifest
 from gpuherd.agent.protocol.errors import WorkloadError
-from gpuherd.agent.protocol.manifest import Entry, Manifest
+from gpuherd.agent.protocol.manifest import Entry
 from gpuherd.agent.protocol.records import Recipe
 from gpuherd.core.errors import suggest
 
+from ..progress import QUIET, Sink
+from . import foreign, projects
 from .definition import Workload
-from .requirements import Requirements
+from .requirements import Requirements, fingerprint, relative
 from .yaml_file import Document, read_text, read_yaml
 
-_FOUND_BY_NAME = ("environment.yml", "environment.yaml", "requirements.txt", "pyproject.toml")
-# What an editable install reads or compiles. Python sources are used in place, so editing them rebuilds nothing.
-_BUILD_FILES = re.compile(r"(^|/)(setup\.(py|cfg)|pyproject\.toml|CMakeLists\.txt)$|\.(c|cc|cpp|cu|cuh|h|hpp|pyx|rs)$")
+_FOUND_BY_NAME = ("environment.yml", "environment.yaml", "requirements.txt", "pyproject.toml", "pipfile", "setup.py")
+_PIXI = "pixi workspace export conda-environment environment.yml"
+_NOT_UNDERSTOOD = {
+    "pixi.toml": _PIXI,
+    "pdm.lock": "pdm export -o requirements.txt",
+    "conda-lock.yml": "conda env export --no-builds > environment.yml",
+    "pylock.toml": "pip list --format=freeze > requirements.txt",
+}
 _FOREIGN = re.compile(r"(libcxx|appnope|python\.app|pywin32|vs20\d\d_runtime|ucrt|vc|win_inet_pton)=[^=]+=")
 _EXPORT_ADVICE = "Builds differ between systems. Export with `conda env export --from-history`, or with --no-builds."
 
 
-def recipe_for(workload: Workload, entries: Manifest) -> Recipe:
+def recipe_for(workload: Workload, entries: Iterable[Entry], sink: Sink = QUIET) -> Recipe:
     """`entries` is what the node gets of the workload's folder."""
-    choice = workload.environment or _detect(workload.folder)
+    choice = workload.environment or _detect(workload, sink)
+    setup: Recipe = {"setup": workload.setup} if workload.setup.strip() else {}
+    if choice == "host":
+        return {"kind": "host", "name": "host", "torch": "torch" in workload.run, **setup}
+    files = [entry for entry in entries if ".git" not in entry.path.split("/")]
     if isinstance(choice, dict):
         ((kind, detail),) = choice.items()
-        return {"kind": kind, "name": f"{kind} {detail}", **_KINDS[kind](detail, workload, entries)}
-    if choice == "host":
-        return {"kind": "host", "name": "host", "torch": "torch" in workload.run}
+        if setup and kind != "rapids":
+            raise WorkloadError("`setup` cannot add to a Docker image.", "Make its lines RUN steps of a Dockerfile.")
+        return {"kind": kind, "name": f"{kind} {detail}", **_KINDS[kind](detail, workload, files), **setup}
     file = _file(workload, choice)
-    if file.suffix == ".toml":
-        recipe = _project(file, workload, entries)
-    elif file.suffix in (".yml", ".yaml"):
-        recipe = _conda(read_yaml(file), workload, entries)
+    try:
+        return {"name": choice, **_from_file(file, workload, files, sink), **setup}
+    except (AttributeError, KeyError, TypeError) as error:  # TOML that parses, with a list where a table belongs.
+        raise WorkloadError(f"{file} has a value of the wrong shape: {error}.", "Check it with its own tool.") from None
+
+
+def describe(workload: Workload, recipe: Recipe) -> str:
+    """One line on where the environment comes from."""
+    if recipe["kind"] == "host":
+        text = "the node's own software" + ("" if workload.environment else ", as the folder names no other")
     else:
-        requirements = Requirements(workload.folder, workload.folder)
-        requirements.read(file)
-        recipe = {"kind": "pip", "python": _pinned_python(workload.folder), **_pip(requirements, entries)}
-    return {"name": choice, **recipe}
+        tool = "uv" if recipe["kind"] == "project" else "Pipfile" if "Pipfile" in recipe["name"] else "poetry"
+        text = recipe["name"] + (f" with {tool}.lock" if recipe.get("locked") else "")
+    if not workload.environment:
+        others = [name for name in ("uv.lock", "poetry.lock", *_candidates(workload)) if name not in text]
+        if others := [name for name in others if (workload.folder / name).exists() and name != "setup.py"]:
+            text += f" (not {', '.join(others)}; `environment` in workload.yaml chooses)"
+    return f"Environment: {text}{', then `setup`' if 'setup' in recipe else ''}"
 
 
-def _detect(folder: Path) -> str:
-    present = {path.name.lower(): path.name for path in folder.iterdir()}
-    for name in (present[name] for name in _FOUND_BY_NAME if name in present):
-        # Many a pyproject.toml holds only a linter's settings.
-        if not name.endswith(".toml") or {"project", "build-system"} & _toml(folder / name).keys():
-            return name
-    return "host"
+def _from_file(file: Path, workload: Workload, entries: list[Entry], sink: Sink) -> Recipe:
+    if file.name in _NOT_UNDERSTOOD:
+        raise WorkloadError(f"{file.name} is not understood.", f"Run: {_NOT_UNDERSTOOD[file.name]}")
+    if file.suffix == ".toml" or file.name in ("setup.py", "setup.cfg"):
+        return projects.recipe(file, workload, entries, sink)
+    if workload.extras or workload.groups:
+        raise WorkloadError(f"{file.name} has no extras or groups.", "Name a pyproject.toml or a setup.py.")
+    if file.suffix in (".yml", ".yaml"):
+        return _conda(read_yaml(file), workload, entries)
+    python = projects.pinned_python(workload.folder)
+    if file.name.lower() == "pipfile":
+        requirements = Requirements(workload.folder, file.parent)
+        python = foreign.read_pipfile(file, requirements) or python
+        locked = file.with_name("Pipfile.lock").is_file()
+        return {"kind": "pip", "python": python, "locked": locked, **requirements.recipe(entries)}
+    requirements = Requirements(workload.folder, workload.folder)
+    requirements.read(file)
+    return {"kind": "pip", "python": python, **requirements.recipe(entries)}
+
+
+def _candidates(workload: Workload) -> list[str]:
+    present = {path.name.lower(): path.name for path in workload.folder.iterdir()}
+    found = [present[name] for name in (*_FOUND_BY_NAME, "setup.cfg") if name in present]
+    found.sort(key=lambda name: not (name.endswith(".toml") and re.search(r"\b(uv|poetry) run\b", workload.run)))
+    return [name for name in found if _names_dependencies(workload.folder / name)]
+
+
+def _names_dependencies(file: Path) -> bool:
+    """Many a pyproject.toml or setup.cfg holds only a linter's settings, and a setup.py can be any script."""
+    marks = {
+        ".toml": r"(?m)^\s*\[*\s*(project|build-system|tool\.poetry)\b",
+        ".cfg": r"(?m)^\[options\]",
+        ".py": r"setuptools|distutils|skbuild",
+    }
+    return file.suffix not in marks or bool(re.search(marks[file.suffix], read_text(file)))
+
+
+def _detect(workload: Workload, sink: Sink) -> str:
+    choice = next(iter(_candidates(workload)), "host")
+    unread = {name: export for name, export in _NOT_UNDERSTOOD.items() if (workload.folder / name).exists()}
+    if choice.endswith(".toml") and "[tool.pixi" in read_text(workload.folder / choice):
+        unread[f"[tool.pixi] in {choice}"] = _PIXI
+    for name, export in unread.items() if not choice.endswith((".txt", ".yml", ".yaml")) else ():
+        sink.warn(f"{name} is not understood, so the job does not get what it lists. Run: {export}")
+    return choice
 
 
 def _file(workload: Workload, name: str) -> Path:
@@ -62,66 +119,7 @@ def _file(workload: Workload, name: str) -> Path:
     return file
 
 
-def _relative(path: Path, workload: Path) -> str:
-    return path.resolve().relative_to(workload).as_posix() if path.resolve().is_relative_to(workload) else "."
-
-
-def _fingerprint(entries: Iterable[Entry]) -> str:
-    return manifest.digest(repr(sorted((entry.path, entry.content) for entry in entries if entry.content)).encode())
-
-
-def _below(entries: Manifest, top: str) -> list[Entry]:
-    return [entry for entry in entries if top == "." or f"{entry.path}/".startswith(f"{top}/")]
-
-
-def _pinned_python(folder: Path) -> str:
-    file = folder / ".python-version"
-    found = re.match(r"\s*(3\.\d+)", read_text(file)) if file.is_file() else None
-    return found[1] if found else ""
-
-
-def _pip(requirements: Requirements, entries: Manifest) -> Recipe:
-    local = []
-    for path in (*requirements.copied, *requirements.editable):
-        top = _relative(path, requirements.workload)
-        if not (found := _below(entries, top)):
-            raise WorkloadError(f"The environment installs {top}, which git ignores.", "Take it out of .gitignore.")
-        local += [entry for entry in found if path in requirements.copied or _BUILD_FILES.search(entry.path)]
-    return {
-        "lines": requirements.lines,
-        "constraints": requirements.constraints,
-        "links": requirements.links,
-        "editable": bool(requirements.editable),
-        "local": _fingerprint(local),
-        "folder": _relative(requirements.base, requirements.workload),
-    }
-
-
-def _toml(file: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(read_text(file))
-    except tomllib.TOMLDecodeError as error:
-        raise WorkloadError(f"{file}: {error}.", "Correct that line.") from None
-
-
-def _project(file: Path, workload: Workload, entries: Manifest) -> Recipe:
-    top, content = _relative(file.parent, workload.folder), _toml(file)
-    own = _below(entries, top)
-    locks = [entry for entry in own if entry.path.removeprefix(f"{top}/") == "uv.lock"]
-    editable = "build-system" in content or "sources" in content.get("tool", {}).get("uv", {})
-    return {
-        "kind": "project",
-        "folder": top,
-        "python": _pinned_python(file.parent) or content.get("project", {}).get("requires-python", ""),
-        "locked": bool(locks),
-        "editable": editable,
-        "package": "build-system" in content,
-        "local": _fingerprint([*locks, *(entry for entry in own if editable and _BUILD_FILES.search(entry.path))]),
-        "project": manifest.digest(repr([content.get("project"), content.get("tool", {}).get("uv")]).encode()),
-    }
-
-
-def _conda(document: Document, workload: Workload, entries: Manifest) -> Recipe:
+def _conda(document: Document, workload: Workload, entries: list[Entry]) -> Recipe:
     sections = document.sections(["name", "channels", "dependencies", "variables", "prefix", "platforms", "category"])
     for key, shape in (("channels", list), ("dependencies", list), ("variables", dict)):
         items = sections.setdefault(key, shape())
@@ -148,13 +146,15 @@ def _conda(document: Document, workload: Workload, entries: Manifest) -> Recipe:
     if not any(packages):
         raise document.error((), "there are no dependencies.", "List some, or use `environment: host`.")
     channels = [channel for channel in sections["channels"] if channel != "nodefaults"]
+    if not {"nodefaults", "defaults", "conda-forge"} & {*sections["channels"]}:
+        channels.append("conda-forge")  # conda adds its default channel, and pytorch or nvidia alone has no Python.
     return {
         "kind": "conda",
         "channels": channels or ["conda-forge"],
         "packages": [package for package in packages if package],
         "variables": sections["variables"],
         "advice": _EXPORT_ADVICE if any(re.match(r"[\w.-]+=[^=]+=\w", package) for package in packages) else "",
-        **_pip(requirements, entries),
+        **requirements.recipe(entries),
     }
 
 
@@ -178,9 +178,9 @@ def _docker(image: str, *_: object) -> Recipe:
     return {"image": image}
 
 
-def _dockerfile(name: str, workload: Workload, entries: Manifest) -> Recipe:
+def _dockerfile(name: str, workload: Workload, entries: list[Entry]) -> Recipe:
     file = _file(workload, name)
-    path, text = _relative(file, workload.folder), read_text(file)
+    path, text = relative(file, workload.folder), read_text(file)
     if not any(entry.path == path for entry in entries):
         raise WorkloadError(
             f"{name} would not reach the node.", "Put it in the workload's folder, and not in .gitignore."
@@ -195,11 +195,11 @@ def _dockerfile(name: str, workload: Workload, entries: Manifest) -> Recipe:
     return {
         "path": path,
         "text": manifest.digest(text.encode()),
-        "local": _fingerprint(entries if everything else used),
+        "local": fingerprint(entries if everything else used),
     }
 
 
-_KINDS: dict[str, Callable[[str, Workload, Manifest], Recipe]] = {
+_KINDS: dict[str, Callable[[str, Workload, list[Entry]], Recipe]] = {
     "rapids": _rapids,
     "docker": _docker,
     "dockerfile": _dockerfile,

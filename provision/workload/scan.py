@@ -1,21 +1,24 @@
 """Decide which of the caller's files go to the nodes."""
 
+import itertools
 import os
 import re
-import subprocess
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpuherd.agent.files.checkout import is_cache
+from gpuherd.agent.protocol import manifest
 from gpuherd.agent.protocol.errors import HerdError, WorkloadError
 from gpuherd.agent.protocol.manifest import Manifest
 from gpuherd.core.home import home, home_folder
 from gpuherd.core.units import format_size
 
 from ..progress import QUIET, Sink
+from . import repository
 from .digests import Found, describe
+from .repository import git
 
 MAX_CODE_BYTES = 2_000_000_000
 MAX_CODE_FILES = 200_000
@@ -29,6 +32,14 @@ class Tree:
     entries: Manifest
     ignored: tuple[str, ...] = ()
     """Some of what git's rules left out, the shortest paths first."""
+    repositories: dict[str, Path] = field(default_factory=dict)
+    """The `.git` made for each repository, by its path in the tree."""
+
+    def source(self, path: str) -> str:
+        """Where an entry is on this machine."""
+        above, git_folder, rest = path.rpartition(".git/")
+        made = self.repositories.get(above + git_folder)
+        return f"{made}/{rest}" if made else f"{self.folder}/{path}"
 
 
 def scan_code(folder: Path, leave_out: Iterable[str] = (), sink: Sink = QUIET) -> Tree:
@@ -37,10 +48,15 @@ def scan_code(folder: Path, leave_out: Iterable[str] = (), sink: Sink = QUIET) -
     skipped = ignored | leave_out
     if home().is_relative_to(folder):
         skipped.add(home().relative_to(folder).as_posix())
-    entries = describe(
-        folder, folder, _limit_code(folder, _walk_code(folder, "", skipped, sink)), with_times=True, sink=sink
-    )
-    return Tree(folder, entries, tuple(sorted(ignored - leave_out, key=len)[:100]))
+    tops = [""]
+    found = _limit_code(folder, _walk_code(folder, "", skipped, tops, sink))
+    entries = describe(folder, folder, found, with_times=True, sink=sink)
+    made = {top: each for top in tops if (each := repository.snapshot(folder / top))}
+    if made:
+        added = (entry for top, each in made.items() for entry in repository.entries(each, top))
+        entries = Manifest(manifest.pack(itertools.chain(entries, added)))
+    left = sorted({path.rstrip("/") for path in ignored} - leave_out, key=lambda path: (len(path), path))
+    return Tree(folder, entries, tuple(left[:100]), {f"{top}.git/": each for top, each in made.items()})
 
 
 def scan_input(path: Path, sink: Sink = QUIET) -> Tree:
@@ -56,26 +72,29 @@ def scan_input(path: Path, sink: Sink = QUIET) -> Tree:
     return Tree(folder, describe(folder, path, found, with_times=False, sink=sink))
 
 
-def _git(folder: Path, *words: str) -> str | None:
-    environment = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}
-    done = subprocess.run(["git", *words], cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
-    return None if done.returncode else os.fsdecode(done.stdout)
-
-
 def _ignored(folder: Path, prefix: str, sink: Sink) -> set[str]:
-    """git itself is asked, so that every rule means exactly what it means there."""
+    """git itself is asked, so that every rule means exactly what it means there.
+
+    A folder that no rule names, but that holds only ignored files, ends in a slash.
+    """
+    place: tuple[str, ...] = ()
     listing = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
     try:
-        output = _git(folder, *listing)
+        output = git(folder, *listing)
     except FileNotFoundError:
         sink.warn("git is not installed, so .gitignore files are not heeded.")
         return set()
     if output is None or output.startswith(("./", "../")):  # In no repository, or itself ignored by the one around it.
         empty = home_folder("cache", "empty.git")
         if not (empty / "objects").exists():
-            _git(empty, "init", "--bare", "--template=")
-        output = _git(folder, f"--git-dir={empty}", "--work-tree=.", *listing) or ""
-    return {prefix + path.rstrip("/") for path in output.split("\0") if path}
+            git(empty, "init", "--bare", "--template=")
+        place = (f"--git-dir={empty}", "--work-tree=.")
+        output = git(folder, *place, *listing) or ""
+    paths = set(output.split("\0")) - {""}
+    folders = [f"./{path[:-1]}\0" for path in paths if path.endswith("/")]
+    named = (git(folder, *place, "check-ignore", "-z", "--stdin", feed=folders) or "") if folders else ""
+    by_rule = {f"{path[2:]}/" for path in named.split("\0")}
+    return {prefix + (path[:-1] if path in by_rule else path) for path in paths}
 
 
 def _by_name(folder: str) -> Iterator[os.DirEntry[str]]:
@@ -85,8 +104,9 @@ def _by_name(folder: str) -> Iterator[os.DirEntry[str]]:
         yield items.pop()
 
 
-def _walk_code(top: Path, prefix: str, skipped: set[str], sink: Sink) -> Iterator[Found]:
+def _walk_code(top: Path, prefix: str, skipped: set[str], repositories: list[str], sink: Sink) -> Iterator[Found]:
     if prefix and os.path.lexists(f"{top}/{prefix}.git"):
+        repositories.append(prefix)
         skipped = skipped | _ignored(top / prefix, prefix, sink)
     for item in _by_name(f"{top}/{prefix}"):
         path = prefix + item.name
@@ -101,7 +121,18 @@ def _walk_code(top: Path, prefix: str, skipped: set[str], sink: Sink) -> Iterato
             yield path, item.stat()
         elif item.is_dir() and not (_RESULTS.search(item.path) or is_cache(item.path)):
             yield path, item.stat()
-            yield from _walk_code(top, f"{path}/", skipped, sink)
+            if f"{path}/" in skipped:
+                yield from _folders_in(top, f"{path}/", skipped)
+            else:
+                yield from _walk_code(top, f"{path}/", skipped, repositories, sink)
+
+
+def _folders_in(top: Path, prefix: str, skipped: set[str]) -> Iterator[Found]:
+    """A script may count on `checkpoints/` being there, though nothing in it is sent."""
+    for item in _by_name(f"{top}/{prefix}"):
+        if item.is_dir(follow_symlinks=False) and prefix + item.name not in skipped and not is_cache(item.path):
+            yield prefix + item.name, item.stat()
+            yield from _folders_in(top, f"{prefix}{item.name}/", skipped)
 
 
 def _walk_input(top: Path, prefix: str, above: tuple[str, ...], sink: Sink) -> Iterator[Found]:

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
+import resource
 import shutil
 import stat
 import subprocess
-import time
 from pathlib import Path
-from typing import NoReturn, TypedDict
+from typing import NoReturn, Sequence
 
-from ..files.blobs import Blobs
-from ..files.checkout import Checkout, is_cache
+from ..files.checkout import Checkout
 from ..protocol import manifest
-from ..protocol.errors import DISK_FULL, SetupError
+from ..protocol.errors import SetupError
 from ..protocol.manifest import Entry
 from ..protocol.records import LaunchPlan, Recipe
-from ..system import disk, process_runner
+from ..system import gpus, process_runner
 from ..system.gpus import Gpu
-from . import containers, cuda
+from . import containers
+from .variables import host_path as host_path
+from .variables import inside, wrapper
 
-_IMAGE_PROGRAMS = ("/opt/pytorch/bin", "/usr/local/cuda/bin")
-_ACTIVATE = 'for hook in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do [ -e "$hook" ] && . "$hook"; done; exec "$@"'
+_OPEN_FILES = 1 << 19
+"""A DataLoader passes each batch as an open file, and soon has more than the usual 1,024."""
 _TORCH_CHECK = """
 import importlib.util, os, sys
 found = importlib.util.find_spec("torch")
@@ -38,34 +38,34 @@ if found and found.origin:
 """
 
 
-class Built(TypedDict, total=False):
-    """The record beside a finished environment."""
+def provide(
+    recipe: Recipe, checkout: Checkout, entries: list[Entry], cards: list[Gpu], venvs: Sequence[str] = ()
+) -> LaunchPlan:
+    """Lay out the workload, see to its environment, and return the plan for `enter`.
 
-    name: str
-    python: bool
-    added: list[Entry]
-
-
-def provide(recipe: Recipe, checkout: Checkout, entries: list[Entry], cards: list[Gpu]) -> LaunchPlan:
-    """Lay out the workload, see to its environment, and return the plan for `enter`."""
+    `venvs` are the folders in which the user has virtual environments. Here they lead to this one.
+    """
     checkout.update(entries)
     plan: LaunchPlan = {"folder": str(checkout.folder), "variables": {}, "wrapper": []}
     if recipe["kind"] in ("docker", "dockerfile"):
         return {**plan, "image": containers.image_for(checkout.root, recipe, checkout.folder)}
-    path = host_path(checkout.root).split(os.pathsep)
-    if recipe["kind"] != "host" or recipe.get("extra"):
+    plan["variables"]["PATH"] = path = host_path(checkout.root)
+    if recipe["kind"] != "host" or recipe.get("extra") or recipe.get("setup"):
+        from . import builds
+
         if recipe["kind"] == "host":
-            recipe = {**recipe, "python": shutil.which("python", path=os.pathsep.join(path))}
-        prefix = _built(recipe, checkout, entries, cards)
-        hidden = "" if recipe["kind"] == "host" else _IMAGE_PROGRAMS[0]
-        path = [str(prefix / "bin"), *(folder for folder in path if folder != hidden)]
-        plan["variables"] = {**recipe.get("variables", {}), **_isolation(prefix)}
-        if "CONDA_PREFIX" in plan["variables"]:
-            plan["wrapper"] = ["bash", "-c", _ACTIVATE, "bash"]
-    plan["variables"]["PATH"] = os.pathsep.join(path)
-    if "MIG-" not in os.environ.get("CUDA_VISIBLE_DEVICES", "") or not cards:
-        numbers = ",".join(str(card.number) for card in cards)
-        plan["variables"].update(CUDA_VISIBLE_DEVICES=numbers, CUDA_DEVICE_ORDER="PCI_BUS_ID")
+            recipe = {**recipe, "python": shutil.which("python", path=path)}
+        elif recipe["kind"] == "rapids":
+            from .builders import resolve
+
+            recipe = resolve(recipe, cards)
+        prefix, added = builds.provide(recipe, checkout, entries, cards)
+        added += [Entry(name, str(prefix), 0, stat.S_IFLNK, 0) for name in venvs]
+        if added:
+            checkout.update(list({entry.path: entry for entry in [*added, *entries]}.values()))
+        own = inside(checkout.root, prefix, checkout.folder / recipe.get("folder", ""), recipe["kind"] == "host")
+        plan.update({"variables": {**recipe.get("variables", {}), **own}, "wrapper": wrapper(prefix)})
+    plan["variables"].update(CUDA_VISIBLE_DEVICES=gpus.as_visible(cards), CUDA_DEVICE_ORDER="PCI_BUS_ID")
     if cards and (recipe.get("torch", True) or _imports_torch(checkout, entries)):
         _check_torch(checkout.root, plan, cards)
     return plan
@@ -80,97 +80,9 @@ def enter(plan: LaunchPlan, command: list[str], variables: dict[str, str]) -> No
     command = [*plan["wrapper"], *command]
     # Looked up before `variables` apply, since a workload may set a PATH of its own.
     command[0] = shutil.which(command[0], path=_variables(plan, {}).get("PATH")) or command[0]
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
     process_runner.become(command, _variables(plan, variables), plan["folder"])
-
-
-def _isolation(prefix: Path) -> dict[str, str | None]:
-    """The image's CUDA libraries would shadow those in the wheels, and break cuDNN. EFA's have to stay."""
-    libraries = os.environ.get("LD_LIBRARY_PATH", "").split(":")
-    kept = [
-        each
-        for each in libraries
-        if each and not re.match(r"/usr/local/cuda|/opt/pytorch|(/usr(/local)?)?/lib/?$", each)
-    ]
-    is_conda = (prefix / "conda-meta").exists()
-    return {
-        "LD_LIBRARY_PATH": ":".join(kept) or None,
-        "PYTHONHOME": None,
-        "PYTHONNOUSERSITE": "1",
-        "CONDA_PREFIX" if is_conda else "VIRTUAL_ENV": str(prefix),
-    }
-
-
-def host_path(root: Path) -> str:
-    """PATH with the image's PyTorch and CUDA, and with a `python` where the system has only `python3`."""
-    path = os.pathsep.join([*filter(os.path.isdir, _IMAGE_PROGRAMS), os.environ.get("PATH", os.defpath)])
-    if shutil.which("python", path=path):
-        return path
-    alias = root / "tools" / "alias" / "python"
-    if not os.access(alias, os.X_OK):
-        alias.parent.mkdir(parents=True, exist_ok=True)
-        alias.write_text('#!/bin/sh\nexec python3 "$@"\n')
-        alias.chmod(0o755)
-    return f"{path}{os.pathsep}{alias.parent}"
-
-
-def _built(recipe: Recipe, checkout: Checkout, entries: list[Entry], cards: list[Gpu]) -> Path:
-    from . import builders
-
-    recipe = builders.resolve(recipe, cards)
-    # An editable install points into the checkout, so it serves only that one.
-    identity = [
-        {**recipe, "name": "", "torch": ""},
-        cuda.torch_backend(cards),
-        recipe.get("editable") and checkout.folder.name,
-    ]
-    prefix = checkout.root / "envs" / manifest.digest(json.dumps(identity, sort_keys=True).encode())[:16]
-    with disk.locked(prefix.with_suffix(".lock"), lambda: print("Waiting for another build of it", flush=True)):
-        ready = disk.read_record(prefix.with_suffix(".json"), Built)
-        if not ready or (ready["python"] and not (prefix / "bin" / "python").exists()):
-            ready = _build(recipe, prefix, checkout, cards)
-            ready["added"] = _added(checkout, entries) if recipe.get("editable") else []
-            disk.write_json(prefix.with_suffix(".json"), ready)
-            checkout.update(entries)
-    if ready["added"]:
-        checkout.update(list({fields[0]: Entry(*fields) for fields in [*ready["added"], *entries]}.values()))
-    return prefix
-
-
-def _build(recipe: Recipe, prefix: Path, checkout: Checkout, cards: list[Gpu]) -> Built:
-    from . import builders
-    from .installers import Failed, Installers
-
-    print(f"Building the environment from {recipe['name']}", flush=True)
-    began = time.monotonic()
-    disk.remove(prefix.with_suffix(".json"))
-    disk.remove(prefix)  # What an interrupted build left.
-    site = builders.Site(
-        Installers(checkout.root), prefix, checkout.folder / recipe.get("folder", ""), cuda.torch_backend(cards)
-    )
-    try:
-        builders.build(site, recipe)
-    except Failed as failure:
-        disk.remove(prefix)
-        if "No space left" in str(failure):
-            raise DISK_FULL from None
-        remedy = (
-            recipe.get("advice") or f"The cause is above, and in setup.txt. Correct {recipe['name']} and deploy again."
-        )
-        raise SetupError(f"The environment from {recipe['name']} could not be built.", remedy) from None
-    print(f"Built it in {time.monotonic() - began:.0f} s", flush=True)
-    return {"name": recipe["name"], "python": (prefix / "bin" / "python").exists()}
-
-
-def _added(checkout: Checkout, entries: list[Entry]) -> list[Entry]:
-    """What an editable install put among the sources, such as compiled extensions. Later jobs need it too."""
-    blobs, known, added = Blobs(checkout.root), {entry.path for entry in entries}, []
-    for path, status in disk.walk(checkout.folder, lambda path: not is_cache(f"{checkout.folder}/{path}")):
-        if path not in known and stat.S_ISREG(status.st_mode):
-            digest = blobs.add((checkout.folder / path).read_bytes())
-            added.append(Entry(path, digest, status.st_size, status.st_mode, int(status.st_mtime)))
-        elif path not in known and stat.S_ISDIR(status.st_mode):
-            added.append(Entry(path, "", 0, status.st_mode, 0))
-    return added
 
 
 def _imports_torch(checkout: Checkout, entries: list[Entry]) -> bool:

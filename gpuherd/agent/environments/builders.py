@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 from pathlib import Path
-from typing import NamedTuple
 
 from ..protocol.records import Recipe
+from ..system import disk
 from ..system.gpus import Gpu
 from . import cuda
-from .installers import Failed, Installers
+from .install import CUDA_PARTS, install, listed, name_in
+from .install import Site as Site
+from .installers import Failed
 
 _WITHOUT_RAPIDS = ["pandas", "pyarrow", "networkx", "scipy", "dask[distributed,dataframe]", "jupyterlab"]
-
-
-class Site(NamedTuple):
-    tools: Installers
-    prefix: Path
-    folder: Path
-    """What relative paths in the recipe start from."""
-    torch_backend: str | None
+_SETTLED_PYTHON = "<3.14"
+"""Left to itself uv fetches the newest Python, for which PyTorch and TensorFlow have no wheels for months."""
 
 
 def resolve(recipe: Recipe, cards: list[Gpu]) -> Recipe:
@@ -28,41 +26,79 @@ def resolve(recipe: Recipe, cards: list[Gpu]) -> Recipe:
         return recipe
     if not cards:
         print("The node has no GPU, so pandas, NetworkX and Dask stand in for RAPIDS.", flush=True)
-        return {"kind": "pip", "name": "pandas, NetworkX and Dask", "lines": _WITHOUT_RAPIDS}
+        return {**recipe, "kind": "pip", "name": "pandas, NetworkX and Dask", "lines": _WITHOUT_RAPIDS}
     packages = [f"rapids={recipe['version']}", cuda.rapids_cuda(recipe["version"], cards), "jupyterlab"]
     return {**recipe, "kind": "conda", "channels": ["rapidsai", "conda-forge"], "packages": packages}
 
 
 def build(site: Site, recipe: Recipe) -> None:
     {"pip": _pip, "project": _project, "conda": _conda, "host": _over_host}[recipe["kind"]](site, recipe)
+    if recipe.get("bare"):
+        install(site, recipe["bare"], ["--no-deps"])
     if recipe.get("extra"):
-        _install(site._replace(torch_backend=None), recipe["extra"])
+        install(site._replace(torch_backend=None), recipe["extra"])
 
 
 def _over_host(site: Site, recipe: Recipe) -> None:
     """An empty environment that sees the node's own packages, so that more can be added without touching those."""
     where = "import sys, site; print(sys.executable, *site.getsitepackages(), site.getusersitepackages(), sep='\\n')"
     python, *folders = site.tools.run(recipe["python"], "-c", where, quiet=True).splitlines()
-    _venv(site, {"python": python})
+    _make_venv(site, python)
     lines = "".join(f"import site; site.addsitedir({folder!r})\n" for folder in folders)
     (next(site.prefix.glob("lib/*/site-packages")) / "host.pth").write_text(lines)
-    _add_pip(site)
+    _seed(site, "pip")
+    for name in ("torchrun", "accelerate", "deepspeed"):  # The node's own would start ranks that see nothing added.
+        for script in (Path(python).with_name(name), Path.home() / ".local/bin" / name):
+            if script.is_file():
+                (site.prefix / "bin" / name).write_text(f'#!/bin/sh\nexec "${{0%/*}}/python" "{script}" "$@"\n')
+                (site.prefix / "bin" / name).chmod(0o755)
 
 
 def _pip(site: Site, recipe: Recipe) -> None:
     _venv(site, recipe)
     _requirements(site, recipe)
-    _add_pip(site)
 
 
 def _project(site: Site, recipe: Recipe) -> None:
     _venv(site, recipe)
+    chosen = [f"--extra={name}" for name in recipe.get("extras", ())]
+    groups = [f"--group={name}" for name in recipe.get("groups", ())]
     if recipe["locked"]:
-        sync = [site.tools.uv(), "sync", "--frozen", "--no-dev"]
-        site.tools.run(*sync, folder=site.folder, UV_PROJECT_ENVIRONMENT=str(site.prefix))
+        _locked(site, recipe, [*chosen, *groups, *([] if "--group=dev" in groups else ["--no-dev"])])
+    elif recipe["package"]:
+        extras = ",".join(recipe.get("extras", ()))
+        install(site, [], [f"--editable=.[{extras}]" if extras else "--editable=.", *groups], recipe.get("lines", []))
     else:
-        _install(site, ["--editable", "."] if recipe["package"] else ["-r", "pyproject.toml"])
-    _add_pip(site)
+        install(site, [], ["--requirements=pyproject.toml", *chosen, *groups], recipe.get("lines", []))
+
+
+def _locked(site: Site, recipe: Recipe, choice: list[str]) -> None:
+    """Exactly the lock's files; or its versions, where those files would not do on this node."""
+
+    def uv(*words: object, quiet: bool = False) -> str:
+        place = str(site.prefix)
+        return site.tools.run(site.tools.uv(), *words, folder=site.folder, quiet=quiet, UV_PROJECT_ENVIRONMENT=place)
+
+    python = ("--python", site.prefix / "bin" / "python")
+    if recipe.get("relock"):
+        uv("lock", *python)
+    lock = (site.folder / "uv.lock").read_text(encoding="utf-8")
+    usual_torch = re.search(r'(?m)^name = "torch"\nversion = "[^+"]+"\nsource = \{ registry', lock)
+    refit = site.torch_backend and usual_torch and "download.pytorch.org" not in lock
+    mirrored = {"UV_INDEX_URL", "UV_DEFAULT_INDEX"} & site.tools.variables.keys()
+    if not (refit or mirrored):
+        try:
+            uv("sync", "--frozen", "--inexact", *python, *choice)
+            return
+        except Failed as failure:
+            if "No module named" not in str(failure):
+                raise
+    exported = site.prefix / "locked.txt"
+    uv("export", "--quiet", "--frozen", "--no-hashes", "--output-file", exported, *python, *choice)
+    lines = [line for line in exported.read_text(encoding="utf-8").splitlines() if line.strip()[:1] not in ("#", "")]
+    indexes = {*re.findall(r'(?m)^source = \{ registry = "(\w+://[^"]+)"', lock)}
+    own = [f"--extra-index-url {index}" for index in sorted(indexes) if "//pypi.org/" not in index]
+    install(site, [*own, *(line for line in lines if not (refit and CUDA_PARTS.match(line)))], ["--no-sources"])
 
 
 def _conda(site: Site, recipe: Recipe) -> None:
@@ -78,46 +114,56 @@ def _conda(site: Site, recipe: Recipe) -> None:
         _requirements(site, recipe)
 
 
+def python_requests(asked: str) -> list[str]:
+    """What to ask uv for, in order. A range is narrowed if it can be."""
+    asked = asked or ">=3.10"
+    return [f"{asked},{_SETTLED_PYTHON}", asked] if asked[0] in "<>~!" else [asked]
+
+
 def _venv(site: Site, recipe: Recipe) -> None:
-    python = recipe.get("python") or ">=3.10"
-    site.tools.run(site.tools.uv(), "venv", "--quiet", "--no-project", "--python", python, site.prefix)
+    *better, python = python_requests(recipe.get("python") or "")
+    for request in better:
+        with contextlib.suppress(Failed):
+            _make_venv(site, request, quiet=True)
+            python = request
+            break
+    else:
+        _make_venv(site, python)
+    if (site.torch_backend != "cpu" or recipe.get("editable") or recipe.get("setup")) and not _has_headers(site):
+        try:  # Triton and extensions compile against them. uv's own Pythons have them.
+            _make_venv(site, python, "--managed-python", quiet=True)
+        except Failed:
+            print("Warning: this Python has no Python.h, so nothing can be compiled. Install python3-dev.", flush=True)
+            _make_venv(site, python)
+    _seed(site, "pip", "setuptools<81")  # The last with pkg_resources. A file that pins another gets that.
 
 
-def _add_pip(site: Site) -> None:
+def _make_venv(site: Site, python: str, *words: str, quiet: bool = False) -> None:
+    disk.remove(site.prefix)
+    venv = [site.tools.uv(), "venv", "--quiet", "--no-project", "--python", python, *words, site.prefix]
+    site.tools.run(*venv, quiet=quiet)
+
+
+def _has_headers(site: Site) -> bool:
+    where = "import sysconfig; print(sysconfig.get_path('include'))"
+    return Path(site.tools.run(site.prefix / "bin" / "python", "-c", where, quiet=True).strip(), "Python.h").exists()
+
+
+def _seed(site: Site, *packages: str) -> None:
     """Or `pip install` in a script or a notebook would reach for the system's."""
     try:
-        site.tools.run(site.tools.uv(), "pip", "install", "--python", site.prefix, "pip", quiet=True)
+        site.tools.run(site.tools.uv(), "pip", "install", "--python", site.prefix, *packages, quiet=True)
     except Failed:
         print("Warning: pip itself could not be added to the environment.", flush=True)
 
 
 def _requirements(site: Site, recipe: Recipe) -> None:
-    words = [word for link in recipe.get("links", ()) for word in ("--find-links", link)]
-    for flag, key, lines in (
-        ("--requirements", "lines", recipe["lines"]),
-        ("--constraints", "constraints", recipe.get("constraints")),
-    ):
-        if lines:
-            (site.prefix / f"{key}.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
-            words += [flag, f"{key}.txt"]
+    words = [*(f"--find-links={link}" for link in recipe.get("links", ())), *recipe.get("options", ())]
+    # uv knows these by their names alone, and would install the file of that name which it saw first.
+    offered = (file for link in recipe.get("links", ()) for file in (site.folder / link).glob("[A-Za-z0-9]*-[0-9]*"))
+    words += sorted({f"--refresh-package={name_in(re.split('-[0-9]', file.name)[0])}" for file in offered})
+    refit = site.torch_backend and recipe.get("locked")
+    if constraints := [line for line in recipe.get("constraints", ()) if not (refit and CUDA_PARTS.match(line))]:
+        words.append(f"--constraints={listed(site, constraints)}")
     if recipe["lines"]:
-        own_choice = any("pytorch" in line and "://" in line for line in recipe["lines"])
-        # As a URL, since uv splits these arguments at spaces.
-        words = [(site.prefix / word).as_uri() if word in ("lines.txt", "constraints.txt") else word for word in words]
-        _install(site._replace(torch_backend=None) if own_choice else site, words)
-
-
-def _install(site: Site, words: list[str]) -> None:
-    command = [site.tools.uv(), "pip", "install", "--python", site.prefix / "bin" / "python", *words]
-    if site.torch_backend and not site.tools.has_wheel(f"torch-*+{site.torch_backend}-*.whl"):
-        fitted = [*command, "--torch-backend", site.torch_backend]
-        try:
-            site.tools.run(*fitted, "--dry-run", folder=site.folder, quiet=True, UV_HTTP_RETRIES="1")
-            command = fitted
-        except Failed as failure:
-            if "torch" in str(failure):
-                print(
-                    f"PyTorch's own index has no {site.torch_backend} build in reach; trying the usual one.",
-                    flush=True,
-                )
-    site.tools.run(*command, folder=site.folder)
+        install(site, recipe["lines"], words)

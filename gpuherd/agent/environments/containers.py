@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
+import pwd
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -17,6 +21,29 @@ from ..system.gpus import Gpu
 _SCRIPT = 'trap "wait; exit 143" TERM; . "$0"'
 
 
+@functools.lru_cache(maxsize=None)
+def _engine() -> str:
+    """What Docker, or Podman under its name, says of itself."""
+    info = subprocess.run(["docker", "info"], capture_output=True, text=True, errors="replace")
+    if info.returncode:
+        raise SetupError(
+            f"Docker cannot be used on the node: {' '.join(info.stderr.split())}",
+            "Start the Docker engine and put the user in the group `docker`.",
+        )
+    return info.stdout
+
+
+def _as_user() -> list[str]:
+    """A rootless engine maps the container's root to the user, and any other id to one that can read nothing."""
+    with contextlib.suppress(KeyError):  # An account from LDAP is not in /etc/passwd, so programs ask these.
+        os.environ.setdefault("USER", pwd.getpwuid(os.getuid()).pw_name)
+    names = [word for name in ("USER", "LOGNAME") for word in ("--env", f"{name}={os.environ.get('USER', 'user')}")]
+    if re.search(r"(?m)^\s*rootless(: true)?$", _engine()):
+        return names
+    groups = [word for group in os.getgroups() for word in ("--group-add", str(group))]
+    return ["--user", f"{os.getuid()}:{os.getgid()}", *groups, *names, "--ulimit", "memlock=-1"]
+
+
 def image_for(root: Path, recipe: Recipe, folder: Path) -> str:
     """Pull or build the image unless the node has it."""
     if not shutil.which("docker"):
@@ -28,12 +55,8 @@ def image_for(root: Path, recipe: Recipe, folder: Path) -> str:
         obtain = ["build", "--tag", image, "--file", recipe["path"], "."]
         (root / "envs").mkdir(exist_ok=True)
         (root / "envs" / image).touch()
-    known = subprocess.run(["docker", "image", "inspect", image], capture_output=True, text=True)
-    if known.returncode and "no such image" not in known.stderr.lower():
-        raise SetupError(
-            f"Docker cannot be used on the node: {' '.join(known.stderr.split())}",
-            "Start the Docker engine and put the user in the group `docker`.",
-        )
+    _engine()
+    known = subprocess.run(["docker", "image", "inspect", image], capture_output=True)
     if known.returncode and subprocess.run(["docker", *obtain], cwd=folder).returncode:
         raise SetupError(f"docker {obtain[0]} failed.", "Its output is above, and in setup.txt.")
     return str(image)
@@ -48,8 +71,7 @@ def remove_images(root: Path) -> None:
 
 def plan(root: Path, job: str, image: str, cards: list[Gpu], inputs: Iterable[str]) -> LaunchPlan:
     name = f"gpuherd-{job}-{manifest.digest(os.fsencode(root))[:6]}"
-    options = ["--name", name, "--user", f"{os.getuid()}:{os.getgid()}", "--network", "host", "--ipc", "host"]
-    options += ["--ulimit", "memlock=-1"]
+    options = ["--name", name, *_as_user(), "--network", "host", "--ipc", "host"]
     if cards:
         options += ["--gpus", f'"device={",".join(card.uuid for card in cards)}"']
     if os.path.isdir("/dev/infiniband"):

@@ -6,16 +6,19 @@ import configparser
 import contextlib
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Mapping, Sequence
 
 from ..protocol import manifest
 from ..protocol.errors import SetupError
 from ..system import disk
 
 _UV_RELEASE = "https://github.com/astral-sh/uv/releases/latest/download"
+_OLDEST_UV = [0, 9]
 _PIP_TO_UV = {
     "index-url": "UV_INDEX_URL",
     "extra-index-url": "UV_EXTRA_INDEX_URL",
@@ -70,15 +73,22 @@ def _exists(place: str) -> bool:
     return os.path.exists(place.replace("file://", "", 1))
 
 
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall("[0-9]+", version)]
+
+
 class Installers:
     def __init__(self, root: Path) -> None:
         self.folder = root / "tools"
+        self._found: dict[str, str] = {}
         caches = root / "downloads"
         ours = {
             "UV_CACHE_DIR": caches / "uv",
             "UV_PYTHON_INSTALL_DIR": self.folder / "python",
             "UV_INDEX_STRATEGY": "unsafe-best-match",  # As pip does, which is what requirements files assume.
             "UV_NO_PROGRESS": 1,
+            "UV_NO_WRAP": 1,
+            "GIT_TERMINAL_PROMPT": 0,
         }
         forced = {
             "MAMBA_ROOT_PREFIX": caches / "conda",
@@ -89,11 +99,24 @@ class Installers:
 
     def run(self, *command: object, folder: Path | None = None, quiet: bool = False, **variables: str) -> str:
         """Pass on what the program prints, unless `quiet`, and return it."""
+        try:
+            return self.run_with(variables, command, folder, quiet)
+        except Failed as failure:
+            if "UnknownIssuer" not in str(failure) or "UV_SYSTEM_CERTS" in self.variables:
+                raise
+        print("Trying again with the node's own root certificates", flush=True)
+        self.variables.update(UV_SYSTEM_CERTS="true", UV_NATIVE_TLS="true")  # The second is its name before uv 0.11.
+        return self.run_with(variables, command, folder, quiet)
+
+    def run_with(
+        self, variables: Mapping[str, str | None], command: Sequence[object], folder: Path | None, quiet: bool = False
+    ) -> str:
+        """Once, and a variable that is None is unset."""
         said = []
         with subprocess.Popen(
             [str(word) for word in command],
             cwd=folder,
-            env={**self.variables, **variables},
+            env={name: value for name, value in {**self.variables, **variables}.items() if value is not None},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -102,7 +125,7 @@ class Installers:
         ) as process:
             for line in process.stdout or ():
                 said.append(line)
-                if not quiet and not line.startswith(" + "):  # uv's list of all that it installed.
+                if not quiet and not line.startswith((" + ", " ~ ", "Using Python")):  # uv's long list, and our path.
                     print(line, end="", flush=True)
         if process.returncode:
             raise Failed("".join(said))
@@ -110,8 +133,15 @@ class Installers:
 
     def has_wheel(self, pattern: str) -> bool:
         """Whether one lies in a folder that the node's settings name."""
-        folders = self.variables.get("UV_FIND_LINKS", "").split(",")
-        return any(any(Path(folder).glob(pattern)) for folder in folders if folder.startswith("/"))
+        return bool(self.wheel_versions(pattern))
+
+    def wheel_versions(self, pattern: str) -> list[str]:
+        """Of those wheels, the newest first."""
+        folders = [each.replace("file://", "", 1) for each in self.variables.get("UV_FIND_LINKS", "").split(",")]
+        found = {
+            path.name.split("-")[1] for each in folders if each.startswith("/") for path in Path(each).glob(pattern)
+        }
+        return sorted(found, key=_numbers, reverse=True)
 
     def uv(self) -> str:
         return self._program("uv")
@@ -120,9 +150,13 @@ class Installers:
         return self._program("micromamba")
 
     def _program(self, name: str) -> str:
-        found = shutil.which(name)
-        if found:
-            return found
+        if name not in self._found:
+            found = shutil.which(name)
+            too_old = found and name == "uv" and _numbers(self.run(found, "--version", quiet=True)) < _OLDEST_UV
+            self._found[name] = found if found and not too_old else self._own(name)
+        return self._found[name]
+
+    def _own(self, name: str) -> str:
         prefix, done = self.folder / name, self.folder / f"{name}.done"
         with disk.locked(self.folder / f"{name}.lock"):
             if not done.exists():

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import glob
+import itertools
 import os
 import shutil
 import stat
@@ -19,11 +20,14 @@ from typing import Iterator
 from ..protocol import damage
 from ..protocol.manifest import Entry
 from ..system import disk
-from .blobs import Blobs
+from .blobs import SEALED, Blobs
 
 CACHES = frozenset({"__pycache__", ".cache", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".ipynb_checkpoints"})
 UNMOVED = "unmoved"
 """In a job's folder: whole checkouts with files that could not be moved one by one. They count among its `files`."""
+LINKED_INPUTS = ".inputs"
+"""Holds a link to each input that does not lie among the workload's files."""
+_GLANCE = 100_000
 
 
 def is_cache(folder: str) -> bool:
@@ -69,20 +73,39 @@ class Checkout:
             return entry.size == status.st_size and entry.mtime * 10**9 == status.st_mtime_ns
         return not stat.S_ISLNK(entry.mode) or os.readlink(self.folder / entry.path) == entry.content
 
-    def written(self, failed: disk.Failed = lambda path, why: None) -> Iterator[tuple[str, os.stat_result]]:
-        """The files and links that were made or changed since `update`, caches aside."""
+    def written(
+        self, failed: disk.Failed = lambda path, why: None, thorough: bool = False
+    ) -> Iterator[tuple[str, os.stat_result]]:
+        """The files and links that were made or changed since `update`, also in inputs, caches aside.
+
+        Unless `thorough`, only part of a huge input is looked at, since the mirror asks all the time.
+        """
         placed = self._placed()
         for path, status in disk.walk(self.folder, lambda path: not is_cache(f"{self.folder}/{path}"), failed):
             keepable = stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)
             if keepable and not self._as_placed(placed.get(path), status):
-                yield path, status
+                if not (path in placed and ".git" in path.split("/")):  # git refreshes its index as it reads.
+                    yield path, status
+            elif keepable and os.path.dirname(placed[path].content) == f"{self.root}/inputs":
+                yield from self._written_to_input(path, failed, None if thorough else _GLANCE)
+
+    def _written_to_input(
+        self, link: str, failed: disk.Failed, most: int | None
+    ) -> Iterator[tuple[str, os.stat_result]]:
+        top = self.folder / link
+        found = disk.walk(
+            top, lambda path: not is_cache(f"{top}/{path}"), lambda path, why: failed(f"{link}/{path}", why)
+        )
+        for path, status in itertools.islice(found, most):
+            if (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)) and status.st_mtime != SEALED:
+                yield f"{link}/{path}", status
 
     def harvest(self) -> None:
         """Move what the owner wrote to its `files`. Safe to repeat after a crash."""
         job = self.root / "jobs" / self.owner
         if self.owner and job.exists():
             stuck: dict[str, str] = {}
-            for path, _ in list(self.written(stuck.__setitem__)):
+            for path, _ in list(self.written(stuck.__setitem__, thorough=True)):
                 try:
                     self._move_out(path, job)
                 except OSError as error:

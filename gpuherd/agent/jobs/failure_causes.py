@@ -1,13 +1,54 @@
-"""Well-known causes of a failed script, read from the end of its log."""
+"""Well-known causes of a failed script, read from the end of its log and from the files that it was given."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import posixpath
 import re
+import shutil
 import signal
+import stat
+from pathlib import Path
 from typing import Sequence
 
+from ..environments import login
 from ..protocol.errors import DISK_FULL, HerdError
+from ..system import disk
+
+_CRLF = HerdError("", "A script may have Windows line endings. Save it with LF alone.", "line-endings")
+_BY_MESSAGE = {
+    "CUDA out of memory": HerdError(
+        "The GPU ran out of memory.", "Lower the batch size, or use a larger GPU.", "gpu-memory"
+    ),
+    r"\\r['\u2019]|\^M: bad interpreter|required file not found|\r: (invalid option|No such file)": _CRLF,
+    r"Python\.h: No such file": HerdError(
+        "The node's Python has no headers.", "Install python3-dev there, or use an environment.yml.", "environment"
+    ),
+    "No module named 'pkg_resources'": HerdError(
+        "setuptools no longer has pkg_resources.", "Add setuptools<81 to the dependencies.", "environment"
+    ),
+    r"`num_nodes=\d+` in Lightning": HerdError(
+        "", "Give the Trainer num_nodes=$NUM_NODES, or put `nodes: 1` in workload.yaml.", "launcher"
+    ),
+    r"(/bin/activate|/conda\.sh): No such file": HerdError(
+        "The script activates an environment of your machine's.", "Take that line out: the job has its own.", "activate"
+    ),
+    "fatal: not a git repository": HerdError(
+        "The workload's folder is in no git repository that has a commit.", "Commit it once.", "git"
+    ),
+    r"fatal: (unable to read|bad object|ambiguous argument '\S+[~^])": HerdError(
+        "The git history stays home.", "The node knows the commit, branch, tags and changes, but no more.", "git"
+    ),
+}
+_NO_DATA = re.compile(
+    r"(?i)num_samples|\bempty|\bno (\w+ ){0,2}(files?|data|images|objects|samples)|not? ?found|no such file|find any"
+    r"|not exist|at least one|IndexError|ZeroDivision|StopIteration|AssertionError|non-empty"
+)
+_BAD_DATA = re.compile(r"invalid load key, 'v'|[Hh]eader ?[Tt]oo ?[Ll]arge|git-lfs|Unsupported operand 118")
+_NEVER_NEEDED = re.compile(r"(^|/)(__pycache__|\.\w*cache|\.?venv|runs|wandb|build|dist|.*\.(egg-info|pyc))$")
+_SOURCES = (".py", ".sh", ".bash", ".yaml", ".yml", ".json", ".toml", ".cfg", ".gin")
+_MOST_FILES = 20_000
 
 
 def is_echo(last_words: bytes) -> bool:
@@ -15,21 +56,114 @@ def is_echo(last_words: bytes) -> bool:
     return bool(re.search(rb"Connection (reset|closed) by (remote )?peer|DistNetworkError|ncclRemoteError", last_words))
 
 
-def diagnose(code: int, last_words: bytes, disk_full: bool, ignored: Sequence[str]) -> HerdError:
+def diagnose(
+    code: int,
+    last_words: bytes,
+    disk_full: bool,
+    ignored: Sequence[str],
+    folder: Path | None = None,
+    command: str = "",
+    in_container: bool = False,
+) -> HerdError:
     """The cause and the remedy may be empty. `ignored` are the paths that git's rules kept at home."""
     said = os.fsdecode(last_words)
     if disk_full or "No space left on device" in said:
         return DISK_FULL
-    if "CUDA out of memory" in said:
-        return HerdError("The GPU ran out of memory.", "Lower the batch size, or use a larger GPU.", "gpu-memory")
-    if re.search(r"\\r['\u2019]|\^M: bad interpreter|required file not found", said):
-        return HerdError("", "A script may have Windows line endings. Save it with LF alone.", "line-endings")
-    for line in re.findall(".*(?:No such file|FileNotFound|does not exist).*", said):
-        for path in ignored:
-            if re.search(rf"(?<![\w.-]){re.escape(path)}(?![\w.-])", line):
-                return HerdError(
-                    f"{path} was not sent, since git ignores it.", f"Send it with: --input NAME={path}", "ignored-file"
-                )
+    for pattern, known in _BY_MESSAGE.items():
+        if re.search(pattern, said):
+            return known
     if code == 128 + signal.SIGKILL:
         return HerdError("", "That is SIGKILL, which most often means that the node ran out of memory.", "killed")
-    return HerdError("", "", "script")
+    found = _named_in_log(said, ignored)
+    if not found and folder:
+        found = _missing_module(said, folder) or _in_files(said, ignored, folder, command)
+    if not found and in_container and code in (126, 127):
+        remedy = "The script runs as you, without the image's ENTRYPOINT or .bashrc. Activate its environment in `run`"
+        found = HerdError("", f"{remedy}, and install nothing under /root.", "container")
+    if not found and folder and not in_container:
+        found = _missing_command(said, folder)
+    return found or HerdError("", "", "script")
+
+
+def _mentions(text: str, path: str) -> bool:
+    return bool(re.search(rf"(?<![\w.-]){re.escape(path)}(?![\w.-])", text))
+
+
+def _stayed_home(path: str, sure: bool = True) -> HerdError:
+    cause = f"{path} was not sent, since git ignores it." if sure else f"It may need {path}, which git ignores."
+    return HerdError(cause, f"Send it with: --input NAME={path}", "ignored-file")
+
+
+def _named_in_log(said: str, ignored: Sequence[str]) -> HerdError | None:
+    for line in re.findall(".*(?:No such file|FileNotFound|does not exist).*", said):
+        for path in ignored:
+            if _mentions(line, path):
+                return _stayed_home(path)
+    for module in re.findall(r"No module named '([\w.]+)'|cannot import name '(\w+)'", said)[-1:]:
+        stem = re.escape("".join(module).replace(".", "/"))
+        for path in ignored:
+            if re.search(rf"(^|/){stem}(\.py|\.[\w.-]*(so|pyd))?$", path):
+                remedy = "Make it on the node with `setup` in workload.yaml, or take it out of .gitignore."
+                return HerdError(_stayed_home(path).cause, remedy, "ignored-file")
+    return None
+
+
+def _missing_module(said: str, folder: Path) -> HerdError | None:
+    for name in re.findall(r"No module named '(\w+)'", said)[-1:]:
+        if any(path.exists() for top in (folder, folder / "src") for path in (top / name, top / f"{name}.py")):
+            installable = (folder / "setup.py").exists() or (folder / "pyproject.toml").exists()
+            remedy = "`setup: pip install -e .`" if installable else "`vars: {PYTHONPATH: .:src}`"
+            return HerdError(
+                f"{name} is in the workload, but not installed.", f"Add {remedy} to workload.yaml.", "module"
+            )
+        if name not in re.findall(r"[Ww]arn.*No module named '(\w+)'", said):
+            remedy = "Add its package to the environment's file. If it is in an extra or a group, choose that: "
+            return HerdError("", remedy + "`environment: {pyproject: pyproject.toml, extras: [NAME]}`.", "module")
+    return None
+
+
+def _in_files(said: str, ignored: Sequence[str], folder: Path, command: str) -> HerdError | None:
+    """What the scripts and settings name, and arrived wrong or not at all."""
+    texts, pointers = {"": command}, []
+    for count, (path, status) in enumerate(disk.walk(folder, lambda path: path != ".git")):
+        if count > _MOST_FILES:
+            break
+        source = path.endswith(_SOURCES) and status.st_size < 1 << 18
+        if (source or 100 < status.st_size < 300) and (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
+            with contextlib.suppress(OSError), (folder / path).open("rb") as file:
+                text = os.fsdecode(file.read(1 << 18))
+                if text.startswith("version https://git-lfs"):
+                    pointers.append(path)
+                elif source:
+                    texts[path] = text
+    everything = "\n".join([said, *texts.values()])
+    for path, text in texts.items():
+        if (
+            path.endswith((".sh", ".bash"))
+            and "\r\n" in text
+            and _mentions(f"{command} {said}", posixpath.basename(path))
+        ):
+            return HerdError(f"{path} has Windows line endings.", "Save it with LF alone.", _CRLF.code)
+    named = [path for path in pointers if _mentions(everything, posixpath.basename(path))]
+    if named or (_BAD_DATA.search(said) and (pointers or "'v'" in said)):
+        what = next(iter(named or pointers), "A file")
+        return HerdError(f"{what} is a Git LFS pointer, not the file itself.", "Run here: git lfs pull", "lfs-pointer")
+    for path in ignored if _NO_DATA.search(said[-2000:]) else ():
+        name = re.escape(path)
+        as_a_path = rf"""(?<![\w.-])({name}/|(?<=["'/=]){name}(?![\w.-]))"""
+        by_pattern = "." in path and f"*.{path.rpartition('.')[2]}" in everything
+        if not _NEVER_NEEDED.search(path) and (by_pattern or re.search(as_a_path, everything)):
+            return _stayed_home(posixpath.dirname(path) or path if by_pattern else path, sure=False)
+    return None
+
+
+def _missing_command(said: str, folder: Path) -> HerdError | None:
+    missing = re.findall(r"([\w.+-]+): (?:command )?not found|No such file or directory: '([\w+-]+)'", said)
+    for name in map("".join, missing[-1:]):
+        with contextlib.suppress(HerdError):
+            there = login.variables(folder.parent, patience=5)
+            if f"BASH_FUNC_{name}%%" in there or shutil.which(name, path=there.get("PATH", "")):
+                return HerdError(
+                    f"Only your login on the node has {name}.", "Add `login: true` to workload.yaml.", "login"
+                )
+    return None

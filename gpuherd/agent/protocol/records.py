@@ -175,10 +175,17 @@ class Recipe(TypedDict, total=False):
     links: list[str]
     editable: bool
     local: str
-    """A digest of the workload's own files that go into the build."""
+    """A digest of the workload's own files that decide what is installed."""
+    options: list[str]
+    """Words for `uv pip install`."""
     bare: list[str]
     """Lines to install last, without their dependencies."""
+    extras: list[str]
+    groups: list[str]
+    setup: str
     locked: bool
+    relock: bool
+    """uv.lock may be behind pyproject.toml."""
     package: bool
     project: str
     channels: list[str]
@@ -191,7 +198,15 @@ class Recipe(TypedDict, total=False):
     text: str
 
 
-class BuildRequest(TypedDict):
+class BuildOptions(TypedDict, total=False):
+    """What a request from the first release lacks."""
+
+    login: bool
+    venvs: list[str]
+    """The folders of the workload that are virtual environments on the user's machine."""
+
+
+class BuildRequest(BuildOptions):
     """What a node needs in order to lay out a workload and its environment."""
 
     code: str

@@ -44,6 +44,9 @@ class NodeFacts(TypedDict, total=False):
     gpus: list[GpuRecord]
     occupants: list[str]
     driver_fault: list[str]
+    faults: list[str]
+    """Of single cards."""
+    ends_jobs: bool
 
 
 class CleanReport(TypedDict):

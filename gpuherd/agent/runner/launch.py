@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import os
-import stat
+import shlex
 from pathlib import Path
 from typing import Callable, NoReturn
 
-from ..environments import activation, containers, packages
+from ..environments import accelerate, activation, containers, login, packages
 from ..files.blobs import Blobs
 from ..files.checkout import Checkout
 from ..jobs import results
 from ..jobs.job_folder import MARKER, Job
 from ..protocol.errors import HerdError, explain
-from ..protocol.manifest import Entry
 from ..protocol.records import GRACE, BuildRequest, Contact, GpuShare, LaunchPlan, Secrets
 from ..system import disk, gpus
-from . import handover, inputs
+from . import handover, inputs, spanning
 
 
 def prepare(job: Job, private: Secrets, attempt: int, share: GpuShare | None = None) -> int:
@@ -33,7 +32,13 @@ def prepare(job: Job, private: Secrets, attempt: int, share: GpuShare | None = N
             results.keep_earlier(job, attempt - 1)
         Checkout(job.root, job.request["checkout"]).hand_to(job.folder)
         (job.folder / results.PACKAGES).write_text("".join(f"{line}\n" for line in packages.installed(job.root, plan)))
-        (job.folder / "run.sh").write_bytes(os.fsencode(job.request["about"]["command"] + "\n"))
+        script = job.request["about"]["command"]
+        if len(job.request["about"]["nodes"]) > 1:
+            # In the script, since a container has a PATH of its own. On its first line, so that none changes number.
+            launchers = job.root / "tools" / "launchers"
+            accelerate.write(launchers)
+            script = f"! command -v accelerate >/dev/null || PATH={shlex.quote(str(launchers))}:$PATH; {script}"
+        (job.folder / "run.sh").write_bytes(os.fsencode(script + "\n"))
         return plan
 
     os.environ[MARKER] = str(job.folder)
@@ -64,21 +69,22 @@ def make_ready(
     root: Path, request: BuildRequest, private: Secrets, label: str, share: GpuShare | None = None
 ) -> LaunchPlan:
     """GPUs, inputs, code and environment. `label` goes into a container's name."""
-    os.environ.update(private["secrets"])  # A private package may need one.
+    logged_in = login.variables(root) if request.get("login") else {}
+    os.environ.update({**logged_in, **private["secrets"]})  # A private package may need a secret.
     cards = gpus.choose(*(share or GpuShare("all")))
     jobs = {name: source for name, source in request["inputs"].items() if source["kind"] == "job"}
     handed = {
         name: handover.resolve(root, label, name, source, private.get("contact")) for name, source in jobs.items()
     }
     request = {**request, "inputs": {**request["inputs"], **handed}}
-    paths = {name: inputs.obtain(root, name, source, private) for name, source in request["inputs"].items()}
-    entries = list(Blobs(root).entries(request["code"]))
+    checkout = Checkout(root, request["checkout"])
+    checkout.harvest()  # A job that died may have left files in its inputs.
+    entries, paths = list(Blobs(root).entries(request["code"])), {}
     for name, source in request["inputs"].items():
-        if source.get("inside"):  # The script may look for it where it was, too.
-            above = list(Path(source["inside"]).parents)[:-1]
-            entries += [Entry(str(folder), "", 0, stat.S_IFDIR | 0o755, 0) for folder in above]
-            entries.append(Entry(source["inside"], paths[name], 0, stat.S_IFLNK, 0))
-    plan = activation.provide(request["environment"], Checkout(root, request["checkout"]), entries, cards)
+        paths[name] = inputs.obtain(root, name, source, private, request["checkout"])
+        entries += inputs.links(name, source, paths[name])
+    plan = activation.provide(request["environment"], checkout, entries, cards, request.get("venvs", ()))
+    plan["variables"] = {**logged_in, **plan["variables"]}
     if "image" in plan:
         plan.update(containers.plan(root, label, plan["image"], cards, list(paths.values())))
     (root / "cache").mkdir(exist_ok=True)
@@ -97,12 +103,16 @@ def start(
     attempt: int,
     master: tuple[str, int],
     script: Path | None = None,
+    own_address: str = "",
 ) -> NoReturn:
     request = job.request
     about = request["about"]
     if attempt > 1 and not script:
         print(f"gpuherd: attempt {attempt}", flush=True)
     defaults = {"PYTHONUNBUFFERED": 1, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": int(GRACE), **request["defaults"]}
+    if len(about["nodes"]) > 1:
+        spanned = spanning.launcher_variables(len(about["nodes"]), len(plan["gpus"]), own_address)
+        defaults.update({name: value for name, value in spanned.items() if name not in {*defaults, *plan["variables"]}})
     place = {
         "JOB_ID": job.id,
         "ATTEMPT": attempt,

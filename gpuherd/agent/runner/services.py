@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ..environments import activation, containers
+from ..files.checkout import LINKED_INPUTS
 from ..jobs import results
 from ..protocol.errors import SetupError
 from ..protocol.records import LaunchPlan
@@ -116,13 +117,20 @@ def running(root: Path) -> list[Service]:
     return [service for service in found if service.record()]
 
 
+def _is_the_users(path: str) -> bool:
+    """The `.git` on a node has no files in it, so nobody should be led to commit there."""
+    return os.path.basename(path) not in (".git", LINKED_INPUTS)
+
+
 def seed_workspace(root: Path, source: Path, name: str) -> list[str]:
     """Copy a workload's files among the notebooks. Returns those left alone for having been edited there."""
     folder, books = root / "workspace" / name, source.with_name(f"{source.name}.seeded")
     folder.mkdir(parents=True, exist_ok=True)
     seeded, edited = disk.read_json(books), []
-    for path, status in disk.walk(source):
+    for path, status in disk.walk(source, _is_the_users):
         target = folder / path
+        if not _is_the_users(path):
+            continue
         if stat.S_ISDIR(status.st_mode):
             target.mkdir(exist_ok=True)
         elif not os.path.lexists(target) or results.stamp(target.lstat()) == seeded.get(path):

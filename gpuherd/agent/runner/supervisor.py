@@ -22,7 +22,7 @@ from ..protocol.records import GRACE, Attempt, Contact, GpuShare, JobRequest, Ou
 from ..system import disk, process_runner
 from ..system.process_runner import ProcessRunner
 from ..telemetry.sampler import Sampler
-from . import handover, inputs, launch
+from . import handover, inputs, launch, spanning
 from .peers import Follower, Leader, PeerMessage, Peers
 
 _TIMED_OUT = 124
@@ -79,6 +79,7 @@ class Supervisor:
         self.port = 0
         self.share: GpuShare | None = None
         self.sampler = Sampler(job)
+        self.contacts = spanning.Contacts(job.marker, 0, ())
 
     def run(self) -> None:
         shutdown = "The node is shutting down."
@@ -89,7 +90,8 @@ class Supervisor:
                 outcome = self._attempt()
                 if outcome is None or not outcome.retry:
                     break
-        self.job.finish(outcome or Outcome("succeeded", 0), time.time())
+        success = Outcome("succeeded", 0) if self.contacts.seen else spanning.ALONE
+        self.job.finish(outcome or success, time.time())
 
     def _wait(self, done: Callable[[], object], *watched: Any, tick: float = 0.2) -> None:
         """Keep in touch with the peers, and heed requests to stop, until `done`. `watched` only ends a nap early."""
@@ -102,6 +104,7 @@ class Supervisor:
                 return
             if self.attempts and not self.attempts[-1]["ended"]:
                 self.sampler.tend(self.attempts[-1]["began"])
+                self.contacts.look()
             for source in select.select([*self.peers.sockets(), *watched], [], [], tick)[0]:
                 if isinstance(source, socket.socket) and not self.peers.meeting:
                     self.peers.hear(source)
@@ -220,14 +223,19 @@ class Supervisor:
         self.attempts[-1]["started"] = time.time()
         self.job.update(phase="running", attempts=self.attempts, gpus=plan["gpus"], handed=plan["handed"])
         meeting_point = (self.peers.address, self.port)
+        own = next((each.getsockname()[0] for each in reversed(self.peers.sockets())), "")
+        self.contacts = spanning.Contacts(
+            self.job.marker, self.port, () if self.request["rank"] else self.peers.sockets()
+        )
         began = time.monotonic()
         code = self._step(
-            lambda: launch.start(self.job, plan, self.private["secrets"], len(self.attempts), meeting_point),
+            lambda: launch.start(self.job, plan, self.private["secrets"], len(self.attempts), meeting_point, None, own),
             "log.txt",
             began + self.time_left,
         )
         self.time_left -= time.monotonic() - began
         self.attempts[-1]["exit_code"] = code
+        self.contacts.look(now=True)
         self.job.clean_up()
         if code and not self.peers.trouble:
             self._report_failure(code)
@@ -239,7 +247,8 @@ class Supervisor:
         ):  # Held back, so that the cause is what is reported.
             patience = time.monotonic() + 5
             self._wait(lambda: self.peers.trouble or time.monotonic() > patience)
-        why = failure_causes.diagnose(code, last_words, self._disk_full(), self.request.get("ignored", []))
+        given = self.checkout.folder, self.request["about"]["command"], "image" in self.job.launch_plan()
+        why = failure_causes.diagnose(code, last_words, self._disk_full(), self.request.get("ignored", []), *given)
         reason = f"The script exited with status {code}. {why.cause}".strip()
         self._fail(code, HerdError(reason, why.remedy, why.code), retry=True)
 

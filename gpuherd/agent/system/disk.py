@@ -162,6 +162,15 @@ def _contents(folder: str, failed: Failed) -> Iterator[tuple[str, os.stat_result
         os.close(descriptor)
 
 
+def link(source: str, target: str) -> bool:
+    """Whether a hard link could be made. A file can have too many, and a file system none."""
+    try:
+        os.link(source, target)
+    except OSError:
+        return False
+    return True
+
+
 def unprotect(folder: Path) -> None:
     """Jobs and package managers leave read-only folders, from which nothing can be moved or deleted."""
     for path, status in walk(folder):

@@ -59,7 +59,7 @@ class Cards:
             return ""  # Stuck in the driver, where even SIGKILL waits. More of them would only pile up.
         try:
             self._last = smi = subprocess.Popen(
-                ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"],
+                [gpus.program() or "nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -106,14 +106,18 @@ def _table(path: str) -> list[list[str]]:
 class Host:
     """Rates are means since the last reading, and the first reading has none."""
 
-    def __init__(self, supervisor: int, peers: bool, loopback: bool, root: str = "") -> None:
-        """With `loopback` the nodes are on one machine. `root` is where proc/ and sys/ are."""
+    def __init__(self, supervisor: int, peers: bool, loopback: bool, root: str = "", marker: str | None = None) -> None:
+        """With `loopback` the nodes are on one machine. `root` is where proc/ and sys/ are.
+
+        `marker` finds a container's processes, which descend from Docker's daemon and not from the supervisor.
+        """
+        self.marker = marker
         self.supervisor, self.peers, self.loopback, self.root = supervisor, peers, loopback, root
         self._before: dict[tuple[str, str], float] = {}
         self._when = 0.0
 
     def read(self) -> Reading:
-        family = [process.pid for process in processes.family(None, [self.supervisor])]
+        family = [process.pid for process in processes.family(self.marker, [self.supervisor])]
         counters, now = {**self._machine(), **self._links(), **_threads(family)}, time.monotonic()
         rates: dict[str, dict[str, float]] = {}
         for (kind, name), count in counters.items() if self._before else ():

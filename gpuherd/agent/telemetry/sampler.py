@@ -47,7 +47,8 @@ def record(job: Job, supervisor: int, ended: int) -> None:
     """Take readings until the descriptor `ended` turns readable."""
     request, folder = job.request, job.folder / "telemetry"
     peers = len(request["about"]["nodes"]) > 1
-    host = readings.Host(supervisor, peers, loopback=peers and request["address"].startswith("127."))
+    marker = job.marker if request["environment"]["kind"].startswith("docker") else None
+    host = readings.Host(supervisor, peers, loopback=peers and request["address"].startswith("127."), marker=marker)
     cards = readings.Cards(ended)
     named: set[int] = set()
     began, unspent = time.monotonic(), _cpu_seconds()

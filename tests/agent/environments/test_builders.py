@@ -12,12 +12,13 @@ import pytest
 from tests.rig import until
 
 
-def wheel(folder, name, version):
+def wheel(folder, name, version, code=None, requires=""):
     (folder / "wheels").mkdir(parents=True, exist_ok=True)
     with zipfile.ZipFile(folder / "wheels" / f"{name}-{version}-py3-none-any.whl", "w") as archive:
-        archive.writestr(f"{name}.py", f"print('{name}', {version})")
+        archive.writestr(f"{name}.py", f"print('{name}', {version})" if code is None else code)
         info = f"{name}-{version}.dist-info"
-        archive.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+        needs = requires and f"Requires-Dist: {requires}\n"
+        archive.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}")
         archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         archive.writestr(f"{info}/RECORD", "")
 

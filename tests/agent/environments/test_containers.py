@@ -9,6 +9,7 @@ import threading
 
 import pytest
 
+from gpuherd.agent.environments import containers
 from tests.agent.system.test_gpus import stand_in
 from tests.hosts import use_hosts
 from tests.rig import until
@@ -60,3 +61,14 @@ def test_a_container_gets_the_gpus_network_user_and_variables_and_is_removed_on_
     assert (config["NetworkMode"], config["DeviceRequests"][0]["DeviceIDs"]) == ("host", ["GPU-1", "GPU-2"])
     assert [(mount["Source"], mount["Target"]) for mount in config["Mounts"]] == [(str(root),) * 2, ("/usr/share",) * 2]
     assert f"/containers/{path.partition('name=')[2]}?force=1" in engine.removed[0]
+
+
+@pytest.mark.parametrize(
+    ("info", "user"), [("  seccomp\n", True), ("  rootless\n", False), ("  rootless: true\n", False)]
+)
+def test_only_an_engine_with_root_is_told_the_user_and_groups_and_any_the_name(tmp_path, monkeypatch, info, user):
+    monkeypatch.setattr(containers, "_engine", lambda: info)
+    monkeypatch.setattr(os, "getgroups", lambda: [1234])
+    monkeypatch.setenv("USER", "ldap-user")
+    options = containers.plan(tmp_path, "job", "image", [], [])["options"]
+    assert ("--user" in options, "1234" in options, "LOGNAME=ldap-user" in options) == (user, user, True)

@@ -36,3 +36,15 @@ def test_a_mirror_that_is_named_for_pip_reaches_uv(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     variables = Installers(tmp_path).variables
     assert (variables["UV_INDEX_URL"], variables["UV_FIND_LINKS"]) == ("https://mirror.example/simple", str(tmp_path))
+
+
+def test_an_old_uv_is_passed_over_and_a_company_certificate_is_trusted_on_the_second_try(tmp_path, monkeypatch):
+    (tmp_path / "uv").write_text('#!/bin/sh\n[ "$1$UV_SYSTEM_CERTS" ] && echo uv 0.6.17 || ! echo UnknownIssuer')
+    (tmp_path / "uv").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("UV_SYSTEM_CERTS", raising=False)
+    tools = Installers(tmp_path / "node")
+    tools.folder.mkdir(parents=True)
+    (tools.folder / "uv.done").touch()
+    assert tools.uv() == str(tools.folder / "uv/bin/uv")
+    assert tools.run("uv", quiet=True) == "uv 0.6.17\n"

@@ -48,7 +48,18 @@ def test_an_input_inside_the_folder_is_there_under_both_names_and_a_job_cannot_s
     for _ in range(2):
         cluster.fab("deploy", folder)
         assert cluster.log("node0") == cluster.log("node1") == "text\ntext\none\n"
-        assert not (cluster.last_run() / "node0/files").exists()
+        assert (cluster.last_run() / "node0/files/deep/data/a").read_text() == "text\nspoiled\n"
+
+
+def test_what_a_job_saves_into_an_input_comes_home_and_back_for_a_retry_but_not_to_the_next_job(cluster, tmp_path):
+    (tmp_path / "saved").mkdir()
+    (tmp_path / "saved/1.pt").write_text("old")
+    script = 'ls "$SAVED"; mkdir -p "$SAVED/run"; echo new >"$SAVED/2.pt"; [ $ATTEMPT = 2 ]'
+    folder = cluster.workload("saving", f"nodes: 1\nretries: 1\nrun: {script}")
+    for _ in range(2):
+        cluster.fab("deploy", folder, "--input", f"SAVED={tmp_path}/saved")
+        assert cluster.log().split() == ["1.pt", "gpuherd:", "attempt", "2", "1.pt", "2.pt"]
+        assert [path.name for path in (cluster.last_run() / "node0/files/.inputs/SAVED").iterdir()] == ["2.pt"]
 
 
 def test_data_on_the_node_is_used_in_place(cluster, tmp_path):

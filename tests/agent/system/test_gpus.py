@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from gpuherd.agent import facts
 from gpuherd.agent.environments import builders, cuda
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.system import gpus
@@ -52,6 +53,54 @@ def test_too_few_cards_a_broken_driver_and_no_card_are_told_apart(tmp_path, monk
     assert gpus.choose("all", 0, 1) == []
     stand_in(tmp_path, "0, GPU-0, 580.1, [N/A], 12.1, NVIDIA GB10")
     assert gpus.installed()[0].memory_mib is None
+
+
+def test_a_dead_card_is_left_out_and_the_others_are_named_by_uuid(tmp_path, monkeypatch, capsys):
+    """As drivers do that list nothing when one card is off the bus."""
+    monkeypatch.setenv("PATH", stand_in(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    (tmp_path / "nvidia-smi").write_text(
+        '#!/bin/sh\ncase $3 in --id=[02]) echo "${3#*=}, GPU-${3#*=}, 595.58, 15360, 7.5, T4" ;; --id=3) exit 6 ;;\n'
+        "*) echo Unable to determine the device handle for GPU0000:02:00.0: Unknown Error; exit 255 ;; esac\n"
+    )
+    assert gpus.as_visible(gpus.choose("all", 0, 1)) == "GPU-0,GPU-2"
+    assert "A GPU is dead" in capsys.readouterr().out
+    with pytest.raises(HerdError, match=r"gpus: \[1\]"):
+        gpus.choose([1], 0, 1)
+
+
+def test_wsl_a_damaged_inforom_and_a_newer_banner_do_not_hide_the_cards(tmp_path, monkeypatch):
+    stand_in(tmp_path, status=14)
+    script = (tmp_path / "nvidia-smi").read_text()
+    (tmp_path / "nvidia-smi").write_text(script.replace("esac", '"") echo CUDA UMD Version: 13.3;; esac'))
+    monkeypatch.setenv("PATH", str(tmp_path / "nothing"))
+    monkeypatch.setattr(gpus, "WSL_FOLDER", str(tmp_path))
+    found = facts.gather(tmp_path)
+    assert (len(found["gpus"]), found["cuda"]) == (4, "13.3")
+
+
+@pytest.mark.parametrize(
+    ("visible", "expected", "warned"),
+    [
+        (None, "GPU-bb22", False),
+        ("MIG-2", "MIG-2", False),
+        ("0", "MIG-1", True),
+        ("GPU-b", "GPU-bb22", False),
+        ("7", "", True),
+    ],
+)
+def test_mig_slices_and_the_nodes_own_choice_of_cards(tmp_path, monkeypatch, capsys, visible, expected, warned):
+    cards = "0, GPU-aa11, 595.58, 81559, 9.0, H100\n1, GPU-bb22, 595.58, 81559, 9.0, H100\n"
+    slices = "".join(f"  MIG 1g.10gb     Device  {number}: (UUID: MIG-{number + 1})\n" for number in range(2))
+    listing = f"GPU 0: H100 (UUID: GPU-aa11)\n{slices}GPU 1: H100 (UUID: GPU-bb22)\n"
+    monkeypatch.setenv("PATH", stand_in(tmp_path, cards, ""))
+    script = (tmp_path / "nvidia-smi").read_text()
+    (tmp_path / "nvidia-smi").write_text(script.replace("esac", f'-L) printf "{listing}";; esac'))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible) if visible else monkeypatch.delenv(
+        "CUDA_VISIBLE_DEVICES", False
+    )
+    assert gpus.as_visible(gpus.choose("all", 0, 1)) == expected
+    assert ("Warning" in capsys.readouterr().out) == warned
 
 
 def card(driver, capability):

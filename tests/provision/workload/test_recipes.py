@@ -47,10 +47,10 @@ def test_a_conda_file_keeps_its_relative_paths_and_ignores_its_name_and_prefix(r
     assert recipe({"setup.py": "edited"}) != clean
 
 
-def test_a_package_that_is_copied_in_is_rebuilt_when_any_of_its_files_changes(recipe):
-    before = recipe({"requirements.txt": "./lib[fast]", "lib/a.py": "", "train.py": ""})
-    assert recipe({"train.py": "edited"}) == before
-    assert recipe({"lib/a.py": "edited"}) != before
+def test_only_what_can_change_a_packages_dependencies_makes_a_new_environment(recipe):
+    before = recipe({"requirements.txt": "./lib[fast]", "lib/a.py": "", "lib/setup.py": "", "train.py": ""})
+    assert recipe({"train.py": "edited", "lib/a.py": "edited"}) == before
+    assert recipe({"lib/setup.py": "edited"}) != before
 
 
 def test_an_image_is_rebuilt_for_its_dockerfile_and_what_that_copies(recipe):

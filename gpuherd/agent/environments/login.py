@@ -1,0 +1,54 @@
+"""The variables of the user's login on a node. A command over SSH gets none of what profiles set."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from ..protocol.errors import SetupError
+
+_OF_THAT_SHELL = {"_", "PWD", "OLDPWD", "SHLVL", "PS1", "PROMPT_COMMAND", "TERM", "COLUMNS", "LINES", "LC_CTYPE"}
+# `module` and `conda` are shell functions. Exported, they reach the job's bash and the scripts that it starts.
+_SCRIPT = """
+[ -z "$CONDA_EXE" ] || declare -F conda >/dev/null || . "${CONDA_EXE%/*/*}/etc/profile.d/conda.sh"
+[ -z "$MODULESHOME" ] || declare -F module >/dev/null || . "$MODULESHOME/init/bash"
+for name in $(compgen -A function); do
+    case $name in _*complet*) ;; ml | *module* | *conda* | *mamba* | *spack* | pyenv) export -f "$name" ;; esac
+done
+unset name
+"""
+_DUMP = "import json, os, sys; json.dump(dict(os.environ), open(sys.argv[1], 'w'))"
+
+
+def variables(root: Path, patience: float = 60) -> dict[str, str]:
+    """Those that a login adds or changes."""
+    shell = os.environ.get("SHELL") or "/bin/bash"
+    with tempfile.TemporaryDirectory(dir=root) as scratch:
+        script, answer = Path(scratch, "script"), Path(scratch, "answer")
+        script.write_text(_SCRIPT + shlex.join([sys.executable, "-ISc", _DUMP, str(answer)]), encoding="utf-8")
+        command = f"{'.' if Path(shell).name == 'bash' else 'bash'} {shlex.quote(str(script))}"
+        # Most of a .bashrc is for interactive shells only. But some of them hand over to tmux or zsh.
+        for flags in (["-i"], []):
+            with contextlib.suppress(OSError, ValueError, subprocess.TimeoutExpired):
+                subprocess.run(
+                    [f"-{Path(shell).name}", *flags, "-c", command],
+                    executable=shell,
+                    cwd=Path.home(),
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    start_new_session=True,
+                    timeout=patience,
+                )
+                found = json.loads(answer.read_bytes())
+                return {name: found[name] for name in found.keys() - _OF_THAT_SHELL if found[name] != os.getenv(name)}
+    raise SetupError(
+        f"`login: true`: a login to {shell} on the node ended or hung before it ran a command.",
+        "Try it with fab ssh, and make the profile skip that part when there is no terminal.",
+    )

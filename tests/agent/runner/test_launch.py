@@ -1,0 +1,52 @@
+"""A job on hosts as they are: their logins, limits and names, and nodes that do or do not talk."""
+
+import socket
+
+from gpuherd.agent.runner import spanning
+
+MEET = """
+import os, socket, time
+place = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+if os.environ["NODE_RANK"] == "0":
+    socket.create_server(place).accept()
+else:
+    while (peer := socket.socket()).connect_ex(place):
+        time.sleep(0.05)
+    peer.recv(1)
+"""
+
+
+def test_a_job_whose_nodes_never_talk_says_so(cluster):
+    folder = cluster.workload("talk", "run: echo $PL_TRAINER_NUM_NODES", {"meet.py": MEET})
+    done = cluster.fab("deploy", folder)
+    assert ("never talked" in done.stderr, cluster.last_job()["cause"], cluster.log()) == (True, "alone", "2\n")
+    assert "Environment: the node's own software" in done.stderr
+    assert "never talked" not in cluster.fab("deploy", folder, "--command", "python meet.py").stderr
+
+
+def test_a_login_is_hinted_at_and_then_gives_its_path_and_module_and_the_job_may_open_many_files(lab, hosts):
+    host = hosts.sshd("lab", wrapper=["prlimit", "--nofile=1024:4096"], variables={"SHELL": "/bin/bash"})
+    (host.home / "tools").mkdir()
+    (host.home / "tools/labtool").write_text("#!/bin/sh\necho $SITE $LOADED\n")
+    (host.home / "tools/labtool").chmod(0o755)
+    (host.home / ".profile").write_text("echo Welcome; export SITE=lab; . ~/.bashrc\n")
+    (host.home / ".bashrc").write_text(
+        "case $- in *i*) ;; *) return ;; esac\nPATH=~/tools:$PATH\nmodule() { export LOADED=$2; }\n"
+    )
+    project, script = lab(host.entry("lab")), "run: module load cuda; labtool; ulimit -n"
+    assert "Add `login: true`" in project.fab("deploy", project.workload("w", script), status=127).stderr
+    assert project.fab("deploy", project.workload("w", f"login: true\n{script}")).stdout == "lab cuda\n4096\n"
+
+
+def test_a_host_whose_name_is_loopback_tells_gloo_and_torchrun_its_real_address(monkeypatch):
+    monkeypatch.setattr(spanning, "_interfaces_of", {"::ffff:10.0.0.2": ["eth1"]}.get)
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    monkeypatch.setattr(socket, "gethostname", lambda: "127.0.1.1")
+    found = spanning.launcher_variables(2, 1, "::ffff:10.0.0.2")
+    assert (found["GLOO_SOCKET_IFNAME"], found["PET_LOCAL_ADDR"]) == ("eth1", "10.0.0.2")
+    monkeypatch.setattr(socket, "gethostname", lambda: "10.0.0.2")
+    assert "GLOO_SOCKET_IFNAME" not in spanning.launcher_variables(2, 1, "::ffff:10.0.0.2")
+
+
+def test_an_address_is_traced_to_its_interface():
+    assert spanning._interfaces_of("127.0.0.1") == ["lo"]
