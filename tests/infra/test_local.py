@@ -38,10 +38,10 @@ def test_a_cluster_comes_up_grows_and_leaves_nothing_behind(project):
     ("key", "value", "expected"),
     [
         ("nodez", "2", "Did you mean nodes?"),
-        ("nodes", "two", "pulumi config set nodes"),
-        ("backend", "locl", "Did you mean local?"),
-        ("instanceType", "g5.xlarg", "Did you mean g5.xlarge?"),
-        ("idleTimeout", "30", "a number with a unit"),
+        pytest.param("nodes", "two", "pulumi config set nodes", marks=pytest.mark.heavy),
+        pytest.param("backend", "locl", "Did you mean local?", marks=pytest.mark.heavy),
+        pytest.param("instanceType", "g5.xlarg", "Did you mean g5.xlarge?", marks=pytest.mark.heavy),
+        pytest.param("idleTimeout", "30", "a number with a unit", marks=pytest.mark.heavy),
     ],
 )
 def test_bad_config_on_a_live_stack_deletes_nothing(cluster, key, value, expected):
@@ -57,6 +57,7 @@ def test_bad_config_on_a_live_stack_deletes_nothing(cluster, key, value, expecte
     assert [node["state"] for node in cluster.json("status")["nodes"]] == ["running", "running"]
 
 
+@pytest.mark.heavy
 def test_a_node_that_was_deleted_by_hand_is_named_and_comes_back_with_refresh(project):
     project.up(backend="local")
     project.fab("stop")

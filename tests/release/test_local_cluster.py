@@ -10,6 +10,7 @@ import pytest
 from tests.release.releases import key_paths, python_files
 from tests.rig import mentioning, until
 
+pytestmark = pytest.mark.heavy
 # Each node notes in DIARY when the job begins and ends there. It ends once GATE exists.
 WORKLOAD = """\
 vars: {LABEL: "", GATE: /, DIARY: /dev/null, FAIL_ONCE: ""}
@@ -71,7 +72,6 @@ def guards(project, release):
     return {pid for pid, command in mentioning(str(project.home)).items() if str(release.site) in command}
 
 
-@pytest.mark.heavy
 def test_a_live_cluster_with_finished_running_and_queued_jobs_is_carried_on(project, release, released, today):
     workload, gate, diary = project.workload("diary", WORKLOAD), project.root / "gate", project.root / "diary"
 

@@ -41,6 +41,7 @@ class Engine(http.server.BaseHTTPRequestHandler):
         pass
 
 
+@pytest.mark.heavy
 def test_a_container_gets_the_gpus_network_user_and_variables_and_is_removed_on_cancel(project, hosts):
     with socketserver.ThreadingUnixStreamServer(str(hosts.folder / "engine"), Engine) as engine:
         engine.created, engine.removed, engine.daemon_threads = [], [], True

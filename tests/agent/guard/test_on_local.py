@@ -144,6 +144,7 @@ def test_the_budget_stops_a_cluster_and_its_results_outlive_it(project):
     assert cost["jobs"][0]["cost_usd"] > 0 and cost["idle_usd"] > 0
 
 
+@pytest.mark.heavy
 def test_idle_nodes_stop_busy_ones_do_not_and_a_deploy_starts_them(project):
     project.up(backend="local", nodes=2, idleTimeout="4s")
     until(lambda: all_stopped(project))
@@ -162,7 +163,8 @@ run: |
     assert "busy for long" in project.fab("logs").stdout
 
 
-@pytest.mark.parametrize("attached", [False, pytest.param(True, marks=pytest.mark.heavy)])
+@pytest.mark.heavy
+@pytest.mark.parametrize("attached", [False, True])
 def test_after_a_spot_notice_a_job_reaches_the_weights_of_an_unbroken_run(project, metadata, attached):
     project.up(backend="local", nodes=2, spot="true", hourlyUsd=1)
     yaml = f"run: python3 train.py\nvars: {{WAIT_AT: -1}}\ninputs: {{DATA: slope}}\nretries: {int(attached)}"

@@ -137,6 +137,7 @@ def test_rapids_gets_the_cuda_that_fits_or_is_refused_before_any_download():
             packages("26.10", cards)
 
 
+@pytest.mark.heavy
 def test_a_job_sees_only_its_cards_and_a_torch_that_cannot_use_them_is_refused(lab, hosts):
     torch = pytest.importorskip("torch")
     if torch.cuda.is_available():

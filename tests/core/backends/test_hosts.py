@@ -32,6 +32,7 @@ def test_hosts_are_read_as_ssh_users_write_them():
             route_to(wrong)
 
 
+@pytest.mark.heavy
 def test_a_job_spans_a_host_behind_a_jump_host_and_destroy_leaves_only_results(project, hosts):
     gate, inner, plain = (hosts.sshd(name) for name in ("gate", "inner", "plain"))
     (project.root / "extra").write_text(gate.entry("gate") + plain.entry("plain", ProxyJump="none"))
@@ -70,6 +71,7 @@ def test_a_host_that_ran_no_job_is_left_exactly_as_it_was(project, hosts):
     assert list(host.home.iterdir()) == []
 
 
+@pytest.mark.heavy
 def test_hosts_can_be_respelled_and_added_under_a_running_job_but_not_reordered(project, hosts):
     first, second = hosts.sshd("first"), hosts.sshd("second")
     use_hosts(project, first.entry("first alias") + second.entry("second"), "first")
@@ -146,6 +148,7 @@ def converse(project, command, prompt, answers):
     return f"{shown}\nexit {client.wait()}"
 
 
+@pytest.mark.heavy
 def test_a_password_is_asked_once_and_never_stored_and_root_is_not_needed(project, hosts):
     if not os.path.exists("/usr/bin/python3"):
         pytest.skip("needs a system Python that every user can run")
@@ -217,6 +220,7 @@ def test_a_link_that_stalls_is_unreachable_and_not_a_failed_job(lab, hosts):
     relay.flowing.set()
 
 
+@pytest.mark.heavy
 def test_transfers_go_on_where_they_were_cut_and_an_input_leaves_once(project, hosts):
     first, second, size = hosts.sshd("first"), hosts.sshd("second"), 24 << 20
     near, far = hosts.relay(first), hosts.relay(second)
