@@ -31,6 +31,7 @@ config:
   idleTimeout: {default: "", description: "Stop an idle node after this long (default 30m on aws, else none)"}
   deleteAfter: {default: "", description: "Terminate a node that has been stopped this long (default none)"}
   keepResults: {default: "", description: "Expiry of results in the S3 store (default 90d)"}
+  notify: {default: "", description: "A webhook to call when a job ends, at 80% of the budget and at a stop; set it with --secret"}
   hosts: {default: "", description: "For ssh: [user@]host[:port] or SSH config aliases, comma-separated"}
   workDir: {default: "", description: "For ssh: the one folder gpuherd writes in (default ~/.gpuherd)"}
   hourlyUsd: {default: "", description: "The price of one node (default: list price on aws, else 0)"}

@@ -17,6 +17,7 @@ from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.protocol.errors import HerdError, VersionError
 from gpuherd.agent.store.objects import Folder
 from gpuherd.agent.system import disk
+from gpuherd.core import notify
 from gpuherd.core.backends import hosts
 from gpuherd.core.backends.local.node import LocalNode
 from gpuherd.core.home import home_folder
@@ -26,7 +27,7 @@ PROPERTIES_VERSION = 1
 Properties = dict[str, Any]
 # While this stays, other changes are made in place: a renamed stack keeps its cluster, new limits restart no node,
 # and a host's new address ends no job.
-_IDENTIFIED_BY = {"identity": "backend", "local-limits": "cluster", "host": "work_dir"}
+_IDENTIFIED_BY = {"identity": "backend", "local-limits": "cluster", "notify": "folder", "host": "work_dir"}
 
 
 class Provider(dynamic.ResourceProvider):
@@ -50,6 +51,10 @@ class Provider(dynamic.ResourceProvider):
         elif props["kind"] == "local-limits":
             identifier = str(home_folder("store", given["cluster"]))
             Folder(Path(identifier)).put(store_keys.LIMITS, given["text"].encode())
+        elif props["kind"] == notify.RESOURCE_KIND:
+            identifier = "notify"
+            if given["folder"]:
+                Folder(Path(given["folder"])).put(store_keys.NOTIFY, given["text"].encode())
         else:
             identifier = given["host"]
         return dynamic.CreateResult(identifier, {**props, "made": made})
@@ -72,6 +77,8 @@ class Provider(dynamic.ResourceProvider):
             raise VersionError("A newer gpuherd made this stack.", "Upgrade gpuherd.")
         if _props["kind"] == "local-node":
             LocalNode(Path(_id)).destroy()
+        elif _props["kind"] == notify.RESOURCE_KIND and _props["given"]["folder"]:
+            Folder(Path(_props["given"]["folder"])).delete(store_keys.NOTIFY)
         elif _props["kind"] == "host":
             _leave(_props["given"]["host"], _props["given"]["work_dir"])
         elif _props["kind"] == "identity":
@@ -112,3 +119,9 @@ class Owned(dynamic.Resource, module="gpuherd", name="Owned"):
     ) -> None:
         properties = {"version": PROPERTIES_VERSION, "kind": kind, "given": given, "made": None}
         super().__init__(Provider(), name, properties, pulumi.ResourceOptions(parent=parent, depends_on=list(after)))
+
+
+def declare_hook(name: str, url: str, folder: pulumi.Input[str], parent: pulumi.Resource) -> None:
+    """Keep the `notify` hook in the state, and in the store if there is a `folder` for one."""
+    text = pulumi.Output.secret(notify.as_stored(url, f"{pulumi.get_project()}/{pulumi.get_stack()}"))
+    Owned(f"{name}-notify", notify.RESOURCE_KIND, {"folder": folder, "text": text}, parent)

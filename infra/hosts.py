@@ -12,7 +12,7 @@ from gpuherd.core.limits import limits_for
 from gpuherd.core.spec import ClusterSpec
 from gpuherd.core.ssh.link import settings
 
-from .dynamic import Owned
+from .dynamic import Owned, declare_hook
 
 
 class HostsBlueprint:
@@ -28,6 +28,8 @@ class HostsBlueprint:
         self.settings = [dict(settings(route_to(host))) for host in spec.hosts]
 
     def declare(self, name: str, cluster: pulumi.Output[str], parent: pulumi.Resource) -> pulumi.Output[Inventory]:
+        if self.spec.notify:
+            declare_hook(name, self.spec.notify.get_secret_value(), "", parent)
         claims = []
         machines = [f"{known['hostname']}:{known['port']}" for known in self.settings]
         for index, host in enumerate(self.spec.hosts):
@@ -55,4 +57,11 @@ class HostsBlueprint:
         ]
         hourly = (self.spec.hourly_usd or 0) * len(nodes)
         limits = limits_for(self.spec, len(nodes), self.spec.hourly_usd or 0)._asdict()
-        return Inventory(backend="ssh", hourly_usd=hourly, cluster=cluster, nodes=nodes, limits=limits)
+        return Inventory(
+            backend="ssh",
+            hourly_usd=hourly,
+            cluster=cluster,
+            nodes=nodes,
+            limits=limits,
+            sends_hook=bool(self.spec.notify),
+        )

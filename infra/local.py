@@ -12,7 +12,7 @@ from gpuherd.core.inventory import Inventory, Node
 from gpuherd.core.limits import as_stored, limits_for
 from gpuherd.core.spec import ClusterSpec
 
-from .dynamic import Owned
+from .dynamic import Owned, declare_hook
 
 
 class LocalBlueprint:
@@ -23,6 +23,8 @@ class LocalBlueprint:
 
     def declare(self, name: str, cluster: pulumi.Output[str], parent: pulumi.Resource) -> pulumi.Output[Inventory]:
         limits = Owned(f"{name}-limits", "local-limits", {"cluster": cluster, "text": as_stored(self.limits)}, parent)
+        if self.spec.notify:
+            declare_hook(name, self.spec.notify.get_secret_value(), limits.id, parent)
         nodes = []
         for index in range(self.spec.nodes):
             given = {"cluster": cluster, "name": f"node{index}"}

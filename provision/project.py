@@ -33,6 +33,7 @@ CONFIG_KEYS = {
     "idleTimeout": "Stop an idle node after this long (default 30m on aws, else none)",
     "deleteAfter": "Terminate a node that has been stopped this long (default none)",
     "keepResults": "Expiry of results in the S3 store (default 90d)",
+    "notify": "A webhook to call when a job ends, at 80% of the budget and at a stop; set it with --secret",
     "hosts": "For ssh: [user@]host[:port] or SSH config aliases, comma-separated",
     "workDir": "For ssh: the one folder gpuherd writes in (default ~/.gpuherd)",
     "hourlyUsd": "The price of one node (default: list price on aws, else 0)",

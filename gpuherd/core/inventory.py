@@ -39,6 +39,8 @@ class Inventory:
     limits: dict[str, Any] = field(default_factory=dict)
     aws: dict[str, Any] | None = None
     """See `AwsFacts`."""
+    sends_hook: bool = False
+    """The nodes have no store to read the `notify` hook from, so it goes with each job."""
 
     @property
     def guarded(self) -> Limits:

@@ -15,7 +15,7 @@ from gpuherd.core.pulumi_state import current_login, pulumi_home
 # Program -> conda-forge packages. Pulumi's are static and need none of their declared dependencies.
 _PACKAGES = {"pulumi": ("pulumi-core", "pulumi-sdk-python"), "ssh": ("openssh",), "sshd": ("openssh",)}
 _LAUNCHER = "#!/bin/sh\n# Written by gpuherd.\n"
-# The stack holds no secret, so an empty passphrase only spares a prompt.
+# An empty passphrase spares a prompt. Only a stack with `notify` has a secret for a real one to protect.
 _EMPTY_PASSPHRASE = (
     '[ -n "$PULUMI_CONFIG_PASSPHRASE_FILE" ] || export PULUMI_CONFIG_PASSPHRASE="$PULUMI_CONFIG_PASSPHRASE"\n'
 )

@@ -22,7 +22,7 @@ def current_login() -> str:
 
 
 def pulumi_environment() -> dict[str, str]:
-    """The stack holds no secret, so where the user has chosen no passphrase it is the empty one."""
+    """Where the user has chosen no passphrase it is the empty one. A stack has no secret but `notify`."""
     defaults = {"PULUMI_SKIP_UPDATE_CHECK": "true"}
     if not os.environ.get("PULUMI_CONFIG_PASSPHRASE_FILE"):
         defaults["PULUMI_CONFIG_PASSPHRASE"] = ""

@@ -4,7 +4,9 @@ import ipaddress
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self, get_args
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -12,6 +14,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    SecretStr,
     ValidationError,
     model_validator,
 )
@@ -90,6 +93,17 @@ def _policy_arn(text: str | None) -> str | None:
     return text
 
 
+def _hook(value: object) -> object:
+    """The error is our own, since pydantic's would show the secret."""
+    url = value.get_secret_value() if isinstance(value, SecretStr) else value
+    if url is None or _is_none(url):
+        return None
+    with suppress(ValueError):
+        if re.fullmatch(r"https?://[!-~]+", str(url)) and urlsplit(str(url)).hostname and urlsplit(str(url)).port != 0:
+            return url
+    raise ConfigError("Config notify is not an https:// or http:// address.", "Run: pulumi config set --secret notify")
+
+
 def _image_choice(value: str) -> str:
     if value not in IMAGE_FAMILIES and not re.fullmatch("ami-[0-9a-f]{8,17}", value):
         raise ConfigError(f"Config ami cannot be {value!r}.", f"{suggest(value, IMAGE_FAMILIES)} An AMI id works too.")
@@ -127,7 +141,12 @@ class ClusterSpec(BaseModel):
     """Fields are the config keys in snake case. Durations are given with a unit and held as seconds."""
 
     model_config = ConfigDict(
-        frozen=True, extra="forbid", alias_generator=to_camel, populate_by_name=True, allow_inf_nan=False
+        frozen=True,
+        extra="forbid",
+        alias_generator=to_camel,
+        populate_by_name=True,
+        allow_inf_nan=False,
+        hide_input_in_errors=True,
     )
 
     backend: Annotated[Literal["aws", "local", "ssh"], _FOLD] = "aws"
@@ -156,6 +175,7 @@ class ClusterSpec(BaseModel):
     """`NAME:COUNT`. Where it is set, `instance_type` means nothing."""
     fallback_regions: Annotated[Words, AfterValidator(_regions)] = ()
     permissions_boundary: Annotated[str | None, AfterValidator(_policy_arn)] = None
+    notify: Annotated[SecretStr | None, BeforeValidator(_hook)] = None
 
     @property
     def asked(self) -> str:

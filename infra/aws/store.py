@@ -9,6 +9,7 @@ import pulumi_aws as aws
 from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.protocol.budget import Limits
 from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.core import notify
 from gpuherd.core.backends.aws import tags
 from gpuherd.core.backends.aws.account import Account
 from gpuherd.core.backends.aws.bucket import bucket_arguments, prepare_store, store_address
@@ -70,4 +71,7 @@ def declare_store(scope: Scope, account: Account, roles: Roles, limits: Limits) 
         upload("settings", store_keys.SETTINGS, pulumi.Output.json_dumps(settings)),
         upload("limits", store_keys.LIMITS, as_stored(limits)),
     ]
+    if hook := plan.spec.notify:
+        text = notify.as_stored(hook.get_secret_value(), f"{pulumi.get_project()}/{pulumi.get_stack()}")
+        objects.append(upload("notify", store_keys.NOTIFY, pulumi.Output.secret(text)))
     return Store(scope.cluster.apply(lambda cluster: store_address(name, cluster)), objects)

@@ -23,6 +23,7 @@ from gpuherd.core.pulumi_state import current_login, pulumi_environment, pulumi_
 from ..progress import QUIET, Sink
 
 if TYPE_CHECKING:
+    from gpuherd.agent.protocol.store_records import Hook
     from gpuherd.core.spec import ClusterSpec
 
 
@@ -112,13 +113,20 @@ class Stack:
             return PulumiError(f"Pulumi cannot open the stack: {complaint}", "Set PULUMI_CONFIG_PASSPHRASE.")
         return PulumiError(f"Pulumi failed: {complaint}", f"Check the stack with: pulumi stack{self.flag}")
 
-    def spec(self) -> "ClusterSpec":
-        """The config as it stands, which can be ahead of the last `pulumi up`."""
+    def spec(self, secrets: bool = False) -> "ClusterSpec":
+        """The config as it stands, which can be ahead of the last `pulumi up`. Secret keys count only if asked for."""
         from gpuherd.core.spec import ClusterSpec
 
-        config = {key: item.get("value", "") for key, item in json.loads(self.pulumi("config", "--json")).items()}
+        listed = json.loads(self.pulumi("config", "--json", *["--show-secrets"] * secrets))
+        config = {key: item.get("value", "") for key, item in listed.items()}
         own = {key.partition(":")[2]: value for key, value in config.items() if key.startswith(f"{self.project}:")}
         return ClusterSpec.from_config({**own, "region": own.get("region") or config.get("aws:region", "")})
+
+    def hook(self) -> "Hook | None":
+        """The `notify` hook of a `local` or `ssh` cluster, as of the last `pulumi up`."""
+        from gpuherd.core.notify import hook_in
+
+        return hook_in(resources_in(json.loads(self.pulumi("stack", "export", "--show-secrets"))["deployment"]))
 
     def aws_profile(self) -> str | None:
         return json.loads(self.pulumi("config", "--json")).get("aws:profile", {}).get("value") or None

@@ -99,11 +99,12 @@ def enqueue(cluster: Cluster, request: JobRequest, private: Secrets) -> JobDescr
     address, machines = cluster.node(names[0]).private_address, machines_of(cluster, names)
     request = {**request, "about": about, "address": address, "defaults": backend.job_variables(), "machines": machines}
 
+    hook = {"notify": cluster.stack.hook()} if inventory.sends_hook else {}
+
     def start(link: Link, contact: Contact) -> Contact:
         rank = names.index(link.name)
-        return link.agent().submit(
-            {**request, "rank": rank}, {**private, "contact": contact}, backend.limits_to_send(rank)
-        )
+        limits = backend.limits_to_send(rank)
+        return link.agent().submit({**request, "rank": rank}, {**private, "contact": contact}, limits and limits | hook)
 
     contact = start(cluster.link(names[0]), {})
     cluster.each(lambda link: start(link, contact), names[1:])

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.replies import NodeFacts
 from gpuherd.core.checks import Check
+from gpuherd.core.notify import send_test
 from gpuherd.core.programs import find_program
 from gpuherd.core.units import format_size
 
@@ -19,17 +20,20 @@ _MEMORY_BYTES, _GPU_MIB = 15e9, 5600
 _DISK_BYTES = 10e9
 
 
-def examine(stack: Stack) -> Iterator[Check]:
+def examine(stack: Stack, notify: bool = False) -> Iterator[Check]:
+    """With `notify`, a test message is sent."""
     try:
         for program in ("pulumi", "ssh"):
             yield Check(program, "ok", find_program(program), "")
         if not shutil.which("git"):
             yield Check("git", "warn", "not installed, so .gitignore files are not heeded", "Install git.")
-        spec = stack.spec()
+        spec = stack.spec(secrets=notify)
     except HerdError as error:
         yield Check("set-up", "fail", error.cause, error.remedy)
         return
     yield Check("config", "ok", f"stack {stack.name}, backend {spec.backend}", "")
+    if notify:
+        yield _test_message(stack, spec.notify.get_secret_value() if spec.notify else "")
     for why, what in missing_settings(stack.folder, spec.backend == "aws"):
         yield Check("Pulumi.yaml", "warn", f"It lacks {what}. {why}", "Add it.")
     try:
@@ -46,6 +50,16 @@ def examine(stack: Stack) -> Iterator[Check]:
         return
     with cluster:
         yield from _nodes(cluster)
+
+
+def _test_message(stack: Stack, url: str) -> Check:
+    if not url:
+        return Check("notify", "fail", "No hook is set.", "Run: pulumi config set --secret notify")
+    try:
+        send_test(url, f"{stack.project}/{stack.name}")
+    except HerdError as error:
+        return Check("notify", "fail", error.cause, error.remedy)
+    return Check("notify", "ok", "a test message was sent from this machine", "")
 
 
 def _nodes(cluster: Cluster) -> Iterator[Check]:

@@ -144,15 +144,15 @@ def clean(cache: bool = False, unfetched: bool = False, stack: str = "") -> None
         print(*clean_nodes(cluster, cache, unfetched), sep="\n")
 
 
-@task()
-def doctor(json: bool = False, stack: str = "") -> int:
+@task(notify="Send a test message to the stack's notify hook.")
+def doctor(json: bool = False, stack: str = "", notify: bool = False) -> int:
     """Check this machine, the stack, the AWS account and each node."""
     from dataclasses import asdict
 
     from ..operations.doctor import examine
 
     checks = []
-    for check in examine(stack_named(stack)):
+    for check in examine(stack_named(stack), notify):
         checks.append(check)
         if not json:
             console.print_checks([check])

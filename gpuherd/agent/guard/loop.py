@@ -22,6 +22,7 @@ from ..protocol.records import GRACE
 from ..store.mirror import Mirror
 from .activity import Activity
 from .ledgers import LedgerWriter
+from .notifications import Notifier
 
 SPOT_REASON = "AWS took the spot instance back."
 _SPOT_POLL = 3
@@ -31,6 +32,7 @@ _SHUTDOWN_SECONDS = 130
 """systemd waits 150."""
 _IDLE_SAVE_SECONDS = 900
 _INPUT_SECONDS = 60
+_NOTIFY_SECONDS = 2
 
 
 class Stop(NamedTuple):
@@ -77,7 +79,9 @@ class Guard:
         activity: Activity,
         mirror: Mirror | None = None,
         spot_notice: Callable[[], object] | None = None,
+        notifier: Notifier | None = None,
     ) -> None:
+        self.notifier = notifier or Notifier(accountant.store, root, accountant.ledger.node)
         self.root, self.accountant, self.activity = root, accountant, activity
         self.mirror, self.spot_notice = mirror, spot_notice
         self.mirrored = False
@@ -96,6 +100,7 @@ class Guard:
         self.accountant.look()
         self._repeat(self._write_ledger)
         self._repeat(self._watch_jobs)
+        self._repeat(lambda: self.notifier.watch(self.accountant.outlook))
         if self.accountant.backstop:
             self._repeat(self._arm)
         if self.mirror:
@@ -208,6 +213,7 @@ class Guard:
         seconds = outlook.time_to_stop(self.accountant.clock(), stop.seconds)
         grace = min(GRACE, max(outlook.limits.grace, seconds - outlook.limits.saving))
         end, closing = time.monotonic() + seconds, min(5, seconds / 20)
+        self.notifier.stopping(outlook, stop.cause, stop.reason)
         within(min(grace + 2, seconds - closing), lambda: self._end_jobs(stop, grace))
 
         def turn_away_latecomers() -> float:
@@ -218,6 +224,7 @@ class Guard:
         within(end - closing - time.monotonic(), self._save)
         if self.mirror:
             within(min(_INPUT_SECONDS, end - closing - time.monotonic()), self.mirror.inputs.copy)
+        within(min(_NOTIFY_SECONDS, end - closing - time.monotonic()), self.notifier.finish)
         within(end - time.monotonic(), lambda: self.close(stop.cause, stop.reason))
 
     def close(self, cause: str, reason: str) -> None:

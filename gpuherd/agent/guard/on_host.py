@@ -16,6 +16,7 @@ from ..system import disk, process_runner, processes
 from .activity import Activity
 from .ledgers import LedgerWriter, read_ledgers
 from .loop import Guard
+from .notifications import Notifier
 
 
 def _store(root: Path) -> objects.Folder:
@@ -28,13 +29,27 @@ def ledgers(root: Path) -> list[tuple[Message, float]]:
 
 def start(root: Path, node: str, limits: Message) -> None:
     """Call once a job is queued. If a guard is on duty it takes the new limits, and this one waits its turn."""
-    objects.write(_store(root), store_keys.LIMITS, limits)
+    limits, store = dict(limits), _store(root)
+    hook = limits.pop("notify", None)
+    if hook:
+        store.path.mkdir(exist_ok=True)
+        store.path.chmod(0o700)
+        objects.write(store, store_keys.NOTIFY, hook)
+    else:
+        store.delete(store_keys.NOTIFY)
+    objects.write(store, store_keys.LIMITS, limits)
     asked = decode(Limits, limits)
-    if asked.idle_timeout or asked.hourly_usd:
+    if asked.idle_timeout or asked.hourly_usd or hook:
         process_runner.detach(lambda: _serve(root, node), [], os.devnull)
 
 
 def _serve(root: Path, node: str) -> None:
+    notifier = Notifier(_store(root), root, node)
+    _guard(root, node, notifier)
+    notifier.finish()
+
+
+def _guard(root: Path, node: str, notifier: Notifier) -> None:
     def own() -> list[int]:
         running = next(unfinished(root), None)
         return [process.pid for process in processes.family(running.marker)] if running else []
@@ -44,7 +59,7 @@ def _serve(root: Path, node: str) -> None:
             return
         began = time.monotonic()
         accountant = LedgerWriter(_store(root), node, node, str(began), lambda: time.monotonic() - began)
-        guard = Guard(root, accountant, Activity(root, own))
+        guard = Guard(root, accountant, Activity(root, own), notifier=notifier)
         stop = guard.run(finished=lambda: not any(unfinished(root)))
         if stop:
             guard.wind_down(stop)

@@ -70,6 +70,13 @@ class ClusterSettings(TypedDict):
     """Stands for where the stack's state is kept. The first release has none."""
 
 
+class Hook(TypedDict):
+    """Where the guards send their messages. The address is a secret."""
+
+    url: str
+    stack: str
+
+
 class BootRecord(TypedDict, total=False):
     version: int
     stage: str

@@ -1,0 +1,154 @@
+"""Tells the `notify` hook, once each, of a job's end, of 80% of the budget, and of a node that stops itself.
+
+Messages go out in threads of their own, so a hook that hangs holds up nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Callable
+
+from ..jobs import job_folder
+from ..protocol import store_keys
+from ..protocol.errors import HerdError
+from ..protocol.records import FINAL
+from ..protocol.store_records import Hook
+from ..store import objects
+from ..system import webhook
+from ..system.webhook import Event
+from .ledgers import Forecast
+
+_POLL_SECONDS = 2
+_RECENT_SECONDS = 60
+"""A job that ended longer than this before the guard began is no news."""
+_NAME_LENGTH = 100
+
+
+def _length(seconds: float) -> str:
+    minutes = int(seconds // 60)
+    return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{int(seconds % 60):02}s"
+
+
+class Notifier:
+    def __init__(self, store: objects.Store, root: Path, node: str) -> None:
+        self.store, self.root, self.node = store, root, node
+        self._since = time.time() - _RECENT_SECONDS
+        self._inherited = {ticket.partition("_")[2] for ticket in job_folder.tickets(root)}
+        self._seen: dict[str, int] = {}
+        self._told: set[str] = set()
+        self._leads_a_job = False
+        self._threads: list[threading.Thread] = []
+        self._lock = threading.Lock()
+
+    def watch(self, forecast: Forecast) -> float:
+        """Returns the seconds until its next turn."""
+        self._look_at_jobs()
+        limits = forecast.limits
+        if limits.nearly_spent(forecast.spent):
+            left = _length(max(0, forecast.cap - limits.reserve - forecast.seen))
+            text = f"${forecast.spent:.2f} of the ${limits.budget:g} budget is spent. The nodes may stop in {left}."
+            self._for_cluster(forecast, self._event("budget", "budget", "nearly spent", forecast.spent, text))
+        return _POLL_SECONDS
+
+    def stopping(self, forecast: Forecast, cause: str, reason: str) -> None:
+        subject = "The job" if forecast.limits.backend == "ssh" else "The cluster" if cause == "budget" else self.node
+        text = f"{subject} is being stopped. {reason} Spent so far: ${forecast.spent:.2f}."
+        event = self._event("stop", self.node, cause, forecast.spent, text)
+        if cause == "budget":
+            self._for_cluster(forecast, event)
+        elif cause in ("idle", "spot"):
+            self._send(event, lambda: True)
+
+    def finish(self) -> None:
+        """Tell of the jobs that have just ended, and wait for all that is under way."""
+        self._look_at_jobs()
+        for thread in self._threads:
+            thread.join()
+
+    def _look_at_jobs(self) -> None:
+        with self._lock:
+            for job in job_folder.every(self.root):
+                with contextlib.suppress(OSError, HerdError):  # It is being made or deleted.
+                    changed = (job.folder / "state.json").stat().st_mtime_ns
+                    if self._seen.get(job.id) != changed:
+                        self._look_at(job)
+                        self._seen[job.id] = changed
+
+    def _look_at(self, job: job_folder.Job) -> None:
+        state, request = job.saved_state(), job.request
+        if state.get("state") not in FINAL:
+            self._leads_a_job = request["rank"] == 0
+            return
+        ended = state.get("ended") or 0
+        restored = ended < (job.folder / "request.json").stat().st_mtime  # It ended on the node that this one replaces.
+        if request["rank"] or restored or (ended < self._since and job.id not in self._inherited):
+            return
+        spells = [((each["ended"] or ended) - each["began"], each["hourly_usd"]) for each in state["attempts"]]
+        seconds, usd = sum(length for length, _ in spells), sum(length * price for length, price in spells) / 3600
+        name = str(dict(request["about"]).get("name") or request["about"]["workload"])
+        shown = " ".join(name.split())[:_NAME_LENGTH]
+        text = f"Job {shown} ({job.id}): {state['state']} after {_length(seconds)}, ${usd:.2f}."
+        event = self._event("job", name, state["state"], usd, text, ended)
+        event["id"], event["seconds"] = job.id, round(seconds, 1)
+
+        def claim() -> bool:
+            with contextlib.suppress(FileExistsError):
+                (job.folder / f"notified{ended}").touch(exist_ok=False)
+                return True
+            return False
+
+        if f"{job.id} {ended}" not in self._told:
+            self._told.add(f"{job.id} {ended}")
+            self._send(event, claim)
+
+    def _for_cluster(self, forecast: Forecast, event: Event) -> None:
+        """Every node sees it. The first of those that run tells, and leaves a note for the others and its next boot."""
+        limits = forecast.limits
+        ahead = any(peer.heard(limits) and peer.ledger.node < self.node for peer in forecast.peers)
+        speaks = self._leads_a_job if limits.backend == "ssh" else not ahead  # Hosts know nothing of each other.
+        note = f"{store_keys.NOTIFIED}{event['event']}-{limits.budget:g}"
+
+        def claim() -> bool:
+            if self.store.get(note) is not None:
+                return False
+            self.store.put(note, b"")
+            return True
+
+        if speaks and note not in self._told:
+            self._told.add(note)
+            self._send(event, claim)
+
+    def _event(self, kind: str, name: str, state: str, usd: float, text: str, moment: float | None = None) -> Event:
+        when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment or self.store.now()))
+        return Event(
+            event=kind,
+            stack="",
+            name=name,
+            id="",
+            state=state,
+            time=when,
+            seconds=None,
+            cost_usd=round(usd, 4),
+            text=text,
+        )
+
+    def _send(self, event: Event, claim: Callable[[], bool]) -> None:
+        """`claim` notes that the event has been told, and is false if it had been already."""
+
+        def send() -> None:
+            try:
+                hook = objects.read_record(self.store, store_keys.NOTIFY, Hook)
+                if hook and claim():
+                    event["stack"], event["text"] = hook["stack"], f"{hook['stack']}: {event['text']}"
+                    webhook.post(hook["url"], event)
+            except (OSError, HerdError) as error:
+                with contextlib.suppress(OSError):
+                    print(f"gpuherd guard: a message was not sent. {error}", file=sys.stderr, flush=True)
+
+        thread = threading.Thread(target=send, daemon=True)
+        thread.start()
+        self._threads.append(thread)
