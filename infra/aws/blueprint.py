@@ -1,6 +1,7 @@
 """The `aws` backend: preflight, then network, roles, store and nodes."""
 
 import os
+from contextlib import ExitStack
 from typing import Any
 
 import pulumi
@@ -16,6 +17,7 @@ from gpuherd.core.inventory import Inventory, Node
 from gpuherd.core.limits import limits_for
 from gpuherd.core.spec import ClusterSpec
 
+from .arm_on_failure import stand_by
 from .network import declare_network
 from .nodes import declare_nodes
 from .provider_config import ProviderConfig
@@ -64,12 +66,16 @@ class AwsBlueprint:
         scope = Scope(name, cluster, self.owner, self.plan, parent, provider)
         network, roles = declare_network(scope), declare_roles(scope)
         store = declare_store(scope, self.account, roles, self.limits)
+        until_armed = ExitStack()
+        if not pulumi.runtime.is_dry_run():
+            store.address.apply(lambda address: until_armed.callback(stand_by(self.account, address)))
         addresses = {
             node: [instance.id, instance.public_ip, instance.private_ip]
             for node, instance in declare_nodes(scope, network, roles, store).items()
         }
         # One by one, so that a node is covered even if the next cannot be had.
         armed = [pulumi.Output.all(store.address, node, found[0]).apply(self._arm) for node, found in addresses.items()]
+        pulumi.Output.all(*armed).apply(lambda _: until_armed.close())
         return pulumi.Output.all(cluster, store.address, addresses, armed).apply(lambda got: self._inventory(*got[:3]))
 
     def _arm(self, got: list[str]) -> None:

@@ -71,7 +71,7 @@ class Iam:
         boundary = iam_backends[ACCOUNT_ID]["aws"].managed_policies.get(role.permissions_boundary_arn)
         keys = {f"aws:PrincipalTag/{key}": value for key, value in permissions.role_tags(role).items()}
         policies = [json.loads(text) for text in role.policies.values()]
-        return self._judge(role.arn, policies, boundary and json.loads(boundary.document), keys, needs)
+        return self._judge(role.arn, policies, boundary and json.loads(boundary.versions[-1].document), keys, needs)
 
     def _judge(self, principal, policies, boundary, keys, needs):
         for action, resources in needs:

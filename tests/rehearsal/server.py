@@ -21,7 +21,7 @@ from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
 from tests.rehearsal import ec2_gaps, identities, lifetimes
-from tests.rehearsal.cloud import ACCOUNT_ID, USER_KEY
+from tests.rehearsal.cloud import ACCOUNT_ID
 from tests.rehearsal.identities import NODE
 from tests.rehearsal.permissions import Call
 from tests.rehearsal.world import WORLD
@@ -54,7 +54,7 @@ def quota(region, code):
 class Front:
     def __init__(self, enforcing):
         self.moto = DomainDispatcherApplication(create_backend_app)
-        self.lock = threading.Condition()  # moto is not safe for threads.
+        self.lock = threading.Lock()  # moto is not safe for threads.
         self.iam, self.calls, self.readings = identities.Iam(enforcing), [], {}
 
     def __call__(self, environ, start_response):
@@ -115,7 +115,6 @@ class Front:
         call = Call(request, body, key, region, service, user["account"] if user else ACCOUNT_ID)
         request.environ["HTTP_X_MOTO_ACCOUNT_ID"] = call.account
         self.calls.append((key, call.action))
-        self.lock.notify_all()
         if region not in WORLD.settings["regions"]:
             WORLD.settings["regions"].append(region)
         return self.turn_away(call, user) or (user and self.fault(call)) or self.answer(call, user)
@@ -219,8 +218,6 @@ class Front:
         for pattern, left in settings["capacity"].items():
             if fnmatch(place, pattern):
                 if left == 0:
-                    if settings["sold_out_after"]:
-                        self.lock.wait_for(lambda: (USER_KEY, settings["sold_out_after"]) in self.calls, 50)
                     message = f"We currently do not have sufficient capacity ({place})."
                     return refuse("ec2", "InsufficientInstanceCapacity", message, 500)
                 settings["capacity"][pattern] -= 1

@@ -16,7 +16,6 @@ SETTINGS = {
     "users": {},  # Access key -> its `policies`, and optionally its `name`, `account` and the `seconds` that it lasts.
     "organisation": None,  # A service control policy.
     "capacity": {},  # A pattern of "TYPE ZONE" -> how many more instances can start there.
-    "sold_out_after": "",  # An action. A refusal for capacity is held back until it has been called.
     "errors": {},  # An action -> the error codes that its next calls get.
     "launch_failure": "",  # The reason with which a stopped instance that is started stops again.
     "image_release": 1,  # Raise it to publish newer, larger images.

@@ -35,17 +35,46 @@ def test_prices_need_no_stack_or_account_and_say_where_they_come_from(project):
     assert "--gpus takes a number" in project.refused("fab", "prices", "--gpus", "many")
 
 
-def test_up_goes_on_to_the_next_zone(aws_project, cloud):
-    cloud.arrange(capacity={"* us-east-1a": 0})
-    aws_project.configure()
-    assert "1 node is up" in aws_project.fab("up").stdout
-    assert places(cloud) == [("g4dn.xlarge", "us-east-1b")]
+def test_prices_and_quota_compare_the_account_s_regions(aws_project, cloud):
+    listed = {"us-east-1": {"p4d.24xlarge": 22}, "us-west-2": {"p4d.24xlarge": 21}}
+    cloud.arrange(regions=list(listed), prices=listed, quotas={"us-east-1 L-417A185B": 0})
+    aws_project.configure(gpu="a100:8")
+    first = aws_project.fab("prices", "--gpu", "a100").stdout.splitlines()[1].split()
+    assert (first[0], first[6], first[-1]) == ("p4d.24xlarge", "21.000", "us-west-2")
+    shown = aws_project.fab("quota", "--regions")
+    assert [(row.split()[0], row.split()[-1]) for row in shown.stdout.splitlines()[1:]] == [
+        ("us-west-2", "yes"),
+        ("us-east-1", "no"),
+    ]
+    assert "pulumi config set fallbackRegions us-west-2" in shown.stderr
+
+
+@pytest.mark.heavy
+def test_up_takes_a_new_cluster_past_regions_without_capacity_or_quota_and_it_stays_there(aws_project, cloud):
+    cloud.arrange(
+        capacity={"* us-east-2a": 1, "* us-east-2?": 0},
+        quotas={"eu-west-1 L-DB2E81BA": 0},
+        errors={"ec2:RunInstances": ["UnfulfillableCapacity"]},
+    )
+    aws_project.configure(gpu="l4", nodes=2, region="us-east-2", fallbackRegions="eu-west-1,us-west-2")
+    said = aws_project.fab("up").text
+    assert "g6.xlarge is the cheapest type with 1 or more L4 in us-west-2" in said
+    assert "Tried: g6.xlarge in us-east-2a, g6.xlarge in us-east-2b, " in said and "Passing over eu-west-1" in said
+    assert "The cluster is in us-west-2, not us-east-2: g6.xlarge x 2 at $1.65 an hour" in said
+    inventory, s3, first = aws_project.inventory(), cloud.client("s3"), {"Bucket": "gpuherd-123456789012-us-east-2"}
+    left = leftovers(cloud, "us-east-2")
+    assert left.keys() == {"roles", "profiles", "objects"} and len(left["roles"]) == 2, "those belong to no region"
+    assert s3.list_objects_v2(**first)["KeyCount"] == 0
+    assert [rule["ID"] for rule in s3.get_bucket_lifecycle_configuration(**first)["Rules"]] == ["unfinished-uploads"]
+
+    cloud.arrange(capacity={}, prices={"us-west-2": {"g6.2xlarge": 0.1, "g6.xlarge": 0.8048}})
+    aws_project.pulumi("preview", "--expect-no-changes")
+    assert inventory["region"] == aws_project.json("quota")[0]["region"] == "us-west-2"
 
 
 @pytest.mark.heavy
 def test_up_gives_back_half_a_cluster_and_settles_in_the_next_zone(aws_project, cloud):
-    # Pulumi ends the program at the refusal, which could come before the node that started has a ledger.
-    cloud.arrange(capacity={"* us-east-1a": 1}, sold_out_after="scheduler:CreateSchedule")
+    cloud.arrange(capacity={"* us-east-1a": 1})
     aws_project.configure(nodes=2)
     said = aws_project.fab("up").text
     assert "Giving back the nodes that did start" in said and "2 nodes are up" in said
@@ -61,11 +90,14 @@ def test_up_gives_back_half_a_cluster_and_settles_in_the_next_zone(aws_project, 
 
 
 @pytest.mark.heavy
-def test_the_node_that_a_failed_first_up_left_running_is_named(aws_project, cloud):
-    cloud.arrange(capacity={"*": 1})
+def test_the_node_that_a_failed_first_up_left_running_has_its_stop_and_is_named(aws_project, cloud):
+    # The program is still waiting out these refusals when Pulumi kills it.
+    cloud.arrange(capacity={"*": 1}, errors={"scheduler:CreateSchedule": ["ValidationException"] * 3})
     aws_project.configure(nodes=2)
     aws_project.refused("pulumi", "up", "--yes", "--skip-preview")
-    (node,) = instances(cloud)
+    ((node, rented),) = instances(cloud).items()
+    schedules = cloud.client("scheduler").list_schedules()["Schedules"]
+    assert [each["Name"] for each in schedules] == [f"stop-{rented['InstanceId']}"]
     assert f"it rented {node}, and the charges go on" in aws_project.refused("fab", "status")
     assert f"still has {node}" in aws_project.refused("fab", "up")
     aws_project.fab("down")
@@ -111,11 +143,8 @@ def test_up_falls_back_on_types_in_order_and_plain_pulumi_keeps_the_result(aws_p
 
 
 @pytest.mark.heavy
-def test_up_leaves_nothing_when_all_is_sold_out_and_starts_from_the_zone_that_last_worked(aws_project, cloud):
+def test_up_goes_on_to_the_next_zone_and_later_starts_from_the_zone_that_last_worked(aws_project, cloud):
     aws_project.configure(region="us-east-2")
-    cloud.arrange(capacity={"*": 0})
-    assert "Tried: g4dn.xlarge in us-east-2a, g4dn.xlarge in us-east-2b, " in aws_project.refused("fab", "up")
-    assert leftovers(cloud, "us-east-2") == {}
     cloud.arrange(capacity={"* us-east-2a": 0})
     aws_project.fab("up")
     lost = instances(cloud, "us-east-2")["node0"]["InstanceId"]
