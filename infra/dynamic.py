@@ -15,6 +15,7 @@ from pulumi import dynamic
 
 from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.protocol.errors import HerdError, VersionError
+from gpuherd.agent.store import objects
 from gpuherd.agent.store.objects import Folder
 from gpuherd.agent.system import disk
 from gpuherd.core import notify
@@ -70,6 +71,8 @@ class Provider(dynamic.ResourceProvider):
 
     def read(self, id_: str, props: Properties) -> dynamic.ReadResult:
         vanished = props["kind"].startswith("local-") and not Path(id_).exists()
+        if props["kind"] == "local-limits":
+            vanished = not objects.read(Folder(Path(id_)), store_keys.LIMITS)
         return dynamic.ReadResult("" if vanished else id_, props)
 
     def delete(self, _id: str, _props: Properties) -> None:

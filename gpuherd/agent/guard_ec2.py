@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Callable
 
 from .guard.activity import Activity
+from .guard.ledger_copies import COPIES_FILE, LedgerCopies
 from .guard.ledgers import LedgerWriter
 from .guard.loop import Guard, within
 from .guard.stop_schedule import Schedules
@@ -69,7 +70,7 @@ def serve(root: Path, node: str, boot: str, clock: Callable[[], float], going_do
     settings = objects.read_record(store, store_keys.SETTINGS, ClusterSettings)
     objects.write(store, store_keys.OWNER, {"owner": settings["owner"], "stack": settings["stack"]})
     schedules = OwnSchedules(client, settings, instance)
-    accountant = LedgerWriter(store, node, instance, boot, clock, schedules)
+    accountant = LedgerWriter(store, node, instance, boot, clock, schedules, LedgerCopies(root / COPIES_FILE))
     notice = (lambda: metadata("spot/instance-action")) if settings["spot"] else None
     mirror = Mirror(store, root, node, instance, {"region": client.region, "address": os.environ["GPUHERD_STORE"]})
     guard = Guard(root, accountant, Activity(root), mirror, notice)

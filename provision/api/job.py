@@ -41,7 +41,7 @@ class Job:
 
     @property
     def state(self) -> str:
-        """`queued`, `running`, `succeeded`, `failed`, `cancelled` or `interrupted`."""
+        """`queued`, `running`, `succeeded`, `failed`, `cancelled`, `interrupted`, or `unknown` if its record is damaged."""
         return self.refresh()["state"]
 
     def wait(self, logs: bool = False) -> int:

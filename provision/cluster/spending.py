@@ -1,19 +1,24 @@
 """What a cluster has spent and how long its budget lasts, from the ledgers that its guards keep."""
 
+import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from gpuherd.agent.guard.ledger_copies import LedgerCopies
 from gpuherd.agent.guard.ledgers import close_ledgers, read_ledgers
 from gpuherd.agent.protocol import budget, store_keys
 from gpuherd.agent.protocol.budget import Entry, Ledger, Limits
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.records import JobDescription, decode
+from gpuherd.core.home import home_folder
 from gpuherd.core.units import format_duration, format_hours, format_usd
 
 if TYPE_CHECKING:
     from .nodes import Cluster
 
 LOST = "It went down without warning."
+_GUARD_SECONDS = 20
+"""For which a guard is waited for, or as long as a boot can take."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,11 @@ class Spending:
     def latest(self, node: str) -> Entry | None:
         return min((entry for entry in self.entries if entry.ledger.node == node), key=lambda e: e.age, default=None)
 
+    def is_silent(self, node: str) -> bool:
+        """Whether the guard of a running node has not written of late. Those of `ssh` hosts run only with a job."""
+        entry = self.latest(node)
+        return self.limits.backend != "ssh" and not (entry and entry.ledger.boot and entry.heard(self.limits))
+
 
 def read(cluster: "Cluster", just_stopped: bool = False) -> Spending:
     limits, store = cluster.inventory.guarded, cluster.backend.store()
@@ -46,7 +56,11 @@ def read(cluster: "Cluster", just_stopped: bool = False) -> Spending:
         answers = cluster.attempt(lambda link: link.agent().ledgers(), cluster.running if limits.hourly_usd else [])
         found = [each for answer in answers if not isinstance(answer, HerdError) for each in answer]
         return Spending(limits, [Entry(decode(Ledger, ledger), age) for ledger, age in found])
-    entries = read_ledgers(store)
+    copies, now = LedgerCopies(home_folder("ledgers") / f"{cluster.inventory.cluster}.json"), store.now()
+    for path in cluster.backend.ledger_copies():
+        copies.merge(LedgerCopies(path).merge({}, now), now)
+    entries = read_ledgers(store, copies=copies, strict=limits.hourly_usd > 0)
+    copies.save()
     if limits.platform.leased:
         # The guards must assume that a silent machine runs until its lease ends. We can see that it does not.
         on = {
@@ -80,6 +94,25 @@ def check_start(cluster: "Cluster") -> None:
             f"Raise it with: {_raise_it(cluster)}\nThe results need no running node: fab fetch{cluster.stack.flag}",
             "budget",
         )
+
+
+def check_guarded(cluster: "Cluster", names: list[str]) -> None:
+    """No job starts on a priced node whose guard is not keeping the books. One that has just started is waited for."""
+    limits = cluster.inventory.guarded
+    if not limits.hourly_usd or limits.backend == "ssh":
+        return
+    deadline, pause = time.monotonic() + max(_GUARD_SECONDS, limits.platform.boot), limits.platform.poll / 20
+    while silent := list(filter(read(cluster).is_silent, names)):
+        off = [each.node.name for each in cluster.backend.live_nodes() if each.state != "running"]
+        if time.monotonic() > deadline or set(off) & set(silent):
+            flag, node = cluster.stack.flag, cluster.live[silent[0]].node
+            log = f"{node.id}/guard.log" if limits.backend == "local" else "journalctl -u gpuherd-guard, on the node"
+            raise HerdError(
+                f"No job was started: the guard of {', '.join(silent)} is silent, so nothing would cap the bill.",
+                f"Its log is {log}. If the store has lost the limits: pulumi up --refresh{flag}",
+                "unguarded",
+            )
+        time.sleep(pause)
 
 
 def announce(cluster: "Cluster", job: JobDescription) -> None:

@@ -7,6 +7,7 @@ from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.records import GRACE, JobDescription, JobRecord
 from gpuherd.agent.protocol.replies import LogFrame
 from gpuherd.core.ssh.link import Link, Unreachable
+from gpuherd.core.units import format_duration
 
 from ..cluster.nodes import Cluster
 from ..cluster.parallel import all_or_raise, side_by_side
@@ -57,6 +58,13 @@ def follow(
     return records[0]
 
 
+def probably_hung(job: str, since: float, flag: str = "") -> str:
+    return (
+        f"Job {job} has probably hung: it has written no log line, file or metric for "
+        f"{format_duration(max(0, time.time() - since))}. To end it: fab cancel --job {job}{flag}"
+    )
+
+
 class _Watch:
     def __init__(self, cluster: Cluster, link: Link, job: str, stream: LogStream, offsets: dict[str, int]) -> None:
         self.cluster, self.link, self.job, self.stream, self.offsets = cluster, link, job, stream, offsets
@@ -81,6 +89,8 @@ class _Watch:
             return
         record = message["record"]
         news = f"Queued behind {record['behind']}" if record.get("behind") else ""
+        if since := record.get("hung_since"):
+            news = probably_hung(self.job, since, self.cluster.stack.flag)
         if record["phase"] == "stopping":
             news = f"Stopping {self.link.name}; the job has up to {GRACE:.0f} seconds to save"
         if news and news != self.news:

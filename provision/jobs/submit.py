@@ -66,6 +66,7 @@ def submit(cluster: Cluster, workload: Workload) -> JobDescription:
         "nodes": names,
         "gpus_asked": workload.gpus,
         "timeout": workload.timeout,
+        "hang_timeout": workload.hang_timeout,
         "retries": workload.retries,
         "submitted": now,
         "cluster": cluster.inventory.cluster,
@@ -96,6 +97,7 @@ def enqueue(cluster: Cluster, request: JobRequest, private: Secrets) -> JobDescr
         "hourly_usd": inventory.hourly_usd * len(names) / len(inventory.nodes),
         **backend.hardware(),
     }
+    spending.check_guarded(cluster, names)
     address, machines = cluster.node(names[0]).private_address, machines_of(cluster, names)
     request = {**request, "about": about, "address": address, "defaults": backend.job_variables(), "machines": machines}
 

@@ -33,6 +33,7 @@ def survey(stack: Stack) -> Message:
                 "reason": _reason(found, books),
                 "host": found.node.host,
                 "port": found.node.port,
+                "guard_silent": found.state == "running" and books.is_silent(name),
             }
             for name, found in cluster.live.items()
         ]

@@ -50,6 +50,7 @@ class Workload:
     login: bool = False
     extras: tuple[str, ...] = ()
     groups: tuple[str, ...] = ()
+    hang_timeout: float | None = None
 
 
 def bundled() -> dict[str, Path]:
@@ -321,6 +322,7 @@ _READERS: dict[str, Callable[[object], object]] = {
     "nodes": lambda value: "all" if _is(value, "all") else _whole(value, 1),
     "gpus": _gpus,
     "timeout": _timeout,
+    "hang_timeout": _timeout,
     "retries": _whole,
     "metrics": _metrics,
     "version": lambda value: _whole(value, 1),
@@ -337,6 +339,7 @@ _EXAMPLES = {
     "nodes": "nodes: 2, or nodes: all",
     "gpus": "gpus: 1, gpus: [0, 2] or gpus: all",
     "timeout": "timeout: 12h",
+    "hang_timeout": "hang_timeout: 45m",
     "retries": "retries: 2",
     "metrics": "metrics: {loss: 'loss ([0-9.]+)'}",
     "version": "version: 1",

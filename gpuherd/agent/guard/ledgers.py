@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Callable, Iterable, NamedTuple, Protocol
 
-from ..protocol import budget, store_keys
+from ..protocol import budget, damage, store_keys
 from ..protocol.budget import FOREVER, Entry, Ledger, Limits
 from ..protocol.errors import StoreError
 from ..protocol.records import decode
 from ..store import objects
 from ..store.objects import Store
+from .ledger_copies import LedgerCopies
 
 SCHEDULER_PRECISION = 60
 
@@ -47,19 +49,35 @@ class Forecast(NamedTuple):
         return min(self.limits.platform.poll, max(0.5, soon))
 
 
-def read_limits(store: Store) -> Limits:
-    found = objects.read(store, store_keys.LIMITS)
-    if not found:
-        raise StoreError("The cluster's limits are missing from the store.", "Run: pulumi up --refresh")
-    return decode(Limits, found)
+def read_limits(store: Store, copies: LedgerCopies | None = None) -> Limits:
+    """If the store has lost them, the last that were seen hold."""
+    copies = copies or LedgerCopies()
+    with contextlib.suppress(damage.Damaged):
+        copies.limits = objects.read_intact(store, store_keys.LIMITS, damage.LIMITS) or copies.limits
+    if not copies.limits:
+        raise StoreError("The cluster's limits are missing from the store, or damaged.", "Run: pulumi up --refresh")
+    return decode(Limits, copies.limits)
 
 
-def read_ledgers(store: Store, only: str = "") -> dict[str, Entry]:
-    """By key."""
+def read_ledgers(
+    store: Store, only: str = "", copies: LedgerCopies | None = None, strict: bool = True
+) -> dict[str, Entry]:
+    """By key. With `strict`, a damaged ledger of which there is no copy is an error, and never a sum of nothing."""
     items = store.listing(store_keys.LEDGERS)
-    now = store.now()
-    found = {key: objects.read(store, key) for key in items if only in ("", key)}
-    return {key: Entry(decode(Ledger, one), max(0, now - items[key].modified)) for key, one in found.items() if one}
+    now, found, damaged = store.now(), {}, []
+    for key in (key for key in items if only in ("", key)):
+        try:
+            if one := objects.read_intact(store, key, damage.LEDGER):
+                found[key] = Entry(decode(Ledger, one), max(0, now - items[key].modified))
+        except damage.Damaged:
+            damaged.append(key)
+    found = copies.merge(found, now) if copies else found
+    for key in (key for key in damaged if strict and key not in found):
+        raise damage.Damaged(
+            f"{key} in the store is damaged, and there is no copy here, so the spend is unknown.",
+            "If its node runs, try again in a minute. Otherwise delete it, which forgets that spend, or run: fab down",
+        )
+    return found
 
 
 def close_ledgers(store: Store, limits: Limits, keys: Iterable[str], cause: str, reason: str) -> dict[str, Entry]:
@@ -103,13 +121,15 @@ class LedgerWriter:
         boot: str,
         clock: Callable[[], float],
         backstop: StopSchedule | None = None,
+        copies: LedgerCopies | None = None,
     ) -> None:
         """`machine` lasts as long as the node's disk. `clock` gives the seconds charged for this `boot`."""
         self.store, self.key, self.clock, self.backstop = store, store_keys.ledger(machine), clock, backstop
-        self._limits = read_limits(store)
+        self.copies = copies or LedgerCopies()
+        self._limits = read_limits(store, self.copies)
         self._armed: float | None = None
         self._armed_for = self._limits
-        before = read_ledgers(store, self.key).get(self.key)
+        before = read_ledgers(store, self.key, self.copies, self._limits.capped).get(self.key)
         if before is None:
             ledger = Ledger(node, store.now() - clock())
         elif before.ledger.boot == boot:  # Only the guard was restarted.
@@ -121,15 +141,24 @@ class LedgerWriter:
     def look(self, quiet: float | None = None) -> None:
         """Publish the ledger and renew the outlook. If the store fails, the last outlook stands."""
         now = self.clock()
-        limits = self._limits = read_limits(self.store)
-        self.ledger = self.ledger.after(now - self.ledger.clock)._replace(hourly_usd=limits.hourly_usd, quiet=quiet)
-        objects.write(self.store, self.key, self.ledger._asdict())
-        found = read_ledgers(self.store) if limits.capped or (limits.idle_timeout and quiet is not None) else {}
+        self.ledger = self.ledger.after(now - self.ledger.clock)._replace(quiet=quiet)
+        try:
+            limits = self._limits = read_limits(self.store, self.copies)
+            self.ledger = self.ledger._replace(hourly_usd=limits.hourly_usd)
+            objects.write(self.store, self.key, self.ledger._asdict())
+            needed = limits.capped or (limits.idle_timeout and quiet is not None)
+            found = read_ledgers(self.store, "", self.copies, limits.capped) if needed else {}
+        finally:
+            self._copy(self.ledger)
         peers = [entry for key, entry in found.items() if key != self.key]
         entries = [Entry(self.ledger, 0), *peers]
         cap = now + budget.seconds_left(limits, entries)
         deadline = min(cap, now + limits.platform.silence) if limits.leased else cap
         self.outlook = Forecast(limits, now, budget.spent(limits, entries), peers, cap, deadline)
+
+    def _copy(self, ledger: Ledger) -> None:
+        self.copies.merge({self.key: Entry(ledger, 0)}, self.store.now())
+        self.copies.save()
 
     def arm(self) -> None:
         """Move the stop from outside to the deadline, once it is worth a call."""
@@ -152,4 +181,6 @@ class LedgerWriter:
     def close(self, cause: str, reason: str) -> None:
         """The last entry of this boot, which pays for the time that it takes to go off."""
         ledger = self.ledger.after(self.clock() + self._limits.platform.off - self.ledger.clock)
-        objects.write(self.store, self.key, ledger._replace(running=False, cause=cause, reason=reason)._asdict())
+        ledger = ledger._replace(running=False, cause=cause, reason=reason)
+        self._copy(ledger)
+        objects.write(self.store, self.key, ledger._asdict())

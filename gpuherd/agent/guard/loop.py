@@ -15,9 +15,10 @@ import time
 from pathlib import Path
 from typing import Callable, NamedTuple
 
-from ..jobs import job_folder
+from ..jobs import heartbeat, job_folder
 from ..jobs.queue import unfinished
 from ..protocol import budget
+from ..protocol.errors import HerdError
 from ..protocol.records import GRACE
 from ..store.mirror import Mirror
 from .activity import Activity
@@ -33,6 +34,8 @@ _SHUTDOWN_SECONDS = 130
 _IDLE_SAVE_SECONDS = 900
 _INPUT_SECONDS = 60
 _NOTIFY_SECONDS = 2
+_LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR)
+"""Failures of a store on a disk that waiting does not mend."""
 
 
 class Stop(NamedTuple):
@@ -71,6 +74,15 @@ def within(seconds: float, work: Callable[[], object]) -> bool:
     return done.is_set()
 
 
+def end_jobs(root: Path, stop: Stop, grace: float) -> None:
+    end = time.monotonic() + grace
+    while waiting := list(unfinished(root)):
+        for job in reversed(waiting):  # The last first, so that none moves up the queue and starts.
+            if not job.stop_request():
+                job.ask_to_stop("interrupted", stop.reason, max(0, end - time.monotonic()), stop.cause)
+        time.sleep(0.05)
+
+
 class Guard:
     def __init__(
         self,
@@ -88,7 +100,7 @@ class Guard:
         """After `wind_down`: the store has all of the node's jobs and notebooks."""
         self._news: Stop | None = None
         self._woken, self._closed = threading.Event(), threading.Event()
-        self._ledger_lock = threading.Lock()
+        self._ledger_lock, self._beat_lock = threading.Lock(), threading.Lock()
         self._warned: set[tuple[str, float | None]] = set()
         self._mirror_due = 0.0
         self._working = False
@@ -98,6 +110,7 @@ class Guard:
         signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=self._tell, args=[SHUTDOWN]).start())
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         self.accountant.look()
+        self._repeat(self._beat)
         self._repeat(self._write_ledger)
         self._repeat(self._watch_jobs)
         self._repeat(lambda: self.notifier.watch(self.accountant.outlook))
@@ -148,6 +161,14 @@ class Guard:
                     pause, last = min(5, self.accountant.outlook.pause), repr(error)
 
         threading.Thread(target=loop, daemon=True).start()
+
+    def _beat(self) -> float:
+        outlook, now = self.accountant.outlook, time.monotonic()
+        left = outlook.cap - outlook.limits.reserve - self.accountant.clock()
+        with self._beat_lock:
+            if not self._closed.is_set():
+                heartbeat.write(self.root, heartbeat.Beat(now, now + left, outlook.limits.grace))
+        return 1
 
     def _write_ledger(self) -> float:
         with self._ledger_lock:
@@ -229,16 +250,13 @@ class Guard:
 
     def close(self, cause: str, reason: str) -> None:
         self._closed.set()
+        with self._beat_lock:
+            heartbeat.write(self.root, heartbeat.Beat())
         with self._ledger_lock:
             self.accountant.close(cause, reason)
 
     def _end_jobs(self, stop: Stop, grace: float) -> None:
-        end = time.monotonic() + grace
-        while waiting := list(unfinished(self.root)):
-            for job in reversed(waiting):  # The last first, so that none moves up the queue and starts.
-                if not job.stop_request():
-                    job.ask_to_stop("interrupted", stop.reason, max(0, end - time.monotonic()), stop.cause)
-            time.sleep(0.05)
+        end_jobs(self.root, stop, grace)
 
     def _save(self) -> None:
         while self.mirror and not self._closed.is_set():
@@ -246,8 +264,8 @@ class Guard:
                 self.mirrored = self.mirror.copy()
                 if not self.mirror.has_news():
                     return
-            except OSError as error:
+            except (HerdError, OSError) as error:
                 _report(error)
-                if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                if getattr(error, "errno", None) in _LASTING or isinstance(error, HerdError):
                     return
                 time.sleep(1)

@@ -14,6 +14,7 @@ from ..protocol.records import decode
 from ..store import objects
 from ..system import disk, process_runner, processes
 from .activity import Activity
+from .ledger_copies import COPIES_FILE, LedgerCopies
 from .ledgers import LedgerWriter, read_ledgers
 from .loop import Guard
 from .notifications import Notifier
@@ -24,7 +25,8 @@ def _store(root: Path) -> objects.Folder:
 
 
 def ledgers(root: Path) -> list[tuple[Message, float]]:
-    return [(entry.ledger._asdict(), entry.age) for entry in read_ledgers(_store(root)).values()]
+    found = read_ledgers(_store(root), copies=LedgerCopies(root / COPIES_FILE))
+    return [(entry.ledger._asdict(), entry.age) for entry in found.values()]
 
 
 def start(root: Path, node: str, limits: Message) -> None:
@@ -44,9 +46,15 @@ def start(root: Path, node: str, limits: Message) -> None:
 
 
 def _serve(root: Path, node: str) -> None:
-    notifier = Notifier(_store(root), root, node)
-    _guard(root, node, notifier)
-    notifier.finish()
+    """The guard is a child of this process, which starts another if it dies."""
+
+    def child() -> None:
+        notifier = Notifier(_store(root), root, node)
+        _guard(root, node, notifier)
+        notifier.finish()
+
+    while os.waitpid(process_runner.fork(child), 0)[1] and any(unfinished(root)):
+        time.sleep(1)
 
 
 def _guard(root: Path, node: str, notifier: Notifier) -> None:
@@ -57,8 +65,8 @@ def _guard(root: Path, node: str, notifier: Notifier) -> None:
     with disk.locked(root / "guard.lock"):
         if not any(unfinished(root)):
             return
-        began = time.monotonic()
-        accountant = LedgerWriter(_store(root), node, node, str(began), lambda: time.monotonic() - began)
+        began, copies = time.monotonic(), LedgerCopies(root / COPIES_FILE)
+        accountant = LedgerWriter(_store(root), node, node, str(began), lambda: time.monotonic() - began, None, copies)
         guard = Guard(root, accountant, Activity(root, own), notifier=notifier)
         stop = guard.run(finished=lambda: not any(unfinished(root)))
         if stop:

@@ -140,7 +140,7 @@ class Job:
             with contextlib.suppress(OSError):
                 self.mended(len(attempts)).touch()
         with disk.locked(self.root / "queue.lock"):
-            self._write(outcome, phase="ended", behind=None, ended=ended, attempts=attempts)
+            self._write(outcome, phase="ended", behind=None, hung_since=None, ended=ended, attempts=attempts)
             self.leave_queue()
         disk.sync([self.folder])
 

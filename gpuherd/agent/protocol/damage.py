@@ -12,21 +12,22 @@ import math
 import time
 from typing import Any
 
+from .budget import PLATFORMS
 from .errors import HerdError
 from .frames import Message
 from .records import JobDescription, JobState
 
 NUMBER, MAYBE_NUMBER = (int, float), (int, float, type(None))
 ATTEMPT = {"began": NUMBER, "ended": MAYBE_NUMBER, "hourly_usd": NUMBER}
-STATE = {"state": str, "phase": str, "reason": str, "ended": MAYBE_NUMBER, "attempts": [ATTEMPT]}
+STATE = {"state": str, "ended": MAYBE_NUMBER, "attempts": [ATTEMPT]}
 ABOUT = {"id": str, "workload": str, "nodes": [str], "submitted": NUMBER, "cluster": str}
-REQUEST = {"about": ABOUT, "rank": int, "checkout": str, "code": str, "inputs": dict}
+REQUEST = {"about": ABOUT, "rank": int, "checkout": str, "code": str}
 STOP = {"state": str, "reason": str, "grace": NUMBER}
 MIRRORED_JOB = {"request": REQUEST, "state": STATE, "complete": bool}
 MIRRORED_WORKSPACE = {"node": str, "newest": NUMBER, "complete": bool}
 INDEX = {"files": dict}
 LEDGER = {"node": str, "boot": str, **dict.fromkeys(("first", "clock", "seconds", "usd", "hourly_usd"), NUMBER)}
-LIMITS = {"backend": str, "nodes": int, "hourly_usd": NUMBER, "budget": MAYBE_NUMBER, "idle_timeout": MAYBE_NUMBER}
+LIMITS = {"backend": set(PLATFORMS), "nodes": int, "hourly_usd": NUMBER, "budget": MAYBE_NUMBER}
 
 
 class Damaged(HerdError):
@@ -38,7 +39,9 @@ class Damaged(HerdError):
 
 
 def fits(value: Any, shape: Any) -> bool:
-    """A shape is a type, a tuple of types, a list of one shape, or a dict of the shapes of keys that must be there."""
+    """A shape is a type or a tuple of types, a set of words, a list of one shape, or a dict of the keys needed."""
+    if isinstance(shape, set):
+        return isinstance(value, str) and value in shape
     if isinstance(shape, dict):
         return isinstance(value, dict) and all(key in value and fits(value[key], each) for key, each in shape.items())
     if isinstance(shape, list):
@@ -60,8 +63,9 @@ def unknown_description(job: str) -> JobDescription:
     with contextlib.suppress(ValueError):
         submitted = calendar.timegm(time.strptime(job[:15], "%Y%m%d-%H%M%S"))
     texts = dict.fromkeys(("source", "command", "environment", "cluster", "backend"), "")
-    rest = {"vars": {}, "inputs": {}, "secrets": [], "nodes": [], "gpus_asked": 0, "timeout": None, "retries": 0}
-    found: Any = {"id": job, "workload": "unknown", "submitted": submitted, "hourly_usd": 0, **texts, **rest}
+    rest = {"vars": {}, "inputs": {}, "secrets": [], "nodes": [], "gpus_asked": 0, "retries": 0}
+    limits = dict.fromkeys(("timeout", "hang_timeout"))
+    found: Any = {"id": job, "workload": "unknown", "submitted": submitted, "hourly_usd": 0, **texts, **rest, **limits}
     return found  # type: ignore[no-any-return]
 
 

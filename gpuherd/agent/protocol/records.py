@@ -74,6 +74,7 @@ class JobDescription(Hardware, Experiment):
     nodes: list[str]
     gpus_asked: str | int | list[int]
     timeout: float | None
+    hang_timeout: float | None
     retries: int
     submitted: float
     cluster: str
@@ -114,6 +115,8 @@ class JobState(TypedDict, total=False):
     ended: float | None
     cleaned: bool
     behind: str | None
+    hung_since: float | None
+    """Set while the job has shown nothing new for so long that it has probably hung."""
     attempt: int
     attempts: list[Attempt]
     gpus: list[GpuRecord]

@@ -9,6 +9,7 @@ import contextlib
 import hmac
 import os
 import socket
+import time
 from typing import IO, Callable, TypedDict, cast
 
 from ..protocol import frames
@@ -73,6 +74,7 @@ class PeerMessage(TypedDict, total=False):
     question: bool
     trouble: Outcome
     arrived: bool
+    progress: bool
     verdict: Outcome | None
     port: int
     shares: dict[str, GpuShare]
@@ -100,6 +102,10 @@ class Peers:
         """This node has finished its step."""
         raise NotImplementedError
 
+    def progress(self) -> None:
+        """The job has shown something new on this node."""
+        raise NotImplementedError
+
     def _note(self, outcome: Outcome) -> bool:
         graver = self.trouble is None or _WEIGHT[outcome.state] > _WEIGHT[self.trouble.state]
         if graver:
@@ -121,6 +127,8 @@ class Leader(Peers):
         self.shares: dict[str, GpuShare] = {}
         """What the queue gave each node, which every meeting hands on."""
         self._share, self._answer = share, answer
+        self.progressed = time.monotonic()
+        """When the job last showed something new on any node."""
         self._peers: dict[socket.socket, str] = {}
         self._arrived: set[str] = set()
         self._listeners = []
@@ -151,6 +159,8 @@ class Leader(Peers):
                 self.alarm(_lost(self._peers.pop(source)))
             elif "trouble" in message:
                 self.alarm(Outcome(*message["trouble"]))
+            elif "progress" in message:
+                self.progress()
             else:
                 self._arrived.add(self._peers[source])
         self._convene()
@@ -187,6 +197,9 @@ class Leader(Peers):
         self._arrived.add("")
         self._convene()
 
+    def progress(self) -> None:
+        self.progressed = time.monotonic()
+
     def _convene(self) -> None:
         if not self.expected and self._arrived >= {"", *self._peers.values()}:
             self._arrived.clear()
@@ -219,6 +232,9 @@ class Follower(Peers):
     def alarm(self, outcome: Outcome) -> None:
         if self._note(outcome):
             _tell(self._leader, {"trouble": outcome})
+
+    def progress(self) -> None:
+        _tell(self._leader, {"progress": True})
 
     def arrive(self) -> None:
         self._waiting = True

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 from ..files.checkout import Checkout
-from ..jobs import failure_causes, job_folder, queue, results
+from ..jobs import failure_causes, heartbeat, job_folder, queue, results
 from ..jobs.job_folder import Job
 from ..jobs.queue import unfinished
 from ..protocol.errors import DISK_FULL, HerdError, SetupError, explain
@@ -22,10 +22,12 @@ from ..protocol.records import GRACE, Attempt, Contact, GpuShare, JobRequest, Ou
 from ..system import disk, process_runner
 from ..system.process_runner import ProcessRunner
 from ..telemetry.sampler import Sampler
-from . import handover, inputs, launch, spanning
+from . import handover, hangs, inputs, launch, spanning
 from .peers import Follower, Leader, PeerMessage, Peers
 
 _TIMED_OUT = 124
+GUARD_PATIENCE = 60.0
+"""Seconds for which a paid job waits for its node's guard."""
 
 
 def submit(root: Path, request: JobRequest, private: Secrets) -> Contact:
@@ -80,6 +82,8 @@ class Supervisor:
         self.share: GpuShare | None = None
         self.sampler = Sampler(job)
         self.contacts = spanning.Contacts(job.marker, 0, ())
+        self.output: hangs.Output | None = None
+        self.guarded = self.hung = False
 
     def run(self) -> None:
         shutdown = "The node is shutting down."
@@ -87,7 +91,7 @@ class Supervisor:
         outcome = self._wait_for_turn()
         if outcome is None:
             for _ in range(1 + self.request["about"]["retries"]):
-                outcome = self._attempt()
+                outcome, self.output = self._attempt(), None
                 if outcome is None or not outcome.retry:
                     break
         success = Outcome("succeeded", 0) if self.contacts.seen else spanning.ALONE
@@ -96,7 +100,7 @@ class Supervisor:
     def _wait(self, done: Callable[[], object], *watched: Any, tick: float = 0.2) -> None:
         """Keep in touch with the peers, and heed requests to stop, until `done`. `watched` only ends a nap early."""
         while True:
-            asked = self.job.stop_request()
+            asked = self.job.stop_request() or self._cap_reached()
             if asked and not self.peers.meeting:
                 self.grace = asked[1]
                 self.peers.alarm(asked[0]._replace(node=self.node))
@@ -105,9 +109,49 @@ class Supervisor:
             if self.attempts and not self.attempts[-1]["ended"]:
                 self.sampler.tend(self.attempts[-1]["began"])
                 self.contacts.look()
+            if self.output and not (self.peers.trouble or self.peers.meeting):
+                self._watch_for_hang(self.output)
             for source in select.select([*self.peers.sockets(), *watched], [], [], tick)[0]:
                 if isinstance(source, socket.socket) and not self.peers.meeting:
                     self.peers.hear(source)
+
+    def _cap_reached(self) -> tuple[Outcome, float] | None:
+        """By the last word of a guard that has gone silent. One that is alive asks for the stop itself."""
+        beat = heartbeat.read(self.job.root) if self.guarded else None
+        if beat and time.monotonic() > max(beat.stop_at, beat.at + 3):
+            reason = "The node's guard went silent, and by its last count the budget is used up."
+            return Outcome("interrupted", reason=reason, cause="budget"), beat.grace
+        return None
+
+    def _await_guard(self) -> None:
+        """A guard of the first release has no heartbeat. The client has then made sure of it."""
+        about, patience = self.request["about"], time.monotonic() + GUARD_PATIENCE
+        if not about["hourly_usd"] or (about["backend"] != "ssh" and heartbeat.read(self.job.root) is None):
+            return
+
+        def on_duty() -> bool:
+            return (heartbeat.read(self.job.root) or heartbeat.Beat()).is_fresh
+
+        self._wait(lambda: self.peers.trouble or on_duty() or time.monotonic() > patience, tick=0.05)
+        self.guarded = on_duty()
+        if not self.guarded:
+            reason = f"The job was not started, since {self.node} has no guard to cap its bill."
+            self.peers.alarm(Outcome("interrupted", None, reason, "See: fab status", self.node, cause="unguarded"))
+
+    def _watch_for_hang(self, output: hangs.Output) -> None:
+        """Most ranks never print, so the leader judges, by all nodes."""
+        if output.has_grown():
+            self.peers.progress()
+        if not isinstance(self.peers, Leader):
+            return
+        quiet = time.monotonic() - self.peers.progressed
+        if self.hung != (quiet >= output.suspect_after):
+            self.hung = not self.hung
+            self.job.update(hung_since=time.time() - quiet if self.hung else None)
+        if quiet >= output.limit:
+            cause = f"The job has probably hung: it wrote no log line, file or metric for {quiet:.0f} seconds."
+            remedy = "If it was at work, raise `hang_timeout` in workload.yaml. To go on: fab resume"
+            self._fail(_TIMED_OUT, HerdError(cause, remedy, "hung"), retry=True)
 
     def _meet(self) -> Outcome | None:
         """Wait for the other nodes. All then get the same answer: the trouble that came first, if any."""
@@ -203,6 +247,9 @@ class Supervisor:
         self.peers.alarm(Outcome("failed", status, why.cause, why.remedy, self.node, retry, why.code))
 
     def _set_up(self) -> None:
+        self._await_guard()
+        if self.peers.trouble:
+            return
         disk.remove(self.job.folder / "launch.json")
         self._prepare(lambda: launch.prepare(self.job, self.private, len(self.attempts), self.share))
 
@@ -222,6 +269,8 @@ class Supervisor:
         plan = self.job.launch_plan()
         self.attempts[-1]["started"] = time.time()
         self.job.update(phase="running", attempts=self.attempts, gpus=plan["gpus"], handed=plan["handed"])
+        self.output = hangs.Output(self.job, self.request["about"].get("hang_timeout"))
+        self.peers.progress()
         meeting_point = (self.peers.address, self.port)
         own = next((each.getsockname()[0] for each in reversed(self.peers.sockets())), "")
         self.contacts = spanning.Contacts(

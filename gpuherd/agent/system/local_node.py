@@ -4,19 +4,31 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from ..protocol import damage
 from . import disk, processes
 
 MARKER = "GPUHERD_LOCAL_NODE"
 
 
-def recorded(path: Path) -> processes.Process | None:
-    """The process that a record names, if it is still alive."""
+def recorded(path: Path, *arguments: str) -> processes.Process | None:
+    """The process that a record names, if it is alive. If the record is lost, the one with these `arguments`."""
     record = disk.read_json(path)
-    found = processes.inspect(record["pid"]) if record else None
+    if not damage.fits(record, {"pid": int, "started": int}):
+        return next(iter(processes.with_argument(*arguments)), None) if arguments else None
+    found = processes.inspect(record["pid"])
     return found if found and found.started == record["started"] else None
+
+
+def record(path: Path, pid: int, **more: float) -> None:
+    if process := processes.inspect(pid):
+        disk.write_json(path, {"version": 1, "pid": pid, "started": process.started, **more})
+
+
+def sshd_of(folder: Path) -> processes.Process | None:
+    return recorded(folder / "sshd.json", f"{folder}/sshd_config", "sshd:")
 
 
 def processes_of(folder: Path) -> list[processes.Process]:
     """sshd and all that was started through it. Detached jobs outlive sshd, but keep the marker."""
-    server = recorded(folder / "sshd.json")
+    server = sshd_of(folder)
     return processes.family(f"{MARKER}={folder}", [server.pid] if server else [])

@@ -4,6 +4,7 @@ import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from gpuherd.agent.protocol.records import Hardware
@@ -60,6 +61,10 @@ class Backend(ABC):
     def store(self) -> ReadableStore | None:
         """The cluster's part of the results store. It needs no node, and works after `destroy`."""
         return None
+
+    def ledger_copies(self) -> list[Path]:
+        """The guards' own copies of the ledgers, where this machine can read them with the nodes stopped."""
+        return []
 
     def limits_to_send(self, rank: int) -> dict[str, object] | None:
         """For a node whose guard has no store to read them from."""

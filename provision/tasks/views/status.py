@@ -3,6 +3,7 @@
 from gpuherd.agent.protocol.frames import Message
 from gpuherd.core.units import format_duration, format_usd
 
+from ...jobs.follow import probably_hung
 from ...results import retention
 from ...results.retention import Retention
 from . import console
@@ -37,12 +38,19 @@ def show(found: Message) -> None:
         print(f"{title}, ${found['hourly_usd']:.2f} an hour while it runs")
         rows = [(one["name"], one["state"], f"{one['host']}:{one['port']}", one["reason"]) for one in found["nodes"]]
         console.print_table(["Node", "State", "Address", ""], rows)
+    if silent := [one["name"] for one in found["nodes"] if one["guard_silent"]]:
+        print(
+            f"The guard of {', '.join(silent)} is silent, so no results are mirrored and the spend may be higher. "
+            "Unless the node has just started, run: fab stop --force && fab start"
+        )
     if found["hourly_usd"] or found["spent_usd"]:
         print(_money(found))
     if found["idle_timeout"] and found["nodes"]:
         print(f"Idle limit: {format_duration(found['idle_timeout'])}")
     for job in found["jobs"]:
         print(f"Job {job['id']} ({job['workload']}) is {job['state']}; {_kept(job)}")
+        if since := job.get("hung_since"):
+            print(probably_hung(job["id"], since))
     unfetched = found["unfetched"]
     for job in unfetched[:_SHOWN]:  # The oldest, which expire first.
         print(f"Not fetched: {job['id']} ({job['workload']}, {job['state']}); {_kept(job)}")

@@ -273,8 +273,8 @@ def test_a_node_that_dies_leaves_its_last_mirror_and_down_will_not_destroy_the_r
 def test_a_killed_guard_comes_back_and_a_run_started_by_hand_keeps_only_its_own_node_up(project):
     project.up(backend="local", nodes=2)
     first, second = nodes(project)
-    processes.send([first.guard()], signal.SIGKILL)
-    until(lambda: not first.guard())
+    processes.send([killed := first.guard()], signal.SIGKILL)
+    until(lambda: first.guard() not in (None, killed))
     spin = "setsid sh -c 'while [ ! -e ~/enough ]; do :; done' </dev/null >/dev/null 2>&1 &\n"
     project.fab("ssh", input=spin)
     assert first.guard()

@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from gpuherd.agent.guard import ledger_copies
 from gpuherd.agent.protocol.errors import NodeError
 from gpuherd.agent.protocol.records import Hardware
 from gpuherd.agent.store.objects import Folder
@@ -52,6 +53,9 @@ class LocalBackend(Backend):
 
     def store(self) -> Folder:
         return Folder(Path(str(self.inventory.store)))
+
+    def ledger_copies(self) -> list[Path]:
+        return [server.folder / ledger_copies.COPIES_FILE for server in self._servers()]
 
     def hardware(self) -> Hardware:
         return {"spot": True} if self.inventory.guarded.spot else {}

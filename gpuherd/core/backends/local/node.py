@@ -1,7 +1,6 @@
 """One local node: a folder, a home inside it, an sshd that serves it on loopback, and its guard."""
 
 import contextlib
-import json
 import os
 import re
 import shutil
@@ -16,7 +15,7 @@ from typing import Self
 
 from gpuherd.agent.protocol.errors import HerdError, NodeError
 from gpuherd.agent.system import disk, processes
-from gpuherd.agent.system.local_node import MARKER, processes_of, recorded
+from gpuherd.agent.system.local_node import MARKER, processes_of, record, recorded, sshd_of
 from gpuherd.core.home import home_folder, write_atomically
 from gpuherd.core.programs import find_program
 from gpuherd.core.ssh.keys import client_public_key, ensure_key
@@ -72,17 +71,21 @@ class LocalNode:
 
     @property
     def port(self) -> int:
-        return int(disk.read_json(self.folder / "sshd.json").get("port", 0))
+        if port := disk.read_json(self.folder / "sshd.json").get("port"):
+            return int(port)
+        with contextlib.suppress(OSError, IndexError):
+            return int(re.findall(rb"ListenAddress \S+:(\d+)", (self.folder / "sshd_config").read_bytes())[0])
+        return 0
 
     @property
     def store(self) -> Path:
         return self.folder.parents[2] / "store" / self.folder.parent.name
 
     def sshd(self) -> processes.Process | None:
-        return recorded(self.folder / "sshd.json")
+        return sshd_of(self.folder)
 
     def guard(self) -> processes.Process | None:
-        return recorded(self.folder / "guard.json")
+        return recorded(self.folder / "guard.json", "agent.guard", f"\0{self.folder}\0")
 
     def start(self) -> None:
         if not self.sshd():
@@ -90,7 +93,7 @@ class LocalNode:
         self.ensure_guard()
 
     def ensure_guard(self) -> None:
-        """Nothing like systemd restarts a local guard, so each connection does."""
+        """A guard has a standby that replaces it. For when both are gone, each connection calls this."""
         if self.guard() or not (lock := disk.try_lock(self.folder / "guard.lock")):
             return
         with lock, (self.folder / "guard.log").open("a") as log, contextlib.ExitStack() as undo:
@@ -107,12 +110,7 @@ class LocalNode:
                 pass_fds=[lock.fileno()],
                 start_new_session=True,
             )
-            self._record("guard.json", guard.pid)
-
-    def _record(self, name: str, pid: int, **more: float) -> None:
-        if process := processes.inspect(pid):
-            record = {"version": 1, "pid": pid, "started": process.started, **more}
-            write_atomically(self.folder / name, json.dumps(record))
+            record(self.folder / "guard.json", guard.pid)
 
     def _start_sshd(self) -> None:
         """On its last port, if that is still free."""
@@ -144,7 +142,7 @@ class LocalNode:
                 cwd="/",
                 start_new_session=True,
             )
-        self._record("sshd.json", server.pid, port=port, began=time.monotonic())
+        record(self.folder / "sshd.json", server.pid, port=port, began=time.monotonic())
         while server.poll() is None:
             if "Server listening on" in log.read_text():
                 return ""
@@ -179,25 +177,29 @@ class LocalNode:
 
     def signal_guard(self) -> None:
         """As at a machine's shutdown, it lets the job save, mirrors, and then ends the node."""
+        if self.sshd():
+            with contextlib.suppress(OSError):
+                self.ensure_guard()
         processes.send(filter(None, [self.guard()]), signal.SIGTERM)
 
     def stop(self) -> None:
+        deadline, told = time.monotonic() + _STOP_SECONDS, None
         self.signal_guard()
-        deadline = time.monotonic() + _STOP_SECONDS
-        while self.guard() and time.monotonic() < deadline:
+        while (guard := self.guard()) and time.monotonic() < deadline:
+            if guard != told:  # One that has taken over has not heard.
+                processes.send([told := guard], signal.SIGTERM)
             time.sleep(0.02)
         if survivors := processes.kill_all(self.processes):
             pids = " ".join(str(process.pid) for process in survivors)
             raise NodeError(f"Processes of {self.folder.name} would not end: {pids}.", "End them and try again.")
 
-    def destroy(self) -> None:
+    def destroy(self, force: bool = False) -> None:
+        """Without `force`, a store that cannot take the node's files keeps it, stopped, from being deleted."""
         from gpuherd.agent.guard.on_local import mirror_of
 
-        if self.sshd():
-            self.ensure_guard()
         self.stop()
-        if (self.folder / "home" / ".gpuherd").exists():  # Whatever the guard had no time for.
-            mirror_of(self.folder, self.store).copy()
+        with contextlib.suppress(*[Exception] * force):
+            mirror_of(self.folder, self.store).copy()  # Whatever the guard had no time for.
         disk.remove(self.folder)
         with contextlib.suppress(OSError):  # Other nodes of the cluster are still there.
             self.folder.parent.rmdir()

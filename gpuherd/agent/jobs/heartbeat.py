@@ -1,0 +1,45 @@
+"""The guard's sign of life on its node. A supervisor starts no paid job without it, and keeps to its last deadline."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import struct
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+FRESH = 10.0
+"""Seconds for which a beat counts."""
+_NAME, _LAYOUT = "guard.v1.beat", struct.Struct("!ddd")
+
+
+class Beat(NamedTuple):
+    """Times are those of `time.monotonic`. The default is that of a guard which is not on duty."""
+
+    at: float = float("-inf")
+    stop_at: float = float("inf")
+    """When jobs have to begin to stop, for the cap to hold."""
+    grace: float = 0
+
+    @property
+    def is_fresh(self) -> bool:
+        return 0 <= time.monotonic() - self.at < FRESH
+
+
+def write(root: Path, beat: Beat) -> None:
+    """In place, which works on a full disk."""
+    with contextlib.suppress(OSError):
+        root.mkdir(mode=0o700, exist_ok=True)
+        with open(os.open(root / _NAME, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
+            file.write(_LAYOUT.pack(*beat))
+
+
+def read(root: Path) -> Beat | None:
+    """None on a node whose guard is of the first release, or that has never had one."""
+    try:
+        return Beat(*_LAYOUT.unpack_from((root / _NAME).read_bytes()))
+    except FileNotFoundError:
+        return None
+    except (OSError, struct.error):
+        return Beat()
