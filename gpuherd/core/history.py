@@ -8,7 +8,8 @@ from pathlib import Path
 
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.records import decode
-from gpuherd.core.home import home_folder, write_atomically
+from gpuherd.agent.system import disk
+from gpuherd.core.home import home_folder
 from gpuherd.core.inventory import Inventory
 from gpuherd.core.pulumi_state import current_login
 
@@ -32,7 +33,7 @@ def _path(cluster: str) -> Path:
 
 
 def _read(path: Path) -> KnownCluster | None:
-    with suppress(OSError, ValueError, KeyError, TypeError, HerdError):
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError, HerdError):
         if (stored := json.loads(path.read_bytes()))["version"] <= VERSION:
             return decode(KnownCluster, {**stored, "inventory": Inventory.from_output(stored["inventory"])})
     return None
@@ -45,14 +46,14 @@ def recall(cluster: str) -> KnownCluster | None:
 def remember(inventory: Inventory, folder: Path, project: str, stack: str) -> KnownCluster:
     before = recall(inventory.cluster)
     known = KnownCluster(
-        login=current_login(),
+        login=current_login(folder),
         project=project,
         stack=stack.rpartition("/")[2],
         folder=str(folder),
         first_seen=before.first_seen if before else time.time(),
         inventory=inventory,
     )
-    write_atomically(_path(inventory.cluster), json.dumps(asdict(known)))
+    disk.write_json(_path(inventory.cluster), asdict(known))
     return known
 
 
@@ -65,7 +66,12 @@ def everything() -> list[KnownCluster]:
     return sorted(filter(None, map(_read, home_folder("clusters").glob("*.json"))), key=lambda known: known.first_seen)
 
 
-def of_stack(project: str, stack: str) -> list[KnownCluster]:
-    """With no name, those of every stack of the project."""
-    here, name = current_login(), stack.rpartition("/")[2]
-    return [each for each in everything() if (each.login, each.project) == (here, project) and name in ("", each.stack)]
+def damaged() -> list[Path]:
+    return [path for path in sorted(home_folder("clusters").glob("*.json")) if not disk.read_json(path)]
+
+
+def of_stack(project: str, stack: str, folder: Path | None = None) -> list[KnownCluster]:
+    """With no name, those of every stack of the project. The first release noted no login that a `folder` sets."""
+    logins, name = {current_login(), current_login(folder)}, stack.rpartition("/")[2]
+    ours = (each for each in everything() if each.login in logins and each.project == project)
+    return [each for each in ours if name in ("", each.stack)]

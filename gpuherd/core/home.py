@@ -17,12 +17,12 @@ def home() -> Path:
         if not stamp.exists():
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_atomically(stamp, f"{LAYOUT_VERSION}\n")
-        found = stamp.read_text().strip()
+        found = stamp.read_text(errors="replace").strip()
     except OSError as error:
         raise SetupError(
             f"Cannot use {root}: {error.strerror}.", "Set GPUHERD_HOME to a folder that you can write to."
         ) from error
-    if found != str(LAYOUT_VERSION):
+    if found.isdecimal() and found != str(LAYOUT_VERSION):  # Anything else is damage, and must not stop `fab down`.
         raise VersionError(
             f"{root} has layout version {found}; this gpuherd reads version {LAYOUT_VERSION}.",
             "Upgrade gpuherd, or set GPUHERD_HOME to another folder.",

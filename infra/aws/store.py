@@ -14,6 +14,7 @@ from gpuherd.core.backends.aws import tags
 from gpuherd.core.backends.aws.account import Account
 from gpuherd.core.backends.aws.bucket import bucket_arguments, prepare_store, store_address
 from gpuherd.core.limits import as_stored
+from gpuherd.core.pulumi_state import own_state_identity
 from gpuherd.core.ssh.agent_bundle import bundle
 
 from .roles import Roles
@@ -46,6 +47,7 @@ def declare_store(scope: Scope, account: Account, roles: Roles, limits: Limits) 
         "cluster": scope.cluster,
         "stack": scope.own_tags[tags.STACK],
         "owner": scope.owner,
+        "state": own_state_identity(),
         "user": plan.login,
         "gpus": plan.machine.gpus,
         "spot": plan.spec.spot,

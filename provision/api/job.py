@@ -41,7 +41,7 @@ class Job:
 
     @property
     def state(self) -> str:
-        """`queued`, `running`, `succeeded`, `failed`, `cancelled`, `interrupted`, or `unknown` if its record is damaged."""
+        """`queued`, `running`, `succeeded`, `failed`, `cancelled`, `interrupted` or `unknown`."""
         return self.refresh()["state"]
 
     def wait(self, logs: bool = False) -> int:

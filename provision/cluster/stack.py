@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -135,7 +136,11 @@ class Stack:
     def project(self) -> str:
         import yaml
 
-        return str(yaml.safe_load(next(self.folder.glob("Pulumi.y*ml")).read_bytes())["name"])
+        file = next(self.folder.glob("Pulumi.y*ml"))
+        try:
+            return str(yaml.safe_load(file.read_bytes())["name"])
+        except (yaml.YAMLError, KeyError, TypeError):
+            raise PulumiError(f"{file} is damaged, or has no `name`.", "Put a good copy there.") from None
 
     def inventory(self) -> Inventory:
         if output := self._outputs().get("inventory"):
@@ -147,14 +152,25 @@ class Stack:
             )
         raise NoCluster("The cluster is down: this stack has no nodes.", f"Run: pulumi up{self.flag}")
 
+    @property
+    def _kept_outputs(self) -> Path:
+        key = hashlib.sha256(os.fsencode(f"{self.folder}\0{self.given}")).hexdigest()[:16]
+        return home_folder("cache", "outputs") / key
+
+    def forget_outputs(self) -> None:
+        """Before an act for which an answer that is a minute old will not do."""
+        self._kept_outputs.unlink(missing_ok=True)
+
     def _outputs(self) -> dict[str, Any]:
         """The CLI takes longer than the rest of a deploy, so its answer is kept while the state seems untouched."""
-        key = hashlib.sha256(os.fsencode(f"{self.folder}\0{self.given}")).hexdigest()[:16]
-        kept = home_folder("cache", "outputs") / key
-        stamp = _state_stamp(self.folder)
-        if stamp and kept.exists():
+        kept, stamp = self._kept_outputs, _state_stamp(self.folder)
+        with suppress(FileNotFoundError, ValueError):
             seen, _, text = kept.read_text().partition("\n")
-            if seen == stamp and (not stamp.startswith(_REMOTE) or _still_good(kept, json.loads(text)["inventory"])):
+            if (
+                stamp
+                and seen == stamp
+                and (not stamp.startswith(_REMOTE) or _still_good(kept, json.loads(text)["inventory"]))
+            ):
                 return dict(json.loads(text))
         inventory = json.loads(self.pulumi("stack", "output", "--json")).get("inventory")
         if stamp:

@@ -27,6 +27,8 @@ from gpuherd.core.programs import find_program
 from gpuherd.core.pulumi_state import resources_in
 from gpuherd.core.spec import ClusterSpec
 
+from . import locks
+
 _MEMORY_VERSION = 1
 _SOLD_OUT = re.compile(r"Insufficient(Instance)?Capacity|UnfulfillableCapacity|SpotMaxPriceTooLow|\bUnsupported\b")
 _OVER_QUOTA = re.compile("VcpuLimitExceeded|MaxSpotInstanceCountExceeded")
@@ -68,6 +70,8 @@ def bring_up(
     for region in regions:
         try:
             plan = _rent(stack, account.in_region(region), spec, before, progress, agree)
+        except locks.Locked:  # What has appeared in the stack meanwhile is another update's.
+            raise
         except HerdError as error:
             # A fallback region can be unfit for any reason, such as not being enabled.
             passable = error.code == SHORTAGE or (region != regions[0] and isinstance(error, ConfigError))
@@ -189,11 +193,18 @@ def _plans(
 def _up(stack: automation.Stack, progress: Progress, attempt: str = "") -> str:
     """Pulumi's complaint, or nothing. It refreshes first, so that lost nodes are rented again."""
     stack.workspace.env_vars[ATTEMPT_VARIABLE] = attempt  # type: ignore[index]
-    try:
-        stack.up(on_output=progress, refresh=True, color="never", suppress_outputs=True)
-    except automation.CommandError as error:
-        return str(error)
-    return ""
+    return _update(stack, lambda: stack.up(on_output=progress, refresh=True, color="never", suppress_outputs=True))
+
+
+def _update(stack: automation.Stack, work: Callable[[], object]) -> str:
+    def attempt() -> str:
+        try:
+            work()
+        except automation.CommandError as error:
+            return str(error)
+        return ""
+
+    return locks.update(Path(stack.workspace.work_dir), stack.name, attempt)
 
 
 def _give_back(stack: automation.Stack, account: Account, older: set[str], progress: Progress) -> None:
@@ -208,13 +219,11 @@ def _give_back(stack: automation.Stack, account: Account, older: set[str], progr
 
 
 def _destroy(stack: automation.Stack, urns: list[str] | None) -> None:
-    try:
-        stack.destroy(target=urns, color="never")
-    except automation.CommandError as error:
+    if failure := _update(stack, lambda: stack.destroy(target=urns, color="never")):
         raise PulumiError(
-            f"Could not undo the failed attempt, and nodes may be running: {_explained(str(error)).cause}",
+            f"Could not undo the failed attempt, and nodes may be running: {_explained(failure).cause}",
             "Run: pulumi destroy",
-        ) from None
+        )
 
 
 def _explained(failure: str, code: str = "") -> HerdError:

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from functools import partial
 
+from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.frames import Message
+from gpuherd.agent.store import objects
 from gpuherd.core.audit_findings import RESULTS, Finding, Verdict, judge
 from gpuherd.core.backends.local import audit as local
 
@@ -45,8 +48,30 @@ def _aws_settings(stack: Stack) -> tuple[bool, str | None, str | None]:
         return True, None, None
 
 
-def audit(stack: Stack, with_aws: bool = True, results: bool = True) -> Audit:
-    caller, searched = "you", False
+def _kept_at(found: list[Finding], profile: str | None, cluster: str) -> str | None:
+    """See `KeptAt`."""
+    places = {each.place for each in found if each.cluster == cluster} - {"global"}
+    if "local" in places:
+        return local.kept_at(cluster)
+    from gpuherd.core.backends.aws.account import Account
+    from gpuherd.core.backends.aws.bucket import bucket_name, store_address
+    from gpuherd.core.backends.aws.s3_store import Objects
+
+    for region in sorted(places):
+        try:
+            owner = (account := Account(region, profile)).identity.account_id
+            store = Objects(account, store_address(bucket_name(owner, region), cluster), owner)
+            if settings := objects.read_intact(store, store_keys.SETTINGS):
+                return str(settings.get("state", ""))
+        except HerdError as error:
+            if error.code != "NoSuchBucket":
+                return ""
+    return None
+
+
+def audit(stack: Stack, with_aws: bool = True, results: bool = True, abandoned: str = "") -> Audit:
+    """`abandoned` is a cluster whose state the caller knows to be nowhere else."""
+    caller, searched, profile = "you", False, None
     found: list[Finding] = []
     problems: dict[str, list[str]] = {}
     if with_aws:
@@ -65,9 +90,9 @@ def audit(stack: Stack, with_aws: bool = True, results: bool = True) -> Audit:
             else:
                 problems = {"AWS": [" ".join(str(error).split())]}
     found += local.survey(caller)
-    live, unasked = live_clusters(
-        {each.cluster: each.stack for each in found if each.cluster and each.owner == caller}, stack.base
-    )
+    own = {each.cluster: each.stack for each in found if each.cluster and each.owner == caller}
+    live, unasked = live_clusters(own, stack.base, partial(_kept_at, found, profile))
+    unasked.pop(abandoned, None)
     for why in set(unasked.values()):
         stack.sink.warn(
             f"Cannot tell whether a stack holds {', '.join(c for c in unasked if unasked[c] == why)}. {why}"

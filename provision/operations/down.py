@@ -1,53 +1,224 @@
-"""End a cluster with nothing lost: let its job save, fetch what is not home yet, and destroy it."""
+"""End a cluster with nothing lost: let its job save, fetch what is not home yet, destroy it, and ask the backend."""
 
 import json
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 
-from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.agent.protocol import store_keys
+from gpuherd.agent.protocol.budget import Ledger
+from gpuherd.agent.protocol.errors import HerdError, UsageError, explain
+from gpuherd.agent.protocol.records import JobRecord, decode
+from gpuherd.agent.protocol.store_records import Roster
+from gpuherd.agent.store import objects
+from gpuherd.agent.system import disk
+from gpuherd.core.audit_findings import RESULTS
 from gpuherd.core.backends.aws.stack_state import origin_of
+from gpuherd.core.backends.interface import backend_for
+from gpuherd.core.inventory import Inventory
 from gpuherd.core.pulumi_state import pulumi_environment, resources_in
 from gpuherd.core.ssh import login
 
-from ..cluster import spending
+from ..cluster import locks, spending
+from ..cluster.destroyed import Unknown, is_destroyed, last_known, open_cluster, remaining
 from ..cluster.nodes import Cluster
-from ..cluster.stack import Stack
+from ..cluster.stack import NoCluster, Stack
 from ..jobs import find
-from ..results import download, stored
+from ..results import download, receiver, stored
+from . import audit, live_stacks
+
+Agree = Callable[[str], None]
+"""Is given a question, and raises `CalledOff` for no."""
 
 
-def bring_home(cluster: Cluster, agree: Callable[[str], None]) -> None:
+class CalledOff(HerdError):
+    pass
+
+
+def take_down(stack: Stack, agree: Agree, force: bool = False) -> tuple[audit.Audit, str | None]:
+    """Returns what is left in the account, and the cluster's region. With `force`, only a live lock stops it."""
+    cluster = _find(stack, agree, force)
+    stack, inventory = (cluster.stack, cluster.inventory) if cluster else (stack, None)
+    if cluster:
+        gone = is_destroyed(cluster)
+        with _unless_forced(stack, force, "" if gone else "The cluster is still up. "), cluster:
+            bring_home(cluster, agree)
+    held: set[str] = set()
+    with suppress(HerdError):
+        held = live_stacks.held_by(stack) if force else held
+    failures: list[HerdError] = []
+    with _unless_forced(stack, force, "", failures):
+        destroy(stack)
+    with_aws = (inventory.backend if inventory else _backend_of(stack)) == "aws"
+    done = audit.audit(stack, with_aws, results=False)
+    if force and _delete_directly(stack, done, held, inventory):
+        done = audit.audit(stack, with_aws, results=False)
+    _confirm(stack, inventory, bool(failures))
+    return done, inventory.region if inventory else None
+
+
+@contextmanager
+def _unless_forced(stack: Stack, force: bool, state: str, failures: list[HerdError] | None = None) -> Iterator[None]:
+    """Not even a fault of our own may keep the user from ending the bill."""
+    try:
+        yield
+    except (CalledOff, locks.Locked):
+        raise
+    except Exception as raised:
+        known = isinstance(raised, HerdError | OSError)
+        error = explain(raised) if isinstance(raised, HerdError | OSError) else HerdError(f"{raised!r}.")
+        if isinstance(raised, OSError) and error.code == "disk-full":
+            error = HerdError("This machine's disk is full.", "Free some space and try again.")
+        if not force:
+            anyway = f"To destroy it all the same: fab down --force{stack.flag}"
+            raise UsageError(state + error.cause, f"{error.remedy}\n{anyway}".strip()) from (None if known else raised)
+        stack.sink.warn(error.cause)
+        if failures is not None:
+            failures.append(error)
+
+
+def _find(stack: Stack, agree: Agree, force: bool) -> Cluster | None:
+    """None if there is no trace of one. An `up` that failed may still have left something."""
+    with suppress(HerdError, OSError):
+        stack.forget_outputs()
+        locks.clear_dead(stack.folder, stack.given)
+    with _unless_forced(stack, force, ""):
+        try:
+            return open_cluster(stack)
+        except NoCluster:
+            return None
+    if not (known := last_known(stack)):
+        return None
+    if not stack.given:
+        agree(f"This machine last brought up {known.inventory.cluster}, in the stack {known.stack}. Take it down?")
+    stack = replace(stack, given=stack.given or known.stack)
+    with suppress(Exception):
+        return Cluster(stack)
+    return Cluster(stack, known.inventory)
+
+
+def _backend_of(stack: Stack) -> str:
+    with suppress(HerdError):
+        return stack.spec().backend
+    return "aws"
+
+
+def _delete_directly(stack: Stack, done: audit.Audit, held: set[str], inventory: Inventory | None) -> bool:
+    """What Pulumi could not delete, or never knew of. A cluster that another stack holds by now is left to it."""
+    left = [
+        each
+        for each, verdict in done.judged
+        if each.delete and each.kind != RESULTS and verdict != "colleague"
+        if each.cluster in held or (inventory and each.cluster == inventory.cluster and verdict != "live")
+    ]
+    if left:
+        stack.sink.say("Pulumi has left these, so they are deleted without it:")
+        audit.delete(left, lambda _: None, stack.sink)
+    return bool(left)
+
+
+def _confirm(stack: Stack, inventory: Inventory | None, pulumi_failed: bool) -> None:
+    if inventory is None or inventory.backend == "ssh":
+        if pulumi_failed:
+            raise Unknown(
+                "Pulumi could not destroy the stack, and whether it has nodes is unknown.",
+                "If the project has several stacks, name one with --stack. To search for nodes: fab audit",
+            )
+        return
+    if names := remaining(backend_for(inventory)):
+        raise HerdError(
+            f"The cluster {inventory.cluster} is still there, and the charges go on: {', '.join(names)}.",
+            f"See which stack holds it with: fab audit\nIf none does, run: fab down --force{stack.flag}",
+        )
+    stack.sink.say(f"The cluster {inventory.cluster} is destroyed.")
+    if pulumi_failed:
+        stack.sink.warn(f"Pulumi's state may still list it. To start afresh: pulumi stack rm --force{stack.flag}")
+
+
+def bring_home(cluster: Cluster, agree: Agree) -> None:
     """Raises if the nodes may hold something that is nowhere else. `agree` is asked before a job is ended."""
-    _reach_unmirrored(cluster)
+    doubts: list[HerdError] = []
+
+    @contextmanager
+    def going_on() -> Iterator[None]:
+        try:
+            yield
+        except HerdError as error:
+            doubts.append(error)
+
     known = find.records(cluster, trust_store=True)
     if busy := [job["id"] for job in find.unfinished(known)]:
         agree(f"Job {busy[0]} is running. Let it save, and end it?")
         cluster.sink.say(f"Giving {busy[0]} up to 60 seconds to save")
-        find.cancel(cluster, busy, "interrupted", "The cluster was taken down with fab down.")
+        with going_on():
+            find.cancel(cluster, busy, "interrupted", "The cluster was taken down with fab down.")
         known = find.records(cluster)
     own = [job for job in known if job["cluster"] == cluster.inventory.cluster]
     for job in own:
-        if not download.is_fetched(job, cluster.stack.runs):
-            cluster.sink.say(f"Fetched {download.fetch(cluster, job)}")
-    for folder in download.fetch_workspace(cluster):
-        cluster.sink.say(f"Fetched {folder}")
-    if missing := [job["id"] for job in own if not download.is_fetched(job, cluster.stack.runs)]:
-        raise HerdError(f"Not all of {', '.join(missing)} could be fetched.", "Run: fab start")
-    for copy in stored.workspaces(cluster).values():
-        node = cluster.live.get(copy.record["node"]) if copy.inventory is cluster.inventory else None
-        if node and node.state == "stopped" and not copy.record["complete"]:
-            raise HerdError(f"Not all notebooks of {node.node.name} were mirrored.", "Run: fab start")
+        with going_on():
+            if not _is_home(cluster, job):
+                cluster.sink.say(f"Fetched {download.fetch(cluster, job)}")
+                if not download.is_fetched(job, cluster.stack.runs):
+                    raise HerdError(f"Not all of {job['id']} could be fetched.", f"Run: fab start{cluster.stack.flag}")
+    with going_on():
+        for folder in download.fetch_workspace(cluster, strict=True):
+            cluster.sink.say(f"Fetched {folder}")
+    with going_on():
+        _check_nothing_is_unheard_of(cluster, {job["id"] for job in known})
+    if doubts:
+        raise HerdError("\n".join(dict.fromkeys(each.cause for each in doubts[:10])), doubts[0].remedy)
+    if cluster.stack.runs.exists():  # It is about to be the only copy.
+        disk.sync_all(cluster.stack.runs)
 
 
-def _reach_unmirrored(cluster: Cluster) -> None:
-    """The store can speak for a node that does not answer, but only while that node's guard keeps it up to date."""
-    if cluster.inventory.store:
-        books = spending.read(cluster)
-        entries = {name: books.latest(name) for name in cluster.running}
-        behind = [
-            name for name, entry in entries.items() if entry and entry.ledger.boot and not entry.heard(books.limits)
-        ]
-        cluster.each(lambda link: link.agent().records(), behind)
+def _is_home(cluster: Cluster, job: JobRecord) -> bool:
+    """What the first release fetched was never compared with the node's list, so it is now, if the node runs."""
+    folder = cluster.stack.runs / job["id"]
+    unchecked = (receiver.all_there(folder / name) is None for name in job["nodes"] if name in cluster.running)
+    return download.is_fetched(job, cluster.stack.runs) and not any(unchecked)
+
+
+def _check_nothing_is_unheard_of(cluster: Cluster, known: set[str]) -> None:
+    """The store can speak for a node that does not answer, but only as far as that node's guard kept it up to date."""
+    store, start = cluster.backend.store(), f"Run: fab start{cluster.stack.flag}"
+    names = [name for name, found in cluster.live.items() if found.state != "gone"]
+    if store is None:
+        return
+    answers = cluster.attempt(lambda link: link.agent().records(), names)
+    for name, answer in zip(names, answers, strict=True):
+        if not isinstance(answer, HerdError):
+            listed = [job["id"] for job in answer if job["attempts"]]
+        elif not _is_mirrored(cluster, name):
+            raise answer if name in cluster.running else HerdError(f"{name} may hold what was never mirrored.", start)
+        else:
+            listed = objects.read_record(store, store_keys.roster(name), Roster).get("jobs", [])
+            for copy in stored.workspaces(cluster).values():
+                own = copy.inventory is cluster.inventory and (copy.damage or copy.record["node"] == name)
+                if own and not copy.record["complete"]:
+                    raise HerdError(f"Not all notebooks of {name} were mirrored.", start)
+        if unheard := [job for job in listed if job not in known and not _was_fetched(cluster, job)]:
+            raise HerdError(f"{name} holds {', '.join(unheard[:5])}, of which there is no other record.", start)
+
+
+def _is_mirrored(cluster: Cluster, name: str) -> bool:
+    """Whether its guard is at work, or had the time to finish. A node that never got as far has run no job."""
+    books = spending.read(cluster)
+    if (entry := books.latest(name)) is None:
+        return books.limits.platform.leased and not books.limits.leased  # Then no ledger is opened for it.
+    if not entry.ledger.boot:
+        return True
+    return entry.heard(books.limits) if entry.ledger.running and name in cluster.running else _closed(entry.ledger)
+
+
+def _closed(ledger: Ledger) -> bool:
+    return not ledger.running and ledger.cause != "lost"
+
+
+def _was_fetched(cluster: Cluster, job: str) -> bool:
+    """For one that has since expired from the store."""
+    record = disk.read_json(cluster.stack.runs / job / "job.json")
+    return "attempts" in record and download.is_fetched(decode(JobRecord, record), cluster.stack.runs)
 
 
 def destroy(stack: Stack) -> None:
@@ -60,12 +231,18 @@ def destroy(stack: Stack) -> None:
         command.append("--refresh")
     # Through us, Pulumi can use the password that was given for one of the user's hosts.
     environment = pulumi_environment() | login.if_answering()
-    with subprocess.Popen(
-        command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-    ) as pulumi:
-        for line in pulumi.stdout or ():
-            stack.sink.say(line.decode(errors="replace").rstrip())
-    if pulumi.returncode:
+
+    def attempt() -> str:
+        said = []
+        with subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        ) as pulumi:
+            for line in pulumi.stdout or ():
+                said.append(line.decode(errors="replace").rstrip())
+                stack.sink.say(said[-1])
+        return "\n".join([*said, "It failed."]) if pulumi.returncode else ""
+
+    if locks.update(stack.folder, stack.name, attempt):
         raise HerdError(
             "pulumi destroy failed, so the charges may go on.",
             f"Put right what it says above, and run: fab down{stack.flag}",

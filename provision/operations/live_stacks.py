@@ -2,7 +2,7 @@
 
 import json
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,38 +10,84 @@ from typing import Any
 from gpuherd.agent.protocol.errors import HerdError, PulumiError
 from gpuherd.core import history
 from gpuherd.core.programs import find_program
-from gpuherd.core.pulumi_state import current_login, pulumi_environment, resources_in, state_folder
+from gpuherd.core.pulumi_state import (
+    current_login,
+    project_login,
+    pulumi_environment,
+    resources_in,
+    state_folder,
+    state_identity,
+)
 
+from ..cluster import locks
 from ..cluster.stack import Stack
 
+KeptAt = Callable[[str], str | None]
+"""The `state_identity` that a cluster notes in its store. Empty if it notes none, None if it has no settings there."""
+_ELSEWHERE = "Its state may be kept elsewhere, as on another machine. If not: fab audit --delete --cluster ID"
 
-def live_clusters(stacks: Mapping[str, str], base: Path = Path()) -> tuple[dict[str, set[str]], dict[str, str]]:
+
+def live_clusters(
+    stacks: Mapping[str, str], base: Path = Path(), kept_at: KeptAt = lambda cluster: None
+) -> tuple[dict[str, set[str]], dict[str, str]]:
     """Given each cluster's `PROJECT/STACK`: the machines of the live ones, and for some of the rest why we cannot tell.
 
-    A stack is looked for under the present login, and under the one with which this machine brought it up.
+    A stack is looked for under the present login, and under those of the project that this machine used it from.
+    Not finding it counts only if one of these is known to be where its state is kept.
     """
     here = base.absolute()
     with suppress(HerdError):
         here = Stack("", base).folder
     places: dict[tuple[str, Path], set[str]] = {}
     for cluster in stacks:
-        places.setdefault((current_login(), here), set()).add(cluster)
+        logins = [(current_login(here), here), (project_login(here), here)]
         if known := history.recall(cluster):
             folder = Path(known.folder) if Path(known.folder).is_dir() else here
-            places.setdefault((known.login, folder), set()).add(cluster)
+            logins += [(known.login, folder), (project_login(folder), folder)]
+        for place in (place for place in logins if place[0] or place == logins[0]):
+            places.setdefault(place, set()).add(cluster)
     live: dict[str, set[str]] = {}
     unasked: dict[str, str] = {}
+    begun: dict[str, bool] = {}
     for (login, folder), clusters in places.items():
         try:
-            live |= _ask(login, folder, {cluster: stacks[cluster] for cluster in clusters - live.keys()})
+            live |= _ask(login, folder, {cluster: stacks[cluster] for cluster in clusters - live.keys()}, begun)
         except HerdError as error:
             unasked |= dict.fromkeys(clusters, error.cause)
+    for cluster in stacks.keys() - live.keys() - unasked.keys():
+        asked = {state_identity(*place) for place, clusters in places.items() if cluster in clusters}
+        if begun.get(cluster):
+            unasked[cluster] = "Its first `up` may be running. If it is not, run: fab down --force"
+        elif cluster not in begun and not _was_looked_for_at_home(cluster, kept_at(cluster), asked):
+            unasked[cluster] = _ELSEWHERE
     return live, {cluster: why for cluster, why in unasked.items() if cluster not in live}
 
 
-def _ask(login: str, folder: Path, wanted: dict[str, str]) -> dict[str, set[str]]:
-    """Stacks can be renamed, so the project's others are asked too. A cluster with no stack's name may be in any."""
-    if not wanted or ((state := state_folder(login)) and not state.exists()):
+def _was_looked_for_at_home(cluster: str, kept_at: str | None, asked: set[str]) -> bool:
+    if kept_at is None:
+        return True
+    known = history.recall(cluster)
+    if known and not Path(known.folder).is_dir():  # The state may have moved with the project.
+        state = state_folder(known.login)
+        return kept_at in asked and (state is None or state.exists())
+    return kept_at in asked if kept_at else known is not None
+
+
+def held_by(stack: Stack) -> set[str]:
+    """The ids of the stack's clusters, also of one whose first `up` never finished."""
+    return _identities(resources_in(json.loads(stack.pulumi("stack", "export"))["deployment"]))
+
+
+def _identities(resources: list[dict[str, Any]]) -> set[str]:
+    return {each["id"] for each in resources if each.get("outputs", {}).get("kind") == "identity" and "id" in each}
+
+
+def _ask(login: str, folder: Path, wanted: dict[str, str], begun: dict[str, bool]) -> dict[str, set[str]]:
+    """Stacks can be renamed, so the project's others are asked too. A cluster with no stack's name may be in any.
+
+    `begun` is given the clusters that have an id in a stack, each with whether an update may be at work on it.
+    """
+    if not wanted or ((state := state_folder(login, folder)) and not state.exists()):
         return {}
     if not login:
         raise PulumiError("Pulumi is not logged in. If the state is lost for good, run: pulumi login --local")
@@ -66,7 +112,10 @@ def _ask(login: str, folder: Path, wanted: dict[str, str]) -> dict[str, set[str]
         # Only a stack of another project is listed with three parts.
         related = names & {"", parts[-1]} or len(parts) < 3 or parts[1] in projects
         if related and wanted.keys() - live.keys():
-            for resource in resources_in(pulumi("stack", "export", "--stack", "/".join(parts))["deployment"]):
+            updating = locks.may_be_updating(login, folder, parts[-1])
+            resources = resources_in(pulumi("stack", "export", "--stack", "/".join(parts))["deployment"])
+            begun |= dict.fromkeys(_identities(resources), updating)
+            for resource in resources:
                 # An `up` that never finished leaves no inventory, and fab cannot use or even see such a cluster.
                 inventory = resource.get("outputs", {}).get("inventory")
                 if inventory and resource["type"] == "gpuherd:index:GpuCluster":

@@ -2,18 +2,16 @@
 
 import sys
 
-from gpuherd.agent.protocol.errors import HerdError, UsageError
+from gpuherd.agent.protocol.errors import UsageError
 
 from .connecting import open_nodes, stack_named
 from .decorator import task
 from .views import console
 
 
-class CalledOff(HerdError):
-    pass
-
-
 def _ask(question: str) -> None:
+    from ..operations.down import CalledOff
+
     console.say(f"{question} [y/N] ", end="" if sys.stdin.isatty() else "\n")
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise CalledOff("Called off; nothing was deleted.", "To go ahead without being asked, add --yes.")
@@ -35,6 +33,7 @@ def cost(json: bool = False, stack: str = "") -> None:
     running="With --delete: orphans with running nodes too.",
     results="With --delete: the stored results of your destroyed clusters too.",
     yes="With --delete: do not ask.",
+    cluster="Take this unverified cluster for an orphan: you know that no stack holds it.",
 )
 def audit(
     delete: bool = False,
@@ -43,6 +42,7 @@ def audit(
     yes: bool = False,
     json: bool = False,
     stack: str = "",
+    cluster: str = "",
 ) -> int:
     """Search every region for what still exists. Exits 1 if something billable has no stack, 2 if it cannot tell."""
     from ..operations import audit as library
@@ -52,45 +52,29 @@ def audit(
         raise UsageError(
             "--running and --results only say what --delete may touch.", "Add --delete, or leave them out."
         )
-    done = library.audit(target := stack_named(stack))
+    done = library.audit(target := stack_named(stack), abandoned=cluster)
     if delete and (doomed := library.deletable(done, running, results, target.sink)):
         library.delete(doomed, (lambda _: None) if yes else _ask, target.sink)
-        done = library.audit(target)
+        done = library.audit(target, abandoned=cluster)
     elif delete:
         console.say("There is nothing to delete.")
     console.print_json(library.as_json(done)) if json else show(done)
     return done.status
 
 
-@task(yes="Do not ask before ending a running job.", force="Destroy even if some results cannot be fetched.")
+@task(
+    yes="Do not ask before ending a running job.", force="Destroy even if results cannot be fetched, or Pulumi fails."
+)
 def down(yes: bool = False, force: bool = False, stack: str = "") -> int:
     """Let the job save, fetch all results, destroy the cluster, and check that nothing billable is left."""
-    from ..cluster.stack import NoCluster
-    from ..operations import audit as auditing
-    from ..operations import down as library
+    from ..operations.down import take_down
     from .views.audit import show
 
-    target, region = stack_named(stack), None
     try:
-        cluster = open_nodes(stack, or_destroyed=True)
-    except NoCluster:  # An `up` that failed may still have left something.
-        backend = target.spec().backend
-    else:
-        backend, region = cluster.inventory.backend, cluster.inventory.region
-        try:
-            with cluster:
-                library.bring_home(cluster, (lambda _: None) if yes else _ask)
-        except HerdError as error:
-            if isinstance(error, CalledOff):
-                raise
-            if not force:
-                anyway = f"To destroy it all the same: fab down --force{target.flag}"
-                raise UsageError(
-                    f"The cluster is still up. {error.cause}", f"{error.remedy}\n{anyway}".strip()
-                ) from None
-            console.warn(error.cause)
-    library.destroy(target)
-    done = auditing.audit(target, with_aws=backend == "aws", results=False)
+        done, region = take_down(target := stack_named(stack), (lambda _: None) if yes else _ask, force)
+    except KeyboardInterrupt:
+        console.say(f"\nInterrupted, so the charges may go on. To finish: fab down{target.flag}")
+        raise
     show(done)
     # Many accounts forbid most regions. What matters here is the one that the cluster was in.
     return done.status if done.leaks or {"AWS", region} & done.problems.keys() else 0

@@ -8,31 +8,49 @@ import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from gpuherd.core.backends.local.node import LocalNode
+from gpuherd.core.pulumi_state import project_file
 from tests.rehearsal.cloud import Cloud
+
+MARK = ".gpuherd-rehearsal"
 
 
 def main():
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    command, named = sys.argv[1:], None
+    if command[0] == "--state":
+        if len(command) < 3:
+            sys.exit("Write: scripts/rehearse-aws --state FOLDER COMMAND")
+        named, command = _claim(Path(command[1]).absolute()), command[2:]
     with ExitStack() as cleanup:
-        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gpuherd-rehearsal-")))
+        scratch = named or Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gpuherd-rehearsal-")))
+        if not named:
+            cleanup.callback(lambda: [LocalNode(node).destroy(force=True) for node in scratch.glob("home/local/*/*")])
         cloud = cleanup.enter_context(closing(Cloud()))
-        env = cloud.environment(os.environ)
-        env.setdefault("GPUHERD_HOME", str(scratch / "home"))
+        env = cloud.environment(os.environ) | {"GPUHERD_HOME": str(scratch / "home")}
         if "PULUMI_CONFIG_PASSPHRASE_FILE" not in env:
             env.setdefault("PULUMI_CONFIG_PASSPHRASE", "")
-        if "PULUMI_BACKEND_URL" not in env:
-            _use_throw_away_state(env, scratch, cleanup)
+        _use_state_of_its_own(env, scratch, cleanup)
         print(f"Rehearsing against a pretend AWS at {cloud.url}; nothing is rented.", file=sys.stderr)
         signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the command to handle.
         try:
-            status = subprocess.run(sys.argv[1:], env=env).returncode
+            status = subprocess.run(command, env=env).returncode
         except OSError as error:
-            print(f"Cannot run {sys.argv[1]}: {error.strerror}.", file=sys.stderr)
+            print(f"Cannot run {command[0]}: {error.strerror}.", file=sys.stderr)
             status = 127
     sys.exit(status if status >= 0 else 128 - status)
 
 
-def _use_throw_away_state(env, scratch, cleanup):
+def _claim(folder):
+    """Real state must never be taken for a rehearsal's, so the folder has to be new, empty, or marked as one."""
+    if not (folder / MARK).exists() and folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        sys.exit(f"{folder} was not made by a rehearsal, so it is left alone. Name a new or empty folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / MARK).touch()
+    return folder
+
+
+def _use_state_of_its_own(env, scratch, cleanup):
     """An empty twin of the selected stack. On its real state, a destroy would forget real nodes."""
 
     def pulumi(*words):
@@ -40,17 +58,19 @@ def _use_throw_away_state(env, scratch, cleanup):
 
     logins = Path(env.get("PULUMI_HOME", "~/.pulumi")).expanduser()
     # With no login, Pulumi would turn to its cloud service.
-    selected = (logins / "credentials.json").exists() and pulumi("stack", "--show-name").stdout.strip()
-    name = (selected or "rehearsal").rpartition("/")[2]
-    (scratch / "pulumi").mkdir()
-    if (logins / "plugins").exists():
-        (scratch / "pulumi" / "plugins").symlink_to(logins / "plugins")
+    logged_in = env.get("PULUMI_BACKEND_URL") or (logins / "credentials.json").exists()
+    name = ((logged_in and pulumi("stack", "--show-name").stdout.strip()) or "rehearsal").rpartition("/")[2]
+    if fresh := not (scratch / "pulumi").exists():
+        (scratch / "pulumi").mkdir()
+        if (logins / "plugins").exists():
+            (scratch / "pulumi" / "plugins").symlink_to(logins / "plugins")
+    for variable in ("PULUMI_ACCESS_TOKEN", "PULUMI_CREDENTIALS_PATH"):
+        env.pop(variable, None)
     env |= {"PULUMI_BACKEND_URL": scratch.as_uri(), "PULUMI_HOME": str(scratch / "pulumi")}
-    folders = (Path.cwd(), *Path.cwd().parents)
-    if project := next((folder for folder in folders if (folder / "Pulumi.yaml").exists()), None):
-        for config in project.glob("Pulumi.*.yaml"):
+    if file := project_file(Path.cwd()):
+        for config in file.parent.glob("Pulumi.*.y*ml"):
             cleanup.callback(config.write_bytes, config.read_bytes())
-        if not (config := project / f"Pulumi.{name}.yaml").exists():
+        if not (config := file.with_name(f"Pulumi.{name}{file.suffix}")).exists():
             cleanup.callback(config.unlink, missing_ok=True)
-        if (made := pulumi("stack", "init", name)).returncode:
+        if fresh and (made := pulumi("stack", "init", name)).returncode:
             sys.exit(made.stderr)

@@ -77,19 +77,26 @@ def write_json(path: Path, value: Mapping[str, object], last: bool = False) -> N
 
 def sync(paths: Collection[str | Path]) -> None:
     """Make files or folders, all on one file system, outlast a power cut. Many are synced faster with the whole."""
-    many = len(paths) > 32
     for path in paths:
         with contextlib.suppress(FileNotFoundError):
+            if len(paths) > 32:
+                sync_all(path)
+                return
             descriptor = os.open(path, os.O_RDONLY)
             try:
-                if not many:
-                    os.fsync(descriptor)
-                elif sys.platform != "linux" or ctypes.CDLL(None).syncfs(descriptor):
-                    os.sync()
+                os.fsync(descriptor)
             finally:
                 os.close(descriptor)
-            if many:
-                return
+
+
+def sync_all(path: str | Path) -> None:
+    """The whole file system that `path` is on."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        if sys.platform != "linux" or ctypes.CDLL(None).syncfs(descriptor):
+            os.sync()
+    finally:
+        os.close(descriptor)
 
 
 def reserve(path: Path) -> None:

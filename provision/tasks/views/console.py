@@ -1,6 +1,7 @@
 """What the user sees. Results go to standard output; progress, warnings and errors to standard error."""
 
 import json
+import os
 import sys
 import threading
 from collections.abc import Iterable, Sequence
@@ -15,8 +16,11 @@ _lock = threading.Lock()
 def say(text: str, end: str = "\n") -> None:
     """A line of progress. On a terminal it replaces any meter that was showing."""
     with _lock:
-        sys.stderr.write(("\r\033[K" if sys.stderr.isatty() else "") + text + end)
-        sys.stderr.flush()
+        try:
+            sys.stderr.write(("\r\033[K" if sys.stderr.isatty() else "") + text + end)
+            sys.stderr.flush()
+        except BrokenPipeError:  # As in `fab down 2>&1 | head -1`. The work must go on with nobody reading.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 def warn(text: str) -> None:

@@ -33,7 +33,7 @@ def show(jobs: list[KeptJob], has_store: bool) -> None:
             "Job": job["id"],
             "Name": job.get("name"),
             "Workload": job["workload"],
-            "State": job["state"],
+            "State": job["state"] + ", probably hung" * bool(job.get("hung_since")),
             "Exit": job["exit_code"],
             "Submitted": time.strftime("%b %d %H:%M", time.localtime(job["submitted"])),
             "Time": format_duration(job["seconds"]),

@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from gpuherd.agent.protocol import store_keys
+from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.agent.protocol.frames import Message
 from gpuherd.agent.store import objects
 from gpuherd.core import history
 from gpuherd.core.audit_findings import RESULTS, Finding, stored_size
@@ -20,7 +22,7 @@ def survey(owner: str) -> list[Finding]:
     for folder in sorted(home_folder("local").glob("*/node*")):
         node, cluster = LocalNode(folder), folder.parent.name
         running = bool(node.sshd())
-        hourly = objects.read(objects.Folder(node.store), store_keys.LIMITS).get("hourly_usd", 0)
+        hourly = _config(cluster, store_keys.LIMITS).get("hourly_usd", 0)
         found.append(
             Finding(
                 "local node",
@@ -33,16 +35,32 @@ def survey(owner: str) -> list[Finding]:
                 running,
                 hourly * HOURS_A_MONTH * running,
                 machine=str(folder),
-                delete=node.destroy,
+                delete=partial(node.destroy, force=True),
             )
         )
     for folder in sorted(home_folder("store").iterdir()):
-        if items := objects.Folder(folder).listing(store_keys.RESULTS):
+        items = {}
+        with suppress(HerdError):  # It is only on the user's own disk.
+            items = objects.Folder(folder).listing(store_keys.RESULTS)
+        if items:
             size, name = stored_size({key: item.size for key, item in items.items()}), folder.name
             found.append(
                 Finding(RESULTS, name, "local", name, _stack(name), owner, size, delete=partial(_drop, folder))
             )
     return found
+
+
+def _config(cluster: str, key: str) -> Message:
+    with suppress(OSError):
+        return objects.read(objects.Folder(home_folder("store") / cluster), key)
+    return {}
+
+
+def kept_at(cluster: str) -> str | None:
+    """Where the cluster's Pulumi state is, if it says. None once it has no nodes."""
+    if not (home_folder("local") / cluster).exists():
+        return None
+    return str(_config(cluster, store_keys.SETTINGS).get("state", ""))
 
 
 def _stack(cluster: str) -> str:

@@ -13,11 +13,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.protocol.errors import HerdError, NodeError
+from gpuherd.agent.store import objects
 from gpuherd.agent.system import disk, processes
 from gpuherd.agent.system.local_node import MARKER, processes_of, record, recorded, sshd_of
 from gpuherd.core.home import home_folder, write_atomically
 from gpuherd.core.programs import find_program
+from gpuherd.core.pulumi_state import own_state_identity
 from gpuherd.core.ssh.keys import client_public_key, ensure_key
 from gpuherd.core.ssh.route import ssh_quote
 
@@ -47,6 +50,7 @@ class LocalNode:
     @classmethod
     def create(cls, cluster: str, name: str) -> Self:
         node = cls(home_folder("local", cluster, name))
+        objects.write(objects.Folder(node.store), store_keys.SETTINGS, {"state": own_state_identity()})
         for config in _PACKAGE_CONFIGS:
             if (source := Path.home() / config).is_file():
                 (node.home / config).parent.mkdir(parents=True, exist_ok=True)
