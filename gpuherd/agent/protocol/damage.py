@@ -18,6 +18,8 @@ from .frames import Message
 from .records import JobDescription, JobState
 
 NUMBER, MAYBE_NUMBER = (int, float), (int, float, type(None))
+AMOUNT = range(1 << 40)
+"""A number that is not negative."""
 ATTEMPT = {"began": NUMBER, "ended": MAYBE_NUMBER, "hourly_usd": NUMBER}
 STATE = {"state": str, "ended": MAYBE_NUMBER, "attempts": [ATTEMPT]}
 ABOUT = {"id": str, "workload": str, "nodes": [str], "submitted": NUMBER, "cluster": str}
@@ -26,8 +28,10 @@ STOP = {"state": str, "reason": str, "grace": NUMBER}
 MIRRORED_JOB = {"request": REQUEST, "state": STATE, "complete": bool}
 MIRRORED_WORKSPACE = {"node": str, "newest": NUMBER, "complete": bool}
 INDEX = {"files": dict}
-LEDGER = {"node": str, "boot": str, **dict.fromkeys(("first", "clock", "seconds", "usd", "hourly_usd"), NUMBER)}
-LIMITS = {"backend": set(PLATFORMS), "nodes": int, "hourly_usd": NUMBER, "budget": MAYBE_NUMBER}
+LEDGER = {"node": str, "boot": str, "running": bool, "quiet": MAYBE_NUMBER, "first": NUMBER}
+LEDGER.update(dict.fromkeys(("clock", "seconds", "usd", "hourly_usd"), AMOUNT))
+LIMITS = {"backend": set(PLATFORMS), "nodes": range(1, 1 << 20), "hourly_usd": AMOUNT}
+LIMITS.update(dict.fromkeys(("budget", "idle_timeout"), MAYBE_NUMBER))
 
 
 class Damaged(HerdError):
@@ -39,7 +43,9 @@ class Damaged(HerdError):
 
 
 def fits(value: Any, shape: Any) -> bool:
-    """A shape is a type or a tuple of types, a set of words, a list of one shape, or a dict of the keys needed."""
+    """A shape is one or more types, a range, a set of words, a list of one shape, or a dict of the keys needed."""
+    if isinstance(shape, range):
+        return isinstance(value, NUMBER) and shape.start <= value < shape.stop
     if isinstance(shape, set):
         return isinstance(value, str) and value in shape
     if isinstance(shape, dict):

@@ -15,7 +15,7 @@ from ..system import gpus
 from . import metric_logs, sampler, tensorboard
 
 # `step 1,200  40%` or `step 1200/3000`. A bare percentage is as likely to be of an epoch or a download.
-_PROGRESS = re.compile(r"\bstep:?\s+(\d[\d,]*)(?:\s+(\d{1,3})%|\s*/\s*(\d[\d,]*))", re.IGNORECASE)
+_PROGRESS = re.compile(r"\bstep:?\s+(\d[\d,]{,20})(?:\s+(\d{1,3})%|\s*/\s*(\d[\d,]{,20}))", re.IGNORECASE)
 
 
 def take(job: Job) -> Snapshot:
@@ -25,7 +25,7 @@ def take(job: Job) -> Snapshot:
         "now": time.time(),
         "host": next(iter(_latest(folder / sampler.HOST)), None),
         "gpus": _latest(folder / sampler.GPUS),
-        "names": {row["gpu"]: row["name"] for row in _last_rows(folder / sampler.NAMES)},
+        "names": {row["gpu"]: row["name"] for row in _last_rows(folder / sampler.NAMES) if {"gpu", "name"} <= {*row}},
     }
 
 
@@ -36,7 +36,7 @@ def _tail(path: Path, size: int = 1 << 14) -> bytes:
 
 
 def _last_rows(path: Path) -> list[dict[str, str]]:
-    lines = _tail(path).decode(errors="replace").split("\n")[1:-1]
+    lines = [line for line in _tail(path).decode(errors="replace").split("\n")[1:-1] if line.isprintable()]
     if not lines:
         return []
     with path.open(errors="replace") as file:
@@ -45,7 +45,7 @@ def _last_rows(path: Path) -> list[dict[str, str]]:
 
 
 def _latest(path: Path) -> list[Reading]:
-    rows = _last_rows(path)
+    rows = [row for row in _last_rows(path) if "time" in row]
     return [{key: gpus.reading(cell) for key, cell in row.items()} for row in rows if row["time"] == rows[-1]["time"]]
 
 
