@@ -67,7 +67,8 @@ def test_down_gets_past_a_move_a_dead_lock_and_a_closed_pipe_but_breaks_no_live_
         file.write(f"backend: {{url: '{state}'}}\n")
     project.up(backend="local")
     elsewhere = {"env": {"PULUMI_BACKEND_URL": project.root.as_uri()}, "cwd": project.root}
-    assert [each["verdict"] for each in project.json("-r", project.folder, "audit", **elsewhere)["found"]] == ["live"]
+    (found,) = project.json("-r", project.folder, "audit", status=None, **elsewhere)["found"]
+    assert found["verdict"] == "live"
 
     project.folder = project.folder.rename(project.root / "moved")
     assert project.json("status")["nodes"][0]["state"] == "running"
