@@ -180,6 +180,7 @@ MOVED = {
     "provision.tasks.machines": "provision.tasks.cluster",
     "provision.tasks.mistakes": "provision.tasks.parse_errors",
     "provision.tasks.money": "provision.tasks.billing",
+    "provision.tasks.money:CalledOff": "provision.operations.down:CalledOff",
     "provision.tasks.on_nodes": "provision.tasks.interactive",
     "provision.tasks.running": "provision.tasks.launch",
     "provision.textfile": "provision.workload.yaml_file",
