@@ -20,7 +20,7 @@ from .protocol.errors import HerdError
 from .protocol.records import FINAL
 from .protocol.replies import CleanReport, Stamps
 from .runner import services
-from .system import disk
+from .system import disk, scratch
 
 _RECORDS = ("request.json", "state.json", "telemetry", results.PACKAGES, *results.LOGS)
 _SAVED = ("outputs", "files", "earlier", UNMOVED)
@@ -66,12 +66,13 @@ def clean(root: Path, fetched: dict[str, Stamps], cache: bool, unfetched: bool) 
         elif missing and not unfetched:
             needed.append(job)
             kept[job.id] = missing
-            cached = os.path.realpath(root / "cache") + "/"
+            cached = tuple(os.path.realpath(path) + "/" for path in scratch.both(root, "cache"))
             cache_needed |= bool(left) or any(source.startswith(cached) for source, _ in lacking)
         elif not state.get("cleaned"):
             _drop_results(job)
     if cache and not (in_use or cache_needed):
-        disk.remove(root / "cache")
+        for path in scratch.both(root, "cache"):
+            disk.remove(path)
     with contextlib.suppress(Damaged):  # There is no telling what such a job needs.
         _drop_uploads(root, needed, keep_inputs=bool(services.running(root)))
     free = shutil.disk_usage(root).free
@@ -80,7 +81,7 @@ def clean(root: Path, fetched: dict[str, Stamps], cache: bool, unfetched: bool) 
         "free": free,
         "unfetched": kept,
         "in_use": in_use,
-        "cache": _size(root / "cache"),
+        "cache": sum(map(_size, scratch.both(root, "cache"))),
     }
 
 
@@ -111,7 +112,7 @@ def _drop_uploads(root: Path, needed: list[Job], keep_inputs: bool) -> None:
             digests.update(entry.content for entry in blobs.entries(manifest))
     for built in root.glob("envs/*.json"):
         digests.update(fields[1] for fields in disk.read_record(built, Built).get("added", ()))
-    for path in () if keep_inputs else root.glob("inputs/*"):
+    for path in () if keep_inputs else (each for folder in scratch.both(root, "inputs") for each in folder.glob("*")):
         if path.stem not in keys:
             disk.remove(path)
     for name in set(os.listdir(blobs.folder)) - digests:

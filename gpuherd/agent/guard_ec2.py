@@ -27,6 +27,7 @@ from .protocol.store_records import ClusterSettings
 from .store import objects
 from .store.aws_client import Client, Store, metadata
 from .store.mirror import Mirror
+from .system import scratch
 
 POWER_OFF = 86
 _NOTICE_SECONDS = 180
@@ -69,6 +70,7 @@ def serve(root: Path, node: str, boot: str, clock: Callable[[], float], going_do
     store, instance = Store(client, os.environ["GPUHERD_STORE"]), str(metadata("instance-id"))
     settings = objects.read_record(store, store_keys.SETTINGS, ClusterSettings)
     objects.write(store, store_keys.OWNER, {"owner": settings["owner"], "stack": settings["stack"]})
+    scratch.offer(root)
     schedules = OwnSchedules(client, settings, instance)
     accountant = LedgerWriter(store, node, instance, boot, clock, schedules, LedgerCopies(root / COPIES_FILE))
     notice = (lambda: metadata("spot/instance-action")) if settings["spot"] else None

@@ -101,6 +101,27 @@ def audit(stack: Stack, with_aws: bool = True, results: bool = True, abandoned: 
     return Audit(caller, judged, {*live, *unasked}, problems, searched)
 
 
+def spend_by_owner(stack: Stack, done: Audit) -> list[Message]:
+    """For each owner in the AWS account: what has been spent so far, and what the findings cost now."""
+    if not done.searched_aws:
+        return []
+    from gpuherd.core.backends.aws.account import Account
+    from gpuherd.core.backends.aws.spend import by_owner
+
+    spends = {each.owner: each for each in by_owner(Account(*_aws_settings(stack)[1:]), stack.sink.warn)}
+    found = [each for each, _ in done.judged if each.owner and each.place != "local"]
+    return [
+        {
+            "owner": owner,
+            "clusters": spends[owner].clusters if owner in spends else 0,
+            "spent_usd": spends[owner].spent_usd if owner in spends else None,
+            "running": sum(each.running for each in found if each.owner == owner),
+            "usd_per_month": sum(each.usd_per_month or 0 for each in found if each.owner == owner),
+        }
+        for owner in dict.fromkeys([*spends, *(each.owner for each in found)])
+    ]
+
+
 def as_json(done: Audit) -> Message:
     names = [field.name for field in fields(Finding) if field.name not in ("delete", "machine")]
     found = [{**{name: getattr(each, name) for name in names}, "verdict": verdict} for each, verdict in done.judged]

@@ -58,7 +58,8 @@ def audit(
         done = library.audit(target, abandoned=cluster)
     elif delete:
         console.say("There is nothing to delete.")
-    console.print_json(library.as_json(done)) if json else show(done)
+    owners = library.spend_by_owner(target, done)
+    console.print_json({**library.as_json(done), "owners": owners}) if json else show(done, owners)
     return done.status
 
 

@@ -150,7 +150,20 @@ def test_a_spot_node_is_terminated_by_its_schedule_and_heeds_a_notice(make_node,
     node = make_node(spot="true")
     guard = node.boot()
     assert node.schedules() == {"stop": ("terminateInstances", 29)} and guard.poll() is None
-    cloud.arrange(metadata={"spot/instance-action": '{"action": "terminate"}'})
-    assert guard.wait() == POWER_OFF
+
+    def notice(seconds):
+        moment = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + seconds))
+        cloud.arrange(metadata={"spot/instance-action": json.dumps({"action": "terminate", "time": moment})})
+
+    # It has wound down once it has seen to the deletion's schedule, and then leaves the end to EC2.
+    before = cloud.calls("node").count("scheduler:DeleteSchedule")
+    notice(120)
+    until(lambda: cloud.calls("node").count("scheduler:DeleteSchedule") > before)
+    with pytest.raises(subprocess.TimeoutExpired):
+        guard.wait(1)
+    guard.send_signal(signal.SIGTERM)
+    assert guard.wait() == 0
+    notice(-60)
+    assert node.boot().wait() == POWER_OFF
     cloud.client("ec2").terminate_instances(InstanceIds=[node.id])
     assert aws_project.json("status")["nodes"][0]["reason"] == "AWS took the spot instance back."

@@ -15,6 +15,7 @@ from typing import Iterable
 from ..protocol import manifest
 from ..protocol.errors import SetupError
 from ..protocol.records import LaunchPlan, Recipe
+from ..system import scratch
 from ..system.gpus import Gpu
 
 # The container ends with its first process. With a trap, bash waits for the commands that are saving.
@@ -77,7 +78,9 @@ def plan(root: Path, job: str, image: str, cards: list[Gpu], inputs: Iterable[st
     if os.path.isdir("/dev/infiniband"):
         options += ["--device", "/dev/infiniband"]
     # At their own paths, so that variables and links hold inside. The user list lets programs look up the user.
-    for path in dict.fromkeys([str(root), *(path for path in inputs if not path.startswith(f"{root}/"))]):
+    for path in dict.fromkeys(
+        [*map(str, scratch.both(root, "")), *(path for path in inputs if not path.startswith(f"{root}/"))]
+    ):
         quoted = path.replace('"', '""')
         options += ["--mount", f'type=bind,"source={quoted}","target={quoted}"']
     options += ["--volume", "/etc/passwd:/etc/passwd:ro", "--env", f"HOME={root}/cache"]

@@ -17,7 +17,7 @@ from ..protocol import frames, manifest
 from ..protocol.errors import SetupError
 from ..protocol.manifest import Entry
 from ..protocol.records import Contact, InputSource, Secrets
-from ..system import disk
+from ..system import disk, scratch
 from . import peers
 
 _COPIED_BYTES, _COPIED_BYTES_INSIDE, _COPIED_FILES = 256 << 20, 10 << 30, 10_000
@@ -39,7 +39,7 @@ def obtain(root: Path, name: str, source: InputSource, private: Secrets, checkou
         if source["kind"] == "upload":
             files = _uploaded(root, name, key, private.get("contact"))
         else:
-            files = _downloaded(root / "inputs" / key, name, private["addresses"][name])
+            files = _downloaded(scratch.place(root, f"inputs/{key}"), name, private["addresses"][name])
         _lay_out(folder, files, _COPIED_BYTES_INSIDE if source.get("inside") else _COPIED_BYTES)
     return str(folder / source["member"])
 
@@ -105,6 +105,9 @@ def _lay_out(folder: Path, files: _Files, most_copied: int) -> None:
         target = f"{folder}/{entry.path}"
         if not entry.is_file:
             os.makedirs(target, exist_ok=True)
+        elif not copied and os.stat(files.original(entry)).st_dev != folder.stat().st_dev:
+            os.symlink(files.original(entry), target)  # The NVMe disk. What a job writes beside it has to last.
+            os.utime(target, (blobs.SEALED, blobs.SEALED), follow_symlinks=False)
         elif copied or entry.mode & stat.S_IXUSR or not disk.link(files.original(entry), target):
             shutil.copyfile(files.original(entry), target)
             os.chmod(target, stat.S_IMODE(entry.mode))

@@ -15,7 +15,7 @@ from ..jobs import results
 from ..jobs.job_folder import MARKER, Job
 from ..protocol.errors import HerdError, explain
 from ..protocol.records import GRACE, BuildRequest, Contact, GpuShare, LaunchPlan, Secrets
-from ..system import disk, gpus
+from ..system import disk, gpus, scratch
 from . import handover, inputs, spanning
 
 
@@ -117,7 +117,7 @@ def start(
         "JOB_ID": job.id,
         "ATTEMPT": attempt,
         "OUTPUT_DIR": job.folder / "outputs",
-        "CACHE_DIR": job.root / "cache",
+        "CACHE_DIR": scratch.cache(job.root, request["environment"].get("setup")),
         "NODE_RANK": request["rank"],
         "NUM_NODES": len(about["nodes"]),
         "GPUS_PER_NODE": len(plan["gpus"]),

@@ -18,7 +18,7 @@ from ..jobs import results
 from ..protocol.errors import SetupError
 from ..protocol.records import LaunchPlan
 from ..protocol.replies import ServiceRecord
-from ..system import disk, process_runner, processes
+from ..system import disk, process_runner, processes, scratch
 
 MARKER = "GPUHERD_SERVICE"
 
@@ -84,7 +84,7 @@ class Service:
             # Jupyter's own files stay in our folder as well.
             for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR"):
                 variables[name] = str(self.root / "tools" / name.lower())
-            variables.update(JUPYTER_TOKEN=record["token"], CACHE_DIR=str(self.root / "cache"))
+            variables.update(JUPYTER_TOKEN=record["token"], CACHE_DIR=str(scratch.cache(self.root)))
         (self.folder / "run.sh").write_text(script + "\n")
         plan = {**plan, "folder": str(folder)}
         command = ["bash", str(self.folder / "run.sh")]

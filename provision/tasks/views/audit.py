@@ -1,5 +1,8 @@
 """What `fab audit` prints."""
 
+from collections.abc import Sequence
+
+from gpuherd.agent.protocol.frames import Message
 from gpuherd.core.audit_findings import Finding, Verdict
 from gpuherd.core.units import format_usd
 
@@ -38,9 +41,24 @@ def _table(judged: list[tuple[Finding, Verdict]]) -> None:
     console.print_table(headings, [(_LABELS[row[0]], *row[1:]) for row in rows])
 
 
-def show(done: Audit) -> None:
+def _owners(owners: Sequence[Message]) -> None:
+    rows = [
+        (
+            each["owner"],
+            "unknown" if each["spent_usd"] is None else format_usd(each["spent_usd"]),
+            each["running"],
+            format_usd(each["usd_per_month"]),
+        )
+        for each in owners
+    ]
+    console.print_table(["Owner", "Spent so far", "Nodes running", "A month, at this rate"], rows)
+
+
+def show(done: Audit, owners: Sequence[Message] = ()) -> None:
     if done.judged:
         _table(done.judged)
+    if owners:
+        _owners(owners)
     places_by_cause: dict[str, list[str]] = {}
     for place, causes in done.problems.items():
         places_by_cause.setdefault(causes[0], []).append(place)

@@ -33,6 +33,8 @@ def translate(resources):
     by_urn = {each["urn"]: each for each in resources if each["type"].startswith("aws:")}
 
     def convert(value, references, rename=True):
+        if isinstance(value, dict) and "plaintext" in value:  # A secret.
+            return convert(json.loads(value["plaintext"]), references)
         if isinstance(value, dict):
             return {
                 snake(key) if rename else key: convert(item, references, not key.lower().endswith("tags"))
@@ -59,7 +61,10 @@ def translate(resources):
         blocks.setdefault(kind, {})[name] = convert(resource["inputs"], references) | {"depends_on": sorted(needs)}
     settings = next(each["inputs"] for each in resources if each["type"] == "pulumi:providers:aws")
     # `version` is the plugin's, for the engine.
-    provider = {snake(key): value for key, value in settings.items() if key != "version" and not key.startswith("__")}
+    plain = {key: json.loads(value) if str(value)[0] in "[{" else value for key, value in settings.items()}
+    provider = convert({key: value for key, value in plain.items() if key != "version"}, {})
+    if "ignoreTags" in plain:
+        provider["ignore_tags"] = convert(plain["ignoreTags"], {})
     return {
         "terraform": {"required_providers": {"aws": {"source": "registry.terraform.io/hashicorp/aws"}}},
         "provider": {"aws": provider},

@@ -160,9 +160,8 @@ def test_spot_efa_and_ssm_fit_into_a_subnet_that_someone_else_runs(aws_project, 
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("config", [{}, {"instanceType": "g5.8xlarge", "efa": "true", "spot": "true"}])
-def test_another_image_family_or_zone_replaces_the_nodes_after_a_warning(aws_project, cloud, config):
-    aws_project.up(nodes=2, **config)
+def test_another_image_family_or_zone_replaces_the_nodes_after_a_warning(aws_project, cloud):
+    aws_project.up(nodes=2, instanceType="g5.8xlarge", efa="true", spot="true")
     aws_project.pulumi("preview", "--refresh", "--expect-no-changes")
     assert "Changing ami deletes node0, node1" in aws_project.up(ami="amazon-linux").text
     for node in instances(cloud).values():

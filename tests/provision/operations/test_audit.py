@@ -147,6 +147,7 @@ def test_a_stray_address_and_spot_request_are_found_and_only_ours_are_removed(aw
 
     report = aws_project.json("audit", status=1)
     assert verdicts(report, "address") == [("colleague", "us-east-1"), ("orphan", "us-east-1")]
+    assert {each["owner"]: each["running"] for each in report["owners"]} == {"user/moto": 1, "user/colleague": 0}
     assert verdicts(report, "spot request") == [("orphan", "us-east-1")]
     aws_project.fab("audit", "--delete", "--running", "--yes")
     assert [each["AllocationId"] for each in ec2.describe_addresses()["Addresses"]] == [theirs]

@@ -52,22 +52,22 @@ def test_prices_and_quota_compare_the_account_s_regions(aws_project, cloud):
 @pytest.mark.heavy
 def test_up_takes_a_new_cluster_past_regions_without_capacity_or_quota_and_it_stays_there(aws_project, cloud):
     cloud.arrange(
-        capacity={"* us-east-2a": 1, "* us-east-2?": 0},
+        capacity={"* us-west-1a": 1, "* us-west-1?": 0},
         quotas={"eu-west-1 L-DB2E81BA": 0},
         errors={"ec2:RunInstances": ["UnfulfillableCapacity"]},
     )
-    aws_project.configure(gpu="l4", nodes=2, region="us-east-2", fallbackRegions="eu-west-1,us-west-2")
+    aws_project.configure(gpu="t4", nodes=2, region="us-west-1", fallbackRegions="eu-west-1,us-west-2")
     said = aws_project.fab("up").text
-    assert "g6.xlarge is the cheapest type with 1 or more L4 in us-west-2" in said
-    assert "Tried: g6.xlarge in us-east-2a, g6.xlarge in us-east-2b, " in said and "Passing over eu-west-1" in said
-    assert "The cluster is in us-west-2, not us-east-2: g6.xlarge x 2 at $1.65 an hour" in said
-    inventory, s3, first = aws_project.inventory(), cloud.client("s3"), {"Bucket": "gpuherd-123456789012-us-east-2"}
-    left = leftovers(cloud, "us-east-2")
+    assert "g4dn.xlarge is the cheapest type with 1 or more T4 in us-west-2" in said
+    assert "Tried: g4dn.xlarge in us-west-1a, g4dn.xlarge in us-west-1" in said and "Passing over eu-west-1" in said
+    assert "The cluster is in us-west-2, not us-west-1: g4dn.xlarge x 2 at $1.09 an hour" in said
+    inventory, s3, first = aws_project.inventory(), cloud.client("s3"), {"Bucket": "gpuherd-123456789012-us-west-1"}
+    left = leftovers(cloud, "us-west-1")
     assert left.keys() == {"roles", "profiles", "objects"} and len(left["roles"]) == 2, "those belong to no region"
     assert s3.list_objects_v2(**first)["KeyCount"] == 0
     assert [rule["ID"] for rule in s3.get_bucket_lifecycle_configuration(**first)["Rules"]] == ["unfinished-uploads"]
 
-    cloud.arrange(capacity={}, prices={"us-west-2": {"g6.2xlarge": 0.1, "g6.xlarge": 0.8048}})
+    cloud.arrange(capacity={}, prices={"us-west-2": {"g4dn.2xlarge": 0.1, "g4dn.xlarge": 0.526}})
     aws_project.pulumi("preview", "--expect-no-changes")
     assert inventory["region"] == aws_project.json("quota")[0]["region"] == "us-west-2"
 

@@ -4,9 +4,15 @@ import json
 
 import pytest
 
+from gpuherd.agent.protocol import store_keys
+from gpuherd.agent.protocol.budget import Ledger
 from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.agent.store import objects
 from gpuherd.core.backends.aws import instances as waiting
 from gpuherd.core.backends.aws.audit import survey
+from gpuherd.core.backends.aws.bucket import prepare_store
+from gpuherd.core.backends.aws.s3_store import Objects
+from gpuherd.core.backends.aws.spend import Spend, by_owner
 from tests.rehearsal.fixtures import launch, leftovers, node_labels
 from tests.rehearsal.policy import ADMINISTRATOR
 
@@ -62,3 +68,15 @@ def test_what_is_deleted_during_the_search_is_no_problem_and_results_can_be_left
     found, problems = survey(account, results=False)
     assert ([each.kind for each in found], problems) == (["subnet", "vpc"], {})
     assert "s3:ListBucket" not in cloud.calls()
+
+
+def test_spending_is_summed_by_owner_and_what_cannot_be_read_is_said(cloud, account):
+    prepare_store(account, "a-1", None, {})
+    for cluster, owner, usd in [("a-1", "user/ann", 2), ("a-2", "user/ann", 3), ("b-1", "user/bob", 7)]:
+        store = Objects(account, f"s3://gpuherd-123456789012-us-east-1/{cluster}", "123456789012")
+        objects.write(store, store_keys.OWNER, {"owner": owner})
+        objects.write(store, store_keys.ledger("i-1"), Ledger("node0", 0, usd=usd, running=False)._asdict())
+    warnings = []
+    assert by_owner(account, warnings.append) == [Spend("user/bob", 1, 7), Spend("user/ann", 2, 5)] and not warnings
+    cloud.arrange(denied=["s3:GetObject"])
+    assert by_owner(account, warnings.append) == [] and "leaves out 3" in warnings[0]
