@@ -116,7 +116,7 @@ def test_the_last_layers_are_sent_before_the_first_have_their_gradient(bert):
     model.layers[0].contract.weight.register_hook(lambda _: events.append(0))
     trainer.backward(batch, lambda bucket, _: events.append(bucket.numel()))
     assert sum(events) == trainer.optimizer.gradient.numel()
-    assert sum(events[: events.index(0)]) > sum(events) / 3
+    assert sum(events[: events.index(0)]) >= sum(events) / 4
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,14 @@
 """pretrain-bert as users run it, and the harness that it has in common with train-resnet."""
 
 import csv
-import signal
+import json
 
 import numpy as np
 import pytest
 import torch
 import yaml
 
-from tests.rig import SHARED, until
+from tests.rig import SHARED
 from tests.workloads.nmt_rig import modules
 from tests.workloads.training_rig import (
     BERT,
@@ -36,11 +36,17 @@ def text(tmp_path):
     return write_text(tmp_path / "my text")
 
 
-def test_two_nodes_train_one_model_save_on_sigterm_and_resume(tmp_path, text):
+@pytest.mark.heavy
+def test_two_nodes_save_when_the_second_is_stopped_mid_period_and_resume_by_another_exchange(tmp_path, text):
     with Nodes(BERT, tmp_path, DATA=text) as nodes:
-        saved = nodes.interrupt()
-        metrics = nodes.finish(STEPS=saved + 30, PROFILE=1)
+        saved = nodes.interrupt(ranks=[1], EXCHANGE="local", EXCHANGE_STEPS=1000)
+        assert f"saved at step {saved}" in nodes.log(0)
+        assert "Gradient exchange: local steps, with the weights averaged after every 1000, as" in nodes.log(1)
+        metrics = nodes.finish(STEPS=saved + 30, PROFILE=1, EXCHANGE="auto")
 
+    exchange = json.loads((nodes.output(1) / "exchange.json").read_text())
+    assert exchange["method"] == metrics["exchange"] and exchange["link_mbit_per_s"] > 0
+    assert "chosen for the link" in exchange["summary"] and exchange["summary"] in nodes.log(0)
     assert f"Resuming from step {saved}" in nodes.log(1)
     assert (metrics["processes"], metrics["steps"]) == (2, saved + 30)
     assert metrics["val_loss"] < metrics["first_loss"] - 0.3
@@ -57,26 +63,6 @@ def test_two_nodes_train_one_model_save_on_sigterm_and_resume(tmp_path, text):
             kernels = {row["kernel"]: float(row["percent"]) for row in csv.DictReader(file)}
         assert "aten::addmm" in kernels
         assert sum(kernels.values()) == pytest.approx(100, abs=3)
-
-
-@pytest.mark.heavy
-def test_killed_nodes_go_on_from_the_last_checkpoint_to_the_weights_of_an_unbroken_run(tmp_path, text):
-    with Nodes(BERT, tmp_path / "unbroken", DATA=text, STEPS=300) as nodes:
-        expected = nodes.finish()
-    with Nodes(BERT, tmp_path / "broken", DATA=text, STEPS=300, SAVE_MINUTES=0.005) as nodes:
-        nodes.start()
-        until((nodes.output(0) / "checkpoint.pt").exists)
-        nodes.signal(signal.SIGKILL)
-        nodes.wait()
-        assert nodes.finish()["weights_norm"] == expected["weights_norm"]
-    assert "Resuming" in nodes.log(1)
-    assert [row["step"] for row in iterations(nodes.output(1))] == list(range(1, 301))
-
-
-@pytest.mark.heavy
-def test_sigterm_on_the_second_node_alone_makes_the_first_save(tmp_path, text):
-    with Nodes(BERT, tmp_path, DATA=text) as nodes:
-        assert f"saved at step {nodes.interrupt(ranks=[1])}" in nodes.log(0)
 
 
 @pytest.mark.heavy

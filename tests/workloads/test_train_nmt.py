@@ -2,6 +2,7 @@
 
 import csv
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +13,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.rig import SHARED, until
-from tests.workloads.nmt_rig import WORKLOAD, Nodes, write_numbers
+from tests.workloads.nmt_rig import WORKLOAD, Nodes, modules, write_numbers
+from tests.workloads.training_rig import train
 
 STEPS = 240
 
@@ -89,6 +91,7 @@ def test_the_saved_model_translates_new_text(unbroken):
     assert lines == ["eins zwei fünf sechs", "", "drei vier fünf acht"]
 
 
+@pytest.mark.heavy
 def test_a_run_that_is_stopped_and_then_killed_ends_with_the_same_weights(unbroken, settings, tmp_path):
     with Nodes(tmp_path, **settings) as nodes:
         # A spot notice reaches one node only, and not the one that writes checkpoints.
@@ -118,12 +121,13 @@ def test_a_run_that_is_stopped_and_then_killed_ends_with_the_same_weights(unbrok
 
 def test_minutes_ends_a_run_on_another_language_pair_with_its_rate_decayed(tmp_path):
     data = write_numbers(tmp_path / "text", languages=("fr", "pt-BR"))
-    with Nodes(tmp_path, count=1, DATA=data, SOURCE_LANG="fr", TARGET_LANG="pt-BR") as nodes:
-        metrics = nodes.finish(MINUTES=0.03, STEPS=10**6, WARMUP_STEPS=10**5, EVAL_STEPS=10**6)
+    limits = {"MINUTES": 0.03, "STEPS": 10**6, "WARMUP_STEPS": 10**5, "EVAL_STEPS": 10**6}
+    with modules() as nmt:
+        metrics = train(nmt, tmp_path / "out", DATA=data, SOURCE_LANG="fr", TARGET_LANG="pt-BR", **limits)
     assert metrics["languages"] == "fr-pt-BR"
     assert metrics["train_seconds"] >= 1.8
     assert metrics["steps"] < 10**6
-    assert curves(nodes.output(0))["lr"][-1].value < metrics["recipe"]["lr"] / 2
+    assert curves(tmp_path / "out")["lr"][-1].value < metrics["recipe"]["lr"] / 2
 
 
 @pytest.mark.parametrize(
@@ -142,19 +146,19 @@ def test_a_mistake_is_one_message(settings, tmp_path, mistake, message):
     assert "Traceback" not in nodes.log(0)
 
 
-@pytest.mark.heavy
-def test_one_node_resumes_what_two_began(settings, tmp_path):
-    with Nodes(tmp_path, **settings) as nodes:
-        nodes.finish(STEPS=40)
-    with Nodes(tmp_path, count=1, **settings) as node:
-        assert node.finish()["steps"] == STEPS
-    assert "Resuming from step 40\n" in node.log(0)
+def test_one_node_resumes_what_two_began(unbroken, settings, tmp_path, capsys):
+    shutil.copytree(unbroken.output(0), tmp_path / "out")
+    with modules() as nmt:
+        assert train(nmt, tmp_path / "out", **settings | {"STEPS": STEPS + 5})["test_bleu"] > 80
+    assert f"Resuming from step {STEPS}\n" in capsys.readouterr().out
 
 
 @pytest.mark.heavy
 @pytest.mark.timeout(1800)
-def test_two_cpu_nodes_learn_multi30k(tmp_path):
+def test_two_cpu_nodes_learn_multi30k_in_local_steps(tmp_path):
     if not (SHARED / "data" / "multi30k").is_dir():
         pytest.skip("Multi30k is not in ../shared")
-    with Nodes(tmp_path, DATA=SHARED / "data" / "multi30k", SIZE="auto") as nodes:
-        assert nodes.finish(STEPS=1000)["test_bleu"] >= 27
+    with Nodes(tmp_path, DATA=SHARED / "data" / "multi30k", SIZE="auto", EXCHANGE="local") as nodes:
+        metrics = nodes.finish(STEPS=400, EXCHANGE_STEPS=9)
+    assert metrics["test_bleu"] >= 19  # one node reaches 17 in as many steps
+    assert len(set(metrics["weights_sha256"])) == 1

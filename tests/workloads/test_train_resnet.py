@@ -35,6 +35,7 @@ def resnet():
         yield loaded
 
 
+@pytest.mark.heavy
 def test_two_nodes_train_one_model_and_save_on_sigterm_though_it_reaches_the_loaders(tmp_path):
     with Nodes(RESNET, tmp_path, DATA=write_photos(tmp_path / "my photos"), WORKERS=1) as nodes:
         saved = nodes.interrupt()

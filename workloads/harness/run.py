@@ -121,10 +121,11 @@ class Run:
         share = PowerSgd.share_sent(trainer.optimizer)
         trainer.use(plan := link.choose(options.exchange, options.exchange_steps, transfer / step, steps, share))
         mbit = rate * 8e-6 * 2 * (world.size - 1) / world.size  # a ring sends this share of the bytes each way
-        summary = (
-            f"{plan}, {'chosen for the link' if options.exchange == 'auto' else 'as EXCHANGE says'}. "
-            f"At {mbit:,.0f} Mbit/s, fp32 gradients take {transfer * 1e3:,.1f} ms and a step {step * 1e3:,.1f} ms."
-        )
+        summary = f"{plan}, {'chosen for the link' if options.exchange == 'auto' else 'as EXCHANGE says'}."
+        if world.size > 1:
+            summary += (
+                f" At {mbit:,.0f} Mbit/s, fp32 gradients take {transfer * 1e3:,.1f} ms, a step {step * 1e3:,.1f}."
+            )
         self.exchange = {"version": 1, **asdict(plan), "link_mbit_per_s": round(mbit), "summary": summary}
         world.print(f"Gradient exchange: {summary}")
         if world.is_node_main:

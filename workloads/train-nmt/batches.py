@@ -80,15 +80,14 @@ def assemble(tokens: Tokens, pairs: Sequence[int], rows: int, width: int) -> tup
     return torch.from_numpy(fields), chosen[~fits].tolist()
 
 
-def shuffled(tokens: Tokens, seed: int, cursor: int, stride: int) -> Iterator[tuple[int, int, int]]:
-    """Every `stride`-th pair from `cursor` on, with its two lengths, in epoch after epoch of fresh order."""
+def shuffled(tokens: Tokens, seed: int, cursor: int, stride: int) -> Iterator[NDArray[np.uint32]]:
+    """Every `stride`-th pair from `cursor` on, an epoch at a time, each in a fresh order."""
     while True:
         epoch, start = divmod(cursor, len(tokens))
         order = np.arange(len(tokens), dtype=np.uint32)
         np.random.default_rng([seed, epoch]).shuffle(order)
         mine = order[start::stride]
-        for part in np.array_split(mine, len(mine) // 1000 + 1):
-            yield from zip(part.tolist(), *tokens.lengths[part].T.tolist(), strict=True)
+        yield mine
         cursor += stride * len(mine)
 
 
@@ -97,13 +96,17 @@ def training_batches(
 ) -> Iterator[tuple[Tensor, Place]]:
     """This process's batches, each with the place that follows it."""
     cursor, waiting = place.cursor, list(place.waiting)
-    stream, capacity = shuffled(tokens, seed, cursor + rank, world), rows * width
+    epochs, capacity = shuffled(tokens, seed, cursor + rank, world), rows * width
+    coming = next(epochs)
     while True:
-        source, target = tokens.lengths[waiting].sum(axis=0).tolist()
-        while source < capacity and target < capacity:
-            pair, more_source, more_target = next(stream)
-            waiting.append(pair)
-            cursor, source, target = cursor + world, source + more_source, target + more_target
+        while len(coming) < capacity:
+            coming = np.concatenate([coming, next(epochs)])
+        # Draw until either side fills the batch. A sentence has two pieces at least, with its end.
+        lengths = tokens.lengths.take(coming[: capacity // 2], axis=0)
+        missing = capacity - tokens.lengths[waiting].sum(axis=0, dtype=np.int64)
+        enough = min(int(lengths[:, side].cumsum(dtype=np.int64).searchsorted(missing[side])) for side in (0, 1))
+        count = enough + 1 if missing.min() > 0 else 0
+        waiting, coming, cursor = waiting + coming[:count].tolist(), coming[count:], cursor + count * world
         batch, waiting = assemble(tokens, waiting, rows, width)
         yield batch, Place(cursor, tuple(waiting))
 
