@@ -192,13 +192,24 @@ def _check_nothing_is_unheard_of(cluster: Cluster, known: set[str]) -> None:
         elif not _is_mirrored(cluster, name):
             raise answer if name in cluster.running else HerdError(f"{name} may hold what was never mirrored.", start)
         else:
-            listed = objects.read_record(store, store_keys.roster(name), Roster).get("jobs", [])
+            listed = _roster(cluster, store, name)
             for copy in stored.workspaces(cluster).values():
                 own = copy.inventory is cluster.inventory and (copy.damage or copy.record["node"] == name)
                 if own and not copy.record["complete"]:
                     raise HerdError(f"Not all notebooks of {name} were mirrored.", start)
         if unheard := [job for job in listed if job not in known and not _was_fetched(cluster, job)]:
             raise HerdError(f"{name} holds {', '.join(unheard[:5])}, of which there is no other record.", start)
+
+
+def _roster(cluster: Cluster, store: objects.Store, name: str) -> list[str]:
+    """The jobs on a node's disk. A guard that has never run has written none, nor has one of the first release."""
+    if roster := objects.read(store, store_keys.roster(name)):
+        return decode(Roster, roster).get("jobs", [])
+    entry, settings = spending.read(cluster).latest(name), objects.read(store, store_keys.SETTINGS)
+    released = "state" not in settings and store.listing(store_keys.LEDGERS) and store.get(store_keys.LIMITS)
+    if entry and entry.ledger.boot and not released:
+        raise HerdError(f"The store has lost its list of the jobs on {name}.", f"Run: fab start{cluster.stack.flag}")
+    return []
 
 
 def _is_mirrored(cluster: Cluster, name: str) -> bool:

@@ -254,8 +254,9 @@ class Machine:
         """Contents are unique, so wherever a file lies, one with its content has to be found."""
         wanted = {content.encode() for *_, content in self._saved(self.notes())}
         for _ in range(3):  # A file may be on its way from one folder to another.
-            for folder, _, names in os.walk(self.lab.root):
-                wanted -= {_small(f"{folder}/{name}") for name in names if "/agent" not in folder}
+            for folder, inner, names in os.walk(self.lab.root):
+                inner[:] = [name for name in inner if name != "agent"]
+                wanted -= {_small(f"{folder}/{name}") for name in names}
             if not wanted or (os.getuid() and all(b"third" in each for each in wanted)):  # Only root reads `shut`.
                 return
         raise AssertionError(f"lost: {wanted}")

@@ -3,11 +3,12 @@
 import os
 import shutil
 import subprocess
+import tempfile
 import threading
 
 import pytest
 
-from gpuherd.agent.jobs import results
+from gpuherd.agent.jobs import links, results
 from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.store import file_set, objects
 from gpuherd.agent.system import disk, processes
@@ -89,7 +90,16 @@ def test_what_lies_behind_links_and_odd_files_of_every_kind_come_home(lab, sourc
         assert (home / "outputs/a").read_text() == "a\n"
 
 
-def test_a_stopped_node_is_not_destroyed_on_the_word_of_a_damaged_store(lab, tmp_path):
+@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="there is no /dev/shm")
+def test_shared_memory_is_a_place_for_files_and_not_a_device(tmp_path):
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
+        (tmp_path / "link").symlink_to(file.name)
+        links.follow(found := results.files_in(tmp_path, "outputs/"), {}, tmp_path, began=0)
+        assert found["outputs/link"][0] == file.name
+
+
+def test_a_stopped_node_is_not_destroyed_on_the_word_of_a_damaged_store(labs, tmp_path):
+    lab = labs(hourly_usd=1, budget=1)
     job = lab.ok("deploy", 'echo one > "$OUTPUT_DIR/one"; echo two > "$OUTPUT_DIR/two"')
     lab.ok("stop")
     shutil.copytree(lab.store, tmp_path / "whole")

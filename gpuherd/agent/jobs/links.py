@@ -15,6 +15,7 @@ Listing = Dict[str, Tuple[str, os.stat_result]]
 """Path among the results -> (path on the node, status)."""
 Left = Dict[str, str]
 """Path among the results -> why it cannot be brought home."""
+_SYSTEM = re.compile("/(proc|sys|dev(?!/shm/))(/|$)")
 MOST_SEARCHED = 100_000
 """Entries behind a link that are looked through. A larger folder with nothing new in it is taken for a data set."""
 
@@ -48,7 +49,7 @@ def follow(found: Listing, left: Left, root: Path, began: float) -> None:
         real = _destination(path, source, root)
         cached = _within(real, f"{home}/cache")
         ours = _within(home, real) or (_within(real, home) and not cached)
-        if ours or any(_within(each, real) for each in through) or re.match("/(proc|sys|dev)(/|$)", real):
+        if ours or any(_within(each, real) for each in through) or _SYSTEM.match(real):
             continue
         since = 0 if cached and path.startswith("outputs/") else began
         for inner, item in _behind(path, real, since, left):

@@ -35,7 +35,7 @@ class Mirror:
         self._done: dict[str, int] = {}
         self._code: dict[str, str] = {}
         self._workspace: MirrorRecord = {}
-        self._roster: list[str] = []
+        self._roster: set[str] = set()
 
     def _stamps(self) -> dict[str, int]:
         """For each job, a number that changes with its state."""
@@ -57,10 +57,7 @@ class Mirror:
         """One pass, the newest job first. True if the store then has everything."""
         with self._lock:
             self._seen, complete, failures = self._stamps(), True, []
-            jobs = [name for name in sorted(self._seen) if name in self._roster or Job(self.root, name).has_begun()]
-            if jobs != self._roster:
-                objects.write(self.store, store_keys.roster(self.node), Roster(jobs=jobs))
-                self._roster = jobs
+            self._keep_roster()
             for name, stamp in sorted(self._seen.items(), reverse=True):
                 try:
                     if self._done.get(name) == stamp or self._copy_job(Job(self.root, name)):
@@ -77,6 +74,18 @@ class Mirror:
             if failures:
                 raise failures[0]
             return complete
+
+    def _keep_roster(self) -> None:
+        """If the store has lost it, it may have lost anything, so everything is gone through again."""
+        stored = objects.read(self.store, store_keys.roster(self.node))
+        if not stored:
+            self._file_sets, self._done, self._code, self._workspace = {}, {}, {}, {}
+            for name in self._seen:
+                disk.remove(self.root / "jobs" / name / "mirrored.json")
+        jobs = [name for name in sorted(self._seen) if name in self._roster or Job(self.root, name).has_begun()]
+        self._roster = set(jobs)
+        if stored.get("jobs") != jobs:
+            objects.write(self.store, store_keys.roster(self.node), Roster(jobs=jobs))
 
     def _file_set(self, prefix: str) -> FileSet:
         if prefix not in self._file_sets:
