@@ -9,7 +9,7 @@ import stat
 from pathlib import Path
 from typing import Dict, Iterator, Tuple
 
-from ..system import disk
+from ..system import disk, scratch
 
 Listing = Dict[str, Tuple[str, os.stat_result]]
 """Path among the results -> (path on the node, status)."""
@@ -42,13 +42,13 @@ def follow(found: Listing, left: Left, root: Path, began: float) -> None:
 
     What `outputs/` links to in the cache counts whatever its age. Inputs and other jobs' results never do.
     """
-    home = os.path.realpath(root)
-    pending = [(path, source, ()) for path, (source, status) in found.items() if stat.S_ISLNK(status.st_mode)]
-    links: list[tuple[str, str, tuple[str, ...]]] = list(pending)
+    homes = [os.path.realpath(folder) for folder in scratch.both(root, "")]
+    links: list[tuple[str, str, tuple[str, ...]]]
+    links = [(path, source, ()) for path, (source, status) in found.items() if stat.S_ISLNK(status.st_mode)]
     for path, source, through in links:
         real = _destination(path, source, root)
-        cached = _within(real, f"{home}/cache")
-        ours = _within(home, real) or (_within(real, home) and not cached)
+        cached = any(_within(real, f"{home}/cache") for home in homes)
+        ours = any(_within(home, real) or (_within(real, home) and not cached) for home in homes)
         if ours or any(_within(each, real) for each in through) or _SYSTEM.match(real):
             continue
         since = 0 if cached and path.startswith("outputs/") else began
