@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from gpuherd.agent.protocol.errors import JobError, UsageError
 from gpuherd.core.errors import explained
 
 from ..cluster.stack import NoStack, Stack
@@ -14,7 +15,7 @@ from ..jobs import find, submit
 from ..progress import QUIET, Sink
 from ..results import download
 from ..workload.definition import for_one_run, load
-from .job import Job, Values, as_words
+from .job import Job, Values, as_duration, as_words
 from .sessions import Sessions
 
 if TYPE_CHECKING:
@@ -35,9 +36,10 @@ def connect(project: str | os.PathLike[str] = ".", stack: str | None = None, sin
 class Cluster:
     """A stack's nodes and jobs. Any number of threads may share one. Close it, or use it in a `with`."""
 
-    def __init__(self, stack: Stack, config: "fabric.Config | None" = None) -> None:
+    def __init__(self, stack: Stack, config: "fabric.Config | None" = None, picked: str = "") -> None:
+        """`config` is for Fabric connections, and `picked` is the node that `fab -H` has chosen for them."""
         self.stack, self.sessions, self._config = stack, Sessions(stack), config
-        self._connections = ExitStack()
+        self._connections, self._picked = ExitStack(), picked
 
     def __enter__(self) -> Self:
         return self
@@ -57,14 +59,20 @@ class Cluster:
         input: Values = (),
         command: str = "",
         env: Values = (),
-        timeout: str = "",
+        timeout: str | float = "",
         name: str = "",
     ) -> Job:
         """Queue a job as `fab deploy` does, and return at once."""
         with explained():
             words = as_words(set), as_words(input)
+            if twice := {word.partition("=")[0] for word in words[0]} & {
+                word.partition("=")[0] for word in as_words(env)
+            }:
+                raise UsageError(f"{min(twice)} is given by both --set and --env.", "Keep one of the two.")
+            if not isinstance(command, str):
+                raise UsageError("`command` is a bash script, in one string.", "For a list of words, use shlex.join.")
             loaded = load(os.fspath(workload), *words, command, base=self.stack.base, sink=self.stack.sink)
-            loaded = for_one_run(loaded, as_words(env), timeout, name)
+            loaded = for_one_run(loaded, as_words(env), as_duration(timeout), str(name))
         with self.sessions.borrow() as cluster:
             queued = submit.submit(cluster, loaded)
             submit.announce(cluster, queued)
@@ -75,7 +83,7 @@ class Cluster:
         with self.sessions.borrow(or_destroyed=True) as cluster:
             return [Job(self.sessions, record) for record in find.named(find.records(cluster), name)]
 
-    def rerun(self, job: str = "", set: Values = (), input: Values = ()) -> Job:
+    def rerun(self, job: Job | str | os.PathLike[str] = "", set: Values = (), input: Values = ()) -> Job:
         """Queue a new job with an earlier one's code, values, inputs and package versions.
 
         `job` can also be a folder from `fab fetch --code`. `input` says where inputs lie now.
@@ -83,8 +91,14 @@ class Cluster:
         from ..jobs.rerun import rerun
         from ..report.folders import read_job
 
-        if not job or not (folder := self.stack.base / Path(job).expanduser()).joinpath("code.json").is_file():
-            folder = self.job(job).fetch(code=True)
+        word = job.id if isinstance(job, Job) else os.fspath(job)
+        folder = self.stack.base / Path(word).expanduser()
+        if not word or not (folder / "code.json").is_file():
+            try:
+                folder = self.job(word).fetch(code=True)
+            except JobError:
+                if not word or not (folder / "job.json").is_file():
+                    raise
         with self.sessions.borrow() as cluster:
             queued = rerun(cluster, folder, read_job(folder), as_words(set), as_words(input))
             submit.announce(cluster, queued)
@@ -95,10 +109,12 @@ class Cluster:
         with self.sessions.borrow(or_destroyed=True) as cluster:
             return Job(self.sessions, find.pick(find.records(cluster), id))
 
-    def cancel(self, jobs: Sequence[Job]) -> None:
+    def cancel(self, jobs: Job | str | Sequence[Job | str]) -> None:
         """Cancel several jobs at once, so that none of them moves up the queue and starts."""
+        given = [jobs] if isinstance(jobs, Job | str) else jobs
+        ids = [(job if isinstance(job, Job) else self.job(job)).id for job in given]
         with self.sessions.borrow(or_destroyed=True) as cluster:
-            find.cancel(cluster, [job.id for job in jobs])
+            find.cancel(cluster, ids)
 
     def fetch_notebooks(self) -> list[Path]:
         """Bring the workspaces of `fab jupyter` to `runs/`."""
@@ -110,12 +126,12 @@ class Cluster:
         with self.sessions.borrow() as cluster:
             return cluster.names
 
-    def connection(self, node: str = "node0", **options: Any) -> "fabric.Connection":
+    def connection(self, node: str = "", **options: Any) -> "fabric.Connection":
         """A Fabric connection that accepts only the node's own host key. `options` are those of `fabric.Connection`."""
         from gpuherd.core.ssh.connection import NodeConnection
 
         with self.sessions.borrow() as cluster:
-            link = cluster.link(cluster.known(node))
+            link = cluster.link(cluster.known(node or self._picked or "node0"))
         made = NodeConnection(link.name, link.route, **{"config": self._config, **options})
         self._connections.callback(made.close)
         return made
@@ -124,4 +140,6 @@ class Cluster:
         """A Fabric group of these nodes, by default all, which works on them side by side."""
         from fabric import ThreadingGroup
 
-        return ThreadingGroup.from_connections([self.connection(node, **options) for node in nodes or self.nodes])
+        return ThreadingGroup.from_connections(
+            [self.connection(node, **options) for node in nodes or self._picked.split() or self.nodes]
+        )

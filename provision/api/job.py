@@ -19,8 +19,12 @@ Values = Mapping[str, object] | Sequence[str]
 
 def as_words(values: Values) -> list[str]:
     if isinstance(values, Mapping):
-        return [f"{name}={value}" for name, value in values.items()]
+        return [f"{name}={f'job:{each.id}' if isinstance(each, Job) else each}" for name, each in values.items()]
     return [values] if isinstance(values, str) else list(values)
+
+
+def as_duration(value: str | float) -> str:
+    return value if isinstance(value, str) else f"{value:f}s"
 
 
 class Job:
@@ -84,13 +88,15 @@ class Job:
         with self.sessions.borrow(or_destroyed=True) as cluster:
             find.cancel(cluster, [self.id])
 
-    def resume(self, set: Values = (), code: str | os.PathLike[str] = "") -> "Job":
+    def resume(self, set: Values = (), code: str | os.PathLike[str] = "", timeout: str | float = "") -> "Job":
         """Queue another attempt, which starts with what the last one saved. `code` is a folder with newer code."""
         from ..jobs.resume import resume
 
         with self.sessions.borrow() as cluster:
             cluster.wake(cluster.names)
-            queued = resume(cluster, find.pick(find.records(cluster), self.id), as_words(set), os.fspath(code))
+            queued = resume(
+                cluster, find.pick(find.records(cluster), self.id), as_words(set), os.fspath(code), as_duration(timeout)
+            )
             submit.announce(cluster, queued)
         return Job(self.sessions, queued, rerent=queued["retries"])
 

@@ -92,17 +92,18 @@ def differing(jobs: Sequence[JobRecord]) -> list[str]:
 
 
 def pick(known: list[Job], given: str = "") -> Job:
-    """The job whose id is, starts with or ends with `given`; by default the running one, else the latest."""
+    """The job whose id starts or ends with `given`, or the latest so named; by default the running or latest one."""
     if not known:
         raise JobError("There are no jobs yet.", "Start one with: fab deploy WORKLOAD")
     if not given:
         return next((job for job in known if job["state"] == "running"), known[-1])
     word = given.rstrip("/").rpartition("/")[2]  # As the shell completes runs/JOB_ID/.
     matches = [job for job in known if job["id"].startswith(word) or job["id"].endswith(word)]
+    matches = [job for job in known if job.get("name") == given][-1:] or matches
     if len(matches) > 1:
         raise JobError(f"{len(matches)} jobs match {given!r}.", "Give more of the id. See: fab jobs")
     if not matches:
-        hint = suggest(word, [job["id"] for job in known[-5:]])
+        hint = suggest(word, [str(job.get("name") or job["id"]) for job in known[-5:]])
         raise JobError(f"There is no job {given!r}.", f"{hint} See: fab jobs")
     return matches[0]
 

@@ -26,7 +26,7 @@ def with_full_ids(cluster: Cluster, workload: Workload) -> Workload:
             raise JobError(
                 f"Input {name}: cannot use {workload.inputs[name]}.", "Write job:ID, or job:ID/PATH in its outputs."
             )
-        first = next((job for job in reversed(known) if job.get("name") == word), None) or find.pick(known, word)
+        first = find.pick(known, word)
         full[name] = f"job:{first['id']}{slash}{path}"
     return replace(workload, inputs={**workload.inputs, **full})
 
@@ -36,7 +36,13 @@ def stage(cluster: Cluster, node: str, sources: dict[str, InputSource]) -> None:
     for name, source in sources.items():
         if source["kind"] != "job" or cluster.link(node).agent().holds(source["job"]):
             continue
-        first = find.pick(find.records(cluster), source["job"])
+        first = next((job for job in find.records(cluster) if job["id"] == source["job"]), None)
+        if first is None:
+            raise JobError(
+                f"Input {name} comes from job {source['job']}, which this stack does not know.",
+                f"Give a copy of those outputs: --input {name}=PATH",
+                "dependency",
+            )
         if first["state"] != "succeeded":
             remedy = f"Finish it first: fab resume --job {first['id']}{cluster.stack.flag}"
             raise JobError(

@@ -1,12 +1,16 @@
 """Start a new job with an earlier one's code, values, inputs and package versions."""
 
+import os
 import re
+import shlex
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from gpuherd.agent.protocol import manifest
 from gpuherd.agent.protocol.errors import HerdError, JobError
 from gpuherd.agent.protocol.records import JobDescription, JobRecord, JobRequest, Recipe
+from gpuherd.core.home import home_folder
 
 from ..cluster.nodes import Cluster
 from ..results.code import read_code
@@ -37,7 +41,7 @@ def rerun(
     if now.inputs.keys() != before.inputs.keys():
         raise JobError("A rerun has the same inputs, and only their paths can be given.", "For others, use: fab deploy")
     names, secrets = submit.nodes_for(now, cluster), submit.secrets_from_environment(now.secrets)
-    found = {name: _same_input(cluster, job, request, name, place) for name, place in now.inputs.items()}
+    found = {name: _same_input(cluster, folder, job, request, name, place) for name, place in now.inputs.items()}
     listed = folder / job["nodes"][0] / "packages.txt"
     if not listed.exists() or request["environment"]["kind"] in ("host", "docker", "dockerfile", "rapids"):
         cluster.sink.warn(
@@ -63,10 +67,20 @@ def rerun(
     return submit.enqueue(cluster, request, {"secrets": secrets, "addresses": package.addresses})
 
 
-def _same_input(cluster: Cluster, job: JobRecord, request: JobRequest, name: str, place: str) -> inputs.Input:
-    old, remedy = request["inputs"][name], f"Say where the original is: fab rerun --job {job['id']} --input {name}=PATH"
+def _same_input(
+    cluster: Cluster, folder: Path, job: JobRecord, request: JobRequest, name: str, place: str
+) -> inputs.Input:
+    old, remedy = (
+        request["inputs"][name],
+        f"Say where the original is: fab rerun --job {shlex.quote(str(folder))} --input {name}=PATH",
+    )
+    path, member = place, old.get("member") or os.path.basename(old.get("path", ""))
+    if member and os.path.isfile(place) and os.path.basename(place) != member:  # A file's name is part of its digest.
+        path = str(home_folder("cache", "renamed", manifest.digest(os.fsencode(place))) / os.path.basename(member))
+        if not os.path.lexists(path):
+            os.symlink(place, path)
     try:
-        found = inputs.resolve(name, place, Path(job["source"]), cluster.sink, cluster.stack.aws_profile)
+        found = inputs.resolve(name, path, Path(job["source"]), cluster.sink, cluster.stack.aws_profile)
     except HerdError as error:
         raise JobError(f"{error.cause} The job was not run again.", remedy, "input-changed") from None
     digest = job.get("input_digests", {}).get(name) or (old["key"] if old["kind"] == "upload" else None)

@@ -16,13 +16,15 @@ from ..progress import Meter
 from ..results import kept_inputs, stored
 from ..results.stored import StoredCopy
 from ..workload import inputs, provenance
-from ..workload.definition import Workload, load, override
+from ..workload.definition import Workload, for_one_run, load, override
 from ..workload.package import pack
 from . import pipeline, submit
 from .upload import send_package, send_tree
 
 
-def resume(cluster: Cluster, job: JobRecord, settings: Sequence[str] = (), code: str = "") -> JobDescription:
+def resume(
+    cluster: Cluster, job: JobRecord, settings: Sequence[str] = (), code: str = "", timeout: str = ""
+) -> JobDescription:
     """The job keeps its id, outputs and inputs. `settings` change its variables, and the folder `code` its code."""
     names = job["nodes"]
     if job["state"] not in FINAL:
@@ -41,6 +43,7 @@ def resume(cluster: Cluster, job: JobRecord, settings: Sequence[str] = (), code:
     )
     if code:
         before = _with_new_code(cluster, job, code)
+    limit = for_one_run(replace(before, timeout=before.timeout or job["timeout"]), (), timeout, "").timeout
     values = override(before, settings, (), sink=cluster.sink).vars
     secrets = submit.secrets_from_environment(before.secrets)
     cluster.wake(names)
@@ -50,7 +53,7 @@ def resume(cluster: Cluster, job: JobRecord, settings: Sequence[str] = (), code:
     request = cluster.link(names[0]).agent().request(job["id"])
     addresses = download_addresses(cluster, job, request)
     pipeline.stage(cluster, names[0], request["inputs"])
-    request["about"]["vars"] = values
+    request["about"].update({"vars": values, "timeout": limit})
     if code:
         request = _send_new_code(cluster, before, request)
     else:
@@ -101,6 +104,7 @@ def _send_new_code(cluster: Cluster, workload: Workload, request: JobRequest) ->
         "command": workload.run,
         "environment": package.environment["name"],
         "secrets": list(workload.secrets),
+        "retries": workload.retries,
     }
     # In the same folder, where what a killed attempt wrote may still lie.
     return {**package.request(about), "checkout": request["checkout"], "inputs": request["inputs"]}

@@ -27,7 +27,9 @@ def connect(context: Context | None = None, stack: str = "") -> "Cluster":
     """As `gpuherd.connect`, with progress on the terminal. With a task's context, connections heed Fabric's flags."""
     from ..api import Cluster
 
-    return Cluster(stack_named(stack), context.config if context is not None else None)
+    if context is None:
+        return Cluster(stack_named(stack))
+    return Cluster(stack_named(stack), context.config, getattr(context, "host", ""))
 
 
 def choose(cluster: "Cluster", job: str, name: str, every: bool = False) -> "list[Job]":

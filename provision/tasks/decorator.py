@@ -24,7 +24,7 @@ INTERRUPTED = 130
 SHARED_HELP = {
     "stack": "The Pulumi stack (default: the selected one).",
     "json": "Print only JSON on standard output.",
-    "job": "A job's id, or its end (default: the running job, else the latest).",
+    "job": "A job's id, its end or its name (default: the running job, else the latest).",
     "node": "A node, like node1.",
     "name": "All the jobs with this name.",
 }

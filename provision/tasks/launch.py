@@ -8,6 +8,7 @@ from .views import console
 
 _WORKLOAD = "A bundled workload's name, a folder, or a YAML file in one."
 _SET = "NAME=VALUE: change one of the workload's variables. May be repeated."
+_TIMEOUT = "End the job after this long, like 12h, or none."
 _DETACH = "Return once the job is queued, and print its id."
 
 
@@ -18,7 +19,7 @@ _DETACH = "Return once the job is queued, and print its id."
     command="A bash script to run instead of the workload's own; the folder then needs no workload.yaml.",
     detach=_DETACH,
     env="NAME=VALUE: set a variable, also one that the workload does not mention. May be repeated.",
-    timeout="End the job after this long, like 12h, or none.",
+    timeout=_TIMEOUT,
     name="A name for the job. Several jobs can share one.",
 )
 def deploy(
@@ -48,10 +49,17 @@ def deploy(
     set=_SET,
     detach=_DETACH,
     code="Take the code from this folder, and keep the outputs.",
+    timeout=_TIMEOUT,
     name="The jobs with this name that did not succeed.",
 )
 def resume(
-    job: str = "", set: Sequence[str] = (), detach: bool = False, stack: str = "", code: str = "", name: str = ""
+    job: str = "",
+    set: Sequence[str] = (),
+    detach: bool = False,
+    stack: str = "",
+    code: str = "",
+    name: str = "",
+    timeout: str = "",
 ) -> int:
     """Go on with a job that was interrupted, cancelled or failed, from what it saved."""
     from .views.job import follow_or_detach
@@ -62,7 +70,7 @@ def resume(
             chosen := [each for each in chosen if each.record["state"] in ("failed", "cancelled", "interrupted")]
         ):
             console.say(f"Every job named {name} has succeeded or is under way.")
-        resumed = [each.resume(set, code) for each in chosen]
+        resumed = [each.resume(set, code, timeout) for each in chosen]
         return max([follow_or_detach(each, detach) for each in resumed], default=0)
 
 

@@ -72,6 +72,7 @@ def locate(word: str, base: Path = Path()) -> Path:
             f"{word} is a file, and a workload is a folder.", "Run: fab deploy FOLDER --command 'SCRIPT'"
         )
     nearby = [str(file.parent) for name in FILE_NAMES for file in path.parent.glob(f"*/{name}")]
+    nearby += [str(Path(word).with_name(file.name)) for file in path.parent.glob("*.y*ml")] if path.suffix else []
     raise WorkloadError(f"There is no workload {word!r}.", f"{suggest(word, [*bundled(), *nearby])} See: fab workloads")
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
+import shutil
 import sys
 from pathlib import Path
 from typing import NoReturn
@@ -16,7 +18,7 @@ from . import launch
 
 # Without the marker the job's end does not end the shell. A start-up file could put another Python first.
 _SHELL = """unset {marker}
-export PS1='(job) \\W\\$ ' PATH="$PATH":{tools}
+export OUTPUT_DIR={outputs} PS1='(job) \\W\\$ ' PATH="$PATH":{tools}
 exec bash --norc
 """
 # Ubuntu lets only root look into a process that is not one's own child.
@@ -30,12 +32,7 @@ exec "$here/bin/py-spy" "$@"
 
 def prepare(job: Job, plan: LaunchPlan | None) -> str:
     """Returns the program that opens the shell. An ended job has given up its folder, and `plan` is of a new one."""
-    for path, (source, _) in results.saved(job).items() if plan else ():
-        if plan and path.startswith("files/"):
-            target = Path(plan["folder"], path.partition("/")[2])
-            target.parent.mkdir(parents=True, exist_ok=True)
-            disk.remove(target)
-            target.symlink_to(source)
+    outputs = _copy_results(job, Path(plan["folder"])) if plan else job.folder / "outputs"
     folder, tools = job.folder / "shell", job.root / "tools" / "py-spy"
     package, top = __name__.rsplit(".", 2)[0], Path(__file__).parents[2]
     enter = (
@@ -44,7 +41,9 @@ def prepare(job: Job, plan: LaunchPlan | None) -> str:
     opener = shlex.join([sys.executable, "-Xutf8", "-ISc", enter, str(top), str(job.root), job.id])
     scripts = {
         folder / "open": f"#!/bin/sh\nexec {opener}\n",
-        folder / "run.sh": _SHELL.format(marker=MARKER, tools=shlex.quote(str(tools))),
+        folder / "run.sh": _SHELL.format(
+            marker=MARKER, outputs=shlex.quote(str(outputs)), tools=shlex.quote(str(tools))
+        ),
         tools / "py-spy": _PY_SPY,
     }
     for script, text in scripts.items():
@@ -53,6 +52,22 @@ def prepare(job: Job, plan: LaunchPlan | None) -> str:
         script.chmod(0o755)
     disk.write_json(folder / "launch.json", plan or job.launch_plan())
     return str(folder / "open")
+
+
+def _copy_results(job: Job, folder: Path) -> Path:
+    """Copy what the job saved, so that a script run by hand cannot change its results. Returns the outputs' folder."""
+    places, saved = {"files": folder, "outputs": folder.with_name(f"{folder.name}.outputs")}, results.saved(job)
+    disk.remove(places["outputs"])
+    places["outputs"].mkdir()
+    disk.need_space(job.root, sum(status.st_size for _, status in saved.values()), "a copy of the job's results")
+    for path, (source, _) in saved.items():
+        area, below = path.split("/", 1)
+        with contextlib.suppress(PermissionError, FileNotFoundError, IsADirectoryError):
+            (places[area] / below).parent.mkdir(parents=True, exist_ok=True)
+            if job.root / "inputs" not in (places[area] / below).parent.resolve().parents:
+                disk.remove(places[area] / below)
+                shutil.copy2(source, places[area] / below)
+    return places["outputs"]
 
 
 def enter(root: str, identifier: str) -> NoReturn:

@@ -223,7 +223,7 @@ class Supervisor:
         self._wait(lambda: self.peers.trouble or _readable(step) or time.monotonic() > deadline, step)
         if not _readable(step):
             if not self.peers.trouble:
-                remedy = "Raise `timeout` in workload.yaml, or go on with: fab resume"
+                remedy = "Raise `timeout` in workload.yaml for new jobs, and go on with: fab resume --timeout 12h"
                 self._fail(_TIMED_OUT, HerdError("The job ran into its timeout.", remedy, "timeout"))
             self._stop(step)
         code = step.result()

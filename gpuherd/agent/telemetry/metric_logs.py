@@ -24,6 +24,11 @@ _LIKELY = re.compile(r"\.(csv|tsv|jsonl|ndjson)$|(log|metric|histor|stat|result|
 _PRINTED_STEP = re.compile(r"\b(?:step|iter(?:ation)?|update)s?[\s:=#\[]*(\d+(?:,\d{3})*)", re.I)
 _PRINTED_EPOCH = re.compile(r"\bepoch[\s:=#\[]*(\d+)", re.I)
 
+# Patterns are written from healthy lines, and would pass over a NaN or an exponent.
+_NOT_FINITE, _STAND_IN = re.compile(r"\b(?:nan|NaN|NAN|inf|Inf|Infinity)\b"), "7.0707070707"
+_EXPONENT = re.compile(r"\d*(?:\.\d+)?[eE][-+]?\d+")
+_HELD_OUT = re.compile(r"(?i)(?<![a-z])(?:val|valid|validation|eval|test|dev)(?![a-z])")
+
 
 class Series(NamedTuple):
     folder: str
@@ -60,7 +65,7 @@ class Curves:
         """For the main thread, since only a signal can end a slow regular expression."""
         if not patterns or not os.path.exists(log):
             return
-        text = self._text("log.txt", log).rpartition("\n")[0]
+        text = _NOT_FINITE.sub(_STAND_IN, self._text("log.txt", log).rpartition("\n")[0])
         for tag, pattern in patterns.items():
             try:
                 with _time_limit(_PATTERN_SECONDS * (1 + len(text) / 1e7)):
@@ -177,7 +182,12 @@ def _printed(text: str, tag: str, pattern: str) -> Iterator[Mapping[str, Any]]:
         end = text.find("\n", found.end(), found.end() + 1000)
         start = max(text.rfind("\n", max(0, found.start() - 1000), found.start()) + 1, found.start() - 1000)
         line = text[start : end if end >= 0 else found.end() + 1000]
-        row = {tag: (found[1] or "").rstrip(".,")}
+        exponent = _EXPONENT.match(text, max(0, found.end(1)))
+        number = (found[1] or "").rstrip(".,") + (exponent[0] if exponent else "")
+        row = {tag: "nan" if _STAND_IN in number else number}
+        before = re.search(r"([A-Za-z]+)[ _/-]$", text[max(start, found.start() - 12) : found.start()])
+        if before and _HELD_OUT.match(before[1]) and not _HELD_OUT.search(tag):  # `loss` also matches `val loss`.
+            continue
         for name, axis in (("step", _PRINTED_STEP.search(line)), ("epoch", _PRINTED_EPOCH.search(line))):
             row.update({name: axis[1].replace(",", "")} if axis else {})
         if line != last and _number(row[tag]):  # With no step, ranks are known only by printing the same.

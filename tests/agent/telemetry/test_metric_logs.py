@@ -108,6 +108,14 @@ def test_printed_lines_of_many_ranks(tmp_path):
     assert printed(tmp_path, "loss=3\nloss=3\nloss=2\n", loss=r"=(\d)")[0] == {"loss": ([1, 2], [3, 2])}
 
 
+def test_a_simple_pattern_misses_no_nan_or_exponent_and_takes_no_validation_loss(tmp_path):
+    text = "iter 1: loss 1.852e-05\niter 1: val loss 3\niter 2: loss nan, information\n"
+    (steps, values), held_out = printed(tmp_path, text, loss="loss ([0-9.]+)", val_loss="val loss ([0-9.]+)")[
+        0
+    ].values()
+    assert (steps, values[0], math.isnan(values[1]), held_out) == ([1, 2], 1.852e-05, True, ([1], [3]))
+
+
 def test_a_slow_invalid_or_fruitless_pattern_is_named_and_spoils_no_other(tmp_path, monkeypatch):
     monkeypatch.setattr(metric_logs, "_PATTERN_SECONDS", 0.2)
     found, problems = printed(

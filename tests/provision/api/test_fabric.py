@@ -69,6 +69,7 @@ def test_the_generated_fabfile_has_a_task_that_reaches_the_nodes(cluster, tmp_pa
     init(tmp_path / "new")
     said = cluster.fab("--search-root", tmp_path / "new", "disks").stdout
     assert sorted(line.split()[0] for line in said.splitlines()) == ["node0", "node1"] and said.count("%") == 2
+    assert cluster.fab("--search-root", tmp_path / "new", "-H", "node1", "disks").stdout.count("node") == 1
 
 
 def test_hosts_picks_nodes_and_a_task_runs_once(cluster):

@@ -75,7 +75,8 @@ def test_the_story_in_the_manual(project):
     assert "NameError" in step(status=1).text
     assert project.last_job()["git"] == {"commit": head, "branch": "trunk", "dirty": False}
     assert sum(line.startswith("node0 | ") for line in step().stdout.splitlines()) == 5
-    assert step(input='echo "$LR"; ls train.py; cut -c1-3 "$OUTPUT_DIR/weights.json"').stdout == "0.1\ntrain.py\n[20\n"
+    typed = 'echo "$LR"; ls train.py; cd "$OUTPUT_DIR"; cut -c1-3 weights.json; echo spoilt > weights.json'
+    assert step(input=typed).stdout == "0.1\ntrain.py\n[20\n"
 
     (model / "train.py").write_text(TRAIN.replace("pirnt", "print"))
     step()
@@ -117,7 +118,7 @@ def test_a_chain_runs_with_no_client_and_a_failure_cancels_the_rest(cluster, her
     folder = cluster.workload("chain", "run: 'true'")
     prepare = f'until [ -e {gate} ]; do sleep 0.05; done; mkdir "$OUTPUT_DIR/d"; echo 1 > "$OUTPUT_DIR/d/a"; echo 2 > b'
     first = herd.deploy(folder, command=prepare, name="prepared")
-    inputs = {"ALL": f"job:{first.id}", "ONE": "job:prepared/b"}
+    inputs = {"ALL": first, "ONE": "job:prepared/b"}
     second = herd.deploy(
         folder, input=inputs, command='cat "$ALL/d/a" "$ONE"; echo 3 > "$ALL/d/a"; test "$ATTEMPT" = 2'
     )
@@ -173,15 +174,17 @@ def test_a_colleagues_folder_reruns_with_its_package_versions_and_a_moved_input(
     assert "tiny==1.0" in (theirs / "node0/packages.txt").read_text().splitlines()
 
     wheel(tmp_path, "2.0")
-    (tmp_path / "moved").mkdir()
-    (tmp_path / "data").rename(tmp_path / "moved/data")
-    again = herd.rerun(str(theirs), set={"N": 2}, input={"DATA": tmp_path / "moved/data"})
+    (tmp_path / "data").rename(tmp_path / "renamed")
+    again = herd.rerun(theirs, set={"N": 2}, input={"DATA": tmp_path / "renamed"})
     assert (again.wait(), again.logs()) == (0, "1.0\nrows\n2\n")
     assert "Building" in (again.fetch() / "node0/setup.txt").read_text()
 
     (theirs / "code/go").write_text("edited")
     with pytest.raises(gpuherd.HerdError, match="go is missing or has been edited"):
         herd.rerun(str(theirs))
+    (theirs / "code.json").unlink()
+    with pytest.raises(gpuherd.HerdError, match="fab fetch --code"):
+        herd.rerun(theirs)
     (first.fetch() / "code/go").write_text("mine")
     assert (first.fetch(code=True) / "code/go").read_text() == "echo $N"
     assert [path.read_text() for path in first.fetch().glob("code.old-*/go")] == ["mine"]
@@ -233,12 +236,17 @@ def test_names_pick_jobs_and_the_list_shows_what_differs(cluster, herd):
     cluster.fab("wait", "--name", "[pair]", status=124)
     rows = cluster.fab("jobs", "--name", "[pair]").stdout.splitlines()[1:]
     assert [(row.split()[1], row.split()[-1]) for row in rows] == [("[pair]", "X=a"), ("[pair]", "X=b")]
-    assert cluster.fab("resume", "--name", "[pair]", "--set", "X=c", "--detach").stdout == f"{jobs[1].id}\n"
-    jobs[1].wait()
+    assert (
+        cluster.fab("resume", "--name", "[pair]", "--set", "X=c", "--timeout", "1h", "--detach").stdout
+        == f"{jobs[1].id}\n"
+    )
+    assert (jobs[1].wait(), herd.job("[pair]").record["timeout"]) == (0, 3600)
     for wrong, cause in [
         ({"name": "a\nb"}, "cannot be named"),
         ({"timeout": "5"}, "--timeout"),
         ({"env": ["JOB_ID=1"]}, "set by"),
+        ({"set": {"X": 1}, "env": {"X": 2}}, "both"),
+        ({"command": ["ls"]}, "one string"),
     ]:
         with pytest.raises(gpuherd.HerdError, match=cause):
             herd.deploy(folder, **wrong)
