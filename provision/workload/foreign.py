@@ -96,7 +96,10 @@ def read_poetry(file: Path, content: Table, extras: Sequence[str], groups: Seque
     poetry, project = content.get("tool", {}).get("poetry", {}), content.get("project", {})
     lock = file.with_name("poetry.lock")
     locked = defaultdict(list)
-    for package in read_toml(lock, r"(?m)^ +\{file = .*\n").get("package", ()) if lock.is_file() else ():
+    written = read_toml(lock, r"(?m)^ +\{file = .*\n") if lock.is_file() else {"package": []}
+    if "package" not in written:
+        raise WorkloadError(f"{lock} is empty or cut short.", "Make it again with: poetry lock")
+    for package in written["package"]:
         locked[canonical(package["name"])].append(package)
 
     def source(name: str) -> Table:

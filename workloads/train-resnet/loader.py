@@ -67,7 +67,13 @@ def batches(share: Share, workers: int, device: torch.device, first: int = 0) ->
     numbers = range(len(in_one_pass)) if share.seed is None else count(first)
     uploads = torch.cuda.Stream() if device.type == "cuda" else None  # type: ignore[no-untyped-call]
     loader = DataLoader(
-        share, None, sampler=numbers, num_workers=workers, pin_memory=bool(uploads), worker_init_fn=outlive_the_signal
+        share,
+        None,
+        sampler=numbers,
+        num_workers=workers,
+        pin_memory=bool(uploads),
+        worker_init_fn=outlive_the_signal,
+        multiprocessing_context="fork" if workers else None,  # From Python 3.14 each would load PyTorch anew.
     )
     others = set(multiprocessing.active_children())
     stream = iter(loader)

@@ -17,8 +17,11 @@ _BLAMED = re.compile(r"(?:build|because) `([\w.-]+)")
 """uv names the package that failed, and each that led to it."""
 _NAMELESS = re.compile(r"((-e|--editable)[= ]*)?(\.|/|[\w+]+://|[\w.-]+/)|(-e|--editable)[= ]+\w+$")
 _LACKS_MODULE = re.compile(r"No\s+module\s+named\s+'(\w+)|ImportError|[Tt]orch\b.{0,40}\b(?:required|installed)")
-_BUILD_TOOLS = {name: name.lower() for name in ("torch", "numpy", "Cython", "packaging", "psutil", "ninja", "pybind11")}
-_BUILD_TOOLS.update(wheel="wheel", setuptools="setuptools<81", pkg_resources="setuptools<81")
+_BUILD_TOOLS = {
+    **{name: name for name in ("torch", "numpy", "Cython", "packaging", "psutil", "ninja", "cmake", "pybind11")},
+    **{name: name for name in ("wheel", "hatchling", "editables", "setuptools_scm", "scikit_build_core", "flit_core")},
+    **dict.fromkeys(("setuptools", "pkg_resources"), "setuptools<81"),
+}
 """What a README has people install first. No other module is taken for the package of its name."""
 _LAST_TORCH = {"cu128": "2.11", "cu118": "2.7"}
 _CUDA_13 = re.compile(r"\+ (nvidia-cudnn-cu13==|cuda-toolkit==13)")
@@ -56,7 +59,10 @@ def install(site: Site, lines: Sequence[str], words: Sequence[str] = (), declare
         try:
             if tried:
                 _run(site, first, _general(words))
-            _run(site, lines, [*words, *_beside(site, exposed)])
+            beside = _beside(site, exposed)
+            _run(site, lines, [*words, *beside])
+            if beside != _beside(site, exposed):  # The package asked for another PyTorch than it was built beside.
+                _run(site, lines, [*words, *_beside(site, exposed)])
             return
         except Failed as failure:
             said = str(failure)
@@ -88,12 +94,15 @@ def _beside(site: Site, packages: list[str]) -> list[str]:
 
     uv caches a build by its settings, so one setting names the PyTorch that it is compiled against.
     """
-    torch = "".join(path.stem for path in site.prefix.glob("lib/*/site-packages/torch-*.dist-info"))
-    setting = f"built-against={torch or 'none'}"
+    setting = f"built-against={_installed_torch(site) or 'none'}"
     if "" in packages:
         return ["--no-build-isolation", f"--config-setting={setting}"]
     flags = ("--no-build-isolation-package={0}", "--config-settings-package={0}:{1}")
     return [flag.format(name, setting) for name in dict.fromkeys(packages) for flag in flags]
+
+
+def _installed_torch(site: Site) -> str:
+    return min((path.stem for path in site.prefix.glob("lib/*/site-packages/torch-*-info")), default="")
 
 
 def listed(site: Site, lines: Sequence[str]) -> str:
@@ -132,7 +141,8 @@ def _fitting_torch(site: Site, command: list[str], lines: Sequence[str]) -> list
                 raise
             return None
 
-    for version in site.tools.wheel_versions(f"torch-*+{build}-*.whl"):
+    keep = _installed_torch(site) and not pinned_build(lines)  # Such as conda's.
+    for version in () if keep else site.tools.wheel_versions(f"torch-*+{build}-*.whl"):
         words = [f"--constraints={listed(site, [f'torch=={version}'])}"]
         planned = plan(*words)
         # The default torchvision is compiled against the default torch, and does not load beside another.

@@ -37,7 +37,8 @@ def prepare(job: Job, private: Secrets, attempt: int, share: GpuShare | None = N
             # In the script, since a container has a PATH of its own. On its first line, so that none changes number.
             launchers = job.root / "tools" / "launchers"
             accelerate.write(launchers)
-            script = f"! command -v accelerate >/dev/null || PATH={shlex.quote(str(launchers))}:$PATH; {script}"
+            unless_absent = "" if "accelerate launch" in script else "! command -v accelerate >/dev/null || "
+            script = f"{unless_absent}PATH={shlex.quote(str(launchers))}:$PATH; {script}"
         (job.folder / "run.sh").write_bytes(os.fsencode(script + "\n"))
         return plan
 

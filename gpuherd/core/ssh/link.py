@@ -36,7 +36,11 @@ work_dir, code = {work_dir!r}, sys.stdin.buffer.read({size})
 def unfit(why):
     sys.stderr.write(why)
     sys.exit({unfit})
-if sys.version_info < (3, 8) or sys.platform != "linux":
+python = sys.executable
+if sys.version_info < (3, 8):  # As on RHEL 8, where a newer one has a longer name.
+    import shutil
+    python = next(filter(None, (shutil.which("python3.%d" % minor) for minor in range(20, 7, -1))), None)
+if not python or sys.platform != "linux":
     unfit("gpuherd needs Linux and Python 3.8 or later there")
 root = os.path.join(os.path.expanduser("~"), os.path.expanduser(work_dir))
 folder = os.path.join(root, "agent", {name!r})
@@ -56,6 +60,17 @@ if not os.path.isdir(folder):
         if not os.path.isdir(folder):
             unfit("gpuherd cannot write to %s: %s" % (root, error.strerror))
         shutil.rmtree(draft)
+if sys.version_info < (3, 8):  # What has been read ahead would be lost in an exec, so the input is passed on.
+    import subprocess, threading
+    serve = "import sys; sys.path.insert(0, %a); from gpuherd_agent.serve import main; main(%a)" % (folder, work_dir)
+    agent = subprocess.Popen([python, "-Xutf8", "-ISc", serve, "gpuherd-agent"], stdin=subprocess.PIPE)
+    def pass_on():
+        for data in iter(lambda: sys.stdin.buffer.read1(1 << 16), b""):
+            agent.stdin.write(data)
+            agent.stdin.flush()
+        agent.stdin.close()
+    threading.Thread(target=pass_on, daemon=True).start()
+    os._exit(agent.wait())
 sys.path.insert(0, folder)
 from gpuherd_agent.serve import main
 main(work_dir)

@@ -106,6 +106,7 @@ def test_every_way_into_an_environment_leads_to_the_one_that_was_built(job):
     assert found == found[-2:] * 7
 
 
+@pytest.mark.heavy
 def test_setup_runs_once_keeps_what_it_makes_and_runs_again_when_a_file_of_its_changes(job):
     files = {"workload.yaml": "setup: bash make.sh", "make.sh": "cp word.c made; uv pip install -q ./lib"}
     files |= {"requirements.txt": "", "word.c": "one ", **package("lib")}
@@ -117,6 +118,7 @@ def test_setup_runs_once_keeps_what_it_makes_and_runs_again_when_a_file_of_its_c
         job({"make.sh": "false"})
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("named", [True, False])
 def test_a_package_that_imports_another_as_it_builds_is_built_after_it(job, tmp_path, named):
     wheel(tmp_path / "w", "framework", 1, "")
@@ -125,6 +127,7 @@ def test_a_package_that_imports_another_as_it_builds_is_built_after_it(job, tmp_
     assert job(files, "cd /; python -c 'import kernels, plain'") == ["old", "old"]
 
 
+@pytest.mark.heavy
 def test_an_editable_git_address_is_checked_out_at_its_revision(job, tmp_path):
     origin = write(tmp_path, package("tame")) / "tame"
     git(origin, "init -b main")

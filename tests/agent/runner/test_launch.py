@@ -1,6 +1,10 @@
 """A job on hosts as they are: their logins, limits and names, and nodes that do or do not talk."""
 
 import socket
+import sys
+from pathlib import Path
+
+import pytest
 
 from gpuherd.agent.runner import spanning
 
@@ -36,6 +40,15 @@ def test_a_login_is_hinted_at_and_then_gives_its_path_and_module_and_the_job_may
     project, script = lab(host.entry("lab")), "run: module load cuda; labtool; ulimit -n"
     assert "Add `login: true`" in project.fab("deploy", project.workload("w", script), status=127).stderr
     assert project.fab("deploy", project.workload("w", f"login: true\n{script}")).stdout == "lab cuda\n4096\n"
+
+
+def test_a_host_whose_python3_is_too_old_is_served_by_the_newer_one_beside_it(lab, hosts):
+    if not (old := list(Path.home().glob(".pyenv/versions/3.[67].*/bin/python"))):
+        pytest.skip("there is no Python before 3.8 here")
+    (hosts.folder / "python3").symlink_to(min(old))
+    (hosts.folder / "python3.20").symlink_to(Path(sys.executable).resolve())
+    project = lab(hosts.sshd("lab", variables={"PATH": f"{hosts.folder}:/usr/bin:/bin"}).entry("lab"))
+    assert project.fab("deploy", project.workload("w", "run: wc -c <a", {"a": "1" * 500_000})).stdout == "500000\n"
 
 
 def test_a_host_whose_name_is_loopback_tells_gloo_and_torchrun_its_real_address(monkeypatch):

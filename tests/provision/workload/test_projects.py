@@ -171,6 +171,7 @@ six==1 --hash=sha256:0 --hash=sha256:1
         ({"workload.yaml": "run: x\nenvironment: {pyproject: a, docker: b}"}, "line 2: .*does not go with"),
         ({"workload.yaml": "run: x\nenvironment: {docker: b}\nsetup: x"}, "RUN steps"),
         ({"workload.yaml": "run: x\nlogin: maybe"}, "line 2: .*neither true nor false"),
+        ({"pyproject.toml": "[tool.poetry]", "poetry.lock": ""}, "empty or cut short"),
         ({"pyproject.toml": "[tool.poetry]\ndependencies = ['six']"}, "wrong shape"),
         ({"pyproject.toml": PROJECT + "[tool.uv.sources]\nlib = {path = '..'}"}, "not in the workload's folder"),
     ],

@@ -3,10 +3,13 @@
 import http.client
 import ipaddress
 import os
+import ssl
 import urllib.request
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+
+from botocore.httpsession import get_cert_path
 
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.core.backends.aws.account import Account, AwsError, filters
@@ -18,7 +21,9 @@ def caller_address() -> str:
     """This machine's IPv4 address as the internet sees it."""
     url = os.environ.get("GPUHERD_ADDRESS_URL") or ADDRESS_URL
     # SSH does not go through an HTTP proxy, so the proxy's address would be the wrong one.
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    trust = ssl.create_default_context()
+    trust.load_verify_locations(get_cert_path(True))  # python.org's Python for macOS comes with no roots.
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trust))
     try:
         with direct.open(url, timeout=10) as reply:
             return str(ipaddress.IPv4Address(reply.read(64).decode().strip()))

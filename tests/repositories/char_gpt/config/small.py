@@ -1,0 +1,2 @@
+width = 32
+block = 16
