@@ -10,11 +10,9 @@ from gpuherd.core.ssh.link import Link
 from ..cluster import spending
 from ..cluster.destroyed import remember
 from ..cluster.nodes import Cluster
-from ..workload import inputs, launchers, provenance, recipes
+from ..workload import launchers
 from ..workload.definition import Workload
-from ..workload.package import pack
 from . import pipeline
-from .upload import send_package
 
 
 def secrets_from_environment(names: list[str] | tuple[str, ...]) -> dict[str, str]:
@@ -49,7 +47,11 @@ def submit(cluster: Cluster, workload: Workload) -> JobDescription:
         cluster.wake(names)  # The store's word on a job may be old.
         workload = pipeline.with_full_ids(cluster, workload)
     if set(names) <= set(cluster.running):
-        cluster.each(Link.open, names)  # The handshakes go on while the folder is read.
+        cluster.each(Link.open, names)  # The agents start while the rest is imported and the folder is read.
+    from ..workload import inputs, provenance, recipes
+    from ..workload.package import pack
+    from .upload import send_package
+
     package = pack(workload, sink=cluster.sink, profile=cluster.stack.aws_profile)
     cluster.sink.say(recipes.describe(workload, package.environment))
     cluster.wake(names)

@@ -34,14 +34,14 @@ def deploy(
     name: str = "",
 ) -> int:
     """Run a workload on the cluster, follow it and fetch its results."""
-    from .views.job import follow_or_detach
-
     with connect(stack=stack) as cluster:
         try:
             job = cluster.deploy(workload, set, input, command, env, timeout, name)
         except KeyboardInterrupt:
             console.say("\nInterrupted before the job was under way. An upload goes on from here at the next deploy.")
             raise
+        from .views.job import follow_or_detach  # While the job starts.
+
         return follow_or_detach(job, detach)
 
 
