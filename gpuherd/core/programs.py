@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gpuherd.agent.protocol.errors import HerdError, SetupError
-from gpuherd.core.pulumi_state import current_login, pulumi_home
+from gpuherd.core.pulumi_state import current_login, has_encrypted_login, pulumi_home
 
 # Program -> conda-forge packages. Pulumi's are static and need none of their declared dependencies.
 _PACKAGES = {"pulumi": ("pulumi-core", "pulumi-sdk-python"), "ssh": ("openssh",), "sshd": ("openssh",)}
@@ -74,7 +74,7 @@ def _launcher(name: str, program: str, preamble: str = "") -> None:
 
 
 def _logged_in() -> bool:
-    return bool(current_login() or os.environ.get("PULUMI_ACCESS_TOKEN"))
+    return bool(has_encrypted_login() or current_login() or os.environ.get("PULUMI_ACCESS_TOKEN"))
 
 
 def fetch(packages: tuple[str, ...], prefix: Path, dependencies: bool = True) -> None:

@@ -1,14 +1,19 @@
 """Where Pulumi keeps its state, and how to read it."""
 
+import functools
 import hashlib
 import json
 import os
+import re
 import socket
+import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
+
+from gpuherd.agent.protocol.errors import HerdError
 
 
 def resources_in(deployment: Mapping[str, Any] | None) -> list[dict[str, Any]]:
@@ -21,9 +26,33 @@ def current_login(folder: Path | None = None) -> str:
 
 
 def stored_login() -> str:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        return str(json.loads((pulumi_home() / "credentials.json").read_text())["current"])
+    with suppress(OSError, ValueError, KeyError, TypeError, HerdError, subprocess.SubprocessError):
+        stored = _credentials().read_bytes()
+        return _login_from_cli(stored) if has_encrypted_login() else str(json.loads(stored)["current"])
     return ""
+
+
+def _credentials() -> Path:
+    return Path(os.environ.get("PULUMI_CREDENTIALS_PATH") or pulumi_home(), "credentials.json")
+
+
+def has_encrypted_login() -> bool:
+    """From 3.258 on, the CLI can keep the file so that only it can read it."""
+    with suppress(OSError):
+        return b"$pulumiSecureStore" in _credentials().read_bytes()
+    return False
+
+
+@functools.cache
+def _login_from_cli(stored: bytes) -> str:
+    """Asked once for each content of the file, and outside any project."""
+    from gpuherd.core.programs import find_program
+
+    command = [find_program("pulumi"), "--non-interactive", "whoami", "--json"]
+    settings = {name: value for name, value in pulumi_environment().items() if name != "PULUMI_BACKEND_URL"}
+    said = subprocess.check_output(command, cwd="/", env=settings, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    # For Pulumi Cloud it names the user's page, and a login takes the API.
+    return re.sub(r"^https://app\.([^/]+)/.*", r"https://api.\1", json.loads(said)["url"])
 
 
 def project_file(folder: Path) -> Path | None:
