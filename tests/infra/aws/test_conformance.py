@@ -11,7 +11,7 @@ from tests.infra.aws import terraform
 from tests.rehearsal.fixtures import instances, leftovers
 from tests.rehearsal.policy import ADMINISTRATOR
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1800)]
 
 BOUNDARY = "arn:aws:iam::123456789012:policy/boundary"
 CLUSTERS = {
