@@ -84,6 +84,8 @@ class Node:
     last_words: str = ""
     problems: tuple[str, ...] = ()
     """What could not be read of its curves."""
+    exchange: str = ""
+    """How it exchanged gradients, if its job says so in exchange.json."""
 
     @cached_property
     def roles(self) -> dict[str, Curve]:
@@ -115,6 +117,10 @@ class Run:
     def problems(self) -> list[str]:
         """Of the node whose curves count. The others often print nothing."""
         return list(next((node for node in self.nodes if node.curves), self.nodes[0]).problems)
+
+    @property
+    def exchange(self) -> str:
+        return next((node.exchange for node in self.nodes if node.exchange), "")
 
     def curve(self, role: str) -> Curve | None:
         return next((node.roles[role] for node in self.nodes if role in node.roles), None)
@@ -153,7 +159,15 @@ def _node(folder: Path, patterns: Mapping[str, str]) -> Node:
         found,
         results.tail(log).decode(errors="replace") if log.is_file() else "",
         problems,
+        _exchange(folder / "outputs" / "exchange.json"),
     )
+
+
+def _exchange(path: Path) -> str:
+    try:
+        return str(json.loads(path.read_bytes())["summary"])
+    except (OSError, ValueError, TypeError, KeyError):  # Any job may save a file of this name.
+        return ""
 
 
 def _text(path: Path) -> str:

@@ -38,6 +38,7 @@ def as_json(found: Analysis, page: Path) -> Message:
         "findings": {"bottleneck": found.bottleneck.as_json(), "training": found.training.as_json()},
         "phase_seconds": plain({**found.phases.seconds()}),
         **plain({"step_seconds": usage.step_seconds, "rate": usage.rate, "rate_unit": usage.unit}),
+        "gradient_exchange": found.run.exchange or None,
         "more_machines": scaling.outlook(found),
         "gpus": [plain(asdict(gpu)) for gpu in usage.gpus],
         "nodes": [plain(asdict(node)) for node in usage.nodes],

@@ -22,6 +22,7 @@ def show(found: Analysis, page: Path) -> None:
         ("  Try", found.training.advice),
         *(("  Unread", problem) for problem in found.run.problems[:5]),
         ("Speed", found.speed),
+        ("Exchange", found.run.exchange),
         ("More nodes", scaling.outlook(found)),
         ("Time", ", ".join(times)),
         ("Cost", cost(found)),

@@ -4,13 +4,15 @@ Each job.json has the command and its values. Most are of the workload in plante
 share the card, and one sleeps for six seconds before each all-reduce.
 """
 
+import shutil
 from pathlib import Path
 
 import pytest
 
-from gpuherd.provision.report import bottleneck
+from gpuherd.provision.report import bottleneck, page, summary
 from gpuherd.provision.report.analysis import analyse
 from gpuherd.provision.report.run import load
+from gpuherd.provision.tasks.views.report import show
 
 RECORDED = Path(__file__).with_name("recorded")
 VERDICTS = {
@@ -58,3 +60,18 @@ def test_training_is_judged():
     assert analysed("train-nmt-small").training.verdict == "converged"
     doubted = analysed("train-nmt-base").training
     assert doubted.verdict == "unknown" and "may be overfitting" in doubted.advice
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"), [('{"version": 1, "summary": "local steps."}', "local steps."), ("[1]", ""), ("{", "")]
+)
+def test_the_gradient_exchange_is_named_where_the_job_recorded_one(tmp_path, capsys, content, expected):
+    folder = shutil.copytree(RECORDED / "train-nmt-base", tmp_path / "job")
+    (folder / "node0" / "outputs").mkdir(exist_ok=True)
+    (folder / "node0" / "outputs" / "exchange.json").write_text(content)
+    found = analyse(load(folder))
+    written = page.write(found, [found], folder)
+    show(found, written)
+    assert summary.as_json(found, written)["gradient_exchange"] == (expected or None)
+    assert ("Exchange    local steps." in capsys.readouterr().out) == bool(expected)
+    assert ("Gradient exchange: local steps." in written.read_text()) == bool(expected)
