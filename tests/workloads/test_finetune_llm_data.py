@@ -36,6 +36,7 @@ SAVED_AS = {
     "excel.csv": "\ufeffsep=;\r\n" + SEMICOLONS.replace("\n", "\r\n") + ";\r\n;\r\n",
     "titled.csv": "Our questions, 2026\n\n" + CSV.replace("prompt,completion", " Prompt , COMPLETION ,"),
     "tabs.tsv": SEMICOLONS.replace("t;", "t\t").replace("?;", "?\t").replace("2;", "2\t"),
+    "typed.csv": CSV.replace("t,c", "t, c").replace('","', '", "').replace("2,4", "2, 4"),
     "old mac.csv": CSV.replace("\n", "\r"),
     "repeated header.csv": CSV.replace("2 + 2", "prompt,completion\n2 + 2"),
     "chats.csv": "messages\n" + "".join('"' + json.dumps(chat).replace('"', '""') + '"\n' for chat in CHATS),

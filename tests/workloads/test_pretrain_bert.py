@@ -69,7 +69,7 @@ def test_two_nodes_save_when_the_second_is_stopped_mid_period_and_resume_by_anot
 def test_on_wikitext_it_learns_more_than_how_common_each_piece_is(bert, tmp_path):
     if not (folder := SHARED / "data" / "wikitext-2").exists():
         pytest.skip(f"{folder} is absent")
-    metrics = train(bert, tmp_path / "out", DATA=folder, SIZE="tiny", STEPS=800, PHASE2=0)
+    metrics = train(bert, tmp_path / "out", DATA=folder, SIZE="tiny", STEPS=500, PHASE2=0)
     corpus = bert.corpus.open_corpus(settings(bert, DATA=folder, CACHE_DIR=tmp_path / "cache"))
     counts = 1 + np.bincount(corpus.train[0], minlength=corpus.pieces)
     guessing = -np.log(counts / counts.sum())[corpus.val[0]].mean() + np.log(2)

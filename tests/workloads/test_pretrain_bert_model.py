@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from tests.workloads.nmt_rig import modules
-from tests.workloads.training_rig import BERT, TOLERANCE, distance, gradients, needs_ampere, new_trainer, step
+from tests.workloads.training_rig import BERT, TOLERANCE, distance, gradients, needs_ampere, new_trainer, step, tracing  # noqa: F401
 
 PIECES = 128
 PATHS = [("fp32", 1, False), ("fp32", 4, False), ("bf16", 2, False), ("fp16", 2, False)]
@@ -77,6 +77,7 @@ def plain_loss(model, pairs):
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.heavy)])
+@pytest.mark.usefixtures("tracing")
 def test_lamb_follows_the_plain_reference(bert, model, compiled):
     model.tasks.pooler.weight.data.zero_()  # a matrix of no length must still move
     plain = copy.deepcopy(model).double()
@@ -101,6 +102,7 @@ def test_lamb_follows_the_plain_reference(bert, model, compiled):
 @pytest.mark.parametrize(
     ("precision", "passes", "compiled"), [*PATHS, pytest.param("fp32", 1, True, marks=pytest.mark.heavy)]
 )
+@pytest.mark.usefixtures("tracing")
 def test_tuned_steps_agree_with_a_plain_loop(bert, model, precision, passes, compiled):
     plain = copy.deepcopy(model)
     reference = PlainLamb(plain.parameters())

@@ -23,6 +23,7 @@ from tests.workloads.training_rig import (
     new_trainer,
     settings,
     step,
+    tracing,  # noqa: F401
     train,
     train_with_a_break,
     write_photos,
@@ -91,6 +92,7 @@ def plain_scores(model, pixels):
         pytest.param("fp32", 1, True, marks=pytest.mark.heavy),
     ],
 )
+@pytest.mark.usefixtures("tracing")
 def test_tuned_steps_agree_with_a_plain_loop(resnet, precision, passes, compiled, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.manual_seed(0)

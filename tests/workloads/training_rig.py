@@ -37,6 +37,13 @@ def settings(workload, **values):
         return workload.settings.Settings()
 
 
+@pytest.fixture
+def tracing():
+    """CPUs never train compiled, so there compiled parts are traced in both directions but no C++ is built."""
+    with torch.compiler.set_stance(force_backend=None if torch.cuda.is_available() else "aot_eager"):
+        yield
+
+
 def new_trainer(workload, model, optimizer, values, **more):
     options = settings(workload, **values)
     world = workload.distributed.World(options)

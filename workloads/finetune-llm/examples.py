@@ -120,7 +120,8 @@ def csv_rows(path: Path, lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
     if not found:
         raise UserError(f"{path} has no header with the columns of an example. {SHAPES}")
     skipped, delimiter, names = found
-    reader = csv.reader(chain(top[skipped + 1 :], lines), delimiter=delimiter, strict=True)
+    spaced = names[-1].startswith(" ")  # as in "prompt, completion"; otherwise a cell's indent is its own
+    reader = csv.reader(chain(top[skipped + 1 :], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     if twice := [name for name in map(tidy, names) if name and list(map(tidy, names)).count(name) > 1]:
         raise UserError(f"Line {skipped + 1} of {path} names the column {twice[0]} twice. Rename one.")
     number = skipped + 2

@@ -1,6 +1,8 @@
 """Fine-tune a language model: `python train.py`, or `torchrun train.py` on every node."""
 
+import io
 import math
+import sys
 
 import torch
 from batches import NO_LABEL, Batch, Rows, row_width
@@ -108,4 +110,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # answers must print under any locale
     main()
