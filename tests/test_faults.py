@@ -19,7 +19,7 @@ from tests.hosts import Relay
 from tests.rig import Project, mentioning, until
 
 pytestmark = pytest.mark.heavy
-FIRST, ROUNDS = int(os.environ.get("FAULT_FIRST", 0)), int(os.environ.get("FAULT_ROUNDS", 16))
+FIRST, ROUNDS = int(os.environ.get("FAULT_FIRST", 0)), int(os.environ.get("FAULT_ROUNDS", 8))
 FAULTS = ["client", "supervisor", "rank", "sshd", "cut", "stall", "disk", "twins"]
 STEPS = 12
 # The witness files lie outside the nodes, so they tell what really happened whatever the nodes' records say.

@@ -199,15 +199,17 @@ def test_a_fetch_from_the_store_takes_a_few_threads_and_reads_little_ahead(ends,
     for number in range(600):
         (node / str(number)).write_text(str(number))
 
-    class Watched(objects.Folder):
+    class Watched:
+        """Not a `Folder`, which is read without threads."""
+
         threads = reads = 0
 
         def get(self, key):
             self.threads, self.reads = max(self.threads, threading.active_count()), self.reads + 1
-            return super().get(key)
+            return folder.get(key)
 
-    store, ahead = Watched(tmp_path / "store"), []
-    file_set.FileSet(store, store_keys.file_set("j", "n")).update(results.files_in(node, ""), ended=True, trusted=True)
+    store, folder, ahead = Watched(), objects.Folder(tmp_path / "store"), []
+    file_set.FileSet(folder, store_keys.file_set("j", "n")).update(results.files_in(node, ""), ended=True, trusted=True)
     before = threading.active_count()
 
     def source(put, have, begun):

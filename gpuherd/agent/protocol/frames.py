@@ -17,6 +17,7 @@ GREETING = b"gpuherd-agent-ready\n"
 LARGEST = 1 << 29
 """Of a frame's text or payload. A list of a million files is a fraction of it."""
 _SIZES = struct.Struct("!II")
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Garbled(HerdError):
@@ -28,7 +29,7 @@ class Garbled(HerdError):
 
 def send(stream: IO[bytes], message: Mapping[str, object], payload: bytes = b"") -> None:
     """Queue a frame on a buffered stream. The caller flushes."""
-    text = json.dumps(message, separators=(",", ":")).encode()
+    text = _encode(message).encode()
     stream.write(_SIZES.pack(len(text), len(payload)) + text)
     stream.write(payload)
 

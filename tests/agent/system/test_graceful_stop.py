@@ -13,10 +13,10 @@ from gpuherd.agent.environments import containers
 from gpuherd.agent.system import graceful_stop, process_runner
 from tests.rig import mentioning, until
 
-WITH_A_POOL = """
+WITH_A_WORKER = """
 import multiprocessing, pathlib, signal, time
-pool, asked = multiprocessing.Pool(1), []
-(worker,) = multiprocessing.active_children()
+worker, asked = multiprocessing.Process(target=time.sleep, args=[100]), []
+worker.start()
 signal.signal(signal.SIGTERM, lambda *_: asked.append(1))
 pathlib.Path("ready0").touch()
 while not asked:
@@ -24,6 +24,7 @@ while not asked:
 time.sleep(0.3)
 print("saving", flush=True)
 pathlib.Path("saved").write_text(f"{worker.is_alive()} {len(asked)}")
+worker.kill()
 """
 WITH_A_LOADER = """
 import os, pathlib, signal, sys, time
@@ -79,14 +80,14 @@ def stopped(folder, script, program, ranks=1, container=False):
     try:
         until(lambda: len(list(folder.glob("ready*"))) == ranks)
     finally:
-        runner.stop(100)
-    assert select.select([runner], [], [], 90)[0], "it ended long before its time was up"
+        runner.stop(60)
+    assert select.select([runner], [], [], 55)[0], "it ended long before its time was up"
     runner.result()
     if engine:
         engine.wait()
+    assert (folder / "saved").exists(), (folder / "log").read_text()
     until(lambda: not mentioning(f"TEST_JOB={folder}"))
     assert not (folder / "went-on").exists()
-    assert (folder / "saved").exists(), (folder / "log").read_text()
     return (folder / "saved").read_text()
 
 
@@ -103,12 +104,12 @@ def stopped(folder, script, program, ranks=1, container=False):
     ],
 )
 def test_a_script_saves_with_its_workers_alive_and_the_next_command_does_not_run(tmp_path, script):
-    assert stopped(tmp_path, script, WITH_A_POOL) == "True 1"
+    assert stopped(tmp_path, script, WITH_A_WORKER) == "True 1"
 
 
 @pytest.mark.parametrize("script", ["python train.py", "bash inner.sh", "python train.py & wait"])
 def test_so_does_one_in_a_container(tmp_path, script):
-    assert stopped(tmp_path, script, WITH_A_POOL, container=True) == "True 1"
+    assert stopped(tmp_path, script, WITH_A_WORKER, container=True) == "True 1"
 
 
 @pytest.mark.heavy
@@ -130,4 +131,4 @@ time.sleep(1)
 os.killpg(ranks[1].pid, 9)
 """
     (tmp_path / "launcher.py").write_text(launcher)
-    assert stopped(tmp_path, "python launcher.py", WITH_A_POOL.replace("0.3", "1.5"), ranks=2) == "True 1"
+    assert stopped(tmp_path, "python launcher.py", WITH_A_WORKER.replace("0.3", "1.5"), ranks=2) == "True 1"
