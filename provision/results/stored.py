@@ -131,10 +131,7 @@ class StoredCopy:
         left: Left = dict(self.record.get("left", {}))
         wanted = (part for path, offset in offsets.items() for part in self._parts_from(path, offset))
         with ThreadPoolExecutor(_THREADS) as pool:
-            ahead = in_order(pool, self._download, _batches(wanted), _THREADS)
-            if isinstance(self.store, objects.Folder):  # With no network to wait for, threads only slow it.
-                ahead = map(self._download, _batches(wanted))
-            arriving = itertools.chain.from_iterable(ahead)
+            arriving = itertools.chain.from_iterable(in_order(pool, self._download, _batches(wanted), _THREADS))
             for path, offset in offsets.items():
                 pieces = itertools.islice(arriving, sum(1 for _ in self._parts_from(path, offset)))
                 if problem := _frame(put, path, self.files[path], offset, pieces):

@@ -200,8 +200,6 @@ def test_a_fetch_from_the_store_takes_a_few_threads_and_reads_little_ahead(ends,
         (node / str(number)).write_text(str(number))
 
     class Watched:
-        """Not a `Folder`, which is read without threads."""
-
         threads = reads = 0
 
         def get(self, key):
