@@ -94,8 +94,6 @@ def take_over(node_folder: str, store: str) -> None:
     for _ in range(20):  # A guard that has just been killed may still hold the lock.
         if lock := disk.try_lock(folder / "guard.lock"):
             with lock:
-                with contextlib.suppress(OSError):
-                    local_node.record(folder / "guard.json", os.getpid())
                 main(node_folder, store)
         time.sleep(0.05)
 
@@ -106,6 +104,8 @@ def main(node_folder: str, store: str) -> None:
     if heartbeat.read(mirror.root) is None:
         heartbeat.write(mirror.root, heartbeat.Beat())
     standby = _Standby(folder, store)
+    with contextlib.suppress(OSError):
+        local_node.record(folder / "guard.json", os.getpid())
     try:
         stop = _guard(folder, mirror, copies)
     except Exception:

@@ -25,7 +25,8 @@ def record(path: Path, pid: int, **more: float) -> None:
 
 
 def sshd_of(folder: Path) -> processes.Process | None:
-    return recorded(folder / "sshd.json", f"{folder}/sshd_config", "sshd:")
+    """A start that was cut short leaves a server of which there is no record."""
+    return recorded(folder / "sshd.json") or next(iter(processes.with_argument(f"{folder}/sshd_config", "sshd:")), None)
 
 
 def processes_of(folder: Path) -> list[processes.Process]:

@@ -115,6 +115,9 @@ class LocalNode:
                 start_new_session=True,
             )
             record(self.folder / "guard.json", guard.pid)
+        deadline = time.monotonic() + 10  # Until it has started its standby, nothing would replace it.
+        while guard.poll() is None and len(processes.family(None, [guard.pid])) < 2 and time.monotonic() < deadline:
+            time.sleep(0.02)
 
     def _start_sshd(self) -> None:
         """On its last port, if that is still free."""
