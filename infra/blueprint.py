@@ -8,7 +8,10 @@ from gpuherd.core.inventory import Inventory
 
 
 class Blueprint(Protocol):
-    """Built from a spec before any resource is registered; its constructor refuses what cannot work."""
+    """A backend's resources.
+
+    Built from a spec before any resource is registered; its constructor refuses what cannot work.
+    """
 
     def declare(self, name: str, cluster: pulumi.Output[str], parent: pulumi.Resource) -> pulumi.Output[Inventory]:
         """Register the resources. Their names start with `name` and never change: that would replace them."""

@@ -32,7 +32,10 @@ _IDENTIFIED_BY = {"identity": "backend", "local-limits": "cluster", "notify": "f
 
 
 class Provider(dynamic.ResourceProvider):
-    """Properties are `version`, `kind`, `given` (inputs) and `made` (outputs)."""
+    """The dynamic provider of local nodes, hosts and cluster ids.
+
+    Properties are `version`, `kind`, `given` (inputs) and `made` (outputs).
+    """
 
     serialize_as_secret_always = False
 
@@ -105,7 +108,7 @@ def _refusal(kind: str, old: Properties, new: Properties) -> str:
 
 
 def _leave(host: str, work_dir: str) -> None:
-    """A host that is gone for good must not keep a stack from being destroyed."""
+    """Clean up a host. A host that is gone for good must not keep a stack from being destroyed."""
     try:
         for folder in hosts.leave(host, work_dir):
             print(f"Results stay on {host} in {folder}", file=sys.stderr, flush=True)

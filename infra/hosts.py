@@ -39,7 +39,7 @@ class HostsBlueprint:
         return pulumi.Output.all(cluster, *claims).apply(lambda got: self._inventory(got[0]))
 
     def _folder(self, cluster: str, index: int) -> str:
-        """One for each node, since the hosts of a lab often share their home folders."""
+        """A node's folder on its host. One for each node, since the hosts of a lab often share their home folders."""
         return posixpath.join(self.spec.work_dir, cluster, f"node{index}")
 
     def _inventory(self, cluster: str) -> Inventory:

@@ -33,10 +33,13 @@ class Sink:
         logger.warning(text)
 
     def transfer(self, verb: str, done: int, total: int, seconds: float) -> None:
-        """Called a few times a second while bytes are read, sent or fetched."""
+        """Hear of a transfer. Called a few times a second while bytes are read, sent or fetched."""
 
     def logs(self, label: str) -> LogStream:
-        """`label` is the node's name when the logs of several arrive together, and otherwise empty."""
+        """A receiver for one node's logs.
+
+        `label` is the node's name when the logs of several arrive together, and otherwise empty.
+        """
         return LogStream()
 
 

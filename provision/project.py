@@ -91,7 +91,10 @@ def missing_settings(folder: Path, aws: bool = True) -> list[tuple[str, str]]:
 
 
 def _project_name(folder: Path) -> str:
-    """Pulumi finds stacks by the project's name, so two folders with one name would share their clusters."""
+    """A new project's name.
+
+    Pulumi finds stacks by the project's name, so two folders with one name would share their clusters.
+    """
     label = re.sub("[^a-z0-9]+", "-", folder.resolve().name.lower()).strip("-")[:40] or "project"
     return f"{label}-gpus-{os.urandom(2).hex()}"
 

@@ -39,7 +39,10 @@ def _harvest_all(root: Path) -> None:
 
 
 def clean(root: Path, fetched: dict[str, Stamps], cache: bool, unfetched: bool) -> CleanReport:
-    """`fetched` has the stamps of the files that the client holds, by job. Returns what was freed and what kept."""
+    """Free the node's disk of what can be had again.
+
+    `fetched` has the stamps of the files that the client holds, by job. Returns what was freed and what kept.
+    """
     before, kept = shutil.disk_usage(root).free, {}
     in_use = bool(list(unfinished(root)) or services.running(root))
     if not in_use:

@@ -65,7 +65,7 @@ class OwnSchedules(Schedules):
 
 
 def serve(root: Path, node: str, boot: str, clock: Callable[[], float], going_down: Callable[[], bool]) -> int:
-    """The exit status."""
+    """Guard the node, and return the exit status."""
     client = Client(os.environ["GPUHERD_REGION"])
     store, instance = Store(client, os.environ["GPUHERD_STORE"]), str(metadata("instance-id"))
     settings = objects.read_record(store, store_keys.SETTINGS, ClusterSettings)

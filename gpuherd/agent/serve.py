@@ -80,7 +80,10 @@ class Server:
         frames.send(self.outgoing, message, payload)
 
     def _nap(self, seconds: float) -> None:
-        """The client sends nothing while it waits, so anything to read means that it has gone."""
+        """Wait, unless the client goes.
+
+        The client sends nothing while it waits, so anything to read means that it has gone.
+        """
         self.outgoing.flush()
         if select.select([self.incoming], [], [], seconds)[0]:
             raise EOFError
@@ -92,7 +95,10 @@ class Server:
         return self.blobs.missing(manifest.Manifest(self.payload))
 
     def submit(self, request: JobRequest, private: Secrets, limits: Message | None = None) -> Contact:
-        """`limits` come with it where the node has no store to read them from."""
+        """Queue a job, and start its supervisor.
+
+        `limits` come with it where the node has no store to read them from.
+        """
         from .runner.supervisor import submit
 
         disk.mark_busy(self.root)

@@ -41,7 +41,10 @@ def stored_size(sizes: Mapping[str, int]) -> str:
 
 
 def judge(finding: Finding, caller: str, live: Mapping[str, Collection[str]], unasked: Collection[str]) -> Verdict:
-    """`live` has the machines of each cluster that a stack holds. For the `unasked`, Pulumi gave no answer."""
+    """The verdict on a finding.
+
+    `live` has the machines of each cluster that a stack holds. For the `unasked`, Pulumi gave no answer.
+    """
     if not finding.cluster:
         return "other"
     if finding.kind == RESULTS:

@@ -30,7 +30,10 @@ class InstanceType:
 
     @property
     def gpu_memory_gb(self) -> int:
-        """As it is sold. AWS reports some cards in MiB of decimal gigabytes: 22,888 for a 24 GB A10G."""
+        """A GPU's memory, as it is sold.
+
+        AWS reports some cards in MiB of decimal gigabytes: 22,888 for a 24 GB A10G.
+        """
         mib = self.gpu_memory_mib
         return mib // 1024 if mib % 1024 == 0 else round(mib * 2**20 / 1e9)
 

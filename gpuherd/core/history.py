@@ -62,7 +62,7 @@ def forget(cluster: str) -> None:
 
 
 def everything() -> list[KnownCluster]:
-    """Oldest first."""
+    """All known clusters, oldest first."""
     return sorted(filter(None, map(_read, home_folder("clusters").glob("*.json"))), key=lambda known: known.first_seen)
 
 

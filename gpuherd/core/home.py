@@ -37,7 +37,7 @@ def home_folder(*parts: str) -> Path:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    """Readers see the old file or the new one, never half of it. Only the owner may read it."""
+    """Replace a file whole. Readers see the old file or the new one, never half of it. Only the owner may read it."""
     with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", delete=False) as file:
         file.write(content.encode() if isinstance(content, str) else content)
     os.replace(file.name, path)

@@ -8,7 +8,7 @@ from gpuherd.core.spec import ClusterSpec
 
 
 def limits_for(spec: ClusterSpec, nodes: int, hourly_usd: float, disk_hourly_usd: float = 0) -> Limits:
-    """Prices are for one node. Only S3 deletes anything by itself."""
+    """The limits that a spec asks for. Prices are for one node. Only S3 deletes anything by itself."""
     rented = spec.backend == "aws"
     return Limits(
         backend=spec.backend,

@@ -94,7 +94,10 @@ def fetch(packages: tuple[str, ...], prefix: Path, dependencies: bool = True) ->
 
 
 def _prepare_privilege_separation(say: Callable[[str], object]) -> None:
-    """Started by root, sshd insists on an unprivileged account, which a system package would have made."""
+    """Add the system account sshd.
+
+    Started by root, sshd insists on an unprivileged account, which a system package would have made.
+    """
     try:
         pwd.getpwnam("sshd")
     except KeyError:

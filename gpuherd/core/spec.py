@@ -119,7 +119,7 @@ def _networks(sources: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _aws_tags(tags: dict[str, str]) -> dict[str, str]:
-    """IAM's rules, which are the strictest among the services that get the tags."""
+    """Check tags against iAM's rules, which are the strictest among the services that get the tags."""
     if len(tags) > 40:
         raise ValueError("at most 40 tags fit beside gpuherd's own")
     if len({key.lower() for key in tags}) < len(tags):
@@ -138,7 +138,10 @@ _FOLD = BeforeValidator(_folded)
 
 
 class ClusterSpec(BaseModel):
-    """Fields are the config keys in snake case. Durations are given with a unit and held as seconds."""
+    """A cluster's config, checked.
+
+    Fields are the config keys in snake case. Durations are given with a unit and held as seconds.
+    """
 
     model_config = ConfigDict(
         frozen=True,
@@ -185,7 +188,10 @@ class ClusterSpec(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _fill_in(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Explicit keys win over the preset's, and those over the defaults that depend on the backend."""
+        """Add the preset's keys and the defaults.
+
+        Explicit keys win over the preset's, and those over the defaults that depend on the backend.
+        """
         explicit = {to_camel(key) if key in cls.model_fields else key: value for key, value in given.items()}
         preset = str(_folded(explicit.get("preset") or ""))
         if preset and preset not in PRESETS:

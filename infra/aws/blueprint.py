@@ -79,7 +79,10 @@ class AwsBlueprint:
         return pulumi.Output.all(cluster, store.address, addresses, armed).apply(lambda got: self._inventory(*got[:3]))
 
     def _arm(self, got: list[str]) -> None:
-        """Schedules are no resources of the stack: the guard keeps moving them, and they go with their group."""
+        """Set a node's stop schedule.
+
+        Schedules are no resources of the stack: the guard keeps moving them, and they go with their group.
+        """
         address, node, instance = got
         if not pulumi.runtime.is_dry_run():
             store = Objects(self.account, address, self.plan.identity.account_id)
@@ -125,7 +128,10 @@ class AwsBlueprint:
 
 
 def _origin(name: str) -> Origin | None:
-    """A program is not told what its stack already holds, so this asks the CLI."""
+    """Where the stack's cluster is, if it has one.
+
+    A program is not told what its stack already holds, so this asks the CLI.
+    """
     try:
         stack = f"{pulumi.get_organization()}/{pulumi.get_project()}/{pulumi.get_stack()}"
         return origin_of(export_resources(stack), name)

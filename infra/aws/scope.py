@@ -19,7 +19,10 @@ class Scope:
     provider: pulumi.ProviderResource
 
     def aws_name(self, suffix: str = "") -> pulumi.Output[str]:
-        """The prefix lets an IAM policy confine a user to gpuherd's own roles and schedules."""
+        """A resource's name in AWS.
+
+        The prefix lets an IAM policy confine a user to gpuherd's own roles and schedules.
+        """
         return pulumi.Output.concat("gpuherd-", self.cluster, suffix)
 
     @property

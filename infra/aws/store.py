@@ -31,7 +31,10 @@ def declare_store(scope: Scope, account: Account, roles: Roles, limits: Limits) 
     plan, name = scope.plan, bucket_arguments(account)["Bucket"]
 
     def prepared(cluster: str) -> str:
-        """The bucket is no resource of the stack, since it and its expiry rules must outlive the stack."""
+        """Prepare the bucket, and return its name.
+
+        The bucket is no resource of the stack, since it and its expiry rules must outlive the stack.
+        """
         try:
             if not pulumi.runtime.is_dry_run() and (
                 warning := prepare_store(account, cluster, plan.spec.keep_results, plan.spec.tags)

@@ -24,7 +24,10 @@ class Sessions:
 
     @contextmanager
     def borrow(self, or_destroyed: bool = False) -> Iterator[Cluster]:
-        """With `or_destroyed`, a cluster that is gone is opened too, for what its store knows."""
+        """Lend a cluster for one call.
+
+        With `or_destroyed`, a cluster that is gone is opened too, for what its store knows.
+        """
         with explained(), ExitStack() as closing:
             cluster = self._reuse() or (open_cluster if or_destroyed else Cluster)(self.stack)
             yield closing.enter_context(cluster)
@@ -45,7 +48,7 @@ class Sessions:
         return None
 
     def close(self) -> None:
-        """Sessions that other threads are using close when those return them."""
+        """Close the idle sessions. Sessions that other threads are using close when those return them."""
         with self._lock:
             self._closed = True
             while self._idle:

@@ -114,7 +114,7 @@ def earlier_clusters(cluster: Cluster) -> list[Inventory]:
 
 
 def remember(cluster: Cluster) -> history.KnownCluster:
-    """`up` does this, but may have run on another machine."""
+    """Note the cluster in this machine's history. `up` does this, but may have run on another machine."""
     stack = cluster.stack
     known = history.recall(cluster.inventory.cluster)
     return known or history.remember(cluster.inventory, stack.folder, stack.project, stack.name)

@@ -31,7 +31,7 @@ class Spending:
         return budget.spent(self.limits, self.entries)
 
     def seconds_until_stop(self, running: int) -> float | None:
-        """With so many nodes running. None if there is no cap."""
+        """Seconds until the cap. With so many nodes running. None if there is no cap."""
         limits = self.limits
         if not limits.capped:
             return None
@@ -81,7 +81,10 @@ def _raise_it(cluster: "Cluster") -> str:
 
 
 def check_start(cluster: "Cluster") -> None:
-    """A node that is started with no money left would only pay for its boot."""
+    """Refuse a start when the budget is used up.
+
+    A node that is started with no money left would only pay for its boot.
+    """
     limits = cluster.inventory.guarded
     if (
         limits.capped

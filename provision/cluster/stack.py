@@ -162,7 +162,10 @@ class Stack:
         self._kept_outputs.unlink(missing_ok=True)
 
     def _outputs(self) -> dict[str, Any]:
-        """The CLI takes longer than the rest of a deploy, so its answer is kept while the state seems untouched."""
+        """The stack's outputs.
+
+        The CLI takes longer than the rest of a deploy, so its answer is kept while the state seems untouched.
+        """
         kept, stamp = self._kept_outputs, _state_stamp(self.folder)
         with suppress(FileNotFoundError, ValueError):
             seen, _, text = kept.read_text().partition("\n")
@@ -179,14 +182,20 @@ class Stack:
 
 
 def _still_good(kept: Path, inventory: dict[str, Any] | None) -> bool:
-    """Remote state cannot be watched. An `up` or `destroy` on this machine shows at once, and another's in a minute."""
+    """Whether the kept output of remote state may be used.
+
+    Remote state cannot be watched. An `up` or `destroy` on this machine shows at once, and another's in a minute.
+    """
     known = history.recall(inventory["cluster"]) if inventory else None
     recent = 0 <= time.time() - kept.stat().st_mtime < _REMOTE_SECONDS
     return bool(recent and inventory and known and known.inventory == Inventory.from_output(inventory))
 
 
 def _state_stamp(project: Path) -> str:
-    """Changes whenever the login, the selected stack or any state in local files does. Empty if it cannot tell."""
+    """A digest of the state.
+
+    Changes whenever the login, the selected stack or any state in local files does. Empty if it cannot tell.
+    """
     settings = sorted(item for item in os.environ.items() if item[0].startswith("PULUMI_"))
     try:
         url, project_file = current_login(), next(project.glob("Pulumi.y*ml")).read_text()

@@ -35,7 +35,7 @@ _OVER_QUOTA = re.compile("VcpuLimitExceeded|MaxSpotInstanceCountExceeded")
 
 
 def open_stack(folder: Path, name: str, environment: dict[str, str]) -> automation.Stack:
-    """Without leaving it selected in place of the stack that was."""
+    """Open a stack for Pulumi's automation API, without leaving it selected in place of the stack that was."""
     os.environ["PATH"] += os.pathsep + os.path.dirname(find_program("pulumi"))
     workspace = automation.LocalWorkspace(str(folder), env_vars=environment | {"PATH": os.environ["PATH"]})
     selected = workspace.stack()
@@ -52,7 +52,10 @@ def bring_up(
     progress: Progress,
     agree: Callable[[str], None],
 ) -> None:
-    """`agree` is told the price before the first try of each type, and raises to call it off."""
+    """Bring a cluster up, in one zone and type after another.
+
+    `agree` is told the price before the first try of each type, and raises to call it off.
+    """
     if spec.backend != "aws":
         if failure := _up(stack, progress):
             raise _explained(failure)
@@ -208,7 +211,7 @@ def _update(stack: automation.Stack, work: Callable[[], object]) -> str:
 
 
 def _give_back(stack: automation.Stack, account: Account, older: set[str], progress: Progress) -> None:
-    """Half a cluster costs money and would tie the next try to its zone."""
+    """Destroy the nodes of a failed try. Half a cluster costs money and would tie the next try to its zone."""
     if new := [each for each in _resources(stack) if each["type"] == INSTANCE and each.get("id") not in older]:
         progress("Giving back the nodes that did start")
         _destroy(stack, [each["urn"] for each in new])
@@ -234,7 +237,7 @@ def _explained(failure: str, code: str = "") -> HerdError:
 
 
 def _memory(plan: Plan) -> Path:
-    """Zone names are shuffled from one account to the next."""
+    """The file that remembers which zone worked. Zone names are shuffled from one account to the next."""
     market = "spot" if plan.spec.spot else "on-demand"
     return home_folder("cache", "zones") / f"{plan.identity.account_id}-{plan.region}-{plan.machine.name}-{market}"
 

@@ -35,7 +35,7 @@ def bootstrap(cluster: Cluster, workload: Workload) -> None:
 
 
 def run(cluster: Cluster, script: str, names: list[str]) -> int:
-    """The first exit status that is not zero."""
+    """Run a script on these nodes, and return the first exit status that is not zero."""
 
     def on_node(link: Link) -> int:
         variables = {"NODE_RANK": str(cluster.names.index(link.name)), "NUM_NODES": str(len(cluster.names))}
@@ -59,7 +59,10 @@ def shell_command(cluster: Cluster, name: str, terminal: bool) -> list[str]:
 
 
 def job_shell_command(cluster: Cluster, job: JobRecord, name: str, terminal: bool) -> list[str]:
-    """In a running job's own folder. For any other job one is laid out, with its code and what it wrote."""
+    """The ssh command for a shell in a job.
+
+    In a running job's own folder. For any other job one is laid out, with its code and what it wrote.
+    """
     from ..jobs.resume import download_addresses
 
     cluster.wake([name])

@@ -59,7 +59,10 @@ def _setting(job: JobRecord, name: str) -> float:
 
 
 def progress(job: JobRecord, seen: Snapshot, budget_seconds: float) -> Message:
-    """`seconds_left` is to the last step, the timeout or the budget's end, whichever is first: the `limit`."""
+    """A job's step, rate and time left.
+
+    `seconds_left` is to the last step, the timeout or the budget's end, whichever is first: the `limit`.
+    """
     latest = {tags.role(tag): (tag, value) for tag, value in seen.get("scalars", {}).items() if math.isfinite(value)}
     step, pace = seen.get("step"), seen.get("steps_per_s")
     limits = {}

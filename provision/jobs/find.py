@@ -18,7 +18,10 @@ Answers = dict[str, list[JobRecord] | HerdError]
 
 
 def _ask(cluster: Cluster) -> Answers:
-    """The first node takes part in every job, so the others are asked only if it does not answer."""
+    """Ask the nodes for their jobs.
+
+    The first node takes part in every job, so the others are asked only if it does not answer.
+    """
     answers: Answers = {}
     for names in (cluster.names[:1], cluster.names[1:]):
         answers |= zip(names, cluster.attempt(lambda link: link.agent().records(), names), strict=True)
@@ -77,7 +80,7 @@ def unfinished(known: Iterable[Job]) -> list[Job]:
 
 
 def named(known: list[Job], name: str) -> list[Job]:
-    """All of them if no name is given."""
+    """The jobs with this name. All of them if no name is given."""
     found = [job for job in known if name in ("", job.get("name"))]
     if name and not found:
         hint = suggest(name, {job["name"] or "" for job in known if "name" in job} - {""})
@@ -109,7 +112,7 @@ def pick(known: list[Job], given: str = "") -> Job:
 
 
 def cancel(cluster: Cluster, ids: list[str], state: str = "cancelled", reason: str = "") -> None:
-    """Returns once the jobs have ended on every running node, and nothing of theirs is left."""
+    """End jobs. Returns once the jobs have ended on every running node, and nothing of theirs is left."""
     names = cluster.running
     answers = cluster.attempt(lambda link: link.agent().cancel(ids, state, reason), names)
     for name, survivors in zip(names, all_or_raise(answers), strict=True):

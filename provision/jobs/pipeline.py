@@ -13,7 +13,10 @@ from . import find
 
 
 def with_full_ids(cluster: Cluster, workload: Workload) -> Workload:
-    """The user may give the end of an id, or a job's name, which stands for its latest job."""
+    """The workload with whole ids in its `job:` inputs.
+
+    The user may give the end of an id, or a job's name, which stands for its latest job.
+    """
     places = {
         name: place.removeprefix("job:").partition("/")
         for name, place in workload.inputs.items()
@@ -32,7 +35,10 @@ def with_full_ids(cluster: Cluster, workload: Workload) -> Workload:
 
 
 def stage(cluster: Cluster, node: str, sources: dict[str, InputSource]) -> None:
-    """The node downloads from the store the outputs of those jobs that it does not hold."""
+    """Put the outputs of earlier jobs on a node.
+
+    The node downloads from the store the outputs of those jobs that it does not hold.
+    """
     for name, source in sources.items():
         if source["kind"] != "job" or cluster.link(node).agent().holds(source["job"]):
             continue

@@ -25,7 +25,10 @@ from .upload import send_package
 def rerun(
     cluster: Cluster, folder: Path, job: JobRecord, settings: Sequence[str] = (), places: Sequence[str] = ()
 ) -> JobDescription:
-    """`folder` is the job's in runs/, with its code. `places` say where its inputs lie now, if they have moved."""
+    """Queue the new job.
+
+    `folder` is the job's in runs/, with its code. `places` say where its inputs lie now, if they have moved.
+    """
     request, entries = read_code(folder)
     before = Workload(
         job["workload"],

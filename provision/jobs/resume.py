@@ -25,7 +25,10 @@ from .upload import send_package, send_tree
 def resume(
     cluster: Cluster, job: JobRecord, settings: Sequence[str] = (), code: str = "", timeout: str = ""
 ) -> JobDescription:
-    """The job keeps its id, outputs and inputs. `settings` change its variables, and the folder `code` its code."""
+    """Queue another attempt.
+
+    The job keeps its id, outputs and inputs. `settings` change its variables, and the folder `code` its code.
+    """
     names = job["nodes"]
     if job["state"] not in FINAL:
         raise JobError(f"Job {job['id']} is {job['state']}.", f"Follow it with: fab wait{cluster.stack.flag}")
@@ -64,7 +67,7 @@ def resume(
 
 
 def download_addresses(cluster: Cluster, job: JobRecord, request: JobRequest) -> dict[str, dict[str, str]]:
-    """Signed anew, since they are never stored."""
+    """The addresses of a job's downloads, signed anew, since they are never stored."""
     names = [name for name, source in request["inputs"].items() if source["kind"] == "download"]
     return {
         name: inputs.resolve(
@@ -111,7 +114,10 @@ def _send_new_code(cluster: Cluster, workload: Workload, request: JobRequest) ->
 
 
 def _restore(cluster: Cluster, job: JobRecord, lacking: list[str]) -> None:
-    """The nodes download from the store themselves, so checkpoints never pass through this machine."""
+    """Put a job on the nodes that lack it.
+
+    The nodes download from the store themselves, so checkpoints never pass through this machine.
+    """
     copies = stored.copies(cluster, job["id"]).get(job["id"], {})
     first = copies.get(job["nodes"][0])
     if first is None or "code" not in first.record:
@@ -160,7 +166,7 @@ def _code(copy: StoredCopy) -> tuple[dict[str, StoredFile], dict[str, str]]:
 
 
 def _send_inputs(cluster: Cluster, job: JobRecord, sources: dict[str, InputSource]) -> dict[str, InputSource]:
-    """From the store, or else from this machine again."""
+    """Give the first node the job's inputs, from the store, or else from this machine again."""
     sent, meter = {}, Meter("Sent", cluster.sink)
     for name, source in sources.items():
         if source["kind"] == "upload" and not kept_inputs.give_whole(

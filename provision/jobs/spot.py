@@ -22,7 +22,10 @@ def _last_causes(cluster: Cluster) -> dict[str, str]:
 
 
 def was_reclaimed(cluster: Cluster, job: JobRecord) -> bool:
-    """With a notice or without. A node that the cap, idleness or its owner ended is not rented again."""
+    """Whether AWS took one of the job's spot nodes back.
+
+    With a notice or without. A node that the cap, idleness or its owner ended is not rented again.
+    """
     from gpuherd.agent.guard.loop import SPOT_REASON
 
     if job["state"] != "interrupted" or not job.get("spot"):
@@ -50,7 +53,7 @@ def rent_and_resume(cluster: Cluster, job: JobRecord) -> JobDescription:
 
 
 def _wait_until_gone(cluster: Cluster) -> None:
-    """Until then Pulumi would take the doomed node for a good one."""
+    """Wait until a reclaimed node is gone. Until then Pulumi would take the doomed node for a good one."""
     deadline, before = time.monotonic() + _NOTICE_SECONDS, None
     while time.monotonic() < deadline:
         doomed = {name for name, cause in _last_causes(cluster).items() if cause == "spot"}

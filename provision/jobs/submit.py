@@ -34,7 +34,7 @@ def nodes_for(workload: Workload, cluster: Cluster) -> list[str]:
 
 
 def new_id(now: float) -> str:
-    """Sorts by time."""
+    """A new job id, which sorts by time."""
     return time.strftime("%Y%m%d-%H%M%S-", time.gmtime(now)) + f"{int(now % 1 * 256):02x}{os.urandom(1).hex()}"
 
 

@@ -17,7 +17,7 @@ _WORTH_ASKING = 1 << 20
 
 
 def send_package(package: Package, cluster: Cluster, names: list[str]) -> None:
-    """Inputs leave this machine once: the other nodes get them from the first."""
+    """Send a package to these nodes. Inputs leave this machine once: the other nodes get them from the first."""
     meter = Meter("Sent", cluster.sink)
 
     def to_node(link: Link) -> None:
@@ -30,7 +30,10 @@ def send_package(package: Package, cluster: Cluster, names: list[str]) -> None:
 
 
 def send_tree(link: Link, tree: Tree, meter: Meter, cluster: Cluster | None = None) -> None:
-    """One round trip. A failure on the node shows at the link's next call. With `cluster`, its stores go first."""
+    """Send the files that a node lacks, in one round trip.
+
+    A failure on the node shows at the link's next call. With `cluster`, its stores go first.
+    """
     wanted = link.agent(payload=tree.entries.packed).offer()
 
     def missing() -> Iterator[tuple[Entry, int]]:

@@ -14,7 +14,10 @@ def exit_status(job: JobRecord) -> int:
 
 
 def until_ended(cluster: Cluster, job: JobDescription, logs: bool, rerent: int) -> JobRecord:
-    """With `logs` they go to the sink. Up to `rerent` times, lost spot nodes are replaced and the job is resumed."""
+    """Wait for a job's last record.
+
+    With `logs` they go to the sink. Up to `rerent` times, lost spot nodes are replaced and the job is resumed.
+    """
     for left in range(rerent, -1, -1):
         record = follow(cluster, job, job["nodes"] if logs else [], news_only=True)
         if record["state"] != "interrupted" or not left:

@@ -129,7 +129,10 @@ def as_json(done: Audit) -> Message:
 
 
 def deletable(done: Audit, running: bool, results: bool, sink: Sink = QUIET) -> list[Finding]:
-    """A cluster with a node that is left running is left whole: its roles and schedule are what guards that node."""
+    """The findings that `--delete` may remove.
+
+    A cluster with a node that is left running is left whole: its roles and schedule are what guards that node.
+    """
     own = [(each, verdict) for each, verdict in done.judged if each.delete and each.owner == done.caller]
     spared = set() if running else {each.cluster for each, verdict in own if verdict == "orphan" and each.running}
     if spared:
@@ -141,7 +144,7 @@ def deletable(done: Audit, running: bool, results: bool, sink: Sink = QUIET) -> 
 
 
 def delete(findings: list[Finding], agree: Callable[[str], None], sink: Sink = QUIET) -> None:
-    """`agree` is given the question, and raises to call it off."""
+    """Delete findings, after asking. `agree` is given the question, and raises to call it off."""
     for each in findings:
         sink.say(f"  {each.place}: {each.kind} {each.id} {each.detail}".rstrip())
     if any(each.kind == RESULTS for each in findings):

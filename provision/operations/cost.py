@@ -11,7 +11,7 @@ from ..results import download, kept_inputs
 
 
 def breakdown(cluster: Cluster) -> Message:
-    """Seconds are of one node: two nodes for a minute make 120."""
+    """What a cluster has cost, by job. Seconds are of one node: two nodes for a minute make 120."""
     books, limits = spending.read(cluster), cluster.inventory.guarded
     ledgers = [entry.settled(limits) for entry in books.entries]
     began = min((ledger.first for ledger in ledgers), default=0)

@@ -137,7 +137,10 @@ def _confirm(stack: Stack, inventory: Inventory | None, pulumi_failed: bool) -> 
 
 
 def bring_home(cluster: Cluster, agree: Agree) -> None:
-    """Raises if the nodes may hold something that is nowhere else. `agree` is asked before a job is ended."""
+    """Fetch all that the cluster holds.
+
+    Raises if the nodes may hold something that is nowhere else. `agree` is asked before a job is ended.
+    """
     doubts: list[HerdError] = []
 
     @contextmanager

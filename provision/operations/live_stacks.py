@@ -83,9 +83,10 @@ def _identities(resources: list[dict[str, Any]]) -> set[str]:
 
 
 def _ask(login: str, folder: Path, wanted: dict[str, str], begun: dict[str, bool]) -> dict[str, set[str]]:
-    """Stacks can be renamed, so the project's others are asked too. A cluster with no stack's name may be in any.
+    """The live clusters under one login.
 
-    `begun` is given the clusters that have an id in a stack, each with whether an update may be at work on it.
+    Stacks can be renamed, so the project's others are asked too. A cluster with no stack's name may be in any. `begun`
+    is given the clusters that have an id in a stack, each with whether an update may be at work on it.
     """
     if not wanted or ((state := state_folder(login, folder)) and not state.exists()):
         return {}

@@ -12,7 +12,10 @@ from ..results import retention
 
 
 def _reason(found: LiveNode, books: spending.Spending) -> str:
-    """The guard knows why it stopped a node. For what was done from outside, the backend knows more."""
+    """Why a node is not running.
+
+    The guard knows why it stopped a node. For what was done from outside, the backend knows more.
+    """
     entry = books.latest(found.node.name)
     if found.state in ("running", "pending") or entry is None:
         return found.reason

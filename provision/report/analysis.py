@@ -35,7 +35,10 @@ def analyse(run: Run) -> Analysis:
 
 
 def _unless_failed(run: Run, finding: Finding) -> Finding:
-    """Running for longer or logging more is no help to a job that failed."""
+    """The finding, with other advice for a failed job.
+
+    Running for longer or logging more is no help to a job that failed.
+    """
     if run.job["state"] != "failed" or finding.verdict != "unknown":
         return finding
     return replace(finding, advice=f"See why it failed: fab logs --job {run.job['id']}")

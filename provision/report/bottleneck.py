@@ -56,7 +56,7 @@ def judge(job: JobSummary, phases: Phases, usage: Usage) -> Finding:
 
 
 def stalled(run: Run, stall: tuple[float, float], before: Finding) -> Finding:
-    """How well a job once ran is beside the point while it hangs."""
+    """The finding for a job that has gone silent. How well a job once ran is beside the point while it hangs."""
     seconds = stall[1] - stall[0]
     load = _mean(mean(gpu.readings.during([stall])["utilisation"]) for gpu in run.gpus if gpu.in_job)
     wasted = run.job["hourly_usd"] * seconds / 3600
@@ -191,7 +191,10 @@ class _Case:
         slow, usual = timed[0], timed[(len(timed) + 1) // 2]
 
         def own_work(node: NodeUse) -> float:
-            """Nodes without GPUs may share a busy machine, whose scheduler favours one of them by chance."""
+            """The time that each node worked by itself.
+
+            Nodes without GPUs may share a busy machine, whose scheduler favours one of them by chance.
+            """
             queued = node.job_cpu_wait / node.job_cores if node.job_cores > 0 and not self.working else 0
             own = 1 - node.comm_share
             return max(own / (1 + queued), own - node.job_cpu_wait) if queued > 0 else own

@@ -76,7 +76,7 @@ def by_step(title: str, lines: list[Line], from_zero: bool = True) -> Chart | No
 
 
 def by_time(title: str, lines: list[Line], whole: tuple[float, float], steady: Spans, top: float = 0) -> Chart | None:
-    """What lies outside `steady` is shaded. The y axis reaches at least `top`."""
+    """A chart over the job's time. What lies outside `steady` is shaded. The y axis reaches at least `top`."""
     start, end = whole
     _, unit, name = next(each for each in _TIME_UNITS if max(0, end - start) >= each[0])
     edges = [(edge - start) / unit for edge in (start, *(edge for span in steady for edge in span), end)]

@@ -40,7 +40,10 @@ class Curve:
 
 
 def read(files: list[Path], node: Path) -> list[Curve]:
-    """The files of one folder are one run. A later file replaces the steps that it does again."""
+    """Read curves from TensorBoard's files.
+
+    The files of one folder are one run. A later file replaces the steps that it does again.
+    """
     parts: dict[tuple[str, str], list[Array]] = defaultdict(list)
     for path in files:
         for tag, points in _read_file(path).items():
@@ -87,7 +90,7 @@ def _read_file(path: Path) -> dict[str, Array]:
 
 
 def _read_block(data: bytes) -> tuple[dict[str, Array], bytes]:
-    """Also returns what follows the last whole record.
+    """The points in a block of records. Also returns what follows the last whole record.
 
     A week of training is millions of records, nearly all plain: a time, a step, a tag and a float, in that order.
     Only the first of each tag is parsed. The others have the same bytes between step and float, and are read as arrays.
@@ -153,7 +156,10 @@ def _sort_out(data: bytes, raw: NDArray[np.uint8]) -> tuple[Places, list[tuple[i
 
 
 def by_role(curves: list[Curve]) -> dict[str, Curve]:
-    """Of several runs in one job, the last. Within it, validation before test, and then the most points."""
+    """The curve for each role.
+
+    Of several runs in one job, the last. Within it, validation before test, and then the most points.
+    """
     chosen = {}
     for role in {curve.role for curve in curves} - {""}:
         rivals = [curve for curve in curves if curve.role == role]

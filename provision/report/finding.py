@@ -21,7 +21,7 @@ class Finding:
 
 
 def plain(figures: dict[str, float | str]) -> dict[str, float | str | None]:
-    """JSON has no NaN, and six digits are more than any reading has."""
+    """Figures as JSON can hold them. JSON has no NaN, and six digits are more than any reading has."""
 
     def number(value: float) -> float | None:
         return float(f"{value:.6g}") if math.isfinite(value) else None

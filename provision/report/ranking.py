@@ -170,7 +170,7 @@ class Ranking:
 
 
 def rank(runs: list[Entrant], asked: str = "") -> Ranking:
-    """`asked` is a metric's name, with `:min` or `:max` where the name does not say which is better."""
+    """Rank runs. `asked` is a metric's name, with `:min` or `:max` where the name does not say which is better."""
     metric, direction = (asked[:-4], asked[-3:]) if asked.endswith((":min", ":max")) else (asked, "")
     known = list(dict.fromkeys(name for run in runs for name in run.metrics))
     if not known:

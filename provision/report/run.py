@@ -50,7 +50,7 @@ def inside(times: Array, spans: Spans) -> Mask:
 
 
 def mean(values: Array) -> float:
-    """Of the known values. NaN if there are none, so that every comparison with it is false."""
+    """The mean of the known values. NaN if there are none, so that every comparison with it is false."""
     known = values[np.isfinite(values)]
     return float(known.mean()) if len(known) else np.nan
 
@@ -99,7 +99,7 @@ class Run:
 
     @property
     def attempts(self) -> list[Message]:
-        """One that is under way ends at the moment when it was fetched."""
+        """The attempts, each with an end. One that is under way ends at the moment when it was fetched."""
         attempts = self.job["attempts"]
         rest = self.job["seconds"] - sum(each["ended"] - each["began"] for each in attempts if each["ended"])
         return [{**each, "ended": each["ended"] or each["began"] + rest} for each in attempts]
@@ -110,12 +110,15 @@ class Run:
 
     @property
     def paid_gpus(self) -> list[Gpu]:
-        """A rented machine's GPUs are all paid for. On a shared one, those outside the job are other people's."""
+        """The GPUs that the job paid for.
+
+        A rented machine's GPUs are all paid for. On a shared one, those outside the job are other people's.
+        """
         return [gpu for gpu in self.gpus if gpu.in_job or self.job.get("instance_type")]
 
     @property
     def problems(self) -> list[str]:
-        """Of the node whose curves count. The others often print nothing."""
+        """What could not be read of the node whose curves count. The others often print nothing."""
         return list(next((node for node in self.nodes if node.curves), self.nodes[0]).problems)
 
     @property
@@ -134,7 +137,7 @@ def load(folder: Path) -> Run:
 
 
 def read_curves(node: Path, patterns: Mapping[str, str]) -> tuple[list[Curve], tuple[str, ...]]:
-    """From a node's folder in runs/, with what could not be read."""
+    """Read curves from a node's folder in runs/, with what could not be read."""
     files, text = folders.saved_files(node), metric_logs.Curves()
     text.read_files(files)
     text.read_printed(str(node / "log.txt"), patterns)
@@ -171,13 +174,13 @@ def _exchange(path: Path) -> str:
 
 
 def _text(path: Path) -> str:
-    """Also as a spreadsheet saves it."""
+    """A file's text, also as a spreadsheet saves it."""
     data = path.read_bytes() if path.is_file() else b""
     return data.decode(json.detect_encoding(data), errors="replace").replace("\r\n", "\n")
 
 
 def read_table(path: Path) -> Table:
-    """Rows that a full disk or a power cut has torn are left out."""
+    """Read a telemetry file. Rows that a full disk or a power cut has torn are left out."""
     heading, _, text = _text(path).partition("\n")
     names = heading.split(",")
     if names[0] != "time":

@@ -121,7 +121,10 @@ def _overfitting(train: Curve | None, held_out: Curve | None) -> Finding | None:
 
 
 def _contradicted(train: Curve | None, held_out: Curve | None) -> Finding | None:
-    """Too few validations to show a trend can still cast doubt on that of the training loss."""
+    """A finding if the two losses disagree.
+
+    Too few validations to show a trend can still cast doubt on that of the training loss.
+    """
     if not train or not held_out or len(held_out) >= FEWEST_EVAL:
         return None
     best, last = held_out.value.min(), held_out.value[-1]
@@ -136,7 +139,7 @@ def _contradicted(train: Curve | None, held_out: Curve | None) -> Finding | None
 
 
 def _late_noise(curve: Curve) -> float:
-    """Past the first third, whose steep bend would pass for noise."""
+    """The noise past the first third, whose steep bend would pass for noise."""
     return _noise(curve.value[len(curve) // 3 :])
 
 
@@ -146,7 +149,7 @@ def _error(curve: Curve) -> float:
 
 
 def _score_rising(score: Curve | None, name: str) -> Finding | None:
-    """A score often goes on rising after the loss has levelled off."""
+    """A finding if a score still rises. A score often goes on rising after the loss has levelled off."""
     if not score or len(score) < FEWEST_EVAL or not np.isfinite(score.value).all():
         return None
     middle, late, last = _levels(score, 5)[2:]

@@ -15,7 +15,7 @@ def _may_hold_curves(path: str) -> bool:
 
 
 def line(folder: Path, job: JobSummary) -> str:
-    """`job` is as in job.json."""
+    """The verdict and the cost in one line. `job` is as in job.json."""
     cost = f"Cost: {format_usd(job['cost_usd'])}."
     ran = job["seconds"] - sum(each["started"] - each["began"] for each in job["attempts"] if each["started"])
     if (

@@ -24,7 +24,7 @@ VERSION = 1
 
 
 class SavedCode(TypedDict):
-    """code.json."""
+    """What a rerun needs beside the code, as in code.json."""
 
     version: int
     request: JobRequest
@@ -32,7 +32,7 @@ class SavedCode(TypedDict):
 
 
 def fetch_code(cluster: Cluster, job: JobDescription) -> Path:
-    """From the job's first node, or else the store. A copy that has been edited since is set aside."""
+    """Fetch the code from the job's first node, or else the store. A copy that has been edited since is set aside."""
     folder = cluster.stack.runs / job["id"]
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".code") as scratch:
@@ -88,7 +88,7 @@ def _from_store(
 
 
 def _lay_out(top: Path, entries: list[Entry]) -> None:
-    """From the blobs beside `top`. Links come last, so that nothing is written through one."""
+    """Build the code's folder from the blobs beside `top`. Links come last, so that nothing is written through one."""
     top.mkdir()
     for entry in sorted(entries, key=lambda entry: stat.S_ISLNK(entry.mode)):
         target = _inside(top, entry)

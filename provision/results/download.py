@@ -43,7 +43,10 @@ def summary(job: JobRecord) -> JobSummary:
 
 
 def fetch(cluster: Cluster, job: JobRecord) -> Path:
-    """Whatever can be had arrives, even if a file or a node cannot, which is then the error."""
+    """Bring a job's results home.
+
+    Whatever can be had arrives, even if a file or a node cannot, which is then the error.
+    """
     folder, meter = cluster.stack.runs / job["id"], Meter("Fetched", cluster.sink)
     mark = folder / ".fetched" / "attempts"
     folder.mkdir(parents=True, exist_ok=True)

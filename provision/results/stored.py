@@ -81,7 +81,10 @@ class StoredCopy:
         return format_duration(max(0, self.store.now() - self.modified))
 
     def expires(self, submitted: float) -> float | None:
-        """At the earliest. No part is older than the job, or than half the lifetime when it was last mirrored."""
+        """When the copy expires.
+
+        At the earliest. No part is older than the job, or than half the lifetime when it was last mirrored.
+        """
         keep = self.inventory.guarded.keep_results
         return max(submitted, self.modified - keep / 2) + keep if keep else None
 
@@ -273,7 +276,7 @@ def check_here(cluster: Cluster, job: JobDescription) -> None:
 
 
 def node_runs(cluster: Cluster, node: str) -> bool:
-    """Asked afresh, since a guard may have stopped it a moment ago."""
+    """Whether a node runs. Asked afresh, since a guard may have stopped it a moment ago."""
     return any(found.node.name == node and found.state == "running" for found in cluster.backend.live_nodes())
 
 

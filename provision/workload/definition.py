@@ -59,7 +59,7 @@ def bundled() -> dict[str, Path]:
 
 
 def locate(word: str, base: Path = Path()) -> Path:
-    """A bare name is a bundled workload unless a workload of that name lies in `base`."""
+    """A workload's folder. A bare name is a bundled workload unless a workload of that name lies in `base`."""
     path = base / Path(word).expanduser()
     if _is_yaml(path):
         return path.resolve().parent
@@ -97,7 +97,7 @@ def load(
     base: Path = Path(),
     sink: Sink = QUIET,
 ) -> Workload:
-    """`settings` and `inputs` are `NAME=VALUE` words, as `--set` and `--input` take them."""
+    """Read a workload. `settings` and `inputs` are `NAME=VALUE` words, as `--set` and `--input` take them."""
     folder = locate(word, base)
     given = base / Path(word).expanduser()
     file = given.resolve() if _is_yaml(given) else _file_in(folder)
@@ -138,7 +138,7 @@ def override(
 
 
 def for_one_run(workload: Workload, env: Sequence[str], timeout: str, name: str) -> Workload:
-    """With `--env`, `--timeout` and `--name`. Unlike `--set`, `--env` takes any variable's name."""
+    """The workload with `--env`, `--timeout` and `--name`. Unlike `--set`, `--env` takes any variable's name."""
     if not name.isprintable() or len(name) > 100 or "/" in name:
         raise WorkloadError(f"A job cannot be named {name[:120]!r}.", "Use up to 100 printable characters, and no /.")
     values = [f"{key}={value}" for key, value in _pairs("--env", env).items()]

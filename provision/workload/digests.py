@@ -26,7 +26,10 @@ _SETTLING_NS = 2 * 10**9
 
 
 def describe(folder: Path, key: Path, found: Iterable[Found], with_times: bool, sink: Sink = QUIET) -> Manifest:
-    """`found` comes depth first and by name. It is gone through to its end before any file is read."""
+    """The manifest of these files.
+
+    `found` comes depth first and by name. It is gone through to its end before any file is read.
+    """
     kept = home_folder("cache", "digests") / manifest.digest(os.fsencode(key))
     meter, settled, worth_keeping = Meter("Reading", sink), time.time_ns() - _SETTLING_NS, False
 
@@ -58,7 +61,10 @@ def _kept_rows(kept: Path) -> Iterator[Row]:
 
 
 def _recall(found: Iterable[Found], known: Iterator[Row]) -> Iterator[Row]:
-    """Both are in the same order, so they are read side by side."""
+    """Rows for the files, with the digests that are known.
+
+    Both are in the same order, so they are read side by side.
+    """
     old = next(known, None)
     for path, status in found:
         while old and old[0] != path and old[0].split("/") < path.split("/"):

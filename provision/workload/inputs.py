@@ -76,7 +76,7 @@ def _from_disk(name: str, path: Path, workload: Path, sink: Sink) -> Input:
 
 
 def _from_s3(name: str, place: str, profile: str | None, sink: Sink) -> Input:
-    """Signed here, so that the node needs no rights."""
+    """An input from S3. Signed here, so that the node needs no rights."""
     import boto3
     from botocore.config import Config
     from botocore.exceptions import BotoCoreError, ClientError

@@ -28,7 +28,7 @@ class Package:
         return {name: each.addresses for name, each in self.inputs.items()}
 
     def request(self, about: JobDescription) -> JobRequest:
-        """With blanks for what depends on the nodes."""
+        """A job's request, with blanks for what depends on the nodes."""
         return {**self.build_request(), "about": about, "rank": 0, "address": "", "defaults": {}, "machines": []}
 
     def build_request(self) -> BuildRequest:

@@ -29,7 +29,7 @@ def describe(workload: Workload, package: Package) -> Experiment:
 
 
 def code_digest(entries: Iterable[manifest.Entry]) -> str:
-    """Of names, contents and modes. Times are left out, so that two checkouts of one commit agree."""
+    """A digest of names, contents and modes. Times are left out, so that two checkouts of one commit agree."""
     files = "".join(
         f"{path}\0{content}\0{mode}\0"
         for path, content, _, mode, _ in entries
@@ -39,7 +39,10 @@ def code_digest(entries: Iterable[manifest.Entry]) -> str:
 
 
 def git_state(folder: Path) -> GitState | None:
-    """None outside a repository. Only changes within the folder make it dirty, new files among them."""
+    """The folder's commit and branch.
+
+    None outside a repository. Only changes within the folder make it dirty, new files among them.
+    """
     if not any((each / ".git").exists() for each in (folder, *folder.parents)):
         return None
     environment = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}

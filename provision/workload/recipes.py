@@ -31,7 +31,7 @@ _EXPORT_ADVICE = "Builds differ between systems. Export with `conda env export -
 
 
 def recipe_for(workload: Workload, entries: Iterable[Entry], sink: Sink = QUIET) -> Recipe:
-    """`entries` is what the node gets of the workload's folder."""
+    """The recipe of a workload's environment. `entries` is what the node gets of the workload's folder."""
     choice = workload.environment or _detect(workload, sink)
     setup: Recipe = {"setup": workload.setup} if workload.setup.strip() else {}
     if choice == "host":

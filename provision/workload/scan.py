@@ -73,7 +73,7 @@ def scan_input(path: Path, sink: Sink = QUIET) -> Tree:
 
 
 def _ignored(folder: Path, prefix: str, sink: Sink) -> set[str]:
-    """git itself is asked, so that every rule means exactly what it means there.
+    """The paths that git ignores. git itself is asked, so that every rule means exactly what it means there.
 
     A folder that no rule names, but that holds only ignored files, ends in a slash.
     """
@@ -98,7 +98,7 @@ def _ignored(folder: Path, prefix: str, sink: Sink) -> set[str]:
 
 
 def _by_name(folder: str) -> Iterator[os.DirEntry[str]]:
-    """Each is let go of once it has been seen, since it holds on to its status."""
+    """A folder's entries in order. Each is let go of once it has been seen, since it holds on to its status."""
     items = sorted(os.scandir(folder), key=lambda item: item.name, reverse=True)
     while items:
         yield items.pop()

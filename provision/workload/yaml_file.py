@@ -90,7 +90,10 @@ def _line(event: Any) -> int:
 
 
 class _Builder:
-    """Works from the parser's events, so that a limit is noticed before the cost of passing it is paid."""
+    """Builds a document's values.
+
+    Works from the parser's events, so that a limit is noticed before the cost of passing it is paid.
+    """
 
     def __init__(self, document: Document, events: Iterator[Any]) -> None:
         self.document, self.events = document, events

@@ -86,13 +86,13 @@ def enter(plan: LaunchPlan, command: list[str], variables: dict[str, str]) -> No
 
 
 def _imports_torch(checkout: Checkout, entries: list[Entry]) -> bool:
-    """The node's own PyTorch matters only to a job that uses it."""
+    """Whether the workload imports torch. The node's own PyTorch matters only to a job that uses it."""
     sources = (checkout.folder / entry.path for entry in entries if entry.is_file and entry.path.endswith(".py"))
     return any(re.search(rb"(import|from) torch", path.read_bytes()) for path in sources)
 
 
 def _check_torch(root: Path, plan: LaunchPlan, cards: list[Gpu]) -> None:
-    """Or the job would quietly train on the CPU at the price of a GPU."""
+    """Refuse a PyTorch that cannot use the GPU. Or the job would quietly train on the CPU at the price of a GPU."""
     variables = _variables(plan, {})
     python = shutil.which("python", path=variables["PATH"])
     if not python:

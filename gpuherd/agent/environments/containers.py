@@ -64,7 +64,7 @@ def image_for(root: Path, recipe: Recipe, folder: Path) -> str:
 
 
 def remove_images(root: Path) -> None:
-    """Those that we built. Pulled ones may be someone else's too."""
+    """Remove images: those that we built. Pulled ones may be someone else's too."""
     built = [path.name for path in root.glob("envs/gpuherd:*")]
     if built and shutil.which("docker"):
         subprocess.run(["docker", "image", "rm", *built], capture_output=True)
@@ -88,7 +88,7 @@ def plan(root: Path, job: str, image: str, cards: list[Gpu], inputs: Iterable[st
 
 
 def command(plan: LaunchPlan, variables: Iterable[str], script: Path) -> list[str]:
-    """Variables are only named here, and Docker takes their values from its environment."""
+    """The `docker run` command. Variables are only named here, and Docker takes their values from its environment."""
     names = [word for name in variables for word in ("--env", name)]
     run = [
         "docker",

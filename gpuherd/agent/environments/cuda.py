@@ -11,7 +11,10 @@ def _driver(cards: list[Gpu]) -> int:
 
 
 def _capabilities(cards: list[Gpu]) -> list[float]:
-    """Only a driver from before 510 does not say, and it cannot drive anything newer than 8.6."""
+    """The cards' compute capabilities.
+
+    Only a driver from before 510 does not say, and it cannot drive anything newer than 8.6.
+    """
     return [card.capability or 7.0 for card in cards]
 
 

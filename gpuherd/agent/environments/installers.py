@@ -53,7 +53,10 @@ class Failed(Exception):
 
 
 def _pip_settings() -> dict[str, str]:
-    """uv reads none of pip's settings, yet that is where a lab or a company names its mirror."""
+    """pip's settings as uv's variables.
+
+    uv reads none of pip's settings, yet that is where a lab or a company names its mirror.
+    """
     files = ["/etc/xdg/pip/pip.conf", "/etc/pip.conf", "~/.pip/pip.conf", "~/.config/pip/pip.conf"]
     config = configparser.RawConfigParser()
     with contextlib.suppress(configparser.Error):

@@ -22,7 +22,10 @@ _ASK = "import json, sys; print(json.dumps([sys.version.split()[0], sys.prefix, 
 
 
 def installed(root: Path, plan: LaunchPlan) -> list[str]:
-    """The answer is kept while the folders on Python's path are untouched, since starting it would slow every job."""
+    """The lines of packages.txt.
+
+    The answer is kept while the folders on Python's path are untouched, since starting it would slow every job.
+    """
     if "image" in plan:
         return [f"# image {plan['image']} {_output(['docker', 'image', 'inspect', '--format={{.Id}}', plan['image']])}"]
     variables = {name: value for name, value in {**os.environ, **plan["variables"]}.items() if value is not None}

@@ -154,7 +154,10 @@ class Checkout:
         self.remember(entries)
 
     def hand_to(self, job: Path) -> None:
-        """From now on what is written here is the job's. What it wrote in earlier attempts comes back."""
+        """Give the folder to a job.
+
+        From now on what is written here is the job's. What it wrote in earlier attempts comes back.
+        """
         disk.write_json(self._owner, {"job": job.name})
         Path(f"{self._owner}.{job.name}").touch()
         for path, status in list(disk.walk(job / "files")):

@@ -40,7 +40,7 @@ class Sample(NamedTuple):
 
 
 def is_active(before: Sample, now: Sample) -> bool:
-    """Load has to last for two samples, or every cron job would keep a node running."""
+    """Whether two samples show work. Load has to last for two samples, or every cron job would keep a node running."""
     return now.touched or (before.loaded and now.loaded)
 
 
@@ -113,7 +113,7 @@ def _status(path: str, field: str) -> object:
 
 
 def _read(pid: int, name: str) -> bytes:
-    """Empty if the process has ended, or is another user's and the file is private."""
+    """A file of a process in /proc. Empty if the process has ended, or is another user's and the file is private."""
     with contextlib.suppress(OSError):
         return Path(f"/proc/{pid}/{name}").read_bytes()
     return b""
@@ -124,13 +124,19 @@ def _is_agent(pid: int) -> bool:
 
 
 def _is_server(pid: int, parent: int) -> bool:
-    """Jupyter and TensorBoard poll for ever. What Jupyter starts, a kernel or a terminal, is the user's work."""
+    """Whether a process is one of our servers.
+
+    Jupyter and TensorBoard poll for ever. What Jupyter starts, a kernel or a terminal, is the user's work.
+    """
     found = re.search(rf"(?:^|\0){services.MARKER}=([^\0]*)".encode(), _read(pid, "environ"))
     return found is not None and (found[1].endswith(b"/tensorboard") or _is_agent(parent))
 
 
 def _usage(pid: int) -> Usage | None:
-    """None for what runs on an idle node too: the kernel's threads, the agent with its telemetry, and the servers."""
+    """What a process has used.
+
+    None for what runs on an idle node too: the kernel's threads, the agent with its telemetry, and the servers.
+    """
     fields = _read(pid, "stat").rpartition(b")")[2].split()
     if not fields or int(fields[6]) & _KERNEL_THREAD or _is_agent(pid) or _is_server(pid, int(fields[1])):
         return None
@@ -141,6 +147,9 @@ def _usage(pid: int) -> Usage | None:
 
 
 def _traffic() -> int:
-    """Catches transfers by processes whose counters we may not read, such as an SFTP server."""
+    """Bytes over the node's network links.
+
+    Catches transfers by processes whose counters we may not read, such as an SFTP server.
+    """
     rows = [line.replace(":", " ").split() for line in Path("/proc/net/dev").read_text().splitlines()[2:]]
     return sum(int(row[1]) + int(row[9]) for row in rows if row[0] != "lo")

@@ -22,7 +22,7 @@ class StopSchedule(Protocol):
 
 
 class Forecast(NamedTuple):
-    """Times are on the boot's clock, which never jumps."""
+    """What is spent, and by when the machine must be off. Times are on the boot's clock, which never jumps."""
 
     limits: Limits
     seen: float
@@ -44,7 +44,7 @@ class Forecast(NamedTuple):
 
     @property
     def pause(self) -> float:
-        """Until the next look, which has to come in time to move the wind-down."""
+        """Seconds until the next look, which has to come in time to move the wind-down."""
         soon = min((self.wind_down - self.seen) / 2, (self.limits.idle_timeout or FOREVER) / 6)
         return min(self.limits.platform.poll, max(0.5, soon))
 

@@ -53,7 +53,7 @@ def mirror_of(folder: Path, store: Path) -> Mirror:
 
 
 def _spot_notice() -> Callable[[], object] | None:
-    """Only a pretend metadata service on loopback is ever asked."""
+    """A way to ask for a spot notice. Only a pretend metadata service on loopback is ever asked."""
     if urlsplit(os.environ.get("AWS_EC2_METADATA_SERVICE_ENDPOINT", "")).hostname != "127.0.0.1":
         return None
     from ..store.aws_client import metadata

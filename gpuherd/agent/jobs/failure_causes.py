@@ -65,7 +65,10 @@ def diagnose(
     command: str = "",
     in_container: bool = False,
 ) -> HerdError:
-    """The cause and the remedy may be empty. `ignored` are the paths that git's rules kept at home."""
+    """The likely cause of a failed script.
+
+    The cause and the remedy may be empty. `ignored` are the paths that git's rules kept at home.
+    """
     said = os.fsdecode(last_words)
     if disk_full or "No space left on device" in said:
         return DISK_FULL

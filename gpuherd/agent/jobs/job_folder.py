@@ -74,11 +74,11 @@ class Job:
         return all((self.folder / name).exists() for name in ("lock", "setup.txt"))
 
     def mended(self, attempt: int) -> Path:
-        """Exists once that attempt's files are known not to be half written."""
+        """A marker file. Exists once that attempt's files are known not to be half written."""
         return self.folder / f"mended{attempt}"
 
     def saved_state(self) -> JobState:
-        """As it was last written, whether or not the supervisor is alive."""
+        """The state as it was last written, whether or not the supervisor is alive."""
         try:
             return self._read_state()
         except Damaged as error:
@@ -179,7 +179,10 @@ class Job:
             return record_of(damage.unknown_description(self.id), {**state, "cause": error.code, "reason": error.cause})
 
     def ask_to_stop(self, state: str, reason: str, grace: float = GRACE, cause: str = "requested") -> None:
-        """The supervisor tells the other nodes, sends SIGTERM and, `grace` seconds later, SIGKILL."""
+        """Ask for the job to be stopped.
+
+        The supervisor tells the other nodes, sends SIGTERM and, `grace` seconds later, SIGKILL.
+        """
         disk.write_json(
             self.folder / "stop.json", StopRequest(state=state, reason=reason, cause=cause, grace=grace), last=True
         )
@@ -198,7 +201,10 @@ class Job:
         return processes.kill_all(lambda: processes.family(self.marker))
 
     def clean_up(self) -> None:
-        """A container is no descendant of ours, so its environment leaves a command that removes it."""
+        """Remove the job's container.
+
+        A container is no descendant of ours, so its environment leaves a command that removes it.
+        """
         command = self.launch_plan().get("cleanup")
         if command:
             with contextlib.suppress(OSError, subprocess.TimeoutExpired):

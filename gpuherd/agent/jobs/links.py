@@ -21,7 +21,10 @@ MOST_SEARCHED = 100_000
 
 
 def link_target(path: str, source: str) -> str:
-    """Scripts link by absolute path, which means nothing at home. A link among the results becomes relative."""
+    """Where a link leads, for the copy at home.
+
+    Scripts link by absolute path, which means nothing at home. A link among the results becomes relative.
+    """
     target = os.readlink(source)
     root = next((parent for parent in Path(source).parents if (parent / "node.json").exists()), None)
     if root:

@@ -8,7 +8,10 @@ _BLOCK = 1 << 16
 
 
 def offset(size: int, lines: int, read: Callable[[int, int], bytes]) -> int:
-    """`read` takes a start and a length. At most 64 kB a line are shown, since a progress bar's has no end."""
+    """Where the last `lines` begin.
+
+    `read` takes a start and a length. At most 64 kB a line are shown, since a progress bar's has no end.
+    """
     if not lines:
         return size
     end, least = size - 1, max(0, size - lines * _BLOCK)  # The last byte ends a line, or is part of one.

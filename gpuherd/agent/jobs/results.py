@@ -40,7 +40,10 @@ def only_grows(path: str) -> bool:
 def files_in(
     folder: Path, prefix: str, enter: Callable[[str], bool] = lambda path: True, left: Left | None = None
 ) -> Listing:
-    """`left`, here and below, is given what could not be listed. Pipes, sockets and devices hold nothing to keep."""
+    """The files and links below a folder.
+
+    `left`, here and below, is given what could not be listed. Pipes, sockets and devices hold nothing to keep.
+    """
     return _listed(folder, prefix, lambda failed: disk.walk(folder, enter, failed), left)
 
 
@@ -69,7 +72,10 @@ def workspace(root: Path, left: Left | None = None) -> Listing:
 
 
 def listing(job: Job, left: Left | None = None) -> Listing:
-    """Earlier attempts come first, so that a copy cut short never has the newer file without the one it replaced."""
+    """All of a job's results on this node.
+
+    Earlier attempts come first, so that a copy cut short never has the newer file without the one it replaced.
+    """
     left = {} if left is None else left
     present, attempts = saved(job, left), job.saved_state().get("attempts")
     links.follow(present, left, job.root, attempts[0]["began"] if attempts else _first_sign_of_life(job))

@@ -64,12 +64,15 @@ class Limits(NamedTuple):
         return self.platform.leased and (self.capped or self.idle_timeout is not None)
 
     def of_host(self, rank: int) -> Limits:
-        """`ssh` hosts share no store. Each has an equal part of the budget, and the first judges idleness for all."""
+        """The limits of one host.
+
+        `ssh` hosts share no store. Each has an equal part of the budget, and the first judges idleness for all.
+        """
         share = self.budget and self.budget / self.nodes
         return self._replace(nodes=1, budget=share, idle_timeout=None if rank else self.idle_timeout)
 
     def buys(self, usd: float) -> float:
-        """Seconds of the whole cluster."""
+        """What this money buys, in seconds of the whole cluster."""
         return usd * 3600 / (self.hourly_usd * self.nodes)
 
     @property
@@ -78,12 +81,12 @@ class Limits(NamedTuple):
 
     @property
     def grace(self) -> float:
-        """From SIGTERM to SIGKILL at the cap. Only a budget worth less than 150 seconds shortens it."""
+        """Seconds from SIGTERM to SIGKILL at the cap. Only a budget worth less than 150 seconds shortens it."""
         return min(GRACE, 0.4 * self.worth)
 
     @property
     def saving(self) -> float:
-        """Set aside for the last mirror."""
+        """Seconds set aside for the last mirror."""
         return min(600, max(0.025 * self.worth, min(10, 0.1 * self.worth)))
 
     @property
@@ -93,7 +96,10 @@ class Limits(NamedTuple):
 
     @property
     def is_small(self) -> bool:
-        """Stopping takes so much of it that a warning at 80% of the whole would come too late."""
+        """Whether the budget is small.
+
+        Stopping takes so much of it that a warning at 80% of the whole would come too late.
+        """
         return self.reserve > 0.15 * self.worth
 
     def nearly_spent(self, usd: float) -> bool:
@@ -133,7 +139,7 @@ class Entry(NamedTuple):
     age: float
 
     def settled(self, limits: Limits) -> Ledger:
-        """With the time since it was written, for as long as the node can have run."""
+        """The ledger with the time since it was written, for as long as the node can have run."""
         return self.ledger.after(min(self.age, limits.platform.silence)) if self.ledger.running else self.ledger
 
     def heard(self, limits: Limits) -> bool:
@@ -159,6 +165,9 @@ def worth_starting(limits: Limits, entries: list[Entry]) -> bool:
 
 
 def idle_for(quiet: float, has_job: bool, peers: Iterable[Entry]) -> float:
-    """A rank may do nothing but wait for the others, so the nodes of a job are idle only together."""
+    """Seconds for which a node counts as idle.
+
+    A rank may do nothing but wait for the others, so the nodes of a job are idle only together.
+    """
     working = [entry for entry in peers if has_job and entry.ledger.running]
     return min([quiet, *(entry.ledger.quiet + entry.age for entry in working if entry.ledger.quiet is not None)])

@@ -58,7 +58,7 @@ def unpack(packed: bytes) -> Iterator[list[Any]]:
 
 
 def name_of(sha256: hashlib._Hash) -> str:
-    """Half of a SHA-256 is ample, and digests are most of a manifest's size."""
+    """A hash as a blob's name. Half of a SHA-256 is ample, and digests are most of a manifest's size."""
     return sha256.hexdigest()[:32]
 
 

@@ -12,7 +12,10 @@ GRACE = 60.0
 
 
 def decode(kind: type[Record], values: Mapping[str, Any]) -> Record:
-    """Unknown keys are ignored, so that a later release can add some. A dict keeps them for when it is written back."""
+    """Read a record of any kind.
+
+    Unknown keys are ignored, so that a later release can add some. A dict keeps them for when it is written back.
+    """
     known = getattr(kind, "_fields", None) or getattr(kind, "__dataclass_fields__", values)
     return kind(**{key: value for key, value in values.items() if key in known})
 
@@ -138,7 +141,7 @@ def record_of(about: JobDescription, state: JobState) -> JobRecord:
 
 
 class JobSummary(JobRecord):
-    """job.json."""
+    """A job's record with its time and cost, as in job.json."""
 
     seconds: float
     cost_usd: float
@@ -221,7 +224,7 @@ class BuildRequest(BuildOptions):
 
 
 class JobRequest(BuildRequest):
-    """request.json."""
+    """All that a node needs to run a job, as in request.json."""
 
     about: JobDescription
     rank: int

@@ -21,7 +21,7 @@ class LogFrame(TypedDict, total=False):
 
 
 class FileFrame(TypedDict, total=False):
-    """See `results.send`."""
+    """A frame of a fetch. See `results.send`."""
 
     bytes: int
     path: str

@@ -23,7 +23,10 @@ Show = Callable[[str, bytes], object]
 
 
 def _relay(root: Path, pipes: dict[int, str], ended: Callable[[], bool], client: IO[bytes], show: Show) -> None:
-    """A process left in the background may hold a pipe for ever, so the end of the pipes is not waited for."""
+    """Pass on output until the work ends.
+
+    A process left in the background may hold a pipe for ever, so the end of the pipes is not waited for.
+    """
     while True:
         over = ended()
         ready = select.select([*pipes, client.fileno()], [], [], 0 if over else 0.1)[0]

@@ -93,7 +93,7 @@ def _as_upload(blobs: Blobs, name: str, source: InputSource) -> InputSource:
 
 
 def _store_below(blobs: Blobs, folder: Path, prefix: str) -> Iterator[Entry]:
-    """Links are followed, since `last.pt` is often one, but not back up the tree."""
+    """Store a folder's files as blobs. Links are followed, since `last.pt` is often one, but not back up the tree."""
     for path in sorted(folder.iterdir()):
         if path.is_file():
             yield _store(blobs, path, prefix + path.name)

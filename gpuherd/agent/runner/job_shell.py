@@ -31,7 +31,10 @@ exec "$here/bin/py-spy" "$@"
 
 
 def prepare(job: Job, plan: LaunchPlan | None) -> str:
-    """Returns the program that opens the shell. An ended job has given up its folder, and `plan` is of a new one."""
+    """Write the shell's scripts.
+
+    Returns the program that opens the shell. An ended job has given up its folder, and `plan` is of a new one.
+    """
     outputs = _copy_results(job, Path(plan["folder"])) if plan else job.folder / "outputs"
     folder, tools = job.folder / "shell", job.root / "tools" / "py-spy"
     package, top = __name__.rsplit(".", 2)[0], Path(__file__).parents[2]

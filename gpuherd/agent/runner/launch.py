@@ -20,7 +20,7 @@ from . import handover, inputs, spanning
 
 
 def prepare(job: Job, private: Secrets, attempt: int, share: GpuShare | None = None) -> int:
-    """Leaves in launch.json what `start` needs, or why the job cannot start."""
+    """The set-up step. Leaves in launch.json what `start` needs, or why the job cannot start."""
 
     def ready() -> LaunchPlan:
         plan = make_ready(job.root, job.request, private, job.id, share)
@@ -69,7 +69,7 @@ def report_to(answer: Path, work: Callable[[], LaunchPlan]) -> int:
 def make_ready(
     root: Path, request: BuildRequest, private: Secrets, label: str, share: GpuShare | None = None
 ) -> LaunchPlan:
-    """GPUs, inputs, code and environment. `label` goes into a container's name."""
+    """Make ready the GPUs, inputs, code and environment. `label` goes into a container's name."""
     logged_in = login.variables(root) if request.get("login") else {}
     os.environ.update({**logged_in, **private["secrets"]})  # A private package may need a secret.
     cards = gpus.choose(*(share or GpuShare("all")))

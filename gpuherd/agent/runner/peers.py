@@ -22,7 +22,7 @@ _TOKEN_SIZE = 32
 
 
 def _keep_alive(connection: socket.socket) -> None:
-    """A node that has been silent for two minutes is gone."""
+    """Turn on TCP keep-alive. A node that has been silent for two minutes is gone."""
     connection.settimeout(None)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -245,7 +245,7 @@ class Follower(Peers):
 
 
 def _free_port() -> int:
-    """Below the range of outgoing connections, one of which could take it before torchrun does."""
+    """A free port below the range of outgoing connections, one of which could take it before torchrun does."""
     while True:
         port = 20000 + int.from_bytes(os.urandom(2), "big") % 10000
         with contextlib.suppress(OSError), socket.socket() as probe:

@@ -37,7 +37,7 @@ class Service:
         return disk.read_record(self.folder / "service.json", ServiceRecord)
 
     def start(self, plan: LaunchPlan, variables: dict[str, str]) -> ServiceRecord:
-        """Returns once it takes connections."""
+        """Start the server. Returns once it takes connections."""
         with disk.locked(self.root / "services" / "starting.lock"):
             if not self.record():
                 self._launch(plan, variables)

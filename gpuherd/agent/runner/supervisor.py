@@ -216,7 +216,7 @@ class Supervisor:
             self._fail(1, explain(error))
 
     def _step(self, body: Callable[[], int | None], log: str, deadline: float = float("inf")) -> int | None:
-        """The exit code of a step that ended by itself. Otherwise the peers knows why it did not."""
+        """The exit code of a step that ended by itself. If it did not, `Peers` has the reason."""
         output = os.open(self.job.folder / log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
         step = ProcessRunner(body, output, self.private["secrets"].values(), self.job.marker)
         os.close(output)
@@ -261,7 +261,10 @@ class Supervisor:
             self._fail(code, DISK_FULL if self._disk_full() else SetupError("The set-up failed.", "See setup.txt."))
 
     def _borrow(self) -> None:
-        """Nodes share no disk, and in most scripts the first rank saves what every rank then loads."""
+        """Take the first node's saved files.
+
+        Nodes share no disk, and in most scripts the first rank saves what every rank then loads.
+        """
         if self.request["rank"] and len(self.attempts) > 1:
             self._prepare(lambda: launch.borrow(self.job, self.private["contact"]))
 

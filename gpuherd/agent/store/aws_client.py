@@ -33,7 +33,7 @@ class Credentials(NamedTuple):
 
 @functools.lru_cache(maxsize=None)
 def _opener() -> urllib.request.OpenerDirector:
-    """Made once, since loading the certificates takes longer than a request."""
+    """The HTTP opener. Made once, since loading the certificates takes longer than a request."""
     secure = urllib.request.HTTPSHandler(context=ssl.create_default_context())
     return urllib.request.build_opener(urllib.request.ProxyHandler({}), secure)
 
@@ -46,7 +46,10 @@ def _send(
     timeout: float,
     dated: Callable[[str | None], object] = lambda date: None,
 ) -> bytes:
-    """Raises OSError, of which urllib's HTTPError is a kind. `dated` is given the reply's Date header."""
+    """Make one request.
+
+    Raises OSError, of which urllib's HTTPError is a kind. `dated` is given the reply's Date header.
+    """
     request = urllib.request.Request(url, body, dict(headers), method=method)
     try:
         with _opener().open(request, timeout=timeout) as reply:

@@ -100,7 +100,10 @@ class FileSet:
         return sum(entry["stamp"][0] for entry in self.files.values())
 
     def renew(self, lifetime: float | None) -> None:
-        """S3 expires each object by its own age, so the parts of files still in use are sent again at half of it."""
+        """Have old parts sent again.
+
+        S3 expires each object by its own age, so the parts of files still in use are sent again at half of it.
+        """
         if lifetime and self.store.now() - self._since > lifetime / 2:
             self._parts.clear()
             self._since = self.store.now()

@@ -32,7 +32,10 @@ def take(root: Path, files: dict[str, StoredFile], addresses: dict[str, str]) ->
 
 
 class KeptInputs:
-    """It works apart from the mirror, so that a large input never holds up a checkpoint."""
+    """Copies a node's uploaded inputs to the store.
+
+    It works apart from the mirror, so that a large input never holds up a checkpoint.
+    """
 
     def __init__(self, store: Store, root: Path) -> None:
         self.store, self.root = store, root
@@ -62,5 +65,5 @@ class KeptInputs:
         self._kept.add(key)
 
     def _intact(self, digest: str) -> bool:
-        """A job can write to a large input, which is a hard link to its blob."""
+        """Whether a blob is unchanged. A job can write to a large input, which is a hard link to its blob."""
         return os.stat(Blobs(self.root).path(digest)).st_mtime == SEALED

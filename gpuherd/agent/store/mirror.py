@@ -130,7 +130,10 @@ class Mirror:
             return {}
 
     def _copy_code(self, job: str, code: str) -> str:
-        """The jobs of a day share a file set, so that an edit costs one file and code expires with its results."""
+        """Store a job's code.
+
+        The jobs of a day share a file set, so that an edit costs one file and code expires with its results.
+        """
         prefix = store_keys.file_set("code", str(int(self.store.now() // 86400)))
         if self._code.get(job + code) != prefix:
             blobs = Blobs(self.root)

@@ -35,21 +35,21 @@ class Store(Protocol):
     def delete(self, key: str) -> None: ...
 
     def listing(self, prefix: str) -> dict[str, Item]:
-        """`prefix` ends with a slash."""
+        """The objects below a prefix. `prefix` ends with a slash."""
 
     def now(self) -> float:
         """The store's own time, as of its last answer. A node's clock may be wrong."""
 
 
 def read(store: Store, key: str) -> Message:
-    """Empty if there is no such object, or it is damaged. For what can be done without."""
+    """A JSON object of the store. Empty if there is no such object, or it is damaged. For what can be done without."""
     with contextlib.suppress(damage.Damaged):
         return read_intact(store, key)
     return {}
 
 
 def read_intact(store: Store, key: str, shape: Any = dict) -> Message:
-    """Empty only if there is no such object."""
+    """A JSON object of the store. Empty only if there is no such object."""
     data, place = store.get(key), f"{key} in the store"
     if data is None:
         return {}
@@ -88,7 +88,10 @@ class Folder:
             return None
 
     def put(self, key: str, content: bytes) -> None:
-        """A record is on the disk when this returns. The parts of files are synced together, before their index."""
+        """Write an object.
+
+        A record is on the disk when this returns. The parts of files are synced together, before their index.
+        """
         target = self.path / key
         target.parent.mkdir(parents=True, exist_ok=True)
         draft, is_part = target.with_name(f".{os.getpid()}.{threading.get_ident()}"), target.parent.name == "parts"

@@ -32,7 +32,10 @@ def holds(job: Job) -> bool:
 def restore(
     job: Job, request: JobRequest, state: JobState, files: dict[str, StoredFile], addresses: dict[str, str]
 ) -> None:
-    """`files` has a file set's entries by their paths below the node's root. `addresses` says where each part is."""
+    """Put a job back on this node from the store.
+
+    `files` has a file set's entries by their paths below the node's root. `addresses` says where each part is.
+    """
     job.folder.mkdir(parents=True, exist_ok=True)
     download_files(job.root, {job.root / path: entry for path, entry in files.items()}, addresses)
     disk.sync([job.root / path for path, entry in files.items() if "target" not in entry])

@@ -42,14 +42,14 @@ def open_root(work_dir: str) -> Path:
 
 
 def read_json(path: Path) -> Message:
-    """Empty if the file is missing or damaged. For what can be done without."""
+    """A JSON file's object. Empty if the file is missing or damaged. For what can be done without."""
     with contextlib.suppress(damage.Damaged):
         return read_intact(path)
     return {}
 
 
 def read_intact(path: Path, shape: Any = dict) -> Message:
-    """Empty only if the file is missing."""
+    """A JSON file's object. Empty only if the file is missing."""
     try:
         return damage.parse(path.read_bytes(), path, shape)
     except (FileNotFoundError, NotADirectoryError):
@@ -63,7 +63,10 @@ def read_record(path: Path, kind: type[Record]) -> Record:
 
 
 def write_json(path: Path, value: Mapping[str, object], last: bool = False) -> None:
-    """With `last`, it is written into the room that `reserve` set aside, which works on a full disk."""
+    """Replace a JSON file whole.
+
+    With `last`, it is written into the room that `reserve` set aside, which works on a full disk.
+    """
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     if last:
         with contextlib.suppress(FileNotFoundError):
@@ -179,7 +182,10 @@ def link(source: str, target: str) -> bool:
 
 
 def unprotect(folder: Path) -> None:
-    """Jobs and package managers leave read-only folders, from which nothing can be moved or deleted."""
+    """Make a tree's folders writable.
+
+    Jobs and package managers leave read-only folders, from which nothing can be moved or deleted.
+    """
     for path, status in walk(folder):
         if stat.S_ISDIR(status.st_mode) and status.st_mode & 0o700 != 0o700:
             os.chmod(folder / path, status.st_mode | 0o700)

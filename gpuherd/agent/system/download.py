@@ -28,7 +28,10 @@ def has_expired(error: BaseException) -> bool:
 
 
 def download(address: str, target: Path, purpose: str) -> None:
-    """`target` appears only once it is whole. Errors leave out the query, which can hold a signature."""
+    """Fetch an address to a file.
+
+    `target` appears only once it is whole. Errors leave out the query, which can hold a signature.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
     part = target.with_name(f".{target.name}.part")
     complaint: object = ""

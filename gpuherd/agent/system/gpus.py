@@ -40,7 +40,7 @@ class Gpu(NamedTuple):
 
 
 def reading(text: str) -> float | None:
-    """`[N/A]` and its kin are unknown, never zero."""
+    """A number from nvidia-smi. `[N/A]` and its kin are unknown, never zero."""
     try:
         return float(text)
     except ValueError:

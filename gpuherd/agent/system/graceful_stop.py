@@ -35,7 +35,7 @@ def _name(process: Process) -> str:
 
 
 def _is_shell(process: Process) -> bool:
-    """By its program, since a script with a `#!` line has its own name."""
+    """Whether a process is a shell, by its program, since a script with a `#!` line has its own name."""
     with contextlib.suppress(OSError):
         return os.path.basename(os.readlink(f"/proc/{process.pid}/exe")) in _SHELLS
     return False

@@ -37,7 +37,7 @@ class Mask:
         self._held = b""
 
     def feed(self, data: bytes) -> bytes:
-        """Empty data ends the stream."""
+        """The data with its secrets masked. Empty data ends the stream."""
         if not self._secrets:
             return data
         text = self._held + data
@@ -92,12 +92,15 @@ def detach(body: Callable[[], int | None], keep: Iterable[int], errors: str) -> 
 
 
 def exit_code(status: int) -> int:
-    """As a shell reports it."""
+    """A wait status as a shell reports it."""
     return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
 
 
 class ProcessRunner:
-    """The caller's handle. `select` finds it readable once the step and all that it started have ended."""
+    """Runs a step and ends all its processes; this is the caller's handle.
+
+    `select` finds it readable once the step and all that it started have ended.
+    """
 
     def __init__(
         self, step: Callable[[], int | None], output: int, secrets: Iterable[str] = (), marker: str | None = None
@@ -184,7 +187,7 @@ class _Watch:
         return time.monotonic() < self.deadline + 10  # Stuck in a driver, a process survives even SIGKILL.
 
     def _signal(self) -> float:
-        """Returns the seconds until it wants to be called again."""
+        """Signal the step's processes. Returns the seconds until it wants to be called again."""
         now, orphans = time.monotonic(), []
         if now >= self.deadline:
             processes.send(processes.family(None, [os.getpid()]), signal.SIGKILL)

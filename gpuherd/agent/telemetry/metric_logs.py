@@ -47,7 +47,10 @@ class Curves:
         self.problems: list[str] = []
 
     def read_files(self, files: Mapping[str, str]) -> None:
-        """Those that are logs, the newest last. `files` gives the place on disk of each path among the results."""
+        """Read the curves in those that are logs, the newest last.
+
+        `files` gives the place on disk of each path among the results.
+        """
         likely = sorted(filter(_LIKELY.search, files), key=lambda path: ("checkpoint-" in path, path.count("/"), path))
         times = {}
         for path in likely[:MAX_FILES]:
@@ -62,7 +65,10 @@ class Curves:
                 self.problems.append(f"{path} cannot be read: {error}.")
 
     def read_printed(self, log: str, patterns: Mapping[str, str]) -> None:
-        """For the main thread, since only a signal can end a slow regular expression."""
+        """Read curves from the script's log.
+
+        For the main thread, since only a signal can end a slow regular expression.
+        """
         if not patterns or not os.path.exists(log):
             return
         text = _NOT_FINITE.sub(_STAND_IN, self._text("log.txt", log).rpartition("\n")[0])
@@ -157,7 +163,7 @@ def _as_written(name: str, cell: str, delimiter: str) -> str:
 
 
 def _number(cell: object) -> list[float]:
-    """Empty unless it is one. `nan` is."""
+    """A cell as a number. Empty unless it is one. `nan` is."""
     with contextlib.suppress(ValueError, OverflowError):
         if isinstance(cell, (int, float, str)) and not isinstance(cell, bool):
             return [float(cell)]
@@ -172,7 +178,7 @@ def _json_row(line: str) -> Mapping[str, Any]:
 
 
 def _is_log_row(names: Iterable[str]) -> bool:
-    """Tables of predictions and data sets have neither a step nor a loss."""
+    """Whether these are the columns of a log. Tables of predictions and data sets have neither a step nor a loss."""
     return any(name.strip().lower() in _STEPS or re.fullmatch(r"(?i)(\w+[_/ ])?loss", name.strip()) for name in names)
 
 

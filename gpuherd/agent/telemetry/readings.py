@@ -104,7 +104,10 @@ def _table(path: str) -> list[list[str]]:
 
 
 class Host:
-    """Rates are means since the last reading, and the first reading has none."""
+    """Reads the machine's and the job's load from /proc.
+
+    Rates are means since the last reading, and the first reading has none.
+    """
 
     def __init__(self, supervisor: int, peers: bool, loopback: bool, root: str = "", marker: str | None = None) -> None:
         """With `loopback` the nodes are on one machine. `root` is where proc/ and sys/ are.
@@ -174,7 +177,7 @@ class Host:
         return found
 
     def _speed(self, link: str) -> float | None:
-        """A virtual link's speed is made up."""
+        """A link's speed in Gbit/s. A virtual link's speed is made up."""
         folder = f"{self.root}/sys/class/net/{link}"
         megabits = _number(_text(f"{folder}/speed")) if os.path.exists(f"{folder}/device") else None
         return megabits / 1000 if megabits and megabits > 0 else None

@@ -26,7 +26,10 @@ HEAD_START = 0.3
 
 
 class Sampler:
-    """The supervisor's handle. A job that is over within a second pays nothing, not even a fork."""
+    """Starts a job's telemetry; this is the supervisor's handle.
+
+    A job that is over within a second pays nothing, not even a fork.
+    """
 
     def __init__(self, job: Job) -> None:
         self.job, self.started = job, False
@@ -79,7 +82,7 @@ def _cpu_seconds() -> float:
 
 
 def append(path: Path, rows: Sequence[Mapping[str, float | str | None]]) -> None:
-    """The file only ever grows. On a full disk the rows are lost, and nothing else happens."""
+    """Add rows to a CSV file. The file only ever grows. On a full disk the rows are lost, and nothing else happens."""
     if not rows:
         return
     text = io.StringIO()

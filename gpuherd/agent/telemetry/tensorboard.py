@@ -28,7 +28,7 @@ def is_event_file(name: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _length(header: bytes) -> int:
-    """Zero unless its checksum, a masked CRC-32C, is right."""
+    """The length in a record's header. Zero unless its checksum, a masked CRC-32C, is right."""
     crc = 0xFFFFFFFF
     for byte in header[:8]:
         crc ^= byte
@@ -80,7 +80,7 @@ def _fields(data: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def _tensor(data: bytes) -> float | None:
-    """TensorFlow 2 and Keras store a scalar as a tensor with no shape."""
+    """A tensor's one value. TensorFlow 2 and Keras store a scalar as a tensor with no shape."""
     fields = dict(_fields(data))
     layout = _TENSOR_FORMATS.get(_varint(fields.get(1, b"\0"), 0)[0])
     content = fields.get(4) or fields.get(5) or fields.get(6)

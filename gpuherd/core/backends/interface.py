@@ -67,11 +67,11 @@ class Backend(ABC):
         return []
 
     def limits_to_send(self, rank: int) -> dict[str, object] | None:
-        """For a node whose guard has no store to read them from."""
+        """The limits, for a node whose guard has no store to read them from."""
         return None
 
     def machine(self, node: Node) -> str:
-        """Equal for nodes that are the same machine, and so have to divide its GPUs."""
+        """A name for the node's machine. Equal for nodes that are the same machine, and so have to divide its GPUs."""
         return f"{node.host}:{node.port}"
 
     def hardware(self) -> Hardware:

@@ -25,7 +25,10 @@ class _StartAtHome(fabric.Remote):  # type: ignore[misc]
 
 
 class NodeConnection(fabric.Connection):  # type: ignore[misc]
-    """Its `host` is the node's name. OpenSSH resolves the route and passes any jump host; paramiko logs in."""
+    """A Fabric connection to a node.
+
+    Its `host` is the node's name. OpenSSH resolves the route and passes any jump host; paramiko logs in.
+    """
 
     _route = Route("")
     _settings: dict[str, str] = {}  # noqa: RUF012  Fabric takes what its class lacks for a config key.
@@ -56,7 +59,7 @@ class NodeConnection(fabric.Connection):  # type: ignore[misc]
             self.client.get_host_keys().add(_known_as(name, self.port), kind, key)
 
     def _expand(self, text: str) -> str:
-        """OpenSSH's tokens, which it leaves in what it prints."""
+        """Expand openSSH's tokens, which it leaves in what it prints."""
         values = {"%": "%", "n": self._route.destination, "d": str(Path.home())}
         values |= {"h": self._settings["hostname"], "p": self._settings["port"], "r": self._settings["user"]}
         return os.path.expanduser(re.sub("%(.)", lambda token: values.get(token[1], token[0]), text))

@@ -108,7 +108,7 @@ def settings(route: Route) -> list[tuple[str, str]]:
 
 
 class Link:
-    """Connects on first use, and again after any error. For one thread at a time."""
+    """A connection to one node's agent. Connects on first use, and again after any error. For one thread at a time."""
 
     def __init__(self, name: str, route: Route, work_dir: str, remedy: Callable[[], str], keep_for: str = "") -> None:
         """`remedy` says what to do if the node does not answer. `keep_for` is a cluster's id, to keep the login."""
@@ -163,7 +163,10 @@ class Link:
         return self._outgoing
 
     def _end_if_stale(self) -> None:
-        """A kept connection that a sleep or a change of network has broken stays silent, and does not fail."""
+        """End a kept connection that has not answered.
+
+        A kept connection that a sleep or a change of network has broken stays silent, and does not fail.
+        """
         with contextlib.suppress(OSError, ValueError):
             if self._control and not self._greeted and not select.select([self._incoming], [], [], 0)[0]:
                 multiplexing.end(self._control)

@@ -53,7 +53,7 @@ def config_file() -> str | None:
 
 
 def environment() -> dict[str, str]:
-    """For an `ssh` that has no terminal. Each question is asked once; answers are kept only in memory."""
+    """The variables for an `ssh` that has no terminal. Each question is asked once; answers are kept only in memory."""
     if os.environ.get("SSH_ASKPASS") and not _has_terminal():
         return {"SSH_ASKPASS_REQUIRE": "force", **os.environ}
     with _starting:
@@ -66,7 +66,10 @@ def can_ask() -> bool:
 
 
 def first_try_note(route: Route) -> Path:
-    """Exists if only the second way in worked of late. sshd shuts out an address whose logins keep failing."""
+    """A marker file.
+
+    Exists if only the second way in worked of late. sshd shuts out an address whose logins keep failing.
+    """
     return home_folder("cache", "logins") / digest(f"{route.destination} {route.identity}".encode())
 
 
@@ -76,7 +79,10 @@ def if_answering() -> dict[str, str]:
 
 
 def _has_terminal() -> bool:
-    """A process in the background, as Pulumi's plugins are, would be suspended if it read from one."""
+    """Whether we are in a terminal's foreground.
+
+    A process in the background, as Pulumi's plugins are, would be suspended if it read from one.
+    """
     try:
         with open("/dev/tty", "rb") as terminal:
             return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()

@@ -14,7 +14,10 @@ KEEP_SECONDS = 300
 
 
 def _folder() -> Path | None:
-    """Under /tmp, since a socket's path has to be short. None unless it is ours alone."""
+    """The folder of control sockets.
+
+    Under /tmp, since a socket's path has to be short. None unless it is ours alone.
+    """
     folder = Path(f"/tmp/gpuherd-{os.getuid()}")
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, exist_ok=True)

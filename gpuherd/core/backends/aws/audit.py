@@ -165,7 +165,10 @@ class _Region:
         )
 
     def _terminate(self, id_: str, cluster: str) -> None:
-        """Returns once the listings show that the shutdown has begun, so that later deletions know to wait for it."""
+        """Terminate an instance.
+
+        Returns once the listings show that the shutdown has begun, so that later deletions know to wait for it.
+        """
         self._ec2("terminate_instances", InstanceIds=[id_])
         deadline = time.monotonic() + _STALE_SECONDS
         while id_ not in ended_nodes(self.account, cluster, "terminated") and time.monotonic() < deadline:
@@ -272,7 +275,7 @@ def _roles(account: Account) -> Iterator[Finding]:
     call = partial(account.call, "iam")
 
     def delete(name: str) -> None:
-        """A node's instance profile has its role's name."""
+        """Delete a role and what hangs on it. A node's instance profile has its role's name."""
         for profile in account.pages("iam", "list_instance_profiles_for_role", "InstanceProfiles", RoleName=name):
             call("remove_role_from_instance_profile", InstanceProfileName=profile["InstanceProfileName"], RoleName=name)
             if profile["InstanceProfileName"] == name:

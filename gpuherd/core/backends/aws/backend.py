@@ -42,7 +42,7 @@ class AwsBackend(Backend):
         self._launched: dict[str, datetime] = {}
 
     def _describe(self) -> dict[str, dict[str, Any]]:
-        """By tag, since asking by id fails outright once EC2 has forgotten one of them."""
+        """The cluster's instances, by tag, since asking by id fails outright once EC2 has forgotten one of them."""
         found = describe_instances(self.account, {f"tag:{tags.CLUSTER}": self.inventory.cluster})
         if not found:
             self.account.must_be(self.facts.account_id)
@@ -144,7 +144,10 @@ class AwsBackend(Backend):
         return self._launched.get(live.node.id), live.reason
 
     def _settled_twice(self, progress: Progress) -> dict[str, list[str]]:
-        """A reading can be some seconds old, and a node that it wrongly calls stopped would be left running."""
+        """Wait until two readings agree.
+
+        A reading can be some seconds old, and a node that it wrongly calls stopped would be left running.
+        """
         last = None
         while (states := self._settle(progress)) != last:
             last = states

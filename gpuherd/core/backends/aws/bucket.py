@@ -36,7 +36,10 @@ def split_address(store: str) -> tuple[str, str]:
 
 
 def bucket_arguments(account: Account) -> dict[str, str]:
-    """The name can be guessed, so every call insists that the bucket is this account's."""
+    """The arguments that name the bucket.
+
+    The name can be guessed, so every call insists that the bucket is this account's.
+    """
     account_id = account.identity.account_id
     return {"Bucket": bucket_name(account_id, account.region), "ExpectedBucketOwner": account_id}
 
@@ -72,7 +75,10 @@ def prepare_store(account: Account, cluster: str, keep_seconds: float | None, la
 
 
 def _write_rule(account: Account, bucket: dict[str, str], cluster: str, keep_seconds: float | None) -> None:
-    """Rules can only be written all at once, so each try reads them anew, and looks again afterwards."""
+    """Write the cluster's expiry rule.
+
+    Rules can only be written all at once, so each try reads them anew, and looks again afterwards.
+    """
     for _ in range(3):
         rules = expiry_rules(account) or []
         if (wanted := with_expiry(rules, cluster, keep_seconds)) == rules:
@@ -112,7 +118,10 @@ def _create(account: Account, name: str) -> None:
 
 
 def _lock_down(account: Account, bucket: dict[str, str], labels: dict[str, str]) -> None:
-    """A new bucket is private and encrypted already, and many organisations forbid these calls to keep it so."""
+    """Make sure that the bucket is private and encrypted.
+
+    A new bucket is private and encrypted already, and many organisations forbid these calls to keep it so.
+    """
     closed = ("BlockPublicAcls", "IgnorePublicAcls", "BlockPublicPolicy", "RestrictPublicBuckets")
     encrypted = {"Rules": [{"ApplyServerSideEncryptionByDefault": {"SSEAlgorithm": "AES256"}}]}
     tag_set = [{"Key": key, "Value": value} for key, value in {**labels, tags.OWNER: account.identity.owner}.items()]
@@ -130,7 +139,10 @@ def _lock_down(account: Account, bucket: dict[str, str], labels: dict[str, str])
 
 
 def _still_needed(account: Account, bucket: dict[str, str], rule: dict[str, Any]) -> bool:
-    """A cluster's rule is done with once it is destroyed and its last result has expired."""
+    """Whether an expiry rule must stay.
+
+    A cluster's rule is done with once it is destroyed and its last result has expired.
+    """
     prefix = f"{rule['ID']}/"
     if rule.get("Filter") != {"Prefix": prefix + store_keys.RESULTS}:
         return True

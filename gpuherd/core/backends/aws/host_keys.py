@@ -58,7 +58,7 @@ def verified_host_key(
 
 
 def _boot_record(account: Account, bucket: dict[str, str], key: str, launched: datetime) -> BootRecord:
-    """Empty until the node has written one since `launched`. Both times are from AWS's clocks."""
+    """A node's boot record. Empty until the node has written one since `launched`. Both times are from AWS's clocks."""
     try:
         reply = account.call("s3", "get_object", **bucket, Key=key)
     except AwsError as error:

@@ -82,7 +82,10 @@ def ended_nodes(account: Account, cluster: str, *states: str) -> dict[str, str]:
 
 
 def await_shutdowns(account: Account, cluster: str, progress: Progress) -> None:
-    """A node that is `shutting-down` still holds its disk, its subnet, its quota and its place in Pulumi's state."""
+    """Wait for nodes to finish shutting down.
+
+    A node that is `shutting-down` still holds its disk, its subnet, its quota and its place in Pulumi's state.
+    """
     began, reminder = time.monotonic(), 0.0
     while leaving := ", ".join(sorted(ended_nodes(account, cluster).values())):
         waited = time.monotonic() - began

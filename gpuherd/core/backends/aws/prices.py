@@ -24,7 +24,10 @@ _CACHE_SECONDS = 86400
 
 
 def regional_margin(region: str) -> float:
-    """Built-in prices are the cheapest regions'. Elsewhere they are raised, so that a budget holds."""
+    """The factor on built-in prices in a region.
+
+    Built-in prices are the cheapest regions'. Elsewhere they are raised, so that a budget holds.
+    """
     return 1.0 if region in ("us-east-1", "us-east-2", "us-west-2") else 1.75
 
 

@@ -44,7 +44,7 @@ def export_resources(stack: str) -> list[dict[str, Any]]:
 
 
 def origin_of(resources: list[dict[str, Any]], name: str | None = None) -> Origin | None:
-    """Of the GpuCluster called `name`, or of the first. None until it has something in AWS."""
+    """The origin of the GpuCluster called `name`, or of the first. None until it has something in AWS."""
     by_urn = {resource["urn"]: resource for resource in resources}
     for resource in resources:
         labels, arn = resource.get("inputs", {}).get("tags"), resource.get("outputs", {}).get("arn")

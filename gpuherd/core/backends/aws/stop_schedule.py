@@ -26,7 +26,10 @@ def _call(account: Account, action: str, definition: Message) -> bool:
 
 
 def arm(store: Objects, limits: Limits, instances: dict[str, str], warn: Progress, *, started: bool) -> None:
-    """`instances` are by node. Unless they have just been `started`, they may have guards, whose word stands."""
+    """Set the stop schedules of instances.
+
+    `instances` are by node. Unless they have just been `started`, they may have guards, whose word stands.
+    """
     try:
         settings, moment = (
             objects.read_record(store, store_keys.SETTINGS, ClusterSettings),

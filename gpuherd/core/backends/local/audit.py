@@ -17,7 +17,7 @@ from gpuherd.core.units import HOURS_A_MONTH
 
 
 def survey(owner: str) -> list[Finding]:
-    """All of it is the caller's, and is given as `owner`'s."""
+    """Find the local nodes and stored results. All of it is the caller's, and is given as `owner`'s."""
     found = []
     for folder in sorted(home_folder("local").glob("*/node*")):
         node, cluster = LocalNode(folder), folder.parent.name

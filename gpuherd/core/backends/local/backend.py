@@ -64,6 +64,9 @@ class LocalBackend(Backend):
         return node.host
 
     def job_variables(self) -> dict[str, str]:
-        """The nodes share this machine's cores, and talk over loopback whatever the host name resolves to."""
+        """Thread counts and network interfaces.
+
+        The nodes share this machine's cores, and talk over loopback whatever the host name resolves to.
+        """
         threads = max(1, len(os.sched_getaffinity(0)) // len(self.inventory.nodes))
         return {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}

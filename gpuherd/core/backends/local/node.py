@@ -120,7 +120,7 @@ class LocalNode:
             time.sleep(0.02)
 
     def _start_sshd(self) -> None:
-        """On its last port, if that is still free."""
+        """Start sshd, on its last port, if that is still free."""
         complaint = ""
         for wanted in (self.port, 0, 0, 0):
             with socket.socket() as probe:
@@ -183,7 +183,7 @@ class LocalNode:
         return processes_of(self.folder)
 
     def signal_guard(self) -> None:
-        """As at a machine's shutdown, it lets the job save, mirrors, and then ends the node."""
+        """Send the guard SIGTERM. As at a machine's shutdown, it lets the job save, mirrors, and then ends the node."""
         if self.sshd():
             with contextlib.suppress(OSError):
                 self.ensure_guard()

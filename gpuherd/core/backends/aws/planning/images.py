@@ -30,7 +30,7 @@ class Image:
 
 
 def login_for(description: str) -> str:
-    """A wrong guess is harmless: the user data gives the image's default account this name."""
+    """An image's login name. A wrong guess is harmless: the user data gives the image's default account this name."""
     return next((login for word, login in _LOGINS.items() if word in description.lower()), "ubuntu")
 
 

@@ -46,7 +46,10 @@ class Plan:
 
     @property
     def grouped(self) -> bool:
-        """Joining or leaving a placement group replaces a node, so a cluster stays as it began."""
+        """Whether the nodes go in a placement group.
+
+        Joining or leaving a placement group replaces a node, so a cluster stays as it began.
+        """
         if kept := staying(self.spec, self.rented):
             return any(node.grouped for node in kept)
         return self.spec.nodes > 1 and self.machine.clusterable
@@ -76,7 +79,7 @@ def staying(spec: ClusterSpec, rented: Sequence[Rented]) -> list[Rented]:
 
 
 def choose_type(spec: ClusterSpec, kept: Sequence[Rented]) -> str:
-    """A fallback type that `fab up` settled on holds until `instanceType` changes."""
+    """The instance type to rent. A fallback type that `fab up` settled on holds until `instanceType` changes."""
     settled = (node.instance_type for node in kept if node.asked_type == spec.instance_type)
     return next((name for name in settled if name in spec.fallback_types), spec.instance_type)
 

@@ -27,7 +27,7 @@ _REGIONAL = {"gpu", "instance type", "quota", "network", "zone"}
 def account_for(
     origin: Origin | None, region: str | None, profile: str | None, fallbacks: Sequence[str] = ()
 ) -> Account:
-    """A cluster stays in its account and region, whatever this machine's defaults are."""
+    """The account to plan in. A cluster stays in its account and region, whatever this machine's defaults are."""
     if origin is None:
         return Account(region, profile)
     if region not in (None, origin.region) and origin.region not in fallbacks:

@@ -43,7 +43,7 @@ class Pool:
 
 
 def pool_of(instance_type: str, spot: bool) -> Pool | None:
-    """None for the rarer families, which each have a quota of their own."""
+    """The quota that a type counts against. None for the rarer families, which each have a quota of their own."""
     letters = re.split(r"[\d-]", instance_type)[0]
     if letters in ("g", "gr", "vt"):
         return Pool("G", spot)
@@ -63,7 +63,7 @@ def limit(account: Account, service: str, code: str) -> int:
 
 
 def vcpus_in_use(account: Account, own_cluster: str | None) -> dict[Pool | None, int]:
-    """By everything but `own_cluster`, whose nodes the caller counts as what it needs."""
+    """The vCPUs in use by everything but `own_cluster`, whose nodes the caller counts as what it needs."""
     others = [
         instance
         for instance in describe_instances(account, {"instance-state-name": ["pending", "running"]})

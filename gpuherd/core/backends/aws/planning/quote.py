@@ -46,7 +46,10 @@ def _budget(spec: ClusterSpec, price: NodePrice, detail: str, renting: bool) -> 
 
 
 def _doubts(spec: ClusterSpec, kind: str, listed: float) -> Iterator[Check]:
-    """An `hourlyUsd` that is left over from a trial, or from a smaller type, would quietly lift the cap."""
+    """Checks on a price given by hand.
+
+    An `hourlyUsd` that is left over from a trial, or from a smaller type, would quietly lift the cap.
+    """
     if spec.hourly_usd is None or spec.budget is None:
         return
     remedy = "To go by the list price: pulumi config rm hourlyUsd"
