@@ -119,7 +119,7 @@ def _networks(sources: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _aws_tags(tags: dict[str, str]) -> dict[str, str]:
-    """Check tags against iAM's rules, which are the strictest among the services that get the tags."""
+    """Check tags against IAM's rules, which are the strictest among the services that get the tags."""
     if len(tags) > 40:
         raise ValueError("at most 40 tags fit beside gpuherd's own")
     if len({key.lower() for key in tags}) < len(tags):
