@@ -19,6 +19,8 @@ from . import fabric_flags, parse_errors
 
 parse_errors.install()
 fabric_flags.install()
+# Invoke turns Python's bytecode cache off. After `git pull` or uv's install, every command would compile gpuherd.
+sys.dont_write_bytecode = bool(sys.flags.dont_write_bytecode)
 
 INTERRUPTED = 130
 SHARED_HELP = {

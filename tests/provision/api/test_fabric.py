@@ -108,3 +108,8 @@ def test_no_flag_of_fabrics_passes_in_silence(project):
     assert flags == {"hosts", "ssh-config", *fabric_flags._REFUSED, *warned}
     said = project.fab("--echo", "-t", "3", "workloads").stderr
     assert "--echo has no effect" in said and "--connect-timeout has no effect" in said
+
+
+def test_a_task_leaves_its_bytecode_for_the_next_command(project, tmp_path):
+    project.fab("workloads", env={"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(tmp_path / "cache")})
+    assert list((tmp_path / "cache").glob("**/provision/workload/definition.*.pyc"))
