@@ -63,9 +63,10 @@ class Server:
         self.payload, self._busy_until = b"", 0.0
 
     def run(self) -> None:
+        then: Message | None = None  # A request can carry the next one, which saves a round trip.
         while True:
-            request, self.payload = frames.receive(self.incoming)
-            name = request.pop("do")
+            request, self.payload = (then, b"") if then else frames.receive(self.incoming)
+            name, then = request.pop("do"), request.pop("then", None)
             if name == "put":  # Unanswered, so that an upload never waits for a round trip.
                 self.blobs.receive(self.incoming, request, self.payload)
                 disk.mark_busy(self.root)

@@ -48,10 +48,13 @@ class Job:
         """`queued`, `running`, `succeeded`, `failed`, `cancelled`, `interrupted` or `unknown`."""
         return self.refresh()["state"]
 
-    def wait(self, logs: bool = False) -> int:
-        """Wait for its end, and return the exit status that `fab wait` would. With `logs` they go to the sink."""
+    def wait(self, logs: bool = False, fetch_next: bool = False) -> int:
+        """Wait for its end, and return the exit status that `fab wait` would. With `logs` they go to the sink.
+
+        `fetch_next` says that `fetch(refresh=False)` follows, which then starts a round trip sooner.
+        """
         with self.sessions.borrow(or_destroyed=True) as cluster:
-            self.record = wait.until_ended(cluster, self.record, logs, self._rerent)
+            self.record = wait.until_ended(cluster, self.record, logs, self._rerent, fetch_next)
         return wait.exit_status(self.record)
 
     def stream(

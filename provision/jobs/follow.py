@@ -4,6 +4,7 @@ import time
 
 from gpuherd.agent.jobs.results import LOGS
 from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.agent.protocol.frames import Message
 from gpuherd.agent.protocol.records import GRACE, JobDescription, JobRecord
 from gpuherd.agent.protocol.replies import LogFrame
 from gpuherd.core.ssh.link import Link, Unreachable
@@ -26,8 +27,12 @@ def follow(
     news_only: bool = False,
     sink: Sink | None = None,
     tail: int | None = None,
+    then: Message | None = None,
 ) -> JobRecord:
-    """Hand the logs of the nodes in `shown` to the sink, and return the record; with `to_end`, the last."""
+    """Hand the logs of the nodes in `shown` to the sink, and return the record; with `to_end`, the last.
+
+    `then` is the request that each node will get next.
+    """
     names = job["nodes"] if to_end else shown
     _ = cluster.live
 
@@ -38,9 +43,7 @@ def follow(
             stored.check_here(cluster, job)
             if tail is not None and offsets:
                 offsets = {"log.txt": cluster.link(name).agent().tail(job["id"], tail)}
-            return _Watch(cluster, cluster.link(name), job["id"], stream, offsets).run(
-                to_end=to_end, news_only=news_only
-            )
+            return _Watch(cluster, cluster.link(name), job["id"], stream, offsets).run(to_end, news_only, then)
         except HerdError as error:
             if tail is not None and "setup.txt" in offsets and (copy := stored.copy_of(cluster, job["id"], name)):
                 offsets = {"log.txt": copy.tail(tail)}
@@ -72,10 +75,10 @@ class _Watch:
         self.lost: float | None = None
         self.news = ""
 
-    def run(self, to_end: bool, news_only: bool) -> JobRecord:
+    def run(self, to_end: bool, news_only: bool, then: Message | None) -> JobRecord:
         while True:
             try:
-                return self.link.agent(self._frame).follow(self.job, self.offsets, to_end, news_only)
+                return self.link.agent(self._frame, then=then).follow(self.job, self.offsets, to_end, news_only)
             except Unreachable as error:
                 self._before_retry(error)
 

@@ -4,6 +4,7 @@ from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.records import JobDescription, JobRecord
 
 from ..cluster.nodes import Cluster
+from ..results import download
 from .follow import follow
 
 _STATUS = {"cancelled": 143, "interrupted": 75, "unknown": 1}
@@ -13,13 +14,14 @@ def exit_status(job: JobRecord) -> int:
     return _STATUS.get(job["state"]) or job["exit_code"] or 0
 
 
-def until_ended(cluster: Cluster, job: JobDescription, logs: bool, rerent: int) -> JobRecord:
+def until_ended(cluster: Cluster, job: JobDescription, logs: bool, rerent: int, fetch_next: bool = False) -> JobRecord:
     """Wait for a job's last record.
 
     With `logs` they go to the sink. Up to `rerent` times, lost spot nodes are replaced and the job is resumed.
     """
+    then = download.first_request(job["id"], cluster.stack.runs) if fetch_next else None
     for left in range(rerent, -1, -1):
-        record = follow(cluster, job, job["nodes"] if logs else [], news_only=True)
+        record = follow(cluster, job, job["nodes"] if logs else [], news_only=True, then=then)
         if record["state"] != "interrupted" or not left:
             break
         from . import spot

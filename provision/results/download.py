@@ -9,6 +9,7 @@ from pathlib import Path
 from gpuherd.agent.jobs.results import Left
 from gpuherd.agent.protocol.damage import Damaged
 from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.agent.protocol.frames import Message
 from gpuherd.agent.protocol.records import JobRecord, JobSummary
 from gpuherd.core.ssh.link import Link
 
@@ -173,6 +174,11 @@ def fetch_workspace(cluster: Cluster, strict: bool = False) -> list[Path]:
                     left[target.name] = error.cause
     _account_for(left, "the notebooks", cluster, settled=strict)
     return found
+
+
+def first_request(job: str, runs: Path) -> Message | None:
+    """What `fetch` will ask of each node, if nothing of the job is home yet."""
+    return None if run_folder(job, runs).exists() else {"do": "fetch", "arguments": (job, {}, {})}
 
 
 def over(link: Link, job: str) -> Source:

@@ -116,6 +116,7 @@ class Link:
         self._ssh: subprocess.Popen[bytes] | None = None
         self._greeted = self._hung_up = self._reused = False
         self._control = multiplexing.control_path(keep_for, route)
+        self._asked_ahead: Message | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -173,32 +174,46 @@ class Link:
 
     def put(self, message: Message, payload: bytes = b"") -> None:
         """Send a frame that has no reply."""
+        if self._asked_ahead:  # Its reply is in the way, and may be long.
+            self.close()
         try:
             wire.send(self.open(), message, payload)
         except BrokenPipeError:
             self._reply(None)  # Raises the reason.
 
-    def agent(self, frames: Frames | None = None, payload: bytes = b"") -> AgentClient:
+    def agent(self, frames: Frames | None = None, payload: bytes = b"", then: Message | None = None) -> AgentClient:
         """The agent's requests. `frames` is given what comes before a reply, and `payload` goes with the request."""
-        return AgentClient(functools.partial(self.call, payload=payload, frames=frames))
+        return AgentClient(functools.partial(self.call, payload=payload, frames=frames, then=then))
 
-    def call(self, do: str, payload: bytes = b"", frames: Frames | None = None, **arguments: object) -> Any:
-        """The reply of the agent's method `do`. `frames` is given those that come before it."""
+    def call(
+        self,
+        do: str,
+        payload: bytes = b"",
+        frames: Frames | None = None,
+        then: Message | None = None,
+        **arguments: object,
+    ) -> Any:
+        """The reply of the agent's method `do`. `frames` is given those that come before it.
+
+        `then` is the request that is expected next. The agent answers it at once, so it costs no round trip.
+        """
         try:
-            self.put({"do": do, **arguments}, payload)
-            with contextlib.suppress(BrokenPipeError):
-                self._outgoing.flush()
+            if (request := {"do": do, **arguments}) != self._asked_ahead:
+                self.put({**request, "then": then} if then else request, payload)
+                with contextlib.suppress(BrokenPipeError):
+                    self._outgoing.flush()
+            self._asked_ahead = then
             return self._reply(frames)
         except Unreachable:
             if self._greeted or not (self._reused and self._control):
                 raise
             multiplexing.end(self._control)
-            return self.call(do, payload, frames, **arguments)
+            return self.call(do, payload, frames, then, **arguments)
         except login.Denied:
             if not self.route.first_try:
                 raise
         self.route = replace(self.route, first_try={})
-        reply = self.call(do, payload, frames, **arguments)
+        reply = self.call(do, payload, frames, then, **arguments)
         login.first_try_note(self.route).touch()
         return reply
 
@@ -246,6 +261,7 @@ class Link:
         return Unreachable(f"{self.name} is unreachable: {last}", self._remedy())
 
     def close(self) -> None:
+        self._asked_ahead = None
         if ssh := self._ssh:
             self._ssh = None
             self._watchdog.cancel()

@@ -36,7 +36,7 @@ def wait_and_show(handle: Job, show_logs: bool) -> int:
     flag, folder = handle.sessions.stack.flag, handle.sessions.stack.runs / handle.id
     flags = f" --job {handle.id}{flag}"
     try:
-        status, job = handle.wait(show_logs), handle.record
+        status, job = handle.wait(show_logs, fetch_next=True), handle.record
     except KeyboardInterrupt:
         console.say(
             f"\nThe job goes on.\n  Follow it: fab logs --follow{flags}\n  Wait for its results: fab wait{flags}"

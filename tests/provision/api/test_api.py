@@ -12,6 +12,7 @@ import pytest
 
 import gpuherd
 from gpuherd.agent.system import processes
+from gpuherd.core.ssh.link import Link
 from tests.rig import REPO, until
 
 MANUAL = (REPO / "docs/python.md").read_text()
@@ -140,3 +141,17 @@ def test_the_manual_lists_every_code():
     declared = set(re.findall(r'(?:^    code = |\bcause=|\bcode=)"([a-z-]+)"', sources, re.MULTILINE))
     assert {"workload", "lost"} <= declared
     assert {code for code in declared if f"`{code}`" not in MANUAL} == set()
+
+
+@pytest.mark.parametrize("between", [False, True])
+def test_an_announced_fetch_needs_no_request_and_another_call_may_still_come_first(cluster, herd, monkeypatch, between):
+    folder = cluster.workload("saves", 'run: echo saved > "$OUTPUT_DIR/result"\nnodes: 1')
+    job = herd.deploy(folder)
+    assert job.wait(fetch_next=True) == 0
+    if between:
+        job.refresh()
+        assert job.record["state"] == "succeeded"
+    sent, put = [], Link.put
+    monkeypatch.setattr(Link, "put", lambda link, frame, payload: (sent.append(frame["do"]), put(link, frame, payload)))
+    assert (job.fetch(refresh=False) / "node0/outputs/result").read_text() == "saved\n"
+    assert sent == ["fetch"] * between
