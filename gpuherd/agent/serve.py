@@ -8,7 +8,7 @@ import select
 import sys
 import time
 from pathlib import Path
-from typing import IO, Mapping
+from typing import IO, Any, Mapping
 
 from .files.blobs import Blobs
 from .jobs import job_folder, log_tail, results
@@ -63,9 +63,9 @@ class Server:
         self.payload, self._busy_until = b"", 0.0
 
     def run(self) -> None:
-        then: Message | None = None  # A request can carry the next one, which saves a round trip.
+        then: Any = None  # A request can carry the next one, which saves a round trip.
         while True:
-            request, self.payload = (then, b"") if then else frames.receive(self.incoming)
+            request, self.payload = frames.receive(self.incoming) if then is None else (then, b"")
             name, then = request.pop("do"), request.pop("then", None)
             if name == "put":  # Unanswered, so that an upload never waits for a round trip.
                 self.blobs.receive(self.incoming, request, self.payload)
