@@ -107,6 +107,7 @@ def test_the_node_that_a_failed_first_up_left_running_has_its_stop_and_is_named(
 @pytest.mark.heavy
 def test_down_does_not_take_the_store_s_word_for_a_node_whose_guard_has_gone_quiet(aws_project, monkeypatch):
     aws_project.up()
+    aws_project.enter(monkeypatch)
     cluster = Cluster(Stack(), Inventory.from_output(aws_project.inventory()))
     ((key, entry),) = read_ledgers(store := cluster.backend.store()).items()
     objects.write(store, key, entry.ledger._replace(boot="first")._asdict())
