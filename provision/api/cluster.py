@@ -64,19 +64,16 @@ class Cluster:
     ) -> Job:
         """Queue a job as `fab deploy` does, and return at once."""
         with explained():
-            words = as_words(set), as_words(input)
-            if twice := {word.partition("=")[0] for word in words[0]} & {
-                word.partition("=")[0] for word in as_words(env)
-            }:
+            set, input, env = as_words(set), as_words(input), as_words(env)
+            if twice := {word.partition("=")[0] for word in set} & {word.partition("=")[0] for word in env}:
                 raise UsageError(f"{min(twice)} is given by both --set and --env.", "Keep one of the two.")
             if not isinstance(command, str):
                 raise UsageError("`command` is a bash script, in one string.", "For a list of words, use shlex.join.")
-            loaded = load(os.fspath(workload), *words, command, base=self.stack.base, sink=self.stack.sink)
-            loaded = for_one_run(loaded, as_words(env), as_duration(timeout), str(name))
+            loaded = load(os.fspath(workload), set, input, command, base=self.stack.base, sink=self.stack.sink)
+            loaded = for_one_run(loaded, env, as_duration(timeout), str(name))
         with self.sessions.borrow() as cluster:
             queued = submit.submit(cluster, loaded)
-            submit.announce(cluster, queued)
-        return Job(self.sessions, queued, rerent=queued["retries"])
+            return Job.announced(self.sessions, cluster, queued)
 
     def jobs(self, name: str = "") -> list[Job]:
         """The stack's jobs, or those of that name, oldest first, also after `destroy`."""
@@ -101,8 +98,7 @@ class Cluster:
                     raise
         with self.sessions.borrow() as cluster:
             queued = rerun(cluster, folder, read_job(folder), as_words(set), as_words(input))
-            submit.announce(cluster, queued)
-        return Job(self.sessions, queued, rerent=queued["retries"])
+            return Job.announced(self.sessions, cluster, queued)
 
     def job(self, id: str = "") -> Job:
         """The job with that id, or that end of one. By default the running job, else the latest."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from gpuherd.agent.protocol.errors import JobError
 from gpuherd.agent.protocol.records import JobDescription, JobRecord, JobSummary, decode
 
+from ..cluster.nodes import Cluster
 from ..jobs import find, submit, wait
 from ..jobs.follow import follow
 from ..progress import LogStream, Sink
@@ -33,6 +34,12 @@ class Job:
     def __init__(self, sessions: Sessions, record: JobDescription, rerent: int = 0) -> None:
         self.sessions, self.id, self._rerent = sessions, record["id"], rerent
         self.record = decode(JobRecord, {"state": "queued", "attempts": [], **record})
+
+    @classmethod
+    def announced(cls, sessions: Sessions, cluster: Cluster, queued: JobDescription) -> "Job":
+        """A job that has just been queued, of which the sink is told."""
+        submit.announce(cluster, queued)
+        return cls(sessions, queued, rerent=queued["retries"])
 
     def __repr__(self) -> str:
         return f"<Job {self.id}: {self.record['workload']}>"
@@ -100,8 +107,7 @@ class Job:
             queued = resume(
                 cluster, find.pick(find.records(cluster), self.id), as_words(set), os.fspath(code), as_duration(timeout)
             )
-            submit.announce(cluster, queued)
-        return Job(self.sessions, queued, rerent=queued["retries"])
+            return Job.announced(self.sessions, cluster, queued)
 
 
 class _Text(LogStream):

@@ -53,7 +53,8 @@ def rerun(
     recipe = pinned(request["environment"], listed.read_text().splitlines() if listed.exists() else [])
     package = Package(request["checkout"], Tree(folder / "code", entries), recipe, found)
     cluster.wake(names)
-    pipeline.stage(cluster, names[0], package.build_request()["inputs"])
+    sources = package.build_request()["inputs"]
+    pipeline.stage(cluster, names[0], sources)
     send_package(package, cluster, names)
     about: JobDescription = {
         **request["about"],
@@ -65,7 +66,6 @@ def rerun(
     }
     for key in ("instance_type", "spot", "region", "link_gbps"):
         about.pop(key, None)  # type: ignore[misc]
-    sources = package.build_request()["inputs"]
     request.update({"about": about, "code": entries.digest, "environment": recipe, "inputs": sources})
     return submit.enqueue(cluster, request, {"secrets": secrets, "addresses": package.addresses})
 

@@ -52,7 +52,7 @@ def fetch_code(cluster: Cluster, job: JobDescription) -> Path:
             request = _from_store(cluster, job, keep, error)
         entries = list(Manifest(Path(scratch, request["code"]).read_bytes()))
         _lay_out(Path(scratch, "code"), entries)
-        if edited(folder / "code", entries) and (folder / "code").exists():
+        if (folder / "code").exists() and edited(folder / "code", entries):
             aside = tempfile.mkdtemp(dir=folder, prefix="code.old-")
             os.replace(folder / "code", aside)
             cluster.sink.warn(f"{folder / 'code'} differed from the job's code, and is now {aside}.")

@@ -23,10 +23,6 @@ class StoredFile(TypedDict, total=False):
     """A later version that looks cut short."""
 
 
-class FileIndex(TypedDict, total=False):
-    files: dict[str, StoredFile]
-
-
 class MirrorRecord(TypedDict, total=False):
     """What one node has mirrored: a job's `request`, `state` and `code`, or the `newest` notebook of a `node`."""
 
