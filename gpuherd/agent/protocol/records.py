@@ -63,7 +63,36 @@ class Experiment(TypedDict, total=False):
     metrics: dict[str, str]
 
 
-class JobDescription(Hardware, Experiment):
+class Needs(TypedDict):
+    """What a concurrent job takes: so many nodes, and the rest on each."""
+
+    nodes: int
+    gpus: float | str | list[int]
+    """A count, a share of one card, the cards' numbers, `all`, or `one` for a card where there are any."""
+    cpus: float
+    memory: int
+    """In bytes."""
+
+
+class StopEarly(TypedDict):
+    metric: str
+    lower_is_better: bool
+
+
+class Concurrent(TypedDict, total=False):
+    """What a job that has the cluster to itself lacks."""
+
+    needs: Needs
+    queued: float
+    """When it was last put in the queue. Of two records of a job, that with the later time counts."""
+    sweep: str
+    """The id of its sweep's first job."""
+    stop_early: StopEarly
+    node_share: float
+    """The part of its nodes that it pays for, added up: 0.25 for one of four GPUs."""
+
+
+class JobDescription(Hardware, Experiment, Concurrent):
     """What the user asked for, and where it runs."""
 
     id: str
@@ -75,7 +104,8 @@ class JobDescription(Hardware, Experiment):
     inputs: dict[str, str]
     secrets: list[str]
     nodes: list[str]
-    gpus_asked: str | int | list[int]
+    """In runs/, the results of the first are in node0/, whatever its name."""
+    gpus_asked: str | float | list[int]
     timeout: float | None
     hang_timeout: float | None
     retries: int
@@ -123,6 +153,8 @@ class JobState(TypedDict, total=False):
     attempt: int
     attempts: list[Attempt]
     gpus: list[GpuRecord]
+    neighbours: list[str]
+    """The jobs that have shared a card with it."""
     handed: dict[str, str]
     """The digests of its `job:` inputs."""
     logged: dict[str, int]

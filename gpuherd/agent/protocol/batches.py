@@ -1,0 +1,44 @@
+"""The records of concurrent jobs, which are queued in batches: a sweep, or a single job."""
+
+from __future__ import annotations
+
+from typing import TypedDict
+
+from .records import JobDescription, JobRecord, JobRequest
+
+VERSION = 1
+MOST_JOBS = 10_000
+STOPPED_EARLY = "stopped-early"
+"""The `cause` of a `cancelled` job that `--stop-early` ended."""
+STALLED = ("held", "secrets", "paused")
+"""The `cause`s of a `queued` job that will not start until the user acts."""
+
+
+class Member(TypedDict):
+    id: str
+    vars: dict[str, str]
+    """Only those in which it differs from its batch's request."""
+
+
+class Batch(TypedDict):
+    """Jobs that differ only in their values."""
+
+    version: int
+    request: JobRequest
+    """Its `about` has `needs` and `queued`. Its `nodes` are empty, unless the job must go back to those."""
+    jobs: list[Member]
+
+
+class KnownJobs(TypedDict):
+    """A node's answer about its jobs."""
+
+    records: list[JobRecord]
+    """Of those that have a folder there."""
+    queued: list[JobRecord]
+    """What its queue knows of the others. One that has not been given nodes has none."""
+
+
+def request_of(batch: Batch, member: Member) -> JobRequest:
+    shared = batch["request"]["about"]
+    about: JobDescription = {**shared, "id": member["id"], "vars": {**shared["vars"], **member["vars"]}}
+    return {**batch["request"], "about": about}
