@@ -169,9 +169,22 @@ class Ranking:
         return {"version": VERSION, "metric": self.metric, "jobs": jobs, "differences": self.differences()}
 
 
+def _split(asked: str) -> tuple[str, str]:
+    return (asked[:-4], asked[-3:]) if asked.endswith((":min", ":max")) else (asked, "")
+
+
+def direction(asked: str, flag: str = "--metric") -> tuple[str, bool]:
+    """A metric's name without `:min` or `:max`, and whether lower is better. `flag` is the one that asked for it."""
+    metric, said = _split(asked)
+    words = set(tags.words(metric))
+    if not said and bool(words & _LOW) == bool(words & _HIGH):
+        raise UsageError(f"Is {metric} better low or high?", f"Say so with: {flag} {metric}:min, or {metric}:max")
+    return metric, said == "min" if said else bool(words & _LOW)
+
+
 def rank(runs: list[Entrant], asked: str = "") -> Ranking:
     """Rank runs. `asked` is a metric's name, with `:min` or `:max` where the name does not say which is better."""
-    metric, direction = (asked[:-4], asked[-3:]) if asked.endswith((":min", ":max")) else (asked, "")
+    metric, said = _split(asked)
     known = list(dict.fromkeys(name for run in runs for name in run.metrics))
     if not known:
         raise UsageError(
@@ -180,10 +193,7 @@ def rank(runs: list[Entrant], asked: str = "") -> Ranking:
     metric = metric or _usual(known)
     if metric not in known and not any(run.curve(metric) for run in runs):
         raise UsageError(f"None of these runs has a metric {metric!r}.", suggest(metric, known[:50]))
-    words = set(tags.words(metric))
-    if not direction and bool(words & _LOW) == bool(words & _HIGH):
-        raise UsageError(f"Is {metric} better low or high?", f"Say so with: --metric {metric}:min, or {metric}:max")
-    low = direction == "min" if direction else bool(words & _LOW)
+    _, low = direction(f"{metric}:{said}" if said else metric)
 
     def place(pair: tuple[Entrant, float | None]) -> tuple[bool, bool, float]:
         run, value = pair
