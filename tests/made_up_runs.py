@@ -54,10 +54,17 @@ def scalar_record(tag, time, step, value):
     return _header(len(message)) + message + bytes(4)
 
 
+def concurrent(gpus=1, cpus=1, memory=0, **job):
+    """The keys of a job that had one of the four cards of node2, or a share of it."""
+    needs = {"nodes": 1, "gpus": gpus, "cpus": cpus, "memory": memory}
+    return {"needs": needs, "node_share": gpus / 4, "on": ["node2"], **job}
+
+
 class MadeUpRun:
     """A reading is a number, None, or a function of the share of the script's time that has passed."""
 
-    def __init__(self, folder, nodes=1, seconds=600, setup=60, every=5, **job):
+    def __init__(self, folder, nodes=1, seconds=600, setup=60, every=5, on=None, **job):
+        """`on` names the nodes that it ran on."""
         self.folder, self.seconds, self.started = folder, seconds, BEGAN + setup
         self.shares = np.arange(every, seconds, every) / seconds
         hourly, ended = job.get("hourly_usd", 3.6), None if job.get("state") == "running" else self.started + seconds
@@ -68,7 +75,7 @@ class MadeUpRun:
             "command": "python train.py",
             "vars": {},
             "state": "succeeded",
-            "nodes": [f"node{index}" for index in range(nodes)],
+            "nodes": [f"node{index}" for index in range(nodes)] if on is None else on,
             "submitted": BEGAN,
             "attempts": [{"began": BEGAN, "started": self.started, "ended": ended}],
             "seconds": setup + seconds,

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from math import isfinite
 
-from . import bottleneck, phases, training, usage
-from .finding import Finding, brief, step_time
+from . import bottleneck, phases, sharing, training, usage
+from .finding import SHORTEST, Finding, brief, step_time
 from .phases import Phases
 from .run import Run
 from .usage import Usage
@@ -23,6 +23,14 @@ class Analysis:
         step = f"{step_time(self.usage.step_seconds)} a step" if isfinite(self.usage.step_seconds) else ""
         rate = f"{brief(self.usage.rate)} {self.usage.unit}/s" if isfinite(self.usage.rate) else ""
         return ", ".join(filter(None, (step, rate)))
+
+    @property
+    def share(self) -> sharing.Suggestion | None:
+        """A job that hangs, or may still be compiling, has not shown what it needs."""
+        settled = self.run.job["state"] == "succeeded" or isfinite(self.usage.step_seconds)
+        settled |= self.phases.steady >= phases.LONG_IDLE
+        judged = settled and self.phases.steady >= SHORTEST and not self.phases.stall
+        return sharing.suggest(self.run.job, self.usage) if judged else None
 
 
 def analyse(run: Run) -> Analysis:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from math import isfinite, nan
+from math import ceil, isfinite, nan
 
 import numpy as np
 
 from gpuherd.agent.protocol.records import JobSummary
 from gpuherd.core.units import format_duration, format_usd
 
+from . import sharing
 from .cheaper import cheaper_type
 from .finding import SHORTEST, Finding, brief
 from .phases import LONG_IDLE, Phases
@@ -49,8 +50,11 @@ def _named(gpus: list[GpuUse]) -> str:
 
 def judge(job: JobSummary, phases: Phases, usage: Usage) -> Finding:
     case = _Case(job, phases, usage)
-    rules = (case.too_short, case.unused, case.thermal, case.slow_node, case.data_wait, case.slow_gpu, case.network)
-    found = next(filter(None, (rule() for rule in (*rules, case.starved, case.well_used))), None) or case.unexplained()
+    rules = (
+        *(case.too_short, case.unused, case.thermal, case.crowded, case.slow_node, case.data_wait, case.slow_gpu),
+        *(case.network, case.starved, case.shared, case.well_used),
+    )
+    found = next(filter(None, (rule() for rule in rules)), None) or case.unexplained()
     known = {name: value for name, value in case.figures().items() if isfinite(value)}
     return replace(found, evidence={**found.evidence, **known})
 
@@ -59,6 +63,8 @@ def stalled(run: Run, stall: tuple[float, float], before: Finding) -> Finding:
     """The finding for a job that has gone silent. How well a job once ran is beside the point while it hangs."""
     seconds = stall[1] - stall[0]
     load = _mean(mean(gpu.readings.during([stall])["utilisation"]) for gpu in run.gpus if gpu.in_job)
+    if run.job.get("neighbours") and load >= IDLE:
+        load = nan
     wasted = run.job["hourly_usd"] * seconds / 3600
     summary = f"The job has made no step for {format_duration(seconds)}"
     summary += (f", with its GPUs {load:.0f}% busy" if isfinite(load) else "") + (
@@ -84,7 +90,10 @@ class _Case:
 
     @property
     def nodes(self) -> list[NodeUse]:
-        return self.usage.nodes
+        """Without the figures that may be other jobs' doing."""
+        if not self.usage.shared_host:
+            return self.usage.nodes
+        return [replace(node, cpu=nan, iowait=nan, memory_mib=nan, net_gbps=nan) for node in self.usage.nodes]
 
     @property
     def working(self) -> list[GpuUse]:
@@ -133,6 +142,8 @@ class _Case:
             "iowait_percent": _mean(node.iowait for node in self.nodes),
             "job_cores": _mean(node.job_cores for node in self.nodes),
         }
+        if self.usage.shared_card:
+            figures = {f"shared_{name}" if name.startswith("gpu_") else name: each for name, each in figures.items()}
         if len(self.nodes) > 1 or len(self.working) > 1:
             figures["comm_wait_share"] = self.comm_share
         if len(self.nodes) > 1:
@@ -144,6 +155,9 @@ class _Case:
     def too_short(self) -> Finding | None:
         if self.phases.steady >= SHORTEST:
             return None
+        if "needs" in self.job and not self.job["attempts"]:
+            again = "Report once it runs: fab jobs" if self.job["state"] == "queued" else "Start it with: fab resume"
+            return Finding("unknown", "The job has not started.", again)
         summary = f"Too short to judge: {int(self.phases.steady)}s of steady running."
         return Finding("unknown", summary, "Let it run for a minute or more.")
 
@@ -163,8 +177,12 @@ class _Case:
         which = f"{len(idle)} of {len(self.gpus)} GPUs" if len(self.gpus) > 1 else "The GPU"
         summary = f"{which} sat idle for {format_duration(self.phases.steady)}"
         summary += f" ({_named(idle)})" + (f", which cost {format_usd(wasted)}." if wasted else ".")
-        if not everything:
+        if not everything and "needs" in self.job:
+            advice = "Start a process for each GPU: torchrun train.py. Or book fewer, with `gpus` in workload.yaml."
+        elif not everything:
             advice = self.cheaper(len(self.gpus) - len(idle)) or "Start a process for each GPU: torchrun train.py"
+        elif loaded and self.usage.shared_card:  # The memory may be a neighbour's.
+            advice = "See whether the job hangs or has left its model on the CPU: fab logs"
         elif loaded:
             advice = "The job holds GPU memory but does no work. See where it hangs: fab logs"
         else:
@@ -181,6 +199,21 @@ class _Case:
             f"at up to {brief(worst.temperature_c)} °C and a mean clock of {brief(worst.sm_mhz)} MHz.",
             "Get other hardware: fab stop && fab start" if "instance_type" in self.job else "Check the card's cooling.",
             {"hot_share": worst.hot_share, "temperature_c": worst.temperature_c, "sm_mhz": worst.sm_mhz},
+        )
+
+    def crowded(self) -> Finding | None:
+        """A concurrent job that queues for cores. Whatever else it waits for may follow from that."""
+        cores, queued = _mean(node.job_cores for node in self.nodes), _mean(node.job_cpu_wait for node in self.nodes)
+        if not self.usage.shared_host or not queued > WAITING * max(1, cores + queued) or self.utilisation >= BUSY:
+            return None
+        return Finding(
+            "unknown",
+            f"The job's threads queued for a core {queued / (cores + queued):.0%} of their time, "
+            "on a node that it shares with other jobs.",
+            f"Book the cores that it wants, so that fewer jobs run beside it: `cpus: {ceil(cores + queued)}`"
+            if ceil(cores + queued) > self.job["needs"]["cpus"]
+            else "Other work takes the cores that it booked. Look for it with: fab top",
+            {"job_cpu_wait": queued},
         )
 
     def slow_node(self) -> Finding | None:
@@ -216,9 +249,11 @@ class _Case:
 
     def data_wait(self) -> Finding | None:
         # Python runs ahead of a GPU, so it can wait for data while a lone GPU has plenty to do.
-        if not self.data_share >= WAITING or (len(self.working) == 1 and self.utilisation >= BUSY):
+        kept_busy = len(self.working) == 1 and self.utilisation >= BUSY and not self.usage.shared_card
+        if not self.data_share >= WAITING or kept_busy:
             return None
-        load = f", and the GPUs were {self.utilisation:.0f}% busy" if self.utilisation < BUSY else ""
+        own = self.utilisation < BUSY and not self.usage.shared_card
+        load = f", and the GPUs were {self.utilisation:.0f}% busy" if own else ""
         return Finding("input", f"{self.data_share:.0%} of each step went on waiting for data{load}.", self.feed())
 
     def slow_gpu(self) -> Finding | None:
@@ -226,7 +261,8 @@ class _Case:
         spinning = [gpu for gpu in self.working if gpu.utilisation >= 90 and gpu.power_share < SPINNING]
         usual = _mean(gpu.power_share for gpu in spinning)
         odd = [gpu for gpu in self.working if gpu.utilisation < LOW or gpu.power_share >= usual + WAITING]
-        if not 0 < len(odd) <= len(spinning) or len({gpu.name for gpu in self.working}) > 1:
+        alike = len({gpu.name for gpu in self.working}) == 1 and not self.usage.shared_card
+        if not 0 < len(odd) <= len(spinning) or not alike:
             return None
         return Finding(
             "straggler",
@@ -262,7 +298,7 @@ class _Case:
             summary = f"Data was queued for sending {backlog:.0%} of the time, and on every node."
         else:
             return None
-        if self.utilisation >= BUSY:
+        if self.utilisation >= BUSY and not self.usage.shared_card:
             summary += f" The GPUs read {self.utilisation:.0f}% busy, but waiting inside NCCL counts as busy."
         advice = "Exchange less often, with a larger batch or gradient accumulation; or put the GPUs in one node."
         return Finding("network", summary + traffic, advice)
@@ -273,7 +309,7 @@ class _Case:
             return None
         if self.utilisation < 10 and self.maybe_compiling:
             return _NOT_YET
-        slack = f"The GPUs were only {self.utilisation:.0f}% busy"
+        slack = f"The GPUs were only {self.utilisation:.0f}% busy" + ", neighbours included" * self.usage.shared_card
         if self.data_share < 0.1:
             return self.host_work(slack)
         for limit, figure, wording in (
@@ -297,6 +333,16 @@ class _Case:
         summary = f"{slack}. Data took {self.data_share:.0%} of a step, so they waited for the training loop itself."
         advice = "Give the GPU more work for each call from Python: a larger batch, torch.compile or CUDA graphs."
         return Finding("input", summary, self.cheaper() or advice)
+
+    def shared(self) -> Finding | None:
+        if not self.usage.shared_card or not isfinite(self.utilisation):
+            return None
+        return Finding(
+            "unknown",
+            f"The job shared its GPU with {sharing.others(self.job)}. Together they kept it "
+            f"{self.utilisation:.0f}% busy, and the readings do not say whose load that was.",
+            "To judge the job by itself, deploy it once with: --gpus 1",
+        )
 
     def well_used(self) -> Finding | None:
         if not self.working or not all(gpu.utilisation >= LOW for gpu in self.working) or self.utilisation < BUSY:
@@ -352,7 +398,10 @@ class _Case:
             return "Pack the data into a few large files, or keep it in memory or on the node's NVMe disk."
         if _mean(node.job_cores / node.cores for node in self.nodes) >= 0.75:
             return "The cores are all in use. Decode and augment the data ahead of time, or rent more vCPUs."
-        return self.cheaper() or "Prepare batches ahead, in more worker processes (num_workers)."
+        advice = "Prepare batches ahead, in more worker processes (num_workers)."
+        return self.cheaper() or advice + " Book their cores with `cpus`." * self.usage.shared_host
 
     def cheaper(self, gpus: int = 0) -> str:
-        return cheaper_type(self.job.get("instance_type", ""), self.usage, gpus or len(self.working))
+        part = self.job.get("node_share", len(self.nodes)) / len(self.nodes)
+        booked = self.job["needs"]["memory"] / 2**20 if "needs" in self.job else 0
+        return cheaper_type(self.job.get("instance_type", ""), self.usage, gpus or len(self.working), part, booked)

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuherd.core.units import format_duration, format_usd
 
-from . import chart, scaling, summary, tags
+from . import chart, scaling, sharing, states, summary, tags
 from .analysis import Analysis
 from .chart import Chart, Line
 from .finding import brief
@@ -58,6 +58,8 @@ def write(found: Analysis, compared: list[Analysis], folder: Path) -> Path:
         folder / "report.html",
         found=found,
         job=found.run.job,
+        state=states.shown(found.run.job),
+        shared=sharing.note(found.run.job),
         hardware=summary.hardware(found),
         cost=summary.cost(found),
         outlook=scaling.outlook(found),
@@ -104,7 +106,8 @@ def _machines(found: Analysis) -> dict[str, list[Chart | None]]:
         return chart.by_time(title, lines, (times[0, 0], times[-1, 1]), found.phases.spans, top)
 
     def gpus(column: str, unit: float = 1) -> list[Line]:
-        return [chart.thin(Line(gpu.label, gpu.readings["time"], gpu.readings[column] / unit)) for gpu in run.gpus]
+        cards = run.paid_gpus if "needs" in run.job else run.gpus
+        return [chart.thin(Line(gpu.label, gpu.readings["time"], gpu.readings[column] / unit)) for gpu in cards]
 
     def hosts(columns: dict[str, str], unit: float = 1, nodes: list[Node] = run.nodes) -> list[Line]:
         return [

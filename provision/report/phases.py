@@ -93,6 +93,8 @@ def _recompiles(run: Run, start: float, end: float) -> Spans:
 
 def _working(run: Run, started: float, ended: float) -> tuple[float, float] | None:
     """With no curves: while some GPU is at half its usual load or more. A compile before it shows as lone blips."""
+    if run.job.get("neighbours"):  # The load may be theirs.
+        return None
     edges = []
     for gpu in run.paid_gpus:
         rows = inside(gpu.readings["time"], [(started, ended)]) & np.isfinite(gpu.readings["utilisation"])

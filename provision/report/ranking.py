@@ -65,7 +65,7 @@ class Entrant:
 
     @property
     def _node(self) -> Path:
-        return self.folder / self.job["nodes"][0]
+        return self.folder / "node0"
 
     @cached_property
     def curves(self) -> list[Curve]:

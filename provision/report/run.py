@@ -112,9 +112,11 @@ class Run:
     def paid_gpus(self) -> list[Gpu]:
         """The GPUs that the job paid for.
 
-        A rented machine's GPUs are all paid for. On a shared one, those outside the job are other people's.
+        A rented machine's GPUs are all paid for. On a shared one, those outside the job are other people's, and
+        beside a concurrent job they are free for other jobs.
         """
-        return [gpu for gpu in self.gpus if gpu.in_job or self.job.get("instance_type")]
+        whole = self.job.get("instance_type") and "needs" not in self.job
+        return [gpu for gpu in self.gpus if gpu.in_job or whole]
 
     @property
     def problems(self) -> list[str]:
@@ -133,7 +135,8 @@ def load(folder: Path) -> Run:
     job = folders.read_job(folder)
     if len({each.get("hourly_usd") for each in job["attempts"]}) > 1 and job["seconds"]:
         job["hourly_usd"] = job["cost_usd"] / job["seconds"] * 3600  # The mean, so that its parts add up to its cost.
-    return Run(job, [_node(folder / name, job.get("metrics", {})) for name in job["nodes"]])
+    names = job["nodes"] or ["node0"]  # A job that has not been given nodes reads as one that left nothing.
+    return Run(job, [_node(name, folder / f"node{rank}", job.get("metrics", {})) for rank, name in enumerate(names)])
 
 
 def read_curves(node: Path, patterns: Mapping[str, str]) -> tuple[list[Curve], tuple[str, ...]]:
@@ -145,18 +148,18 @@ def read_curves(node: Path, patterns: Mapping[str, str]) -> tuple[list[Curve], t
     return curves.with_text(curves.read(events, node), text.series), tuple(text.problems)
 
 
-def _node(folder: Path, patterns: Mapping[str, str]) -> Node:
+def _node(name: str, folder: Path, patterns: Mapping[str, str]) -> Node:
     rows = (line for line in _text(folder / "telemetry" / sampler.NAMES).splitlines() if "\0" not in line)
     names = {row[0]: row[1].removeprefix("'") for row in csv.reader(rows) if len(row) == 2}
     cards = read_table(folder / "telemetry" / sampler.GPUS)
     numbers = cards.columns.pop("gpu", np.empty(0))
     gpus = [
-        Gpu(folder.name, int(number), names.get(f"{number:.0f}", "GPU"), cards.where(numbers == number))
+        Gpu(name, int(number), names.get(f"{number:.0f}", "GPU"), cards.where(numbers == number))
         for number in np.unique(numbers[np.isfinite(numbers)])
     ]
     log, (found, problems) = folder / "log.txt", read_curves(folder, patterns)
     return Node(
-        folder.name,
+        name,
         read_table(folder / "telemetry" / sampler.HOST),
         gpus,
         found,

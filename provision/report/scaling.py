@@ -16,6 +16,8 @@ def outlook(found: "Analysis") -> str:
     waiting = found.bottleneck.evidence.get("comm_wait_share")
     if found.phases.steady < SHORTEST:
         return "Too short to tell."
+    if found.usage.shared_card:
+        return "A job on a shared card cannot tell."
     if verdict in ("unused", "straggler", "thermal"):
         return "Little, until the bottleneck is mended."
     if nodes > 1 and isinstance(waiting, float):
@@ -48,6 +50,8 @@ def compare(runs: list["Analysis"]) -> tuple[str, list[Row]]:
         basis = "The runs share no measure of work. Log the same rate, like rate/samples_per_s, to TensorBoard in each."
     if isfinite(work) and (unlike := _unlike(runs)):
         basis += f" They also differ in {', '.join(unlike)}, so the ratios are not of the hardware alone."
+    if isfinite(work) and any(run.usage.shared_card for run in runs):
+        basis += " The speed of a run on a shared card depends on its neighbours."
     rows: list[Row] = []
     for run, speed in zip(runs, speeds, strict=True):
         job, speedup = run.run.job, speed / speeds[0]

@@ -7,7 +7,7 @@ from pathlib import Path
 from gpuherd.agent.protocol.frames import Message
 from gpuherd.core.units import format_duration, format_usd
 
-from . import scaling
+from . import scaling, sharing
 from .analysis import Analysis
 from .finding import brief, plain, step_time
 
@@ -39,6 +39,8 @@ def as_json(found: Analysis, page: Path) -> Message:
         "phase_seconds": plain({**found.phases.seconds()}),
         **plain({"step_seconds": usage.step_seconds, "rate": usage.rate, "rate_unit": usage.unit}),
         "gradient_exchange": found.run.exchange or None,
+        "suggested_share": asdict(found.share) if found.share else None,
+        "neighbours": job.get("neighbours", []),
         "more_machines": scaling.outlook(found),
         "gpus": [plain(asdict(gpu)) for gpu in usage.gpus],
         "nodes": [plain(asdict(node)) for node in usage.nodes],
@@ -67,10 +69,16 @@ def hardware(found: Analysis) -> str:
     job = found.run.job
     count, cards = len(job["nodes"]), [gpu.name for gpu in found.usage.gpus]
     nodes = f"{count} x {job['instance_type']}" if "instance_type" in job else f"{count} node{'s' * (count > 1)}"
-    return ", ".join([nodes, *(f"{cards.count(name)} x {name}" for name in dict.fromkeys(cards))])
+    if "needs" in job:
+        nodes = ", ".join(job["nodes"]) or "no node"
+        nodes += f" ({job['instance_type']})" if count and "instance_type" in job else ""
+    each = sharing.booked(job)
+    return ", ".join([nodes, *(f"{cards.count(name) * each:g} x {name}" for name in dict.fromkeys(cards))])
 
 
 def cost(found: Analysis) -> str:
     job = found.run.job
     spent = format_usd(job["cost_usd"]) + (" so far" if job["state"] == "running" else "")
-    return f"{spent}: {format_duration(job['seconds'])} at {format_usd(job['hourly_usd'])} an hour"
+    part = job.get("node_share", 0) / max(1, len(job["nodes"]))
+    whose = f", for {part:.0%} of {'each' if len(job['nodes']) > 1 else 'its'} node" if 0 < part < 1 else ""
+    return f"{spent}: {format_duration(job['seconds'])} at {format_usd(job['hourly_usd'])} an hour{whose}"

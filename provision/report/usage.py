@@ -67,6 +67,10 @@ class Usage:
     logs_times: bool
     last_share: dict[str, float]
     """For each node, the share of points at which it waited least: the others were waiting for it."""
+    shared_card: bool = False
+    """The readings of the job's GPUs include other jobs' work."""
+    shared_host: bool = False
+    """So may those of its nodes' CPU, I/O wait, memory and network."""
 
 
 def measure(run: Run, phases: Phases) -> Usage:
@@ -87,6 +91,8 @@ def measure(run: Run, phases: Phases) -> Usage:
         float(np.clip(1 - step / pace, 0, 1)) if timed else np.nan,
         bool(run.curve("step_time") and run.curve("data_wait")),
         _last_share(run, spans),
+        bool(run.job.get("neighbours")),
+        "needs" in run.job,
     )
 
 

@@ -21,7 +21,7 @@ def line(folder: Path, job: JobSummary) -> str:
     if (
         ran < SHORTEST
         and not job.get("metrics")
-        and not any(map(_may_hold_curves, folders.saved_files(folder / job["nodes"][0])))
+        and not any(map(_may_hold_curves, folders.saved_files(folder / "node0")))
     ):
         return f"Verdict: unknown, too short to judge. {cost}"
     from .analysis import analyse
