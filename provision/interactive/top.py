@@ -1,22 +1,28 @@
-"""A live view of every node and GPU, with the job's step, rate, spend and time left."""
+"""A live view of every node and GPU, with each job's step, rate, spend and time left."""
 
 import math
 import time
 
+from gpuherd.agent.protocol.batches import STALLED
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.frames import Message
 from gpuherd.agent.protocol.records import FINAL, JobRecord
 from gpuherd.agent.protocol.replies import Reading, Snapshot
+from gpuherd.core.ssh.link import Link
 
 from ..cluster import spending
 from ..cluster.nodes import Cluster
 from ..jobs import find
 from ..report import tags
+from ..report.states import booked
 from ..results import download
 
 VERSION = 1
 STALE = 180.0
 """Seconds after which a running job's last reading no longer passes for the present."""
+_KEYS = ("id", "name", "workload", "state", "phase", "cause", "reason", "seconds", "cost_usd", "hourly_usd")
+Seen = dict[str, Snapshot] | HerdError
+"""What a node says of each job, or why it did not."""
 
 
 def budget_end(cluster: Cluster) -> float:
@@ -26,27 +32,81 @@ def budget_end(cluster: Cluster) -> float:
 
 
 def snapshot(cluster: Cluster, given: str, stops_at: float) -> Message:
-    job = download.summary(find.pick(find.records(cluster), given))
-    answers = cluster.attempt(lambda link: link.agent().glance(job["id"]), job["nodes"])
-    seen = dict(zip(job["nodes"], answers, strict=True))
-    lead = Snapshot() if isinstance(answers[0], HerdError) else answers[0]
+    """The `given` job, or else all that run. The keys at the top are those of the given, the oldest or the last job."""
+    known = find.records(cluster)
+    first = find.pick(known if given else [job for job in known if job["nodes"]] or known, given)
+    running = [job for job in known if job["state"] == "running"]
+    waiting = [job for job in known if job["state"] == "queued"]
+    watched = [first] if given else running or [first]
+    seen, varied = _look(cluster, watched), find.differing(watched)
+    cards = {job["id"]: _cards(job, seen) for job in (*running, first)}
+
+    def described(job: JobRecord) -> Message:
+        costed, lead = download.summary(job), seen[job["nodes"][0]] if job["nodes"] else None
+        return {
+            **{key: costed.get(key) for key in _KEYS},
+            **progress(job, lead[job["id"]] if isinstance(lead, dict) else Snapshot(), stops_at - time.time()),
+            "vars": {name: text for name, text in job["vars"].items() if name in varied},
+            "cards": cards[job["id"]],
+            "share": booked(job),
+        }
+
+    jobs = [described(job) for job in watched]
+    over = first["state"] in FINAL
+    on_cards = cards if not over else {first["id"]: cards[first["id"]]}
+    absent = "no job" if len(watched) > 1 else "not in this job"
     return {
         "version": VERSION,
-        **{key: job[key] for key in ("id", "workload", "state", "phase", "seconds", "cost_usd", "hourly_usd")},
-        **progress(job, lead, stops_at - time.time()),
-        "nodes": [_node(name, seen.get(name), job["state"] in FINAL) for name in cluster.names],
+        **jobs[0],
+        "jobs": [job for job in jobs if job["state"] == "running"],
+        "waiting": len(waiting),
+        "stalled": sum(job.get("cause") in STALLED for job in waiting),
+        "concurrent": any("needs" in job for job in (first, *running, *waiting)),
+        "nodes": [_node(name, seen.get(name), over, absent, on_cards, first["id"]) for name in cluster.names],
     }
 
 
-def _node(name: str, seen: Snapshot | HerdError | None, ended: bool) -> Message:
-    if not isinstance(seen, dict):
-        return {"name": name, "note": seen.cause if seen else "not in this job", "host": None, "gpus": []}
+def _look(cluster: Cluster, jobs: list[JobRecord]) -> dict[str, Seen]:
+    """Ask all nodes at once, each about its own jobs."""
+    ids: dict[str, list[str]] = {}
+    for job in jobs:
+        for name in job["nodes"]:
+            ids.setdefault(name, []).append(job["id"])
+    return dict(zip(ids, cluster.attempt(lambda link: _glances(link, ids[link.name]), ids), strict=True))
 
-    def fresh(reading: Reading | None) -> bool:
+
+def _glances(link: Link, ids: list[str]) -> dict[str, Snapshot]:
+    """Every other request carries the next, which halves the round trips."""
+    ahead = {job: {"do": "glance", "arguments": (after,)} for job, after in zip(ids[::2], ids[1::2], strict=False)}
+    return {job: link.agent(then=ahead.get(job)).glance(job) for job in ids}
+
+
+def _cards(job: JobRecord, seen: dict[str, Seen]) -> dict[str, list[int]]:
+    """A job's GPUs on each node. Its record has those of its first node, and its readings those of any."""
+    found = {name: [gpu["number"] for gpu in job.get("gpus", [])] for name in job["nodes"][:1]}
+    for name in job["nodes"]:
+        if isinstance(there := seen.get(name), dict) and job["id"] in there and not found.get(name):
+            found[name] = [int(gpu["gpu"] or 0) for gpu in there[job["id"]]["gpus"] if gpu["in_job"]]
+    return {name: numbers for name, numbers in found.items() if numbers}
+
+
+def _node(
+    name: str, there: Seen | None, ended: bool, absent: str, cards: dict[str, dict[str, list[int]]], first: str
+) -> Message:
+    if not isinstance(there, dict):
+        return {"name": name, "note": there.cause if there else absent, "host": None, "gpus": []}
+
+    def fresh(seen: Snapshot, reading: Reading | None) -> bool:
         return bool(reading and (ended or seen["now"] - (reading["time"] or 0) < STALE))
 
-    gpus = [{**gpu, "name": seen["names"].get(f"{gpu['gpu']:.0f}", "")} for gpu in seen["gpus"] if fresh(gpu)]
-    host = seen["host"] if fresh(seen["host"]) else None
+    # Each job records the whole node, from its first second on.
+    seen = max(there.values(), key=lambda each: fresh(each, each["host"]))
+    gpus = []
+    for gpu in (gpu for gpu in seen["gpus"] if fresh(seen, gpu)):
+        jobs = [job for job, its in cards.items() if gpu["gpu"] in its.get(name, ())]
+        model = seen["names"].get(f"{gpu['gpu']:.0f}", "")
+        gpus.append({**gpu, "name": model, "in_job": float(first in jobs), "jobs": jobs})
+    host = seen["host"] if fresh(seen, seen["host"]) else None
     note = "no readings" if not host else "nvidia-smi no longer answers" if seen["gpus"] and not gpus else ""
     return {"name": name, "note": note, "host": host, "gpus": gpus}
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from gpuherd.agent.protocol.records import JobSummary
 
+from .states import booked
 from .usage import Usage
 
 SHARES = (0.25, 0.5)
@@ -17,12 +18,6 @@ _IN_USE = 2
 class Suggestion:
     gpus: float
     advice: str
-
-
-def booked(job: JobSummary) -> float:
-    """The part of each of its cards that the job had."""
-    gpus = job["needs"]["gpus"] if "needs" in job else 1
-    return gpus if isinstance(gpus, float) and 0 < gpus < 1 else 1
 
 
 def suggest(job: JobSummary, usage: Usage) -> Suggestion | None:

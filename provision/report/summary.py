@@ -7,7 +7,7 @@ from pathlib import Path
 from gpuherd.agent.protocol.frames import Message
 from gpuherd.core.units import format_duration, format_usd
 
-from . import scaling, sharing
+from . import scaling, states
 from .analysis import Analysis
 from .finding import brief, plain, step_time
 
@@ -72,7 +72,7 @@ def hardware(found: Analysis) -> str:
     if "needs" in job:
         nodes = ", ".join(job["nodes"]) or "no node"
         nodes += f" ({job['instance_type']})" if count and "instance_type" in job else ""
-    each = sharing.booked(job)
+    each = states.booked(job)
     return ", ".join([nodes, *(f"{cards.count(name) * each:g} x {name}" for name in dict.fromkeys(cards))])
 
 

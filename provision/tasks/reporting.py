@@ -7,9 +7,11 @@ from .decorator import task
 from .views import console
 
 
-@task(once="Print one view and return.")
+@task(
+    job="A job's id, its end or its name (default: all that run, else the latest).", once="Print one view and return."
+)
 def top(job: str = "", once: bool = False, json: bool = False, stack: str = "") -> None:
-    """Watch all nodes and GPUs, with the job's step, rate, spend and time left."""
+    """Watch all nodes and GPUs, with each job's step, rate, spend and time left."""
     from ..interactive.top import budget_end, snapshot
     from .views.top import watch
 

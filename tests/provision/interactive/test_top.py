@@ -7,13 +7,14 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from rich.console import Console
 
 from gpuherd.provision.interactive import top
 from gpuherd.provision.tasks.views.top import render
-from tests.made_up_runs import BUSY_GPU, CALM_HOST
+from tests.made_up_runs import BUSY_GPU, CALM_HOST, concurrent
 from tests.rig import REPO, Project, until
 
 SMI = """#!/bin/sh
@@ -129,3 +130,51 @@ def test_sixty_four_gpus_fit_a_small_terminal_and_unknown_is_not_zero():
     lines = screen.file.getvalue().splitlines()
     assert len(lines) <= 24
     assert sum(line.split()[1:] == [*["98"] * 7, "n/a"] for line in lines) == 8
+
+
+def busy_cluster(monkeypatch, running):
+    """A view of `running` jobs with a quarter of a card each, on nodes of two cards. Two more wait."""
+    jobs = {}
+    for number in range(running + 2):
+        job = {**JOB, **concurrent(0.25), "id": f"20260101-000000-{number:04}", "name": "lr", "workload": "w"}
+        job |= {"vars": {"LR": f"{number}e-4", "SAME": "x"}, "hourly_usd": 0.5, "gpus": [{"number": number // 4 % 2}]}
+        job |= {"nodes": [f"node{number // 8}"], "attempts": [{"began": 0, "started": 0, "ended": 7200, **job}]}
+        waits = {"state": "queued", "nodes": [], "attempts": [], "gpus": [], "reason": "It waits for a GPU."}
+        jobs[job["id"]] = job | (waits if number >= running else {})
+
+    def glance(job):
+        cards = [{**BUSY_GPU, "time": 9, "gpu": card} for card in (0, 1)]
+        seen = {"now": 10, "host": CALM_HOST | {"time": 9}, "gpus": cards, "names": {"0": "H100", "1": "H100"}}
+        return seen | {"step": 100 + int(job[-4:]), "scalars": {"loss": 2.5}}
+
+    def attempt(work, names):
+        return [work(SimpleNamespace(name=name, agent=lambda then: SimpleNamespace(glance=glance))) for name in names]
+
+    monkeypatch.setattr(top.find, "records", lambda _: list(jobs.values()))
+    cluster = SimpleNamespace(names=[f"node{index}" for index in range(running // 8 + 2)], attempt=attempt)
+    return lambda given="": top.snapshot(cluster, given, math.inf)
+
+
+def lines(view):
+    screen = Console(file=io.StringIO(), width=80)
+    screen.print(render(view, 24, 80))
+    return [" ".join(line.split()) for line in screen.file.getvalue().splitlines()]
+
+
+def test_several_jobs_are_shown_with_their_cards_and_job_picks_one(monkeypatch):
+    view = busy_cluster(monkeypatch, 5)
+    assert [(job["step"], job["cards"]) for job in view()["jobs"]][3:] == [(103, {"node0": [0]}), (104, {"node0": [1]})]
+    assert [(len(gpu["jobs"]), gpu["in_job"]) for gpu in view()["nodes"][0]["gpus"]] == [(4, 1), (1, 0)]
+    shown = lines(view())
+    assert shown[0] == "5 jobs running, 2 waiting those running have spent $5.00, at $2.50/h"
+    assert "0004 node0:1 x0.25 104 2.5 2h00m $1.00 lr LR=4e-4" in shown and "node1: no job" in shown
+    assert any(line.startswith("node0:0 ") and line.endswith("0000 0001 0002 0003") for line in shown)
+    one = view("0002")
+    assert (one["step"], len(one["jobs"])) == (102, 1)
+    assert any(line.endswith("3 more on it") for line in lines(one))
+    assert lines(view("0006"))[:2] == ["Job 20260101-000000-0006 (w): queued", "It waits for a GPU."]
+
+
+def test_forty_jobs_fit_a_small_terminal(monkeypatch):
+    shown = lines(busy_cluster(monkeypatch, 40)())
+    assert len(shown) <= 24 and any(line.startswith("... and ") for line in shown)
