@@ -14,7 +14,7 @@ from ..cluster import spending
 from ..cluster.nodes import Cluster
 from ..jobs import find
 from ..report import tags
-from ..report.states import booked
+from ..report.finding import booked
 from ..results import download
 
 VERSION = 1

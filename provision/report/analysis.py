@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 from math import isfinite
 
-from . import bottleneck, phases, sharing, training, usage
+from . import bottleneck, phases, training, usage
+from .cheaper import Share, smaller_share
 from .finding import SHORTEST, Finding, brief, step_time
 from .phases import Phases
 from .run import Run
@@ -25,12 +26,12 @@ class Analysis:
         return ", ".join(filter(None, (step, rate)))
 
     @property
-    def share(self) -> sharing.Suggestion | None:
+    def share(self) -> Share | None:
         """A job that hangs, or may still be compiling, has not shown what it needs."""
         settled = self.run.job["state"] == "succeeded" or isfinite(self.usage.step_seconds)
         settled |= self.phases.steady >= phases.LONG_IDLE
         judged = settled and self.phases.steady >= SHORTEST and not self.phases.stall
-        return sharing.suggest(self.run.job, self.usage) if judged else None
+        return smaller_share(self.run.job, self.usage) if judged else None
 
 
 def analyse(run: Run) -> Analysis:

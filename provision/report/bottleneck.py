@@ -9,9 +9,8 @@ import numpy as np
 from gpuherd.agent.protocol.records import JobSummary
 from gpuherd.core.units import format_duration, format_usd
 
-from . import sharing
 from .cheaper import cheaper_type
-from .finding import SHORTEST, Finding, brief
+from .finding import SHORTEST, Finding, brief, neighbours
 from .phases import LONG_IDLE, Phases
 from .run import Run, mean, peak
 from .usage import GpuUse, NodeUse, Usage
@@ -339,7 +338,7 @@ class _Case:
             return None
         return Finding(
             "unknown",
-            f"The job shared its GPU with {sharing.others(self.job)}. Together they kept it "
+            f"The job shared its GPU with {neighbours(self.job)}. Together they kept it "
             f"{self.utilisation:.0f}% busy, and the readings do not say whose load that was.",
             "To judge the job by itself, deploy it once with: --gpus 1",
         )

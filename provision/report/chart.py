@@ -1,6 +1,7 @@
 """Lay out a line chart for the page's template to draw as SVG. Its size does not depend on the run's length."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,7 @@ from .curves import Array
 from .run import Spans
 
 WIDTH, HEIGHT, POINTS = 460, 150, 230
+OVERLAY_HEIGHT = 230
 _TIME_UNITS = ((3 * 86400, 86400, "days"), (3 * 3600, 3600, "hours"), (180, 60, "minutes"), (0, 1, "seconds"))
 
 
@@ -28,6 +30,9 @@ class Chart:
     paths: list[tuple[str, str]]
     """A label and an SVG path for each line."""
     shaded: list[tuple[float, float]]
+    faint: Sequence[tuple[str, str]] = ()
+    """Paths to draw behind the others."""
+    height: int = HEIGHT
 
 
 def thin(line: Line) -> Line:
@@ -82,6 +87,61 @@ def by_time(title: str, lines: list[Line], whole: tuple[float, float], steady: S
     edges = [(edge - start) / unit for edge in (start, *(edge for span in steady for edge in span), end)]
     shifted = [Line(line.label, (line.x - start) / unit, line.y) for line in map(thin, lines)]
     return _chart(title, name, shifted, list(zip(edges[::2], edges[1::2], strict=True)), True, top)
+
+
+def overlaid(title: str, front: list[Line], back: list[Line], since: float = 0) -> Chart | None:
+    """Curves from the share `since` of their steps on.
+
+    The axes fit those in `front`. The whole chart also fits most of `back`, but a run that diverged leaves it.
+    """
+    front, back = ([thin(line) for line in lines] for lines in (front, back))
+    drawn = [line for line in front if np.isfinite(line.y).any()]
+    if not drawn:
+        return None
+    right = max(float(line.x.max()) for line in (*drawn, *(() if since else back)) if len(line.x))
+    left = since * right if since else min(0, *(float(line.x.min()) for line in drawn))
+    spans = [_span(line, left) for line in drawn]
+    low, high = _usual_span(spans, spans[0])
+    if not since:
+        low, high = _usual_span([(low, high), *(_span(line, left) for line in back)], (low, high))
+    if not high >= low or (since and max((line.x >= left).sum() for line in drawn) < 2):
+        return None
+    y_ticks, x_ticks = _ticks(low, high), _ticks(left, right := max(right, left + 1e-9))
+    x_ticks = x_ticks[(left <= x_ticks) & (x_ticks <= right)]
+
+    def across(x: Array) -> Array:
+        return np.round((x - left) / (right - left) * WIDTH, 1)
+
+    def down(y: Array) -> Array:
+        bottom, top = float(y_ticks[0]), float(y_ticks[-1])
+        return np.round(np.clip((top - y) / (top - bottom), -99, 99) * OVERLAY_HEIGHT, 1)
+
+    def path(line: Line) -> tuple[str, str]:
+        start = max(0, int((line.x < left).sum()) - 1)
+        return line.label, _path(across(line.x[start:]), down(line.y[start:]))
+
+    return Chart(
+        title,
+        "step",
+        list(zip(across(x_ticks).tolist(), map(_label, x_ticks), strict=True)),
+        list(zip(down(y_ticks).tolist(), map(_label, y_ticks), strict=True)),
+        [path(line) for line in front],
+        [],
+        [path(line) for line in back],
+        OVERLAY_HEIGHT,
+    )
+
+
+def _span(line: Line, left: float) -> tuple[float, float]:
+    y = line.y[(line.x >= left) & np.isfinite(line.y)]
+    return float(y.min(initial=np.inf)), float(y.max(initial=-np.inf))
+
+
+def _usual_span(spans: list[tuple[float, float]], first: tuple[float, float]) -> tuple[float, float]:
+    """What holds all `spans` but those that lie far outside the `first`."""
+    far = max(3 * (first[1] - first[0]), abs(first[0]), abs(first[1]))
+    near = [(low, high) for low, high in spans if first[0] - far <= low and high <= first[1] + far] or spans
+    return min(low for low, _ in near), max(high for _, high in near)
 
 
 def _chart(title: str, x_label: str, lines: list[Line], shaded: Spans, from_zero: bool, top: float) -> Chart | None:

@@ -1,7 +1,11 @@
-"""An answer, with the numbers behind it and one thing to try."""
+"""An answer, with the numbers behind it and one thing to try, and the words for its parts."""
 
 import math
 from dataclasses import dataclass, field
+
+from gpuherd.agent.protocol.batches import STOPPED_EARLY
+from gpuherd.agent.protocol.frames import Message
+from gpuherd.agent.protocol.records import JobRecord
 
 SHORTEST = 5.0
 """Seconds of steady running under which a job is too short to judge."""
@@ -38,3 +42,19 @@ def brief(value: float) -> str:
 
 def step_time(seconds: float) -> str:
     return f"{brief(seconds * 1000)} ms" if seconds < 1 else f"{brief(seconds)} s"
+
+
+def booked(job: JobRecord) -> float:
+    """The part of each of its cards that the job had."""
+    gpus = job["needs"]["gpus"] if "needs" in job else 1
+    return gpus if isinstance(gpus, float) and 0 < gpus < 1 else 1
+
+
+def shown_state(job: JobRecord | Message) -> str:
+    return "stopped early" if job["state"] == "cancelled" and job.get("cause") == STOPPED_EARLY else job["state"]
+
+
+def neighbours(job: JobRecord) -> str:
+    """The jobs that were on its card, in words."""
+    ids = job.get("neighbours", [])
+    return f"{len(ids)} other jobs" if len(ids) > 1 else f"job {ids[0]}" if ids else ""

@@ -5,12 +5,14 @@ import stat
 from collections.abc import Sequence
 from pathlib import Path
 
+from gpuherd.agent.protocol.damage import Damaged
 from gpuherd.agent.protocol.errors import HerdError, VersionError
 from gpuherd.agent.protocol.records import FINAL, JobRecord, JobSummary, decode
 from gpuherd.agent.system import disk
 from gpuherd.agent.telemetry import tensorboard
 
 from ..cluster.destroyed import open_cluster
+from ..cluster.nodes import Cluster
 from ..cluster.stack import Stack
 from ..jobs import find
 from ..results import download
@@ -36,10 +38,14 @@ def saved_files(node: Path) -> dict[str, str]:
     found = (
         f"{part}/{path}"
         for part in ("outputs", "files")
-        for path, status in disk.walk(node / part)
+        for path, status in disk.walk(f"{node}/{part}")
         if stat.S_ISREG(status.st_mode)
     )
     return {path: f"{node}/{path}" for path in found}
+
+
+def may_hold_curves(path: str) -> bool:
+    return tensorboard.is_event_file(path) or path.endswith((".csv", ".jsonl", "trainer_state.json"))
 
 
 def event_files(node: Path) -> list[Path]:
@@ -56,11 +62,11 @@ def locate(stack: Stack, wanted: Sequence[str]) -> list[Path]:
 
 def to_compare(stack: Stack, name: str, wanted: Sequence[str]) -> list[tuple[JobSummary, Path]]:
     """The jobs that `--name` and `--job` pick, or else all of the latest one's workload, each with its folder."""
-    folders = locate(stack, wanted) if wanted else []
+    found = {folder: read_job(folder) for folder in (locate(stack, wanted) if wanted else [])}
     if name or not wanted:
         known = _fetched(stack)
 
-        def chosen() -> list[JobRecord]:
+        def chosen() -> list[JobSummary]:
             jobs = find.named(sorted(known.values(), key=lambda job: job["submitted"]), name)
             latest = find.pick(jobs[-1:])
             same = (latest["workload"], latest.get("workload_file"))
@@ -68,23 +74,44 @@ def to_compare(stack: Stack, name: str, wanted: Sequence[str]) -> list[tuple[Job
 
         try:
             with open_cluster(stack) as cluster:
-                known |= (live := {job["id"]: job for job in find.records(cluster)})
-                for job in (job for job in chosen() if job["id"] in live and not download.is_fetched(job, stack.runs)):
-                    download.fetch(cluster, job)
+                live = {job["id"]: job for job in find.records(cluster)}
+                known |= {each: _summary(job, known.get(each)) for each, job in live.items()}
+                _fetch_each(cluster, [live[job["id"]] for job in chosen() if job["id"] in live])
         except HerdError as error:
             if not known or error.code == "job":
                 raise
             if error.code not in ("no-project", "no-stack", "no-cluster"):
                 stack.sink.warn(f"{error.cause} This is what has been fetched so far.")
-        folders += [stack.runs / job["id"] for job in chosen() if (stack.runs / job["id"] / "job.json").exists()]
-    return [(read_job(folder), folder) for folder in dict.fromkeys(folders)]
+        runs = stack.runs
+        found |= {runs / job["id"]: job for job in chosen()}
+    return [(job, folder) for folder, job in found.items()]
 
 
-def _fetched(stack: Stack) -> dict[str, JobRecord]:
-    found: dict[str, JobRecord] = {}
-    for path in stack.runs.glob("*/job.json"):
+def _summary(job: JobRecord, copy: JobSummary | None) -> JobSummary:
+    return copy if copy and job.get("cause") == Damaged.code else download.summary(job)
+
+
+def _fetch_each(cluster: Cluster, jobs: list[JobRecord]) -> None:
+    """One that cannot be had holds up no other. A node that does not answer is not waited for again."""
+    runs, failures = cluster.stack.runs, []
+    for job in (job for job in jobs if job["nodes"] and not download.is_fetched(job, runs)):
         try:
-            found[path.parent.name] = decode(JobRecord, {**read_job(path.parent), "id": path.parent.name})
+            download.fetch(cluster, job)
+        except HerdError as error:
+            if error.code == "unreachable":
+                raise
+            failures.append(error.cause)
+    if failures:
+        cluster.sink.warn(f"Not all is home of {len(failures)} of these jobs. {failures[0]}")
+
+
+def _fetched(stack: Stack) -> dict[str, JobSummary]:
+    found: dict[str, JobSummary] = {}
+    for folder in stack.runs.iterdir() if stack.runs.is_dir() else ():
+        try:
+            found[folder.name] = {**read_job(folder), "id": folder.name}
+        except (FileNotFoundError, NotADirectoryError):
+            continue
         except HerdError as error:
             stack.sink.warn(error.cause)
     return found
@@ -96,9 +123,11 @@ def _refreshed(stack: Stack, words: list[str]) -> list[Path]:
 
     def picked() -> list[JobRecord]:
         # A copy that says "running" may be of a cluster that is long gone, and must not hide later jobs.
-        copies: dict[str, JobRecord] = {name: {**job, "state": ""} for name, job in fetched.items()}
+        copies = {name: decode(JobRecord, {**job, "state": ""}) for name, job in fetched.items()}
         every = sorted((copies | known).values(), key=lambda job: job["submitted"])
-        return [find.pick(every if word or not known else list(known.values()), word) for word in words]
+        usual = list(known.values()) or every
+        started = [job for job in usual if job["nodes"]] or usual
+        return [find.pick(every if word else started, word) for word in words]
 
     try:
         with open_cluster(stack) as cluster:

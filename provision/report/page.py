@@ -1,6 +1,7 @@
 """Write report.html and compare.html. Each is one file with no script, that fetches nothing."""
 
 import os
+from collections import Counter
 from pathlib import Path
 
 import jinja2
@@ -8,15 +9,17 @@ import numpy as np
 
 from gpuherd.core.units import format_duration, format_usd
 
-from . import chart, scaling, sharing, states, summary, tags
+from ..jobs.find import differing
+from . import chart, scaling, summary, tags
 from .analysis import Analysis
 from .chart import Chart, Line
-from .finding import brief
-from .ranking import Ranking
+from .finding import brief, shown_state
+from .ranking import Entrant, Ranking
 from .run import Node
 
 MOST_OTHER_CURVES = 24
-MOST_RUNS_DRAWN = 8
+MOST_COLOURED, MOST_DRAWN = 7, 100
+_LONGEST_LABEL = 80
 _WAITS = {"step_time": "step", "data_wait": "waiting for data", "comm_wait": "waiting for peers"}
 
 
@@ -28,26 +31,16 @@ def _render(template: str, target: Path, **values: object) -> Path:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"brief": brief, "dollars": format_usd, "duration": format_duration}
-    text = templates.get_template(template).render(width=chart.WIDTH, height=chart.HEIGHT, **values)
+    templates.filters |= {"brief": brief, "dollars": format_usd, "duration": format_duration, "state": shown_state}
+    text = templates.get_template(template).render(width=chart.WIDTH, **values)
     target.parent.mkdir(exist_ok=True)
     draft = target.with_name(f".report.{os.getpid()}")
     draft.write_text(text, encoding="utf-8", errors="replace")
     return draft.replace(target)
 
 
-def write_comparison(
-    found: Ranking, headings: list[str], rows: list[list[str]], notes: list[str], folder: Path
-) -> Path:
-    labels = [f"{row[0]} {row[5] or row[1]}".strip() for row in rows[:MOST_RUNS_DRAWN]]
-    titles = {found.metric: found.metric, "val_loss": "Validation loss", "loss": "Training loss"}
-    charts: dict[str, Chart | None] = {}
-    for metric, title in titles.items():
-        each = zip(labels, (run.curve(metric) for run, _ in found.runs), strict=False)
-        lines = [Line(label, curve.step, curve.value) for label, curve in each if curve]
-        charts.setdefault(tags.role(metric) or metric, chart.by_step(title, lines, from_zero=False))
-    values = {"metric": found.metric, "headings": headings, "rows": rows, "notes": notes, "drawn": MOST_RUNS_DRAWN}
-    return _render("compare.html", folder / "compare.html", charts=list(filter(None, charts.values())), **values)
+def write_comparison(found: Ranking, folder: Path) -> Path:
+    return _render("compare.html", folder / "compare.html", **comparison(found))
 
 
 def write(found: Analysis, compared: list[Analysis], folder: Path) -> Path:
@@ -58,8 +51,7 @@ def write(found: Analysis, compared: list[Analysis], folder: Path) -> Path:
         folder / "report.html",
         found=found,
         job=found.run.job,
-        state=states.shown(found.run.job),
-        shared=sharing.note(found.run.job),
+        shared=summary.beside(found),
         hardware=summary.hardware(found),
         cost=summary.cost(found),
         outlook=scaling.outlook(found),
@@ -156,3 +148,49 @@ def _compared(runs: list[Analysis]) -> list[Chart | None]:
         chart.by_step(title, [line for run in runs for line in _lines(run, {role: run.run.job["id"]})], False)
         for role, title in titles.items()
     ]
+
+
+def comparison(found: Ranking) -> dict[str, object]:
+    """What compare.html shows: the best runs' curves in colour, over a bounded number of the others."""
+    runs = [run for run, _ in found.runs]
+    varied, seeds = differing([run.job for run in runs]), found.seed_groups()
+    best, rest = runs[:MOST_COLOURED], runs[MOST_COLOURED:]
+    drawn = min(len(rest), MOST_DRAWN - len(best))
+    others = [rest[index * len(rest) // drawn] for index in range(drawn)]
+
+    def lines(metric: str, among: list[Entrant]) -> list[Line]:
+        """One for each run, so that a run has the same colour in every chart."""
+        curves = ((_label(run, varied), run.curve(metric)) for run in among)
+        return [Line(name, *((curve.step, curve.value) if curve else np.empty((2, 0)))) for name, curve in curves]
+
+    charts: dict[str, list[Chart | None]] = {}
+    for metric, title in ((found.metric, found.metric), ("val_loss", "Validation loss"), ("loss", "Training loss")):
+        if (key := tags.role(metric) or metric) not in charts:
+            front, back = lines(metric, best), lines(metric, others)
+            whole = chart.overlaid(title, front, back)
+            closer = whole and not any(charts.values()) and chart.overlaid(f"{title}, the end", front, back, since=0.5)
+            charts[key] = [each for each in (whole, closer) if each]
+    return {
+        "found": found,
+        "title": f"{len(runs):,} run{'s' * (len(runs) > 1)} by {found.metric}, {found.order}",
+        "tally": _tally(runs),
+        "varied": varied,
+        "seeds": seeds,
+        "unseeded": [name for name in varied if any(name in group.vars for group in seeds)],
+        "charts": [each for pair in charts.values() for each in pair],
+        "labels": [_label(run, varied) for run in best],
+        "faint": f"{drawn} of the other {len(rest):,}" if drawn < len(rest) else f"the other {drawn}" * bool(drawn),
+    }
+
+
+def _label(run: Entrant, varied: list[str]) -> str:
+    job = run.job
+    label = " ".join(f"{name}={job['vars'][name]}" for name in varied if name in job["vars"])
+    label = label if 0 < len(label) <= _LONGEST_LABEL else job["id"]
+    return label if job["state"] == "succeeded" else f"{label} ({shown_state(job)})"
+
+
+def _tally(runs: list[Entrant]) -> str:
+    counts = ", ".join(f"{count:,} {state}" for state, count in Counter(shown_state(run.job) for run in runs).items())
+    seconds, usd = sum(run.job["seconds"] for run in runs), sum(run.job["cost_usd"] for run in runs)
+    return f"{counts} · {format_duration(seconds)} and {format_usd(usd)} in all"

@@ -21,6 +21,9 @@ from . import curves, folders
 from .curves import Array, Curve, Mask
 
 Spans = list[tuple[float, float]]
+_EVENT_BYTES, _TEXT_BYTES = 1 << 18, 1 << 11
+_BEFORE_TAG = 64
+"""Bytes from a record's start to its first tag, at most."""
 
 
 @dataclass(frozen=True)
@@ -201,3 +204,30 @@ def _parse(text: str, width: int) -> Array:
     with warnings.catch_warnings(action="ignore"):  # That there are no rows.
         rows = np.loadtxt(io.BytesIO(text.encode()), delimiter=",", ndmin=2, comments=None)
     return rows.reshape(len(rows), width) if rows.size else np.empty((0, width))
+
+
+def last_value(node: Path, tag: str, patterns: Mapping[str, str]) -> float | None:
+    """A curve's last value, from the end of its file, since ranking a thousand runs cannot read all their curves.
+
+    None if only the whole curves can tell, as when they lie in several files.
+    """
+    files = {path: source for path, source in folders.saved_files(node).items() if folders.may_hold_curves(path)}
+    events = [source for path, source in files.items() if tensorboard.is_event_file(path)]
+    if events:  # They count before any text.
+        return _last_event(Path(events[0]), tag) if len(events) == 1 else None
+    if len(files) + bool(patterns) != 1:
+        return None
+    text = metric_logs.Curves(limit=_TEXT_BYTES)
+    text.read_files(files)
+    text.read_printed(f"{node}/log.txt", patterns)
+    # The first line is always read, so a lone point may be the first.
+    return next((each.values[-1] for each in text.series if each.tag == tag and len(each.values) > 1), None)
+
+
+def _last_event(path: Path, tag: str) -> float | None:
+    data, name = results.tail(path, _EVENT_BYTES), tag.encode(errors="replace")
+    at = data.rfind(bytes([0x0A, len(name) & 0x7F]) + name)
+    for start, end in tensorboard.records(data, max(0, at - _BEFORE_TAG)) if at >= 0 else ():
+        if end > at:
+            return next((each.value for each in tensorboard.scalars(data[start:end]) if each.tag == tag), None)
+    return None

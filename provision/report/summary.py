@@ -7,9 +7,9 @@ from pathlib import Path
 from gpuherd.agent.protocol.frames import Message
 from gpuherd.core.units import format_duration, format_usd
 
-from . import scaling, states
+from . import scaling
 from .analysis import Analysis
-from .finding import brief, plain, step_time
+from .finding import booked, brief, neighbours, plain, step_time
 
 VERSION = 1
 PHASES = {"setup": "set-up", "warmup": "warm-up and compile", "steady": "steady", "wind_down": "wind-down"}
@@ -72,7 +72,7 @@ def hardware(found: Analysis) -> str:
     if "needs" in job:
         nodes = ", ".join(job["nodes"]) or "no node"
         nodes += f" ({job['instance_type']})" if count and "instance_type" in job else ""
-    each = states.booked(job)
+    each = booked(job)
     return ", ".join([nodes, *(f"{cards.count(name) * each:g} x {name}" for name in dict.fromkeys(cards))])
 
 
@@ -82,3 +82,11 @@ def cost(found: Analysis) -> str:
     part = job.get("node_share", 0) / max(1, len(job["nodes"]))
     whose = f", for {part:.0%} of {'each' if len(job['nodes']) > 1 else 'its'} node" if 0 < part < 1 else ""
     return f"{spent}: {format_duration(job['seconds'])} at {format_usd(job['hourly_usd'])} an hour{whose}"
+
+
+def beside(found: Analysis) -> str:
+    """Which readings are not the job's alone."""
+    job = found.run.job
+    if job.get("neighbours"):
+        return f"It shared its GPU with {neighbours(job)}, whose load is in that GPU's readings and the node's."
+    return "The node's readings include any jobs beside it." if "needs" in job and job["nodes"] else ""

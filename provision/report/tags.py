@@ -1,5 +1,6 @@
 """What a TensorBoard tag means, in the spellings of our workloads, Hugging Face, Lightning, Keras and tutorials."""
 
+import functools
 import re
 
 _TRAIN = {"train", "training", "trn"}
@@ -18,6 +19,7 @@ def words(text: str) -> list[str]:
     return re.findall("[a-z0-9]+", text.lower())
 
 
+@functools.lru_cache(maxsize=4096)
 def role(tag: str, folder: str = "") -> str:
     """One of `train_loss`, `eval_loss`, `bleu`, `accuracy` and the keys above, or empty.
 

@@ -3,15 +3,10 @@
 from pathlib import Path
 
 from gpuherd.agent.protocol.records import JobSummary
-from gpuherd.agent.telemetry import tensorboard
 from gpuherd.core.units import format_usd
 
 from . import folders
 from .finding import SHORTEST
-
-
-def _may_hold_curves(path: str) -> bool:
-    return tensorboard.is_event_file(path) or path.endswith((".csv", ".jsonl", "trainer_state.json"))
 
 
 def line(folder: Path, job: JobSummary) -> str:
@@ -21,7 +16,7 @@ def line(folder: Path, job: JobSummary) -> str:
     if (
         ran < SHORTEST
         and not job.get("metrics")
-        and not any(map(_may_hold_curves, folders.saved_files(folder / "node0")))
+        and not any(map(folders.may_hold_curves, folders.saved_files(folder / "node0")))
     ):
         return f"Verdict: unknown, too short to judge. {cost}"
     from .analysis import analyse

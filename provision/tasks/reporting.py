@@ -60,4 +60,4 @@ def compare(name: str = "", job: Sequence[str] = (), metric: str = "", json: boo
     if json:
         console.print_json(found.as_json())
     else:
-        view.show(found, page.write_comparison(found, *view.table(found), target.runs))
+        view.show(found, page.write_comparison(found, target.runs))

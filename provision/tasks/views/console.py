@@ -1,5 +1,6 @@
 """What the user sees. Results go to standard output; progress, warnings and errors to standard error."""
 
+import itertools
 import json
 import os
 import sys
@@ -11,6 +12,8 @@ if TYPE_CHECKING:
     from gpuherd.core.checks import Check
 
 _lock = threading.Lock()
+_MOST_FOLDED = 100
+"""Rows. Rich folds cells to fit the screen, but takes a millisecond for each row."""
 
 
 def say(text: str, end: str = "\n") -> None:
@@ -32,6 +35,10 @@ def print_json(value: object) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    cells = [["" if cell is None else str(cell) for cell in row] for row in rows]
+    if len(cells) > _MOST_FOLDED:
+        _print_aligned([list(headings), *cells])
+        return
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
@@ -39,10 +46,26 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     table = Table(box=None, pad_edge=False)
     for index, heading in enumerate(headings):
         table.add_column(heading, overflow="fold", no_wrap=index == 0)
-    for row in rows:
+    for row in cells:
         # As Text, so that brackets in a user's words are not taken for markup.
-        table.add_row(*(Text("" if cell is None else str(cell)) for cell in row))
+        table.add_row(*map(Text, row))
     Console(width=None if sys.stdout.isatty() else 1000).print(table)
+
+
+def _print_aligned(rows: list[list[str]]) -> None:
+    from rich.cells import cell_len
+
+    columns = []
+    for column in itertools.zip_longest(*rows, fillvalue=""):
+        texts = [text if text.isprintable() else "".join(map(_printable, text)) for text in column]
+        sizes = [len(text) if text.isascii() else cell_len(text) for text in texts]
+        width = max(sizes)
+        columns.append([text + " " * (width - size) for text, size in zip(texts, sizes, strict=True)])
+    print("\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True)))
+
+
+def _printable(letter: str) -> str:
+    return letter if letter.isprintable() else " " if letter.isspace() else "?"
 
 
 def print_checks(checks: Iterable["Check"]) -> None:

@@ -5,9 +5,12 @@ from pathlib import Path
 from gpuherd.core.units import format_duration, format_usd
 
 from ...jobs.find import differing
+from ...report.finding import shown_state
 from ...report.ranking import Ranking
 from . import console
 from .job_list import values
+
+MOST_GROUPS = 20
 
 
 def table(found: Ranking) -> tuple[list[str], list[list[str]], list[str]]:
@@ -18,7 +21,7 @@ def table(found: Ranking) -> tuple[list[str], list[list[str]], list[str]]:
             str(place) if place <= ranked else "",
             run.job["id"],
             run.job.get("name") or "",
-            run.job["state"],
+            shown_state(run.job),
             "n/a" if value is None else f"{value:.5g}",
             values(run.job["vars"], varied),
             format_duration(run.job["seconds"]),
@@ -26,11 +29,15 @@ def table(found: Ranking) -> tuple[list[str], list[list[str]], list[str]]:
         ]
         for place, (run, value) in enumerate(found.runs, 1)
     ]
+    groups = found.seed_groups()
     seeds = [
-        f"Over {count} seeds: {mean:.5g} ± {spread:.2g} {values(rest, varied)}".strip()
-        for rest, count, mean, spread in found.seed_groups()
+        f"Over {count}{f' of {tried}' * (tried > count)} seeds: {mean:.5g} ± {spread:.2g}"
+        + f" {values(rest, varied)}".rstrip()
+        for rest, count, mean, spread, tried in groups[:MOST_GROUPS]
     ]
-    metric = f"{found.metric}, {'lowest' if found.lower_is_better else 'highest'} first"
+    if len(groups) > MOST_GROUPS:
+        seeds.append(f"... and {len(groups) - MOST_GROUPS:,} more such groups, on the page of `fab compare`.")
+    metric = f"{found.metric}, {found.order}"
     return ["", "Job", "Name", "State", metric, "Values", "Time", "Cost"], rows, [*seeds, *found.differences()]
 
 

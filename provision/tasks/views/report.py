@@ -4,9 +4,10 @@ from pathlib import Path
 
 from gpuherd.core.units import format_duration
 
-from ...report import scaling, sharing, states
+from ...report import scaling
 from ...report.analysis import Analysis
-from ...report.summary import PHASES, comparison_table, cost, hardware
+from ...report.finding import shown_state
+from ...report.summary import PHASES, beside, comparison_table, cost, hardware
 from . import console
 
 
@@ -14,12 +15,12 @@ def show(found: Analysis, page: Path) -> None:
     job = found.run.job
     times = [f"{PHASES[name]} {format_duration(seconds)}" for name, seconds in found.phases.seconds().items()]
     lines = [
-        ("Job", f"{job['id']}: {job['workload']} on {hardware(found)}, {states.shown(job)}"),
+        ("Job", f"{job['id']}: {job['workload']} on {hardware(found)}, {shown_state(job)}"),
         ("Reason", " ".join(filter(None, (job.get("reason"), job.get("remedy"))))),
         ("Bottleneck", f"{found.bottleneck.verdict}. {found.bottleneck.summary}"),
         ("  Try", found.bottleneck.advice),
         ("Share", found.share.advice if found.share else ""),
-        ("Beside it", sharing.note(job)),
+        ("Beside it", beside(found)),
         ("Training", f"{found.training.verdict}. {found.training.summary}"),
         ("  Try", found.training.advice),
         *(("  Unread", problem) for problem in found.run.problems[:5]),

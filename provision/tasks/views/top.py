@@ -16,8 +16,7 @@ from gpuherd.core.units import format_duration, format_size, format_usd
 
 from ...cluster.nodes import Cluster
 from ...interactive.top import STALE, budget_end, snapshot
-from ...report import states
-from ...report.finding import brief
+from ...report.finding import brief, shown_state
 from .job_list import values
 
 REFRESH = 2.0
@@ -57,7 +56,7 @@ def _table(headings: list[str], rows: list[list[str | Text]], width: int | None 
 
 
 def _state(job: Message) -> str:
-    return "setting up" if job["state"] == "running" and job["phase"] == "setup" else states.shown(job)
+    return "setting up" if job["state"] == "running" and job["phase"] == "setup" else shown_state(job)
 
 
 def _waiting(view: Message) -> str:
