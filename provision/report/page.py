@@ -20,6 +20,8 @@ from .run import Node
 MOST_OTHER_CURVES = 24
 MOST_COLOURED, MOST_DRAWN = 7, 100
 _LONGEST_LABEL = 80
+_MOST_POINTS, _TEXT_COST = 5_000_000, 25
+"""A point in text takes so many times as long to read as one of TensorBoard's."""
 _WAITS = {"step_time": "step", "data_wait": "waiting for data", "comm_wait": "waiting for peers"}
 
 
@@ -155,7 +157,7 @@ def comparison(found: Ranking) -> dict[str, object]:
     runs = [run for run, _ in found.runs]
     varied, seeds = differing([run.job for run in runs]), found.seed_groups()
     best, rest = runs[:MOST_COLOURED], runs[MOST_COLOURED:]
-    drawn = min(len(rest), MOST_DRAWN - len(best))
+    drawn = min(len(rest), MOST_DRAWN - len(best), _affordable(runs))
     others = [rest[index * len(rest) // drawn] for index in range(drawn)]
 
     def lines(metric: str, among: list[Entrant]) -> list[Line]:
@@ -179,8 +181,14 @@ def comparison(found: Ranking) -> dict[str, object]:
         "unseeded": [name for name in varied if any(name in group.vars for group in seeds)],
         "charts": [each for pair in charts.values() for each in pair],
         "labels": [_label(run, varied) for run in best],
-        "faint": f"{drawn} of the other {len(rest):,}" if drawn < len(rest) else f"the other {drawn}" * bool(drawn),
+        "faint": f"{f'{drawn} of ' * (drawn < len(rest))}the other {len(rest):,}" if drawn else "",
     }
+
+
+def _affordable(runs: list[Entrant]) -> int:
+    """How many runs like the best can be read for the page. Fewer, where ranking has had many to read."""
+    points = sum(len(curve) * (1 if np.isfinite(curve.time[0]) else _TEXT_COST) for curve in runs[0].curves)
+    return _MOST_POINTS // (1 if len(runs) <= MOST_DRAWN else 10) // max(1, points)
 
 
 def _label(run: Entrant, varied: list[str]) -> str:

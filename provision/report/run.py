@@ -21,7 +21,7 @@ from . import curves, folders
 from .curves import Array, Curve, Mask
 
 Spans = list[tuple[float, float]]
-_EVENT_BYTES, _TEXT_BYTES = 1 << 18, 1 << 11
+_EVENT_BYTES, _TEXT_BYTES = 1 << 18, (1 << 9, 1 << 13)
 _BEFORE_TAG = 64
 """Bytes from a record's start to its first tag, at most."""
 
@@ -217,11 +217,14 @@ def last_value(node: Path, tag: str, patterns: Mapping[str, str]) -> float | Non
         return _last_event(Path(events[0]), tag) if len(events) == 1 else None
     if len(files) + bool(patterns) != 1:
         return None
-    text = metric_logs.Curves(limit=_TEXT_BYTES)
-    text.read_files(files)
-    text.read_printed(f"{node}/log.txt", patterns)
-    # The first line is always read, so a lone point may be the first.
-    return next((each.values[-1] for each in text.series if each.tag == tag and len(each.values) > 1), None)
+    for size in _TEXT_BYTES:
+        text = metric_logs.Curves(limit=size)
+        text.read_files(files)
+        text.read_printed(f"{node}/log.txt", patterns)
+        for each in text.series:
+            if each.tag == tag and len(each.values) > 1:  # The first line is always read, and a lone point may be that.
+                return each.values[-1]
+    return None
 
 
 def _last_event(path: Path, tag: str) -> float | None:
