@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from . import moved
 
 if TYPE_CHECKING:
-    from .provision.api import Cluster, HerdError, Job, LogStream, Sink, connect
+    from .provision.api import Cluster, HerdError, Job, LogStream, Sink, Sweep, connect
 else:
 
     def __getattr__(name: str) -> object:
@@ -16,6 +16,6 @@ else:
         return getattr(api, name)
 
 
-__all__ = ["Cluster", "HerdError", "Job", "LogStream", "Sink", "connect"]
+__all__ = ["Cluster", "HerdError", "Job", "LogStream", "Sink", "Sweep", "connect"]
 
 moved.install()

@@ -12,12 +12,12 @@ from .environments import containers
 from .environments.builds import Built
 from .files.blobs import Blobs
 from .files.checkout import UNMOVED, Checkout
-from .jobs import job_folder, queue, results
+from .jobs import batches, job_folder, queue, results
 from .jobs.job_folder import Job
 from .jobs.queue import unfinished
 from .protocol.damage import Damaged
 from .protocol.errors import HerdError
-from .protocol.records import FINAL
+from .protocol.records import FINAL, JobRequest
 from .protocol.replies import CleanReport, Stamps
 from .runner import services
 from .system import disk, scratch
@@ -44,7 +44,7 @@ def clean(root: Path, fetched: dict[str, Stamps], cache: bool, unfetched: bool) 
     `fetched` has the stamps of the files that the client holds, by job. Returns what was freed and what kept.
     """
     before, kept = shutil.disk_usage(root).free, {}
-    in_use = bool(list(unfinished(root)) or services.running(root))
+    in_use = bool(list(unfinished(root)) or services.running(root)) or batches.status(root) is not None
     if not in_use:
         # First, since on a full disk the rest needs room to make folders and write records.
         containers.remove_images(root)
@@ -77,7 +77,9 @@ def clean(root: Path, fetched: dict[str, Stamps], cache: bool, unfetched: bool) 
         for path in scratch.both(root, "cache"):
             disk.remove(path)
     with contextlib.suppress(Damaged):  # There is no telling what such a job needs.
-        _drop_uploads(root, needed, keep_inputs=bool(services.running(root)))
+        _drop_uploads(
+            root, [*(job.request for job in needed), *_queued(root)], keep_inputs=bool(services.running(root))
+        )
     free = shutil.disk_usage(root).free
     return {
         "freed": max(0, free - before),
@@ -88,9 +90,18 @@ def clean(root: Path, fetched: dict[str, Stamps], cache: bool, unfetched: bool) 
     }
 
 
+def _queued(root: Path) -> list[JobRequest]:
+    """The requests of the batches with jobs that have not run, and may yet."""
+    return [
+        each.batch["request"]
+        for each in batches.every(root)
+        if each.journal.running or any("began" not in each.journal.known.get(job, {}) for job in each.journal.members)
+    ]
+
+
 def _awaited(root: Path) -> set[str]:
     """The jobs whose outputs a waiting job takes."""
-    found: set[str] = set()
+    found = {source["job"] for each in _queued(root) for source in each["inputs"].values() if "job" in source}
     for job in queue.unfinished(root):
         with contextlib.suppress(HerdError):
             found.update(source["job"] for source in job.request["inputs"].values() if "job" in source)
@@ -106,10 +117,10 @@ def _drop_results(job: Job) -> None:
     job.update(cleaned=True)
 
 
-def _drop_uploads(root: Path, needed: list[Job], keep_inputs: bool) -> None:
+def _drop_uploads(root: Path, needed: list[JobRequest], keep_inputs: bool) -> None:
     blobs = Blobs(root)
-    keys = {source["key"] for job in needed for source in job.request["inputs"].values() if "key" in source}
-    digests = keys | {job.request["code"] for job in needed}
+    keys = {source["key"] for request in needed for source in request["inputs"].values() if "key" in source}
+    digests = keys | {request["code"] for request in needed}
     for manifest in list(digests):
         with contextlib.suppress(HerdError):
             digests.update(entry.content for entry in blobs.entries(manifest))
@@ -124,6 +135,7 @@ def _drop_uploads(root: Path, needed: list[Job], keep_inputs: bool) -> None:
 
 def leave(root: Path) -> list[str]:
     """End all that is ours, and delete all but results. Returns the folder if it still holds some."""
+    batches.pause(root)
     for job in reversed(list(unfinished(root))):
         job.ask_to_stop("interrupted", "The cluster was destroyed.")
     while any(unfinished(root)):

@@ -8,12 +8,14 @@ import select
 import sys
 import time
 from pathlib import Path
-from typing import IO, Any, Mapping
+from typing import IO, TYPE_CHECKING, Any, Mapping
 
 from .files.blobs import Blobs
-from .jobs import job_folder, log_tail, results
+from .jobs import batches, job_folder, log_tail, queue, results
 from .jobs.job_folder import Job
 from .protocol import frames, manifest
+from .protocol.batches import STALLED, Batch, KnownJobs, request_of
+from .protocol.booking import NodeSize
 from .protocol.errors import HerdError, UsageError, explain
 from .protocol.frames import Message
 from .protocol.records import (
@@ -25,12 +27,16 @@ from .protocol.records import (
     JobRequest,
     JobState,
     LaunchPlan,
+    Outcome,
     Secrets,
     decode,
 )
 from .protocol.replies import CleanReport, FileFrame, LogFrame, NodeFacts, ServiceRecord, Snapshot, Stamps
 from .protocol.store_records import StoredFile
 from .system import disk
+
+if TYPE_CHECKING:
+    from .dispatch.worker import Place
 
 
 def main(work_dir: str) -> None:
@@ -51,6 +57,7 @@ REQUESTS = (
     *("fetch", "holds", "restore", "has_workspace", "clean", "leave"),
     *("command", "build", "service", "start_service", "stop_services", "facts"),
     *("code", "tail", "shell", "stage", "take_inputs"),
+    *("size", "enqueue", "waiting", "go_on", "attend", "pause", "withdraw", "await_start", "jobs", "queued_request"),
 )
 
 
@@ -110,6 +117,79 @@ class Server:
             on_host.start(self.root, request["about"]["nodes"][request["rank"]], limits)
         return contact
 
+    def size(self, machine: str, with_cards: bool) -> NodeSize | None:
+        """What concurrent jobs can book here. None where that is not ours to decide."""
+        from .dispatch.worker import measure
+        from .system import gpus
+
+        return measure(machine, gpus.available() if with_cards else [])
+
+    def enqueue(self, batch: Batch, private: Secrets, nodes: list[str]) -> Contact:
+        """Queue concurrent jobs. Returns what the workers of `nodes` need in order to `attend`, if they have to."""
+        from .dispatch.daemons import wake_scheduler
+
+        disk.mark_busy(self.root)
+        name = batches.add(self.root, batch, list(queue.exclusive(self.root)))
+        return wake_scheduler(self.root, batch["request"]["address"], nodes, {name: private})
+
+    def waiting(self) -> dict[str, JobRequest]:
+        """By name, the request of each batch that has unfinished jobs."""
+        found = batches.every(self.root)
+        return {each.name: each.batch["request"] for each in found if each.journal.waiting or each.journal.running}
+
+    def go_on(self, address: str, nodes: list[str], private: dict[str, Secrets], release: list[str]) -> Contact:
+        """As `enqueue`, for batches that are there. Those named in `release` are held no longer."""
+        from .dispatch.daemons import wake_scheduler
+
+        for name in release:
+            with batches.locked(self.root):
+                batches.BatchFile(self.root, name).note({"released": True})
+        return wake_scheduler(self.root, address, nodes, private)
+
+    def attend(self, place: Place, scheduler: Contact, limits: Message | None) -> None:
+        from .dispatch.daemons import attend
+
+        attend(self.root, place, scheduler, limits)
+
+    def pause(self) -> None:
+        batches.pause(self.root)
+
+    def withdraw(self, ids: list[str], state: str, reason: str) -> list[str]:
+        """End those that wait in the queue, and return them. The others then have a folder, for `cancel` to find."""
+        ended = batches.withdraw(self.root, set(ids), Outcome(state, reason=reason, cause="requested"), time.time())
+        patience = time.monotonic() + 5
+        while time.monotonic() < patience and any(
+            job["state"] == "queued" for job in batches.records(self.root, set(ids))
+        ):
+            self._nap(0.05)
+            ended += batches.withdraw(self.root, set(ids), Outcome(state, reason=reason), time.time())
+        return ended
+
+    def await_start(self, job: str, to_start: bool) -> JobRecord | None:
+        """The queue's record of a job; with `to_start`, once it has started, ended or stalled."""
+        began, told = time.monotonic(), False
+        while True:
+            found = next(iter(batches.records(self.root, {job})), None)
+            if not (found and to_start and found["state"] == "queued") or found["cause"] in STALLED:
+                return found
+            if not told and time.monotonic() > began + 1:
+                told = True
+                self._put(LogFrame(record=found))
+            self._nap(min(0.5, 0.01 + (time.monotonic() - began) / 5))
+
+    def queued_request(self, job: str) -> JobRequest | None:
+        """The request with which a job was last put in the queue."""
+        found = [each for each in batches.every(self.root) if job in each.journal.members]
+        return request_of(found[-1].batch, found[-1].journal.members[job]) if found else None
+
+    def jobs(self, ids: list[str] | None = None) -> KnownJobs:
+        """All, or those with these ids."""
+        wanted = None if ids is None else set(ids)
+        queued = batches.records(self.root, wanted)  # First, so that no job slips between the two.
+        records = [job.record() for job in job_folder.every(self.root, wanted)]
+        here = {(job["id"], job.get("queued")) for job in records if job["nodes"][:1] == ["node0"]}
+        return {"records": records, "queued": [job for job in queued if (job["id"], job["queued"]) not in here]}
+
     def ledgers(self) -> list[tuple[Message, float]]:
         from .guard.on_host import ledgers
 
@@ -167,7 +247,7 @@ class Server:
 
     def cancel(self, ids: list[str], state: str, reason: str) -> list[int]:
         """Stop the jobs, wait for their end, and return the ids of any processes that outlived it."""
-        found = [job for job in job_folder.every(self.root) if job.id in ids]
+        found = job_folder.every(self.root, set(ids))
         for job in reversed(found):  # The last first, so that none moves up the queue and starts.
             if job.state()["state"] not in FINAL:
                 job.ask_to_stop(state, reason)

@@ -18,6 +18,14 @@ def parse_duration(text: str) -> float:
     return seconds
 
 
+def parse_size(text: str) -> int:
+    """Bytes in `16GB`, or in `16G` or `16GiB`, which count in powers of 1,024. A bare number is refused."""
+    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)\s*([kmgt])(i?b?)", text.strip().lower())
+    if not found:
+        raise ValueError(f"{text!r} is not a size; write a number with a unit, like 512MB or 16GB")
+    return round(float(found[1]) * float(1000 if found[3] == "b" else 1024) ** ("kmgt".index(found[2]) + 1))
+
+
 def format_duration(seconds: float) -> str:
     """The two largest units, like `2h05m`."""
     whole = round(seconds)

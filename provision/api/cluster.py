@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, overload
 
 from gpuherd.agent.protocol.errors import JobError, UsageError
 from gpuherd.core.errors import explained
@@ -14,9 +14,11 @@ from ..cluster.stack import NoStack, Stack
 from ..jobs import find, submit
 from ..progress import QUIET, Sink
 from ..results import download
-from ..workload.definition import for_one_run, load
+from ..workload.definition import for_one_run, load, with_resources
+from ..workload.sweep import with_sweep
 from .job import Job, Values, as_duration, as_words
 from .sessions import Sessions
+from .sweep import Grid, Sweep, as_sweep_words, stop_rule
 
 if TYPE_CHECKING:
     import fabric
@@ -52,6 +54,7 @@ class Cluster:
         self.sessions.close()
         self._connections.close()
 
+    @overload
     def deploy(
         self,
         workload: str | os.PathLike[str],
@@ -61,8 +64,30 @@ class Cluster:
         env: Values = (),
         timeout: str | float = "",
         name: str = "",
-    ) -> Job:
-        """Queue a job as `fab deploy` does, and return at once."""
+        *,
+        nodes: int | str = "",
+        gpus: float | str = "",
+    ) -> Job: ...
+
+    @overload
+    def deploy(self, workload: str | os.PathLike[str], *args: Any, sweep: Grid, **named: Any) -> Sweep: ...
+
+    def deploy(
+        self,
+        workload: str | os.PathLike[str],
+        set: Values = (),
+        input: Values = (),
+        command: str = "",
+        env: Values = (),
+        timeout: str | float = "",
+        name: str = "",
+        *,
+        nodes: int | str = "",
+        gpus: float | str = "",
+        sweep: Grid = (),
+        stop_early: str = "",
+    ) -> Job | Sweep:
+        """Queue a job as `fab deploy` does, and return at once. With `sweep`, one for each combination of values."""
         with explained():
             set, input, env = as_words(set), as_words(input), as_words(env)
             if twice := {word.partition("=")[0] for word in set} & {word.partition("=")[0] for word in env}:
@@ -70,15 +95,39 @@ class Cluster:
             if not isinstance(command, str):
                 raise UsageError("`command` is a bash script, in one string.", "For a list of words, use shlex.join.")
             loaded = load(os.fspath(workload), set, input, command, base=self.stack.base, sink=self.stack.sink)
-            loaded = for_one_run(loaded, env, as_duration(timeout), str(name))
+            loaded = with_resources(for_one_run(loaded, env, as_duration(timeout), str(name)), str(nodes), str(gpus))
+            loaded = with_sweep(loaded, as_sweep_words(sweep), [*set, *env], stop_rule(stop_early))
         with self.sessions.borrow() as cluster:
-            queued = submit.submit(cluster, loaded)
-            return Job.announced(self.sessions, cluster, queued)
+            queued = submit.submit_all(cluster, loaded)
+            if not loaded.sweep:
+                return Job.announced(self.sessions, cluster, queued[0])
+            submit.announce(cluster, queued[0], len(queued))
+            return Sweep(self.sessions, (Job(self.sessions, each) for each in queued))
 
-    def jobs(self, name: str = "") -> list[Job]:
+    def resume(
+        self, name: str = "", set: Values = (), code: str | os.PathLike[str] = "", timeout: str | float = ""
+    ) -> Sweep:
+        """Resume the jobs of that name that did not succeed; with no name, those that a stop or a fault interrupted.
+
+        Jobs that wait for their secrets get them. Returns all that are under way again.
+        """
+        from ..jobs.resume import resume_all
+
+        with self.sessions.borrow() as cluster:
+            find.named(find.records(cluster), name)  # A wrong name starts no node.
+            cluster.wake(cluster.names)
+            states = ("failed", "cancelled", "interrupted", "queued") if name else ("interrupted", "queued")
+            chosen = [job for job in find.named(find.records(cluster), name) if job["state"] in states]
+            chosen = [job for job in chosen if name or job.get("cause") != "held"]
+            queued = resume_all(cluster, chosen, as_words(set), os.fspath(code), as_duration(timeout))
+            if queued:
+                submit.announce(cluster, queued[0], len(queued))
+            return Sweep(self.sessions, (Job(self.sessions, each) for each in queued))
+
+    def jobs(self, name: str = "") -> Sweep:
         """The stack's jobs, or those of that name, oldest first, also after `destroy`."""
         with self.sessions.borrow(or_destroyed=True) as cluster:
-            return [Job(self.sessions, record) for record in find.named(find.records(cluster), name)]
+            return Sweep(self.sessions, (Job(self.sessions, each) for each in find.named(find.records(cluster), name)))
 
     def rerun(self, job: Job | str | os.PathLike[str] = "", set: Values = (), input: Values = ()) -> Job:
         """Queue a new job with an earlier one's code, values, inputs and package versions.

@@ -4,11 +4,12 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from gpuherd.agent.protocol.batches import STALLED
 from gpuherd.agent.protocol.errors import JobError
 from gpuherd.agent.protocol.records import JobDescription, JobRecord, JobSummary, decode
 
 from ..cluster.nodes import Cluster
-from ..jobs import find, submit, wait
+from ..jobs import find, queue, submit, wait
 from ..jobs.follow import follow
 from ..progress import LogStream, Sink
 from ..results import download
@@ -33,7 +34,7 @@ class Job:
 
     def __init__(self, sessions: Sessions, record: JobDescription, rerent: int = 0) -> None:
         self.sessions, self.id, self._rerent = sessions, record["id"], rerent
-        self.record = decode(JobRecord, {"state": "queued", "attempts": [], **record})
+        self.record = decode(JobRecord, {"state": "queued", "attempts": [], "ended": None, **record})
 
     @classmethod
     def announced(cls, sessions: Sessions, cluster: Cluster, queued: JobDescription) -> "Job":
@@ -47,7 +48,7 @@ class Job:
     def refresh(self) -> JobSummary:
         """Its present record, as in job.json."""
         with self.sessions.borrow(or_destroyed=True) as cluster:
-            self.record = find.pick(find.records(cluster), self.id)
+            self.record = find.pick(find.records(cluster, ids=[self.id]), self.id)
         return download.summary(self.record)
 
     @property
@@ -68,12 +69,15 @@ class Job:
         self, nodes: Sequence[str] = (), to_end: bool = True, sink: Sink | None = None, tail: int | None = None
     ) -> None:
         """Hand the logs of these nodes, by default all, to the sink: from their start, or the last `tail` lines."""
-        ran_on = self.record["nodes"]
         with self.sessions.borrow(or_destroyed=True) as cluster:
+            self.record = queue.started(cluster, self.record, to_end)
+            if not (ran_on := self.record["nodes"]):
+                return
             shown = [node if node in ran_on else cluster.known(node) for node in nodes] or ran_on
             for node in sorted(set(shown) - set(ran_on)):
                 raise JobError(f"Job {self.id} did not run on {node}.", f"It ran on: {', '.join(ran_on)}.")
-            self.record = follow(cluster, self.record, shown, to_end, sink=sink, tail=tail)
+            followed = follow(cluster, self.record, shown, to_end, sink=sink, tail=tail)
+            self.record = followed if wait.has_run(self.record) else self.record
 
     def logs(self, node: str = "", tail: int | None = None) -> str:
         """What the script has printed so far. Of several nodes, each line starts with its node's name."""
@@ -100,13 +104,14 @@ class Job:
 
     def resume(self, set: Values = (), code: str | os.PathLike[str] = "", timeout: str | float = "") -> "Job":
         """Queue another attempt, which starts with what the last one saved. `code` is a folder with newer code."""
-        from ..jobs.resume import resume
+        from ..jobs.resume import resume, resume_all
 
         with self.sessions.borrow() as cluster:
             cluster.wake(cluster.names)
-            queued = resume(
-                cluster, find.pick(find.records(cluster), self.id), as_words(set), os.fspath(code), as_duration(timeout)
-            )
+            record = find.pick(find.records(cluster, ids=[self.id]), self.id)
+            changes = as_words(set), os.fspath(code), as_duration(timeout)
+            stalled = resume_all(cluster, [record], *changes) if record.get("cause") in STALLED else []
+            queued = stalled[0] if stalled else resume(cluster, record, *changes)
             return Job.announced(self.sessions, cluster, queued)
 
 

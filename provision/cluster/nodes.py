@@ -24,6 +24,8 @@ class Cluster:
         self.backend = backend_for(self.inventory)
         self._links: dict[str, Link] = {}
         self._warned: set[str] = set()
+        self.woken = False
+        """`wake` has started it, and its queue has not been told yet."""
 
     def __enter__(self) -> Self:
         return self
@@ -39,10 +41,21 @@ class Cluster:
             self._warned.add(text)
             self.sink.warn(text)
 
+    def say_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self.sink.say(text)
+
     def refresh(self) -> None:
         """Forget connections, states and addresses."""
         while self._links:
             self._links.popitem()[1].close()
+        self.__dict__.pop("live", None)
+
+    def look_again(self) -> None:
+        """Forget the nodes' states, and the connections that have ended."""
+        for name in [name for name, link in self._links.items() if not link.is_open]:
+            self._links.pop(name).close()
         self.__dict__.pop("live", None)
 
     def still_connected(self) -> bool:
@@ -106,3 +119,4 @@ class Cluster:
             self.sink.say("The cluster is stopped; starting it")
             self.backend.start(self.sink.say)
             self.refresh()
+            self.woken = True

@@ -76,7 +76,7 @@ def read(cluster: "Cluster", just_stopped: bool = False) -> Spending:
     return Spending(limits, list(entries.values()))
 
 
-def _raise_it(cluster: "Cluster") -> str:
+def raise_it(cluster: "Cluster") -> str:
     return f"pulumi config set budget DOLLARS{cluster.stack.flag} && pulumi up{cluster.stack.flag}"
 
 
@@ -94,7 +94,7 @@ def check_start(cluster: "Cluster") -> None:
         raise HerdError(
             f"The cluster cannot start: its ${limits.budget:g} budget is used up. {format_usd(found.spent)} is spent, "
             "and the rest would not pay for a start and a stop.",
-            f"Raise it with: {_raise_it(cluster)}\nThe results need no running node: fab fetch{cluster.stack.flag}",
+            f"Raise it with: {raise_it(cluster)}\nThe results need no running node: fab fetch{cluster.stack.flag}",
             "budget",
         )
 
@@ -133,5 +133,5 @@ def announce(cluster: "Cluster", job: JobDescription) -> None:
     if job["timeout"] and job["timeout"] > left:
         cluster.sink.warn(
             f"The job's timeout of {format_duration(job['timeout'])} is longer than the budget lasts, so the cap may "
-            f"stop it first. For more time: {_raise_it(cluster)}"
+            f"stop it first. For more time: {raise_it(cluster)}"
         )

@@ -63,8 +63,10 @@ def job_shell_command(cluster: Cluster, job: JobRecord, name: str, terminal: boo
 
     In a running job's own folder. For any other job one is laid out, with its code and what it wrote.
     """
-    from ..jobs.resume import download_addresses
+    from ..jobs import queue
 
+    if not job["nodes"]:
+        raise JobError(f"Job {job['id']} has not started.", f"See: fab jobs{cluster.stack.flag}")
     cluster.wake([name])
     link, plan = cluster.link(name), None
     if name not in job["nodes"] or not link.agent().holds(job["id"]):
@@ -73,7 +75,7 @@ def job_shell_command(cluster: Cluster, job: JobRecord, name: str, terminal: boo
         request = link.agent().request(job["id"])
         request["checkout"] += "-shell"
         secrets = {key: os.environ[key] for key in job["secrets"] if key in os.environ}
-        private = Secrets(secrets=secrets, addresses=download_addresses(cluster, job, request))
+        private = Secrets(secrets=secrets, addresses=queue.addresses(cluster, job, request))
         share = GpuShare.of(job["gpus_asked"], machines_of(cluster, job["nodes"]), job["nodes"].index(name))
         with closing(cluster.sink.logs("")) as stream:
             plan = link.agent(stream.take).build(request, private, share)

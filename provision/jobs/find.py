@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
+from gpuherd.agent.protocol.batches import KnownJobs
 from gpuherd.agent.protocol.damage import Damaged
 from gpuherd.agent.protocol.errors import HerdError, JobError
 from gpuherd.agent.protocol.records import FINAL, JobRecord
@@ -10,73 +11,116 @@ from gpuherd.core.errors import suggest
 
 from ..cluster.nodes import Cluster
 from ..cluster.parallel import all_or_raise
-from ..results import stored
+from ..results import stored, stored_queue
 
 Job = TypeVar("Job", bound=JobRecord)
-Answers = dict[str, list[JobRecord] | HerdError]
+Answers = dict[str, KnownJobs | HerdError]
 """The jobs that each node knows, or why it did not say."""
 
 
-def _ask(cluster: Cluster) -> Answers:
+def ask(cluster: Cluster, ids: list[str] | None = None, everyone: bool = False) -> Answers:
     """Ask the nodes for their jobs.
 
-    The first node takes part in every job, so the others are asked only if it does not answer.
+    The first node knows of every job, so the others are asked only if it is silent or names a job that they lead.
     """
-    answers: Answers = {}
-    for names in (cluster.names[:1], cluster.names[1:]):
-        answers |= zip(names, cluster.attempt(lambda link: link.agent().records(), names), strict=True)
-        if not isinstance(answers[cluster.names[0]], HerdError):
-            break
-    return answers
+    first, *others = cluster.names
+    answers: Answers = {first: cluster.attempt(lambda link: link.agent().jobs(ids), [first])[0]}
+    if not (everyone or isinstance(told := answers[first], HerdError)):
+        leaders = {job["nodes"][0] for job in told["queued"] if job["nodes"]}
+        others = [name for name in others if name in leaders]
+    return answers | dict(zip(others, cluster.attempt(lambda link: link.agent().jobs(ids), others), strict=True))
 
 
-def _told(answers: Answers) -> dict[str, JobRecord]:
-    return {job["id"]: job for told in reversed(answers.values()) if not isinstance(told, HerdError) for job in told}
+def _latest(found: Iterable[JobRecord]) -> dict[str, JobRecord]:
+    """Of each job, the record of when it was last queued. Among equals the first counts."""
+    latest: dict[str, JobRecord] = {}
+    for job in found:
+        if job["id"] not in latest or job.get("queued", 0) > latest[job["id"]].get("queued", 0):
+            latest[job["id"]] = job
+    return latest
+
+
+def _told(answers: Answers) -> tuple[dict[str, JobRecord], list[JobRecord]]:
+    """The records in jobs' folders, by id, and what the queue adds. A job's first node knows it best."""
+    heard = {name: answer for name, answer in answers.items() if not isinstance(answer, HerdError)}
+    records = [(job["nodes"][:1] != [name], job) for name, answer in heard.items() for job in answer["records"]]
+    queued = [job for answer in heard.values() for job in answer["queued"]]
+    return _latest(job for _, job in sorted(records, key=lambda pair: pair[0])), queued
+
+
+def _in_order(jobs: Iterable[JobRecord]) -> list[JobRecord]:
+    return sorted(jobs, key=lambda job: (job["submitted"], job["id"]))
 
 
 def _placed(cluster: Cluster, job: JobRecord) -> JobRecord:
     """A job whose request is damaged may have been on any node."""
-    return job if job["nodes"] else {**job, "nodes": cluster.names, "cluster": cluster.inventory.cluster}
+    return (
+        job if job["nodes"] or "needs" in job else {**job, "nodes": cluster.names, "cluster": cluster.inventory.cluster}
+    )
 
 
 def on_nodes(cluster: Cluster) -> list[JobRecord]:
-    """Only what running nodes say, for when the store's word is too old."""
-    answers = _ask(cluster)
+    """Only what running nodes say of the jobs that they hold, for when the store's word is too old."""
+    answers = ask(cluster)
     if all(isinstance(answer, HerdError) for answer in answers.values()):
         all_or_raise([answers[name] for name in cluster.running or cluster.names])
-    return sorted(_told(answers).values(), key=lambda job: job["submitted"])
+    return _in_order(_told(answers)[0].values())
 
 
-def merged(cluster: Cluster, answers: Answers) -> list[JobRecord]:
+def merged(cluster: Cluster, answers: Answers, ids: list[str] | None = None) -> list[JobRecord]:
     """What the nodes said, and from the store the jobs that they did not mention."""
-    told = _told(answers)
+    told, queued = _told(answers)
+    spoken = _latest([*told.values(), *queued])
+    sure = {job["id"] for job in spoken.values() if job is told.get(job["id"]) or job["state"] != "running"}
     silent = {name for name in cluster.running if isinstance(answers.get(name), HerdError)}
-    found = [*(_placed(cluster, job) for job in told.values()), *stored.records(cluster, set(told), silent)]
+    kept: list[JobRecord] = []
+    if ids is None or not sure.issuperset(ids):
+        first_answered = not isinstance(answers.get(cluster.names[0]), HerdError | None)
+        queued += stored_queue.records(cluster, spoken if first_answered else {}, first_answered)
+        kept = stored.records(cluster, sure, silent, ids)
+        leaders = {job["nodes"][0] for job in [*kept, *queued] if "needs" in job and job["nodes"]}
+        if unasked := sorted(leaders.intersection(cluster.running) - answers.keys()):  # The first node is a new one.
+            more = zip(unasked, cluster.attempt(lambda link: link.agent().jobs(ids), unasked), strict=True)
+            return merged(cluster, answers | dict(more), ids)
+    ended = [job for job in queued if job["state"] in FINAL]
+    rest = (stored.as_lost(job, job["nodes"][0], job["queued"]) if _is_lost(job, silent) else job for job in queued)
+    every = _latest([*(_placed(cluster, job) for job in told.values()), *ended, *kept, *rest])
+    found = list(every.values()) if ids is None else [every[each] for each in ids if each in every]
     for job in found:
         if job.get("cause") == Damaged.code:
             cluster.warn_once(f"Little is known of job {job['id']}: {job['reason']} Its files can still be fetched.")
-    return sorted(found, key=lambda job: job["submitted"])
+    return _in_order(found)
 
 
-def records(cluster: Cluster, trust_store: bool = False) -> list[JobRecord]:
-    """All the stack's jobs, oldest first, whether or not their nodes still run or exist.
+def _is_lost(job: JobRecord, silent: set[str]) -> bool:
+    """For a job of which only the queue knows."""
+    return job["state"] == "running" and job["nodes"][0] not in silent
+
+
+def records(cluster: Cluster, trust_store: bool = False, ids: list[str] | None = None) -> list[JobRecord]:
+    """All the stack's jobs or those with these ids, oldest first, whether or not their nodes still run or exist.
 
     When no node answers, an empty store is taken to mean that there are none only with `trust_store`.
     """
-    answers = _ask(cluster)
-    found, first = merged(cluster, answers), answers[cluster.names[0]]
+    answers = ask(cluster, ids)
+    if ids and not cluster.still_connected():  # A caller that polls has to learn that a node has stopped.
+        cluster.look_again()
+    found, first = merged(cluster, answers, ids), answers[cluster.names[0]]
     if isinstance(first, HerdError) and cluster.names[0] in cluster.running:
         believed = found or (trust_store and cluster.inventory.store)
         if not believed and all(isinstance(answer, HerdError) for answer in answers.values()):
             raise first
-        cluster.sink.warn(
-            f"{first.cause} This is what {'the other nodes know' if _told(answers) else 'the store has'}."
-        )
+        source = "the other nodes know" if _told(answers)[0] else "the store has"
+        cluster.warn_once(f"{first.cause} This is what {source}.")
     return found
 
 
 def unfinished(known: Iterable[Job]) -> list[Job]:
     return [job for job in known if job["state"] not in FINAL]
+
+
+def in_short(ids: Sequence[str]) -> str:
+    return ", ".join(ids) if len(ids) <= 4 else f"{len(ids):,} jobs"
 
 
 def named(known: list[Job], name: str) -> list[Job]:
@@ -102,7 +146,7 @@ def pick(known: list[Job], given: str = "") -> Job:
         return next((job for job in known if job["state"] == "running"), known[-1])
     word = given.rstrip("/").rpartition("/")[2]  # As the shell completes runs/JOB_ID/.
     matches = [job for job in known if job["id"].startswith(word) or job["id"].endswith(word)]
-    matches = [job for job in known if job.get("name") == given][-1:] or matches
+    matches = [job for job in known if given in (job["id"], job.get("name"))][-1:] or matches
     if len(matches) > 1:
         raise JobError(f"{len(matches)} jobs match {given!r}.", "Give more of the id. See: fab jobs")
     if not matches:
@@ -114,6 +158,13 @@ def pick(known: list[Job], given: str = "") -> Job:
 def cancel(cluster: Cluster, ids: list[str], state: str = "cancelled", reason: str = "") -> None:
     """End jobs. Returns once the jobs have ended on every running node, and nothing of theirs is left."""
     names = cluster.running
+    if state == "cancelled" and cluster.names[0] in names:  # First, so that none takes the place of one that ends.
+        cluster.link(cluster.names[0]).agent().withdraw(ids, state, reason)
+    elif state == "cancelled" and any(job["state"] == "queued" for job in records(cluster, ids=ids)):
+        raise JobError(
+            f"The queue is on {cluster.names[0]}, which is not running. Nothing starts until it does.",
+            f"Run: fab start{cluster.stack.flag}, and cancel then. Or drop the queue with: fab down",
+        )
     answers = cluster.attempt(lambda link: link.agent().cancel(ids, state, reason), names)
     for name, survivors in zip(names, all_or_raise(answers), strict=True):
         if survivors:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from gpuherd.agent.protocol.errors import JobError
-from gpuherd.agent.protocol.records import InputSource
+from gpuherd.agent.protocol.records import FINAL, InputSource
 from gpuherd.agent.store import file_set
 
 from ..cluster.nodes import Cluster
@@ -34,27 +34,35 @@ def with_full_ids(cluster: Cluster, workload: Workload) -> Workload:
     return replace(workload, inputs={**workload.inputs, **full})
 
 
-def stage(cluster: Cluster, node: str, sources: dict[str, InputSource]) -> None:
+def stage(cluster: Cluster, node: str, sources: dict[str, InputSource], concurrent: bool = False) -> None:
     """Put the outputs of earlier jobs on a node.
 
-    The node downloads from the store the outputs of those jobs that it does not hold.
+    The node downloads from the store the outputs of those jobs that it does not hold. A `concurrent` job can wait
+    for another of its kind, and go to the node that has its outputs.
     """
     for name, source in sources.items():
         if source["kind"] != "job" or cluster.link(node).agent().holds(source["job"]):
             continue
-        first = next((job for job in find.records(cluster) if job["id"] == source["job"]), None)
+        first = next(iter(find.records(cluster, ids=[source["job"]])), None)
         if first is None:
             raise JobError(
                 f"Input {name} comes from job {source['job']}, which this stack does not know.",
                 f"Give a copy of those outputs: --input {name}=PATH",
                 "dependency",
             )
+        here = "needs" in first and first["cluster"] == cluster.inventory.cluster
+        if concurrent and here and first["state"] not in FINAL:
+            continue
         if first["state"] != "succeeded":
             remedy = f"Finish it first: fab resume --job {first['id']}{cluster.stack.flag}"
+            if first["state"] not in FINAL:
+                remedy = "Wait for it, or make this job concurrent too, so that it can wait in the same queue."
             raise JobError(
                 f"Input {name} comes from job {first['id']}, which is {first['state']}.", remedy, "dependency"
             )
         copy = stored.copy_of(cluster, first["id"], first["nodes"][0])
+        if concurrent and here and not (copy and copy.record["complete"]) and not first.get("cleaned"):
+            continue
         if not copy or not copy.record["complete"] or copy.inventory.backend == "local" != cluster.inventory.backend:
             raise JobError(
                 f"Input {name}: the outputs of job {first['id']} are not on {node} or in a store that it reaches.",

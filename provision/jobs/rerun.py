@@ -18,7 +18,7 @@ from ..workload import inputs
 from ..workload.definition import Workload, override
 from ..workload.package import Package
 from ..workload.scan import Tree
-from . import pipeline, submit
+from . import pipeline, queue, submit
 from .upload import send_package
 
 
@@ -44,27 +44,31 @@ def rerun(
     if now.inputs.keys() != before.inputs.keys():
         raise JobError("A rerun has the same inputs, and only their paths can be given.", "For others, use: fab deploy")
     names, secrets = submit.nodes_for(now, cluster), submit.secrets_from_environment(now.secrets)
+    concurrent = "needs" in job
     found = {name: _same_input(cluster, folder, job, request, name, place) for name, place in now.inputs.items()}
-    listed = folder / job["nodes"][0] / "packages.txt"
+    listed = folder / "node0" / "packages.txt"
     if not listed.exists() or request["environment"]["kind"] in ("host", "docker", "dockerfile", "rapids"):
         cluster.sink.warn(
             "The job's package versions cannot be pinned. `fab compare` tells whether the rerun's differ."
         )
     recipe = pinned(request["environment"], listed.read_text().splitlines() if listed.exists() else [])
     package = Package(request["checkout"], Tree(folder / "code", entries), recipe, found)
-    cluster.wake(names)
+    cluster.wake(cluster.names if concurrent else names)
+    if concurrent:
+        queue.check_fit(cluster, job["needs"])
     sources = package.build_request()["inputs"]
-    pipeline.stage(cluster, names[0], sources)
-    send_package(package, cluster, names)
+    pipeline.stage(cluster, names[0], sources, concurrent)
+    send_package(package, cluster, names[:1] if concurrent else names)
     about: JobDescription = {
         **request["about"],
         "id": submit.new_id(moment := time.time()),
         "submitted": moment,
         "rerun_of": job["id"],
+        "nodes": [] if concurrent else names,
         "vars": now.vars,
         "inputs": {name: inputs.public(place) for name, place in now.inputs.items()},
     }
-    for key in ("instance_type", "spot", "region", "link_gbps"):
+    for key in ("instance_type", "spot", "region", "link_gbps", "sweep", "stop_early"):
         about.pop(key, None)  # type: ignore[misc]
     request.update({"about": about, "code": entries.digest, "environment": recipe, "inputs": sources})
     return submit.enqueue(cluster, request, {"secrets": secrets, "addresses": package.addresses})

@@ -1,25 +1,22 @@
-"""Turn a workload into a queued job: send its files, then start a supervisor on each node."""
+"""Turn a workload into queued jobs: send its files, then start their supervisors or add them to the queue."""
 
 import os
 import time
+from collections.abc import Sequence
 
+from gpuherd.agent.protocol import batches
+from gpuherd.agent.protocol.batches import Batch, Member
 from gpuherd.agent.protocol.errors import JobError
-from gpuherd.agent.protocol.records import Contact, JobDescription, JobRequest, Secrets
+from gpuherd.agent.protocol.records import Attempt, Contact, JobDescription, JobRequest, Secrets
 from gpuherd.core.ssh.link import Link
 
 from ..cluster import spending
 from ..cluster.destroyed import remember
 from ..cluster.nodes import Cluster
-from ..workload import launchers
+from ..workload import launchers, sweep
 from ..workload.definition import Workload
-from . import pipeline
-
-
-def secrets_from_environment(names: list[str] | tuple[str, ...]) -> dict[str, str]:
-    for name in names:
-        if not os.environ.get(name):
-            raise JobError(f"The job needs the secret {name}, which is not set here.", f"Run: export {name}=...")
-    return {name: os.environ[name] for name in names}
+from . import pipeline, queue
+from .queue import secrets_from_environment as secrets_from_environment
 
 
 def nodes_for(workload: Workload, cluster: Cluster) -> list[str]:
@@ -40,8 +37,15 @@ def new_id(now: float) -> str:
 
 def submit(cluster: Cluster, workload: Workload) -> JobDescription:
     """Queue a job, and return what is known about it."""
+    return submit_all(cluster, workload)[0]
+
+
+def submit_all(cluster: Cluster, workload: Workload) -> list[JobDescription]:
+    """Queue a job, or each of a sweep's."""
     names = nodes_for(workload, cluster)
-    launchers.check(workload, len(names), cluster.sink)
+    needs, runs = sweep.needs(workload, len(cluster.names)), sweep.runs(workload)
+    launchers.check(workload, needs["nodes"] if workload.concurrent else len(names), cluster.sink)
+    names = cluster.names if workload.concurrent else names
     secrets = secrets_from_environment(workload.secrets)
     if any(place.startswith("job:") for place in workload.inputs.values()):
         cluster.wake(names)  # The store's word on a job may be old.
@@ -55,6 +59,8 @@ def submit(cluster: Cluster, workload: Workload) -> JobDescription:
     package = pack(workload, sink=cluster.sink, profile=cluster.stack.aws_profile)
     cluster.sink.say(recipes.describe(workload, package.environment))
     cluster.wake(names)
+    if workload.concurrent:
+        queue.check_fit(cluster, needs, len(runs))
     now = time.time()
     about: JobDescription = {
         "id": new_id(now),
@@ -77,9 +83,21 @@ def submit(cluster: Cluster, workload: Workload) -> JobDescription:
         **provenance.describe(workload, package),
         **cluster.backend.hardware(),
     }
-    pipeline.stage(cluster, names[0], package.build_request()["inputs"])
+    members = [Member(id=about["id"], vars={})]
+    if workload.concurrent:
+        about["nodes"], about["needs"], names = [], needs, names[:1]  # The others get their files from the first.
+    if workload.sweep:
+        width = len(str(len(runs)))
+        members = [Member(id=f"{about['id']}-{number:0{width}}", vars=each) for number, each in enumerate(runs, 1)]
+        about["sweep"], about["name"] = members[0]["id"], workload.job_name or f"sweep-{about['id'][-4:]}"
+    if workload.stop_early:
+        about["stop_early"] = workload.stop_early
+    pipeline.stage(cluster, names[0], package.build_request()["inputs"], workload.concurrent)
     send_package(package, cluster, names)
-    return enqueue(cluster, package.request(about), {"secrets": secrets, "addresses": package.addresses})
+    request, private = package.request(about), Secrets(secrets=secrets, addresses=package.addresses)
+    if workload.concurrent:
+        return enqueue_batch(cluster, request, private, members)
+    return [enqueue(cluster, request, private)]
 
 
 def machines_of(cluster: Cluster, names: list[str]) -> list[str]:
@@ -89,20 +107,12 @@ def machines_of(cluster: Cluster, names: list[str]) -> list[str]:
 def enqueue(cluster: Cluster, request: JobRequest, private: Secrets) -> JobDescription:
     """Start the supervisors of a job whose files are on its nodes: first the leader, then the rest.
 
-    What depends on the cluster is filled in here, since a job can be resumed on another.
+    A concurrent job is added to the queue instead.
     """
+    if "needs" in request["about"]:
+        return enqueue_batch(cluster, request, private, [Member(id=request["about"]["id"], vars={})])[0]
     inventory, backend, names = cluster.inventory, cluster.backend, request["about"]["nodes"]
-    about: JobDescription = {
-        **request["about"],
-        "cluster": inventory.cluster,
-        "backend": inventory.backend,
-        "hourly_usd": inventory.hourly_usd * len(names) / len(inventory.nodes),
-        **backend.hardware(),
-    }
-    spending.check_guarded(cluster, names)
-    address, machines = cluster.node(names[0]).private_address, machines_of(cluster, names)
-    request = {**request, "about": about, "address": address, "defaults": backend.job_variables(), "machines": machines}
-
+    request = _for_cluster(cluster, request, names)
     hook = {"notify": cluster.stack.hook()} if inventory.sends_hook else {}
 
     def start(link: Link, contact: Contact) -> Contact:
@@ -112,12 +122,48 @@ def enqueue(cluster: Cluster, request: JobRequest, private: Secrets) -> JobDescr
 
     contact = start(cluster.link(names[0]), {})
     cluster.each(lambda link: start(link, contact), names[1:])
-    return about
+    return request["about"]
 
 
-def announce(cluster: Cluster, job: JobDescription) -> None:
-    """Tell the sink of a job that has been queued, and of how long the budget lasts."""
-    nodes = job["nodes"][0] if len(job["nodes"]) == 1 else f"{len(job['nodes'])} nodes"
-    cluster.sink.say(f"Job {job['id']}: {job['workload']} on {nodes}")
+def enqueue_batch(
+    cluster: Cluster, request: JobRequest, private: Secrets, members: list[Member], attempts: Sequence[Attempt] = ()
+) -> list[JobDescription]:
+    """Queue concurrent jobs that differ from `request` only in their ids and values."""
+    request = _for_cluster(cluster, request, cluster.running)
+    request["about"].update({"hourly_usd": cluster.inventory.hourly_usd / len(cluster.names), "queued": time.time()})
+    request["about"].pop("node_share", None)
+    request.pop("cards", None)
+    request.pop("lane", None)
+    batch = Batch(version=batches.VERSION, request=request, jobs=members, attempts=list(attempts))
+    queue.add(cluster, batch, private)
+    return [batches.request_of(batch, member)["about"] for member in members]
+
+
+def _for_cluster(cluster: Cluster, request: JobRequest, names: list[str]) -> JobRequest:
+    """The request with what depends on the cluster, since a job can be resumed on another."""
+    inventory, backend = cluster.inventory, cluster.backend
+    about: JobDescription = {
+        **request["about"],
+        "cluster": inventory.cluster,
+        "backend": inventory.backend,
+        "hourly_usd": inventory.hourly_usd * len(names) / len(inventory.nodes),
+        **backend.hardware(),
+    }
+    spending.check_guarded(cluster, names)
+    if cluster.woken:  # The jobs that have waited since the stop go first.
+        queue.go_on(cluster)
+    address, machines = cluster.node(names[0]).private_address, machines_of(cluster, names)
+    return {**request, "about": about, "address": address, "defaults": backend.job_variables(), "machines": machines}
+
+
+def announce(cluster: Cluster, job: JobDescription, count: int = 1) -> None:
+    """Tell the sink of a job that has been queued, or of so many like it, and of how long the budget lasts."""
+    if count > 1:
+        cluster.sink.say(f"Queued {count:,} jobs" + (f" named {job['name']}" if job.get("name") else ""))
+    elif "needs" in job:
+        cluster.sink.say(f"Job {job['id']}: {job['workload']}, with {queue.describe(job['needs'])}")
+    else:
+        nodes = job["nodes"][0] if len(job["nodes"]) == 1 else f"{len(job['nodes'])} nodes"
+        cluster.sink.say(f"Job {job['id']}: {job['workload']} on {nodes}")
     remember(cluster)
     spending.announce(cluster, job)

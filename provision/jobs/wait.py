@@ -1,17 +1,26 @@
 """Wait for a job to end, replacing spot nodes that are taken back meanwhile."""
 
+from gpuherd.agent.protocol.batches import STOPPED_EARLY
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.records import JobDescription, JobRecord
 
 from ..cluster.nodes import Cluster
 from ..results import download
+from . import queue
 from .follow import follow
 
-_STATUS = {"cancelled": 143, "interrupted": 75, "unknown": 1}
+_STATUS = {"cancelled": 143, "interrupted": 75, "queued": 75, "unknown": 1}
 
 
 def exit_status(job: JobRecord) -> int:
+    if job.get("cause") in (STOPPED_EARLY, "held"):
+        return int(job["cause"] == "held")
     return _STATUS.get(job["state"]) or job["exit_code"] or 0
+
+
+def has_run(job: JobRecord) -> bool:
+    """Whether its nodes know of it, as it was last queued. Until a concurrent job starts, only the queue does."""
+    return "needs" not in job or "node_share" in job
 
 
 def until_ended(cluster: Cluster, job: JobDescription, logs: bool, rerent: int, fetch_next: bool = False) -> JobRecord:
@@ -21,7 +30,9 @@ def until_ended(cluster: Cluster, job: JobDescription, logs: bool, rerent: int, 
     """
     then = download.first_request(job["id"], cluster.stack.runs) if fetch_next else None
     for left in range(rerent, -1, -1):
-        record = follow(cluster, job, job["nodes"] if logs else [], news_only=True, then=then)
+        job = record = queue.started(cluster, job, wait=True)
+        if has_run(record):
+            record = follow(cluster, job, job["nodes"] if logs else [], news_only=True, then=then)
         if record["state"] != "interrupted" or not left:
             break
         from . import spot

@@ -12,8 +12,10 @@ def clean(cluster: Cluster, cache: bool, unfetched: bool) -> list[str]:
     """What happened on each node, in sentences."""
 
     def on_node(link: Link) -> list[str]:
-        folders = cluster.stack.runs.glob(f"*/{link.name}")
-        fetched = {folder.parent.name: download.received(folder) for folder in folders}
+        own = (job for job in link.agent().records() if link.name in job["nodes"])
+        fetched = {
+            job["id"]: download.received(download.node_folder(job, link.name, cluster.stack.runs)) for job in own
+        }
         return _describe(link.name, link.agent().clean(fetched, cache, unfetched))
 
     return [line for lines in cluster.each(on_node, cluster.names) for line in lines]

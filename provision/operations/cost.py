@@ -22,7 +22,7 @@ def breakdown(cluster: Cluster) -> Message:
         if job["cluster"] == cluster.inventory.cluster:
             own = download.summary({**job, "attempts": attempts})
             rows.append({key: own[key] for key in ("id", "workload", "state", "seconds", "cost_usd")})
-            rows[-1]["node_seconds"] = own["seconds"] * len(job["nodes"])
+            rows[-1]["node_seconds"] = own["seconds"] * job.get("node_share", len(job["nodes"]))
     stopped = [name for name, found in cluster.live.items() if found.state in ("stopped", "stopping")]
     store = cluster.backend.store()
     now = store.now() if store else 0

@@ -152,13 +152,17 @@ def bring_home(cluster: Cluster, agree: Agree) -> None:
 
     known = find.records(cluster, trust_store=True)
     if busy := [job["id"] for job in find.unfinished(known)]:
-        agree(f"Job {busy[0]} is running. Let it save, and end it?")
-        cluster.sink.say(f"Giving {busy[0]} up to 60 seconds to save")
+        several = f"{len(busy):,} jobs are running or queued. Let them save, and end them?"
+        agree(several if busy[1:] else f"Job {busy[0]} is running. Let it save, and end it?")
+        cluster.sink.say(f"Giving {find.in_short(busy)} up to 60 seconds to save")
+        cluster.attempt(lambda link: link.agent().pause(), cluster.running)
         with going_on():
             find.cancel(cluster, busy, "interrupted", "The cluster was taken down with fab down.")
         known = find.records(cluster)
-    own = [job for job in known if job["cluster"] == cluster.inventory.cluster]
+    own = [job for job in known if job["cluster"] == cluster.inventory.cluster and job["nodes"]]
     for job in own:
+        if job["state"] == "queued" and "needs" in job:  # It has been resumed, and what it has made so far is final.
+            job["ended"] = job["queued"]
         with going_on():
             if not _is_home(cluster, job):
                 cluster.sink.say(f"Fetched {download.fetch(cluster, job)}")
@@ -177,8 +181,8 @@ def bring_home(cluster: Cluster, agree: Agree) -> None:
 
 def _is_home(cluster: Cluster, job: JobRecord) -> bool:
     """What the first release fetched was never compared with the node's list, so it is now, if the node runs."""
-    folder = cluster.stack.runs / job["id"]
-    unchecked = (receiver.all_there(folder / name) is None for name in job["nodes"] if name in cluster.running)
+    folders = (download.node_folder(job, name, cluster.stack.runs) for name in job["nodes"] if name in cluster.running)
+    unchecked = (receiver.all_there(folder) is None for folder in folders)
     return download.is_fetched(job, cluster.stack.runs) and not any(unchecked)
 
 

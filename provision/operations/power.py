@@ -5,7 +5,7 @@ from gpuherd.core.units import HOURS_A_MONTH, format_usd
 
 from ..cluster import spending
 from ..cluster.nodes import Cluster
-from ..jobs import find
+from ..jobs import find, queue
 
 
 def stop(cluster: Cluster, force: bool) -> None:
@@ -13,8 +13,11 @@ def stop(cluster: Cluster, force: bool) -> None:
     cluster.backend.check_stoppable()
     try:
         busy = [job["id"] for job in find.unfinished(find.on_nodes(cluster))] if cluster.running else []
+        if cluster.running and (force or not busy):  # Waiting jobs stay in the queue. One may just have left it.
+            cluster.attempt(lambda link: link.agent().pause(), cluster.running)
+            busy, force = [job["id"] for job in find.unfinished(find.on_nodes(cluster))], True
         if busy and force:
-            cluster.sink.say(f"Giving {busy[0]} up to 60 seconds to save")
+            cluster.sink.say(f"Giving {find.in_short(busy)} up to 60 seconds to save")
             find.cancel(cluster, busy, "interrupted", "The cluster was stopped with fab stop.")
     except HerdError as error:
         if not force:
@@ -39,6 +42,10 @@ def start(cluster: Cluster) -> None:
         spending.check_start(cluster)
     cluster.backend.start(cluster.sink.say)
     _report(cluster)
+    try:
+        queue.go_on(cluster)
+    except HerdError as error:
+        cluster.sink.warn(f"If jobs are waiting, they have not gone on. {error}")
 
 
 def _report(cluster: Cluster) -> None:

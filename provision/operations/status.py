@@ -2,6 +2,7 @@
 
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.frames import Message
+from gpuherd.agent.protocol.records import FINAL
 from gpuherd.core.backends.interface import LiveNode
 
 from ..cluster import spending
@@ -40,11 +41,9 @@ def survey(stack: Stack) -> Message:
             }
             for name, found in cluster.live.items()
         ]
-        answers = dict(
-            zip(cluster.running, cluster.attempt(lambda link: link.agent().records(), cluster.running), strict=True)
-        )
+        answers = find.ask(cluster, everyone=True)
         for name, answer in answers.items():
-            if isinstance(answer, HerdError):
+            if isinstance(answer, HerdError) and name in cluster.running:
                 nodes[cluster.names.index(name)].update(state="unreachable", reason=" ".join(str(answer).split()))
         known = retention.with_retention(cluster, find.merged(cluster, answers))
         under_way, inventory = find.unfinished(known), cluster.inventory
@@ -59,6 +58,6 @@ def survey(stack: Stack) -> Message:
             "idle_timeout": books.limits.idle_timeout,
             "nodes": [] if destroyed else nodes,
             "jobs": under_way,
-            "unfetched": [job for job in known if not job["fetched"] and job not in under_way],
+            "unfetched": [job for job in known if not job["fetched"] and job["state"] in FINAL],
             "unfetched_notebooks": retention.notebooks(cluster),
         }

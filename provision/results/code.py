@@ -33,6 +33,8 @@ class SavedCode(TypedDict):
 
 def fetch_code(cluster: Cluster, job: JobDescription) -> Path:
     """Fetch the code from the job's first node, or else the store. A copy that has been edited since is set aside."""
+    if not job["nodes"]:
+        raise JobError(f"Job {job['id']} has not started, so no node has its code.", "To start it: fab resume")
     folder = cluster.stack.runs / job["id"]
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".code") as scratch:

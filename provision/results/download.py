@@ -10,7 +10,7 @@ from gpuherd.agent.jobs.results import Left
 from gpuherd.agent.protocol.damage import Damaged
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.frames import Message
-from gpuherd.agent.protocol.records import JobRecord, JobSummary
+from gpuherd.agent.protocol.records import JobDescription, JobRecord, JobSummary
 from gpuherd.core.ssh.link import Link
 
 from ..cluster.nodes import Cluster
@@ -33,6 +33,11 @@ class Incomplete(HerdError):
 
 def run_folder(job: str, runs: Path = Path("runs")) -> Path:
     return runs / job
+
+
+def node_folder(job: JobDescription, node: str, runs: Path) -> Path:
+    """Folders go by rank, so that node0/ is a job's first node wherever it ran."""
+    return runs / job["id"] / f"node{job['nodes'].index(node)}"
 
 
 def summary(job: JobRecord) -> JobSummary:
@@ -58,17 +63,18 @@ def fetch(cluster: Cluster, job: JobRecord) -> Path:
 
     def from_node(name: str) -> bool:
         """Whether nothing is left to fetch."""
-        (folder / name / "outputs").mkdir(parents=True, exist_ok=True)
+        target = node_folder(job, name, cluster.stack.runs)
+        (target / "outputs").mkdir(parents=True, exist_ok=True)
         try:
             stored.check_here(cluster, job)
             source = over(cluster.link(name), job["id"])
-            left = receive(folder / name, source, meter)
+            left = receive(target, source, meter)
             if job["ended"] and {receiver.CHANGING, receiver.MISSING} & set(left.values()):  # It may have been moved.
-                left = receive(folder / name, source, meter)
+                left = receive(target, source, meter)
         except HerdError as error:
-            return _from_store(cluster, job, folder / name, meter, error)
+            return _from_store(cluster, job, name, meter, error)
         if job.get("cleaned") and (copy := stored.copy_of(cluster, job["id"], name)):
-            left |= receive(folder / name, copy.send, meter)
+            left |= receive(target, copy.send, meter)
         if left:
             mark.unlink(missing_ok=True)
         _account_for(left, f"job {job['id']} on {name}", cluster, settled=bool(job["ended"]))
@@ -104,17 +110,19 @@ def _short(path: str) -> str:
 
 def is_fetched(job: JobRecord, runs: Path = Path("runs")) -> bool:
     """Whether the job has ended, and all of it has been brought to `runs` and is still there."""
+    if not job["nodes"]:  # It has never started, so it has nothing.
+        return bool(job["ended"])
     with contextlib.suppress(OSError):
         folder = run_folder(job["id"], runs)
         arrived = (folder / ".fetched" / "attempts").read_bytes() == b"%d" % len(job["attempts"])
-        nodes = [folder / name for name in job["nodes"]]
+        nodes = [node_folder(job, name, runs) for name in job["nodes"]]
         there = ((node / "outputs").is_dir() and receiver.all_there(node) is not False for node in nodes)
         return bool(job["ended"]) and arrived and all(there)
     return False
 
 
-def _from_store(cluster: Cluster, job: JobRecord, folder: Path, meter: Meter, why: HerdError) -> bool:
-    name, copy = folder.name, stored.copy_of(cluster, job["id"], folder.name)
+def _from_store(cluster: Cluster, job: JobRecord, name: str, meter: Meter, why: HerdError) -> bool:
+    folder, copy = node_folder(job, name, cluster.stack.runs), stored.copy_of(cluster, job["id"], name)
     here = job["cluster"] == cluster.inventory.cluster
     state = next((found.state for found in cluster.backend.live_nodes() if here and found.node.name == name), "gone")
     if why.code == "not-on-node":  # It was replaced, or the deploy never reached it.

@@ -32,7 +32,7 @@ def with_retention(cluster: Cluster, known: list[JobRecord]) -> list[KeptJob]:
         return {
             **download.summary(job),
             "fetched": download.is_fetched(job, cluster.stack.runs),
-            "mirrored": min(copy.modified for copy in own) if len(own) >= len(job["nodes"]) else None,
+            "mirrored": min(copy.modified for copy in own) if own and len(own) >= len(job["nodes"]) else None,
             "expires": min(expiries, default=None),
         }
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -89,15 +89,7 @@ class StoredCopy:
         return max(submitted, self.modified - keep / 2) + keep if keep else None
 
     def part(self, digest: str, prefix: str = "") -> bytes:
-        from gpuherd.agent.store.file_set import part_key
-
-        data = self.store.get(part_key(prefix or self.prefix, digest))
-        if data is None or manifest.digest(data) != digest:
-            raise StoreError(
-                f"A part of {self.job} on {self.node} is {'missing from' if data is None else 'damaged in'} the store.",
-                "If the job is running, try again. Otherwise its results have begun to expire.",
-            )
-        return data
+        return read_part(self.store, prefix or self.prefix, digest, f"{self.job} on {self.node}")
 
     def _parts_from(self, path: str, offset: int) -> Iterator[tuple[str, int, int]]:
         """The digest of each part, the bytes to skip in it, and its size."""
@@ -149,6 +141,18 @@ class StoredCopy:
             except StoreError as error:
                 found.append(error)
         return found
+
+
+def read_part(store: ReadableStore, prefix: str, digest: str, whose: str) -> bytes:
+    from gpuherd.agent.store.file_set import part_key
+
+    data = store.get(part_key(prefix, digest))
+    if data is None or manifest.digest(data) != digest:
+        raise StoreError(
+            f"A part of {whose} is {'missing from' if data is None else 'damaged in'} the store.",
+            "If the job is running, try again. Otherwise its results have begun to expire.",
+        )
+    return data
 
 
 def _frame(
@@ -243,31 +247,43 @@ def _record(copy: StoredCopy, may_be_running: bool) -> JobRecord:
     job = record_of(copy.record["request"]["about"], copy.record["state"])
     if job["state"] in FINAL or may_be_running:
         return job
+    return as_lost(job, copy.node, copy.modified)
+
+
+def as_lost(job: JobRecord, node: str, last_heard: float) -> JobRecord:
     attempts: list[Attempt] = [
-        {**each, "ended": each["ended"] or max(copy.modified, each["began"])} for each in job["attempts"]
+        {**each, "ended": each["ended"] or max(last_heard, each["began"])} for each in job["attempts"]
     ]
-    reason = f"{copy.node} went down before the job had ended."
+    reason = f"{node} went down before the job had ended."
     ending: JobState = {
         "state": "interrupted",
         "phase": "ended",
         "behind": None,
-        "ended": copy.modified,
+        "ended": last_heard,
         "reason": reason,
     }
     return {**job, **ending, "cause": "lost", "attempts": attempts}
 
 
-def records(cluster: Cluster, skip: set[str], silent: set[str]) -> list[JobRecord]:
+def records(cluster: Cluster, skip: set[str], silent: set[str], only: Collection[str] | None = None) -> list[JobRecord]:
     """The stored jobs not in `skip`. On a `silent` node, which runs but does not answer, a job may well go on."""
 
     def record(by_node: dict[str, StoredCopy]) -> JobRecord:
         latest = max(by_node.values(), key=lambda copy: copy.modified).inventory
         recent = (each for each in by_node.values() if each.inventory == latest)
-        copy = min(recent, key=lambda each: (bool(each.damage), each.node))
+        copy = min(recent, key=_precedence)
         return _record(copy, latest is cluster.inventory and copy.node in silent)
 
     with ThreadPoolExecutor(_THREADS) as pool:
-        return list(in_order(pool, record, (each for job, each in copies(cluster).items() if job not in skip)))
+        wanted = (each for job, each in copies(cluster).items() if job not in skip and (only is None or job in only))
+        return list(in_order(pool, record, wanted))
+
+
+def _precedence(copy: StoredCopy) -> tuple[bool, float, int, str]:
+    """A whole record, of when the job was last queued, from its first node."""
+    if copy.damage:
+        return True, 0, 0, copy.node
+    return False, -copy.record["request"]["about"].get("queued", 0), copy.record["request"]["rank"], copy.node
 
 
 def check_here(cluster: Cluster, job: JobDescription) -> None:

@@ -1,5 +1,7 @@
 """Tasks for jobs that have been started."""
 
+import shlex
+
 from gpuherd.agent.protocol.errors import UsageError
 
 from .connecting import choose, connect, open_nodes
@@ -42,25 +44,33 @@ def logs(job: str = "", follow: bool = False, node: str = "", stack: str = "", t
 @task()
 def wait(job: str = "", stack: str = "", name: str = "") -> int:
     """Wait for a job, fetch its results and exit with its status."""
+    from ..api import Sweep
     from .views.job import wait_and_show
 
     with connect(stack=stack) as cluster:
-        return max(wait_and_show(each, show_logs=False) for each in choose(cluster, job, name))
+        if isinstance(chosen := choose(cluster, job, name), Sweep):
+            from .views import sweep
+
+            if sweep.is_sweep(chosen):
+                return sweep.wait_and_show(chosen)
+        return max(wait_and_show(each, show_logs=False) for each in chosen)
 
 
-@task(all="The running job and all that are queued.")
+@task(all="All running and queued jobs.")
 def cancel(job: str = "", all: bool = False, stack: str = "", name: str = "") -> None:
     """End a job. It gets SIGTERM and 60 seconds to save."""
     from gpuherd.agent.protocol.records import FINAL
+
+    from ..jobs.find import in_short
 
     with connect(stack=stack) as cluster:
         chosen = [each for each in choose(cluster, job, name, all) if each.record["state"] not in FINAL]
         if not chosen:
             console.say("There is nothing to cancel: " + ("every job" if all or name else "that job") + " has ended.")
             return
-        console.say(f"Cancelling {', '.join(each.id for each in chosen)}")
+        console.say(f"Cancelling {in_short([each.id for each in chosen])}")
         cluster.cancel(chosen)
-    which = f"--job {chosen[0].id}{cluster.stack.flag}"
+    which = (f"--name {shlex.quote(name)}" if name else f"--job {chosen[0].id}") + cluster.stack.flag
     console.say(f"No process is left. What was saved comes with: fab fetch {which}")
     console.say(f"To go on from there: fab resume {which}")
 
@@ -76,6 +86,10 @@ def fetch(job: str = "", all: bool = False, stack: str = "", name: str = "", cod
         for folder in workspaces:
             print(folder)
         for each in choose(cluster, job, name, all or bool(workspaces and not cluster.jobs())):
+            if not each.record["nodes"]:
+                if not (name or all):
+                    console.say(f"Job {each.id} has not started, so it has no results.")
+                continue
             try:
                 print(each.fetch(refresh=False, code=code))
             except HerdError as error:  # One job holds up no other.

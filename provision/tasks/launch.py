@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from .connecting import choose, connect, open_nodes, stack_named
+from gpuherd.agent.protocol.errors import UsageError
+
+from .connecting import connect, open_nodes, stack_named
 from .decorator import task
 from .views import console
 
@@ -21,6 +23,10 @@ _DETACH = "Return once the job is queued, and print its id."
     env="NAME=VALUE: set a variable, also one that the workload does not mention. May be repeated.",
     timeout=_TIMEOUT,
     name="A name for the job. Several jobs can share one.",
+    sweep="NAME=a,b,c: run a job for each value, side by side. Repeat it for a grid. Write \\, for a comma.",
+    nodes="Run beside other jobs, on so many nodes.",
+    gpus="Run beside other jobs, with so many GPUs on each node, or a share of one, like 0.25.",
+    stop_early="End the runs of a sweep that are clearly behind in this metric. Add :min or :max if need be.",
 )
 def deploy(
     workload: str,
@@ -32,11 +38,27 @@ def deploy(
     env: Sequence[str] = (),
     timeout: str = "",
     name: str = "",
+    sweep: Sequence[str] = (),
+    nodes: str = "",
+    gpus: str = "",
+    stop_early: str = "",
 ) -> int:
     """Run a workload on the cluster, follow it and fetch its results."""
     with connect(stack=stack) as cluster:
         try:
-            job = cluster.deploy(workload, set, input, command, env, timeout, name)
+            job = cluster.deploy(
+                workload,
+                set,
+                input,
+                command,
+                env,
+                timeout,
+                name,
+                nodes=nodes,
+                gpus=gpus,
+                sweep=sweep,
+                stop_early=stop_early,
+            )
         except KeyboardInterrupt:
             console.say("\nInterrupted before the job was under way. An upload goes on from here at the next deploy.")
             raise
@@ -51,6 +73,7 @@ def deploy(
     code="Take the code from this folder, and keep the outputs.",
     timeout=_TIMEOUT,
     name="The jobs with this name that did not succeed.",
+    all="Every job that was interrupted, and the queue, which is handed its secrets again.",
 )
 def resume(
     job: str = "",
@@ -60,18 +83,20 @@ def resume(
     code: str = "",
     name: str = "",
     timeout: str = "",
+    all: bool = False,
 ) -> int:
     """Go on with a job that was interrupted, cancelled or failed, from what it saved."""
     from .views.job import follow_or_detach
 
     with connect(stack=stack) as cluster:
-        chosen = choose(cluster, job, name)
-        if name and not (
-            chosen := [each for each in chosen if each.record["state"] in ("failed", "cancelled", "interrupted")]
-        ):
-            console.say(f"Every job named {name} has succeeded or is under way.")
-        resumed = [each.resume(set, code, timeout) for each in chosen]
-        return max([follow_or_detach(each, detach) for each in resumed], default=0)
+        if sum(map(bool, (job, name, all))) > 1:
+            raise UsageError("--job, --name and --all each pick jobs.", "Keep one of them.")
+        if not (name or all):
+            return follow_or_detach(cluster.job(job).resume(set, code, timeout), detach)
+        if resumed := cluster.resume(name, set, code, timeout):
+            return follow_or_detach(resumed, detach)
+    console.say(f"Every job named {name} has succeeded or is under way." if name else "No job is interrupted or waits.")
+    return 0
 
 
 @task(

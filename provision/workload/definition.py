@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from gpuherd.agent.protocol.errors import WorkloadError
+from gpuherd.agent.protocol.records import StopEarly
 from gpuherd.core.errors import suggest
-from gpuherd.core.units import parse_duration
+from gpuherd.core.units import parse_duration, parse_size
 
 from ..progress import QUIET, Sink
 from .yaml_file import Document, read_yaml
@@ -36,7 +37,7 @@ class Workload:
     """Absolute paths, or addresses."""
     secrets: tuple[str, ...] = ()
     nodes: Literal["all"] | int = "all"
-    gpus: Literal["all"] | int | list[int] = "all"
+    gpus: Literal["all"] | float | list[int] = "all"
     timeout: float | None = None
     retries: int = 0
     base: Path = field(default_factory=Path, compare=False)
@@ -51,6 +52,13 @@ class Workload:
     extras: tuple[str, ...] = ()
     groups: tuple[str, ...] = ()
     hang_timeout: float | None = None
+    concurrent: bool = False
+    cpus: float = 1
+    memory: int = 0
+    stated: frozenset[str] = field(default=frozenset(), compare=False)
+    """Which keys were given, since a concurrent job has other defaults."""
+    sweep: dict[str, list[str]] = field(default_factory=dict)
+    stop_early: StopEarly | None = None
 
 
 def bundled() -> dict[str, Path]:
@@ -114,9 +122,14 @@ def load(
 
 
 def override(
-    workload: Workload, settings: Sequence[str], inputs: Sequence[str], any_name: bool = False, sink: Sink = QUIET
+    workload: Workload,
+    settings: Sequence[str],
+    inputs: Sequence[str],
+    any_name: bool = False,
+    sink: Sink = QUIET,
+    flag: str = "--set",
 ) -> Workload:
-    values, places = _pairs("--set", settings), _pairs("--input", inputs)
+    values, places = _pairs(flag, settings), _pairs("--input", inputs)
     known = {*workload.vars, *workload.inputs, *re.findall(r"\$\{?([A-Za-z_]\w*)", workload.run)} - RESERVED
     for name in sorted((values.keys() | places.keys()) & set(workload.secrets)):
         raise WorkloadError(f"{name} is a secret, and a command line is no place for one.", f"Run: export {name}=...")
@@ -149,6 +162,17 @@ def for_one_run(workload: Workload, env: Sequence[str], timeout: str, name: str)
         raise WorkloadError(f"Cannot use --timeout: {error}.", "For example: --timeout 12h") from None
 
 
+def with_resources(workload: Workload, nodes: str, gpus: str) -> Workload:
+    """The workload with `--nodes` and `--gpus`, either of which makes it concurrent."""
+    for key, text in (("nodes", nodes), ("gpus", gpus)):
+        try:
+            given: dict[str, Any] = {key: _READERS[key](text), "concurrent": True} if text else {}
+        except ValueError as error:
+            raise WorkloadError(f"Cannot use --{key}: {error}.", f"For example: --{key} 2, or --{key} all") from None
+        workload = replace(workload, **given, stated=workload.stated | given.keys())
+    return workload
+
+
 def _pairs(flag: str, words: Sequence[str]) -> dict[str, str]:
     pairs = {}
     for word in words:
@@ -179,6 +203,9 @@ def _read(document: Document, sink: Sink) -> dict[str, Any]:
             raise document.error((key, bad.item), f"{key}: {bad}.", f"For example: {_EXAMPLES[key]}") from None
         except ValueError as error:
             raise document.error((key,), f"{key}: {error}.", f"For example: {_EXAMPLES[key]}") from None
+    if isinstance(fields.get("gpus"), float) and not fields.setdefault("concurrent", True):
+        raise document.error(("concurrent",), "a job with a share of a GPU is concurrent.", "Take this line out.")
+    fields["stated"] = frozenset(fields)
     if isinstance(fields.get("environment"), _Project):
         fields["environment"], fields["extras"], fields["groups"] = fields["environment"]
     for key in {"run", "setup"} & {
@@ -250,9 +277,19 @@ def _is(value: object, word: str) -> bool:
     return isinstance(value, str) and value.strip().lower() == word
 
 
-def _gpus(value: object) -> str | int | list[int]:
+def _amount(value: object) -> float:
+    if not isinstance(value, str) or not re.fullmatch(r"[0-9]{1,6}(\.[0-9]*)?|\.[0-9]+", value.strip()):
+        raise ValueError(f"{value!r} is not a number like 2 or 0.5")
+    return int(amount) if (amount := float(value)).is_integer() else amount
+
+
+def _gpus(value: object) -> str | float | list[int]:
+    if _is(value, "all"):
+        return "all"
     if not isinstance(value, list):
-        return "all" if _is(value, "all") else _whole(value)
+        if isinstance(amount := _amount(value), float) and not 0.01 <= amount < 1:
+            raise ValueError(f"{value!r} is neither a whole number nor a share of one GPU, from 0.01 up")
+        return amount
     if len(set(indices := [_whole(index) for index in value])) < len(indices):
         raise ValueError("an index is repeated")
     return indices or 0
@@ -322,6 +359,9 @@ _READERS: dict[str, Callable[[object], object]] = {
     "secrets": _names,
     "nodes": lambda value: "all" if _is(value, "all") else _whole(value, 1),
     "gpus": _gpus,
+    "concurrent": _switch,
+    "cpus": _amount,
+    "memory": lambda value: parse_size(_text(value)),
     "timeout": _timeout,
     "hang_timeout": _timeout,
     "retries": _whole,
@@ -338,7 +378,10 @@ _EXAMPLES = {
     "inputs": "inputs: {DATA: ../corpus}",
     "secrets": "secrets: [HF_TOKEN]",
     "nodes": "nodes: 2, or nodes: all",
-    "gpus": "gpus: 1, gpus: [0, 2] or gpus: all",
+    "gpus": "gpus: 1, gpus: 0.25, gpus: [0, 2] or gpus: all",
+    "concurrent": "concurrent: true",
+    "cpus": "cpus: 4",
+    "memory": "memory: 16GB",
     "timeout": "timeout: 12h",
     "hang_timeout": "hang_timeout: 45m",
     "retries": "retries: 2",

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from typing import Callable, NamedTuple
 
-from ..jobs import heartbeat, job_folder
+from ..jobs import batches, heartbeat, job_folder
 from ..jobs.queue import unfinished
 from ..protocol import budget
 from ..protocol.errors import HerdError
@@ -76,6 +76,7 @@ def within(seconds: float, work: Callable[[], object]) -> bool:
 
 def end_jobs(root: Path, stop: Stop, grace: float) -> None:
     end = time.monotonic() + grace
+    batches.pause(root)
     while waiting := list(unfinished(root)):
         for job in reversed(waiting):  # The last first, so that none moves up the queue and starts.
             if not job.stop_request():
@@ -186,7 +187,8 @@ class Guard:
         waiting = list(unfinished(self.root)) if limits.capped or limits.idle_timeout else []
         self._working = bool(waiting)
         if waiting and limits.nearly_spent(outlook.spent):
-            self._warn(waiting[0])
+            for job in [waiting[0], *(each for each in waiting if each.saved_state().get("state") == "running")]:
+                self._warn(job)
         if not limits.idle_timeout:
             self.activity.reset()
             return outlook.pause

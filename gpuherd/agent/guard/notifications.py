@@ -1,4 +1,4 @@
-"""Tells the `notify` hook, once each, of a job's end, of 80% of the budget, and of a node that stops itself.
+"""Tells the `notify` hook, once each, of a job's or sweep's end, 80% of the budget, and a node that stops itself.
 
 Messages go out in threads of their own, so a hook that hangs holds up nothing.
 """
@@ -10,15 +10,15 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import Callable
+from typing import Callable, TypedDict
 
-from ..jobs import job_folder
+from ..jobs import batches, job_folder
 from ..protocol import store_keys
 from ..protocol.errors import HerdError
 from ..protocol.records import FINAL
 from ..protocol.store_records import Hook
 from ..store import objects
-from ..system import webhook
+from ..system import disk, webhook
 from ..system.webhook import Event
 from .ledgers import Forecast
 
@@ -28,9 +28,24 @@ _RECENT_SECONDS = 60
 _NAME_LENGTH = 100
 
 
+class SweepNews(TypedDict):
+    id: str
+    name: str
+    states: dict[str, int]
+    seconds: float
+    usd: float
+
+
 def _length(seconds: float) -> str:
     minutes = int(seconds // 60)
     return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{int(seconds % 60):02}s"
+
+
+def _first_to_touch(path: Path) -> bool:
+    with contextlib.suppress(FileExistsError):
+        path.touch(exist_ok=False)
+        return True
+    return False
 
 
 class Notifier:
@@ -77,6 +92,20 @@ class Notifier:
                     if self._seen.get(job.id) != changed:
                         self._look_at(job)
                         self._seen[job.id] = changed
+            for path in batches.folder(self.root).glob("*.news"):
+                if path.name not in self._told and path.stat().st_mtime > self._since:
+                    self._tell_of_sweep(path)
+
+    def _tell_of_sweep(self, path: Path) -> None:
+        self._told.add(path.name)
+        if news := disk.read_record(path, SweepNews):
+            counts = ", ".join(f"{count} {state}" for state, count in news["states"].items())
+            shown = " ".join(news["name"].split())[:_NAME_LENGTH]
+            text = f"Sweep {shown}: {counts} after {_length(news['seconds'])}, ${news['usd']:.2f}."
+            state = "succeeded" if news["states"].keys() <= {"succeeded", "stopped early"} else "failed"
+            event = self._event("sweep", news["name"], state, news["usd"], text)
+            event["id"], event["seconds"] = news["id"], round(news["seconds"], 1)
+            self._send(event, lambda: _first_to_touch(path.with_suffix(".told")))
 
     def _look_at(self, job: job_folder.Job) -> None:
         state, request = job.saved_state(), job.request
@@ -85,6 +114,8 @@ class Notifier:
             return
         ended = state.get("ended") or 0
         restored = ended < (job.folder / "request.json").stat().st_mtime  # It ended on the node that this one replaces.
+        if "sweep" in request["about"]:
+            return
         if request["rank"] or restored or (ended < self._since and job.id not in self._inherited):
             return
         spells = [((each["ended"] or ended) - each["began"], each["hourly_usd"]) for each in state["attempts"]]
@@ -94,16 +125,9 @@ class Notifier:
         text = f"Job {shown} ({job.id}): {state['state']} after {_length(seconds)}, ${usd:.2f}."
         event = self._event("job", name, state["state"], usd, text, ended)
         event["id"], event["seconds"] = job.id, round(seconds, 1)
-
-        def claim() -> bool:
-            with contextlib.suppress(FileExistsError):
-                (job.folder / f"notified{ended}").touch(exist_ok=False)
-                return True
-            return False
-
         if f"{job.id} {ended}" not in self._told:
             self._told.add(f"{job.id} {ended}")
-            self._send(event, claim)
+            self._send(event, lambda: _first_to_touch(job.folder / f"notified{ended}"))
 
     def _for_cluster(self, forecast: Forecast, event: Event) -> None:
         """Every node sees it. The first of those that run tells, and leaves a note for the others and its next boot."""

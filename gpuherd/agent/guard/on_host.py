@@ -8,9 +8,7 @@ from pathlib import Path
 
 from ..jobs.queue import unfinished
 from ..protocol import store_keys
-from ..protocol.budget import Limits
 from ..protocol.frames import Message
-from ..protocol.records import decode
 from ..store import objects
 from ..system import disk, process_runner, processes
 from .activity import Activity
@@ -31,6 +29,23 @@ def ledgers(root: Path) -> list[tuple[Message, float]]:
 
 def start(root: Path, node: str, limits: Message) -> None:
     """Call once a job is queued. If a guard is on duty it takes the new limits, and this one waits its turn."""
+    set_limits(root, limits)
+    _start_if_needed(root, node)
+
+
+def ensure(root: Path, node: str) -> None:
+    """Start a guard, unless one is on duty."""
+    if lock := disk.try_lock(root / "guard.lock"):
+        lock.close()
+        _start_if_needed(root, node)
+
+
+def notify(root: Path) -> None:
+    """Tell the hook what it has not heard yet."""
+    Notifier(_store(root), root, "node0").finish()
+
+
+def set_limits(root: Path, limits: Message) -> None:
     limits, store = dict(limits), _store(root)
     hook = limits.pop("notify", None)
     if hook:
@@ -40,8 +55,11 @@ def start(root: Path, node: str, limits: Message) -> None:
     else:
         store.delete(store_keys.NOTIFY)
     objects.write(store, store_keys.LIMITS, limits)
-    asked = decode(Limits, limits)
-    if asked.idle_timeout or asked.hourly_usd or hook:
+
+
+def _start_if_needed(root: Path, node: str) -> None:
+    limits = objects.read(_store(root), store_keys.LIMITS)
+    if limits.get("idle_timeout") or limits.get("hourly_usd") or _store(root).get(store_keys.NOTIFY):
         process_runner.detach(lambda: _serve(root, node), [], os.devnull)
 
 
@@ -59,8 +77,8 @@ def _serve(root: Path, node: str) -> None:
 
 def _guard(root: Path, node: str, notifier: Notifier) -> None:
     def own() -> list[int]:
-        running = next(unfinished(root), None)
-        return [process.pid for process in processes.family(running.marker)] if running else []
+        running = (job for job in unfinished(root) if job.saved_state().get("state") == "running")
+        return [process.pid for job in running for process in processes.family(job.marker)]
 
     with disk.locked(root / "guard.lock"):
         if not any(unfinished(root)):

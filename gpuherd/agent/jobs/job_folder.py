@@ -16,7 +16,7 @@ import os
 import subprocess
 import time
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Collection
 
 from ..protocol import damage
 from ..protocol.damage import Damaged
@@ -218,6 +218,7 @@ def tickets(root: Path) -> list[str]:
         return []
 
 
-def every(root: Path) -> list[Job]:
-    found = (Job(root, path.name) for path in sorted(root.glob("jobs/*")))
+def every(root: Path, ids: Collection[str] | None = None) -> list[Job]:
+    names = os.listdir(root / "jobs") if (root / "jobs").is_dir() else []
+    found = (Job(root, name) for name in sorted(names) if ids is None or name in ids)
     return [job for job in found if (job.folder / "request.json").exists() or job.has_begun()]

@@ -1,17 +1,23 @@
-"""A node's queue: which jobs have not ended, and when one is admitted."""
+"""A node's tickets: which jobs with a folder there have not ended, and when an exclusive one is admitted.
+
+A concurrent job waits in `batches`, and has a ticket only once it has been started.
+"""
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
 from typing import Iterator
 
-from ..protocol.records import FINAL, GpuShare
+from ..protocol.errors import HerdError
+from ..protocol.records import FINAL, GpuShare, JobRequest
 from ..system import disk
+from . import batches
 from .job_folder import Job, tickets
 
 
 def unfinished(root: Path) -> Iterator[Job]:
-    """The running job and those behind it, in order."""
+    """The running jobs and those behind them, in order."""
     for ticket in tickets(root):
         job = Job(root, ticket.partition("_")[2])
         if job.state().get("state", "failed") not in FINAL:
@@ -20,6 +26,22 @@ def unfinished(root: Path) -> Iterator[Job]:
             with disk.locked(root / "queue.lock"):
                 if job.saved_state().get("state", "failed") in FINAL:
                     job.leave_queue()
+
+
+def booked(root: Path) -> Iterator[JobRequest]:
+    """The requests of the concurrent jobs that are running here."""
+    for job in unfinished(root):
+        with contextlib.suppress(HerdError):
+            if "lane" in (request := job.request):
+                yield request
+
+
+def exclusive(root: Path) -> dict[str, str]:
+    """The state of each unfinished job that takes the whole cluster, by its ticket."""
+    others = {request["about"]["id"] for request in booked(root)}
+    jobs = {ticket: Job(root, ticket.partition("_")[2]) for ticket in tickets(root)}
+    states = {ticket: job.saved_state().get("state", "failed") for ticket, job in jobs.items() if job.id not in others}
+    return {ticket: state for ticket, state in states.items() if state not in FINAL}
 
 
 def admit(job: Job) -> dict[str, GpuShare] | None:
@@ -33,7 +55,13 @@ def admit(job: Job) -> dict[str, GpuShare] | None:
 def at_front(job: Job) -> bool:
     """Whether it is the job's turn. If not, its state says whose it is."""
     first = next(unfinished(job.root), job)
-    behind = None if first.id == job.id else first.id
+    behind = _concurrent_ahead(job) if first.id == job.id else first.id
     if job.saved_state().get("behind") != behind:
         job.update(behind=behind)
     return behind is None
+
+
+def _concurrent_ahead(job: Job) -> str | None:
+    ahead = (batches.status(job.root) or batches.Status()).get("ahead", {})
+    own = {ticket for ticket in tickets(job.root) if ticket.partition("_")[2] == job.id} if ahead else set()
+    return next((other for other, after in ahead.items() if not own & {*after}), None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TypedDict
 
-from .records import JobDescription, JobRecord, JobRequest
+from .records import Attempt, JobDescription, JobRecord, JobRequest
 
 VERSION = 1
 MOST_JOBS = 10_000
@@ -20,7 +20,12 @@ class Member(TypedDict):
     """Only those in which it differs from its batch's request."""
 
 
-class Batch(TypedDict):
+class Resumed(TypedDict, total=False):
+    attempts: list[Attempt]
+    """Those that the batch's one job has made so far."""
+
+
+class Batch(Resumed):
     """Jobs that differ only in their values."""
 
     version: int
@@ -36,6 +41,11 @@ class KnownJobs(TypedDict):
     """Of those that have a folder there."""
     queued: list[JobRecord]
     """What its queue knows of the others. One that has not been given nodes has none."""
+
+
+def shown_state(job: JobRecord) -> str:
+    """Its state for people. Released readers know no other states, so these two are stored as causes."""
+    return {STOPPED_EARLY: "stopped early", "held": "held"}.get(job.get("cause", ""), job["state"])
 
 
 def request_of(batch: Batch, member: Member) -> JobRequest:

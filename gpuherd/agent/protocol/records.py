@@ -242,6 +242,10 @@ class BuildOptions(TypedDict, total=False):
     login: bool
     venvs: list[str]
     """The folders of the workload that are virtual environments on the user's machine."""
+    cards: list[Sequence[Any]]
+    """Those that the scheduler has booked for a concurrent job, each a `Gpu`."""
+    lane: int
+    """No other running job has this number, so none picks the same ports."""
 
 
 class BuildRequest(BuildOptions):
@@ -270,12 +274,12 @@ class JobRequest(BuildRequest):
 class GpuShare(NamedTuple):
     """The GPUs of a node that is number `place` of a job's `sharers` nodes on its machine."""
 
-    asked: str | int | list[int]
+    asked: str | float | list[int]
     place: int = 0
     sharers: int = 1
 
     @classmethod
-    def of(cls, asked: str | int | list[int], machines: list[str], rank: int) -> GpuShare:
+    def of(cls, asked: str | float | list[int], machines: list[str], rank: int) -> GpuShare:
         return cls(asked, machines[:rank].count(machines[rank]), machines.count(machines[rank]))
 
 
@@ -294,6 +298,10 @@ class Secrets(TypedDict, total=False):
     addresses: dict[str, dict[str, str]]
     """Where to download each file of each input. An address can hold a signature."""
     contact: Contact
+    head: Contact
+    """The scheduler, whose node has a concurrent job's code and uploads."""
+    holder: Contact
+    """Who has the outputs that its `job:` inputs name, if not its own first node."""
     vars: dict[str, str]
     """For a server, which has no request.json."""
 

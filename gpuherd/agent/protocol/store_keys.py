@@ -28,6 +28,8 @@ OWNER = NODES + "owner.json"
 """Whose results these are. It stays when the cluster, and with it every tag, is gone."""
 RECORDS = RESULTS + "records/"
 """`JOB/NODE.json`: a job's request and state."""
+BATCHES = RESULTS + "batches/"
+"""The queue of concurrent jobs: for each batch a .json and a .log, as on the first node."""
 FILE_SETS = RESULTS + "shelves/"
 """Sets of files, as `file_set.py` keeps them."""
 WORKSPACE = "workspace"
@@ -40,6 +42,10 @@ def record(job: str, node: str) -> str:
 
 def file_set(job: str, node: str) -> str:
     return f"{FILE_SETS}{job}/{node}/"
+
+
+def batch(first_job: str, queued: float) -> str:
+    return f"{BATCHES}{first_job}_{queued:.6f}"
 
 
 def roster(node: str) -> str:

@@ -22,6 +22,8 @@ from . import peers
 
 _COPIED_BYTES, _COPIED_BYTES_INSIDE, _COPIED_FILES = 256 << 20, 10 << 30, 10_000
 """Up to these an input is copied for each workload. One that lies in the workload is the likelier to be written to."""
+_COPIED_BYTES_CONCURRENT = 1 << 20
+"""Concurrent jobs have a folder each, and would multiply the copies."""
 
 
 def obtain(root: Path, name: str, source: InputSource, private: Secrets, checkout: str = "") -> str:
@@ -37,10 +39,11 @@ def obtain(root: Path, name: str, source: InputSource, private: Secrets, checkou
         for earlier in set(folder.parent.glob(f"*.{user}")) - {folder}:
             disk.remove(earlier)
         if source["kind"] == "upload":
-            files = _uploaded(root, name, key, private.get("contact"))
+            files = _uploaded(root, name, key, private.get("head") or private.get("contact"))
         else:
             files = _downloaded(scratch.place(root, f"inputs/{key}"), name, private["addresses"][name])
-        _lay_out(folder, files, _COPIED_BYTES_INSIDE if source.get("inside") else _COPIED_BYTES)
+        most = _COPIED_BYTES_INSIDE if source.get("inside") else _COPIED_BYTES
+        _lay_out(folder, files, _COPIED_BYTES_CONCURRENT if "head" in private else most)
     return str(folder / source["member"])
 
 
@@ -60,11 +63,19 @@ class _Files(NamedTuple):
     original: Callable[[Entry], str]
 
 
+def pull_missing(root: Path, name: str, key: str, leader: Contact | None) -> None:
+    """Get what this node lacks of an upload from the one that has it, if that is another."""
+    store = Blobs(root)
+    if leader:
+        with disk.locked(root / "inputs" / f"{key}.pull"):
+            if not os.path.exists(store.path(key)) or store.missing(store.entries(key)):
+                print(f"Getting {name} from node0", flush=True)
+                _pull(store, key, leader)
+
+
 def _uploaded(root: Path, name: str, key: str, leader: Contact | None) -> _Files:
     store = Blobs(root)
-    if leader and (not os.path.exists(store.path(key)) or store.missing(store.entries(key))):
-        print(f"Getting {name} from node0", flush=True)
-        _pull(store, key, leader)
+    pull_missing(root, name, key, leader)
 
     def original(entry: Entry) -> str:
         if not store.has(entry.content, entry.size):
@@ -144,3 +155,4 @@ def share(root: Path, connection: socket.socket) -> None:
         by_digest = {entry.content: entry for entry in manifest.Manifest(entries)}
         for digest, offset in frames.receive(incoming)[0].items():
             blobs.send(lambda *frame: frames.send(outgoing, *frame), store.path(digest), by_digest[digest], offset)
+            disk.mark_busy(root)

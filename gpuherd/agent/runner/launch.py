@@ -72,11 +72,14 @@ def make_ready(
     """Make ready the GPUs, inputs, code and environment. `label` goes into a container's name."""
     logged_in = login.variables(root) if request.get("login") else {}
     os.environ.update({**logged_in, **private["secrets"]})  # A private package may need a secret.
-    cards = gpus.choose(*(share or GpuShare("all")))
+    booked = [gpus.Gpu(*card) for card in request.get("cards", ())]
+    cards = booked if "cards" in request else gpus.choose(*(share or GpuShare("all")))
+    inputs.pull_missing(root, "the code", request["code"], private.get("head"))
+    holder = private.get("holder") or private.get("contact")
     jobs = {name: source for name, source in request["inputs"].items() if source["kind"] == "job"}
-    handed = {
-        name: handover.resolve(root, label, name, source, private.get("contact")) for name, source in jobs.items()
-    }
+    handed = {name: handover.resolve(root, label, name, source, holder) for name, source in jobs.items()}
+    for name, source in handed.items():
+        inputs.pull_missing(root, name, source["key"], holder)
     request = {**request, "inputs": {**request["inputs"], **handed}}
     checkout = Checkout(root, request["checkout"])
     checkout.harvest()  # A job that died may have left files in its inputs.
@@ -111,6 +114,9 @@ def start(
     if attempt > 1 and not script:
         print(f"gpuherd: attempt {attempt}", flush=True)
     defaults = {"PYTHONUNBUFFERED": 1, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": int(GRACE), **request["defaults"]}
+    if "needs" in about:
+        threads = max(1, int(about["needs"]["cpus"]) // (len(plan["gpus"]) or 1))
+        defaults.update(dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads))
     if len(about["nodes"]) > 1:
         spanned = spanning.launcher_variables(len(about["nodes"]), len(plan["gpus"]), own_address)
         defaults.update({name: value for name, value in spanned.items() if name not in {*defaults, *plan["variables"]}})

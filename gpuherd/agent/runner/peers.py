@@ -10,15 +10,16 @@ import hmac
 import os
 import socket
 import time
-from typing import IO, Callable, TypedDict, cast
+from typing import IO, Callable, Mapping, TypedDict, cast
 
 from ..protocol import frames
 from ..protocol.errors import NodeError
-from ..protocol.records import Contact, GpuShare, Outcome, decode
+from ..protocol.records import Contact, GpuShare, Outcome, Record, decode
 
 # When a node vanishes or a job is cancelled, ranks fail too. Those failures are effects, not the cause.
 _WEIGHT = {"failed": 1, "interrupted": 2, "cancelled": 3}
 _TOKEN_SIZE = 32
+_LANES = 1000
 
 
 def _keep_alive(connection: socket.socket) -> None:
@@ -31,20 +32,20 @@ def _keep_alive(connection: socket.socket) -> None:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 120_000)
 
 
-def _tell(connection: socket.socket, message: PeerMessage) -> None:
+def tell(connection: socket.socket, message: Mapping[str, object]) -> None:
     with contextlib.suppress(OSError), connection.makefile("wb") as stream:  # Its end shows up when we next read.
         frames.send(stream, message)
 
 
-def _listen_to(connection: socket.socket) -> PeerMessage | None:
+def listen_to(connection: socket.socket, kind: type[Record]) -> Record | None:
     try:
         with connection.makefile("rb", buffering=0) as stream:
-            return decode(PeerMessage, frames.receive(cast("IO[bytes]", stream))[0])
+            return decode(kind, frames.receive(cast("IO[bytes]", stream))[0])
     except (OSError, EOFError, frames.Garbled):
         return None
 
 
-def dial(contact: Contact, purpose: PeerMessage) -> tuple[socket.socket, str]:
+def dial(contact: Contact, purpose: Mapping[str, object]) -> tuple[socket.socket, str]:
     """A connection to the leader, and the address at which it answered."""
     complaint: object = ""
     for address in contact["addresses"]:
@@ -55,12 +56,34 @@ def dial(contact: Contact, purpose: PeerMessage) -> tuple[socket.socket, str]:
             continue
         _keep_alive(connection)
         connection.sendall(contact["token"].encode())
-        _tell(connection, {**purpose, "address": address})
+        tell(connection, {**purpose, "address": address})
         return connection, address
     raise NodeError(
         f"It cannot reach node0 at {' or '.join(contact['addresses'])}, port {contact['port']}: {complaint}.",
         "Let the nodes reach each other on every TCP port, or run on one with `nodes: 1` in workload.yaml.",
     )
+
+
+def listen(address: str) -> tuple[socket.socket, Contact]:
+    """A socket for other nodes to `dial`, and what they need for that."""
+    # Behind address translation the name that the client knows may be no good, but the one sshd saw is.
+    own = os.environ.get("SSH_CONNECTION", "").split()[2:3]
+    addresses = list(dict.fromkeys([address, *own]))
+    loopback = all(each.startswith("127.") or each == "localhost" for each in addresses)
+    both = not loopback and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    listener = socket.create_server((address if loopback else "", 0), family=family, backlog=512, dualstack_ipv6=both)
+    token = os.urandom(_TOKEN_SIZE // 2).hex()
+    return listener, {"addresses": addresses, "port": listener.getsockname()[1], "token": token}
+
+
+def purpose_of(connection: socket.socket, own: Contact, kind: type[Record]) -> Record:
+    """What a caller has come for. Empty unless it knows the token."""
+    connection.settimeout(2)
+    known = hmac.compare_digest(connection.recv(_TOKEN_SIZE, socket.MSG_WAITALL), own["token"].encode())
+    purpose = listen_to(connection, kind) if known else None
+    _keep_alive(connection)
+    return purpose or kind()
 
 
 def _lost(node: str) -> Outcome:
@@ -124,6 +147,7 @@ class Leader(Peers):
         """`share` is given the connection of a follower that has come for files, and `answer` with a question."""
         self.expected = set(followers)
         self.contact: Contact = {}
+        self.lane: int | None = None
         self.shares: dict[str, GpuShare] = {}
         """What the queue gave each node, which every meeting hands on."""
         self._share, self._answer = share, answer
@@ -133,18 +157,8 @@ class Leader(Peers):
         self._arrived: set[str] = set()
         self._listeners = []
         if followers:
-            # Behind address translation the name that the client knows may be no good, but the one sshd saw is.
-            own = os.environ.get("SSH_CONNECTION", "").split()[2:3]
-            addresses = list(dict.fromkeys([address, *own]))
-            loopback = all(each.startswith("127.") or each == "localhost" for each in addresses)
-            both = not loopback and socket.has_dualstack_ipv6()
-            family = socket.AF_INET6 if both else socket.AF_INET
-            listener = socket.create_server(
-                (address if loopback else "", 0), family=family, backlog=512, dualstack_ipv6=both
-            )
+            listener, self.contact = listen(address)
             self._listeners.append(listener)
-            token = os.urandom(_TOKEN_SIZE // 2).hex()
-            self.contact = {"addresses": addresses, "port": listener.getsockname()[1], "token": token}
 
     def sockets(self) -> list[socket.socket]:
         return [*self._listeners, *self._peers]
@@ -154,7 +168,7 @@ class Leader(Peers):
             with contextlib.suppress(OSError):
                 self._admit(source.accept()[0])
         else:
-            message = _listen_to(source)
+            message = listen_to(source, PeerMessage)
             if message is None:
                 self.alarm(_lost(self._peers.pop(source)))
             elif "trouble" in message:
@@ -166,15 +180,12 @@ class Leader(Peers):
         self._convene()
 
     def _admit(self, connection: socket.socket) -> None:
-        connection.settimeout(2)
-        known = hmac.compare_digest(connection.recv(_TOKEN_SIZE, socket.MSG_WAITALL), self.contact["token"].encode())
-        purpose = (known and _listen_to(connection)) or PeerMessage()
-        _keep_alive(connection)
+        purpose = purpose_of(connection, self.contact, PeerMessage)
         if purpose.get("join") in self.expected:
             self.expected.remove(purpose["join"])
             self._peers[connection], self.address = purpose["join"], purpose["address"]
             if self.trouble:
-                _tell(connection, {"trouble": self.trouble})
+                tell(connection, {"trouble": self.trouble})
             return
         with connection:
             if "files" in purpose:
@@ -191,7 +202,7 @@ class Leader(Peers):
     def alarm(self, outcome: Outcome) -> None:
         if self._note(outcome):
             for peer in self._peers:
-                _tell(peer, {"trouble": outcome})
+                tell(peer, {"trouble": outcome})
 
     def arrive(self) -> None:
         self._arrived.add("")
@@ -203,14 +214,15 @@ class Leader(Peers):
     def _convene(self) -> None:
         if not self.expected and self._arrived >= {"", *self._peers.values()}:
             self._arrived.clear()
-            self.meeting = {"verdict": self.trouble, "port": _free_port(), "shares": self.shares}
+            self.meeting = {"verdict": self.trouble, "port": _free_port(self.lane), "shares": self.shares}
             self.trouble = None
             for peer in self._peers:
-                _tell(peer, self.meeting)
+                tell(peer, self.meeting)
 
 
 class Follower(Peers):
-    def __init__(self, name: str, contact: Contact) -> None:
+    def __init__(self, name: str, contact: Contact, first: str = "node0") -> None:
+        self._first = first
         self._leader, self.address = dial(contact, {"join": name})
         self._alone = self._waiting = False
 
@@ -218,10 +230,10 @@ class Follower(Peers):
         return [] if self._alone else [self._leader]
 
     def hear(self, source: socket.socket) -> None:
-        message = _listen_to(source)
+        message = listen_to(source, PeerMessage)
         if message is None:
             self._alone = True
-            self._note(_lost("node0"))
+            self._note(_lost(self._first))
             if self._waiting:
                 self.arrive()
         elif "trouble" in message:
@@ -231,23 +243,25 @@ class Follower(Peers):
 
     def alarm(self, outcome: Outcome) -> None:
         if self._note(outcome):
-            _tell(self._leader, {"trouble": outcome})
+            tell(self._leader, {"trouble": outcome})
 
     def progress(self) -> None:
-        _tell(self._leader, {"progress": True})
+        tell(self._leader, {"progress": True})
 
     def arrive(self) -> None:
         self._waiting = True
         if self._alone:
             self.meeting = {"verdict": self.trouble}
         else:
-            _tell(self._leader, {"arrived": True})
+            tell(self._leader, {"arrived": True})
 
 
-def _free_port() -> int:
+def _free_port(lane: int | None) -> int:
     """A free port below the range of outgoing connections, one of which could take it before torchrun does."""
     while True:
         port = 20000 + int.from_bytes(os.urandom(2), "big") % 10000
+        if lane is not None:  # A neighbour may have picked its own, and not yet be listening.
+            port += (lane - port) % _LANES
         with contextlib.suppress(OSError), socket.socket() as probe:
             probe.bind(("", port))
             return port

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 from ..files.checkout import Checkout
-from ..jobs import failure_causes, heartbeat, job_folder, queue, results
+from ..jobs import failure_causes, heartbeat, job_folder, neighbours, queue, results
 from ..jobs.job_folder import Job
 from ..jobs.queue import unfinished
 from ..protocol.errors import DISK_FULL, HerdError, SetupError, explain
@@ -22,10 +22,12 @@ from ..protocol.records import GRACE, Attempt, Contact, GpuShare, JobRequest, Ou
 from ..system import disk, process_runner
 from ..system.process_runner import ProcessRunner
 from ..telemetry.sampler import Sampler
+from ..telemetry.sweep_curve import CurveWriter
 from . import handover, hangs, inputs, launch, spanning
 from .peers import Follower, Leader, PeerMessage, Peers
 
 _TIMED_OUT = 124
+_JOIN_SECONDS = 30
 GUARD_PATIENCE = 60.0
 """Seconds for which a paid job waits for its node's guard."""
 
@@ -48,9 +50,10 @@ def submit(root: Path, request: JobRequest, private: Secrets) -> Contact:
         peers: Peers
         try:
             if request["rank"]:
-                peers = Follower(names[request["rank"]], private["contact"])
+                peers = Follower(names[request["rank"]], private["contact"], names[0])
             else:
                 peers = Leader(names[1:], request["address"], share, answer)
+                peers.lane = request.get("lane")
         except BaseException:
             job.finish(Outcome("failed", 1, "The nodes could not reach each other.", cause="network"), time.time())
             raise
@@ -84,6 +87,9 @@ class Supervisor:
         self.contacts = spanning.Contacts(job.marker, 0, ())
         self.output: hangs.Output | None = None
         self.guarded = self.hung = False
+        self.concurrent = "lane" in self.request
+        rule = None if self.request["rank"] else self.request["about"].get("stop_early")
+        self.curve = rule and CurveWriter(job, rule)
 
     def run(self) -> None:
         shutdown = "The node is shutting down."
@@ -111,6 +117,8 @@ class Supervisor:
                 self.contacts.look()
             if self.output and not (self.peers.trouble or self.peers.meeting):
                 self._watch_for_hang(self.output)
+                if self.curve:
+                    self.curve.tend()
             for source in select.select([*self.peers.sockets(), *watched], [], [], tick)[0]:
                 if isinstance(source, socket.socket) and not self.peers.meeting:
                     self.peers.hear(source)
@@ -166,18 +174,20 @@ class Supervisor:
     def _wait_for_turn(self) -> Outcome | None:
         peers = self.peers
         if isinstance(peers, Leader):
-            self._wait(lambda: not peers.expected or _readable(self.client_gone), self.client_gone)
-            patience = time.monotonic() + 3
+            if not self.concurrent:
+                self._wait(lambda: not peers.expected or _readable(self.client_gone), self.client_gone)
+            patience = time.monotonic() + (_JOIN_SECONDS if self.concurrent else 3)
             self._wait(lambda: not peers.expected or time.monotonic() > patience)
             if peers.expected:
                 reason = f"The deploy never reached {', '.join(sorted(peers.expected))}."
-                peers.give_up(Outcome("cancelled", reason=reason, remedy="Deploy again.", cause="network"))
+                state, remedy = ("interrupted", "") if self.concurrent else ("cancelled", "Deploy again.")
+                peers.give_up(Outcome(state, reason=reason, remedy=remedy, cause="network"))
 
             def admitted() -> object:
                 peers.shares = queue.admit(self.job) or {}
                 return peers.shares
 
-            self._wait(lambda: peers.trouble or admitted())
+            self._wait(lambda: peers.trouble or self.concurrent or admitted())
             if not peers.trouble and (unmet := handover.unmet(self.job)):
                 peers.alarm(unmet)
         return self._meet()
@@ -196,6 +206,7 @@ class Supervisor:
         )
         self.job.update(state="running", phase="setup", attempt=len(self.attempts), attempts=self.attempts)
         list(unfinished(self.job.root))  # Ends what a dead job left running.
+        self._wait(lambda: self.concurrent or self.peers.trouble or not any(queue.booked(self.job.root)))
         with disk.locked(self.checkout.lock):
             self._try(self._set_up)
             outcome = self._meet()
@@ -272,6 +283,7 @@ class Supervisor:
         plan = self.job.launch_plan()
         self.attempts[-1]["started"] = time.time()
         self.job.update(phase="running", attempts=self.attempts, gpus=plan["gpus"], handed=plan["handed"])
+        self._note_neighbours()
         self.output = hangs.Output(self.job, self.request["about"].get("hang_timeout"))
         self.peers.progress()
         meeting_point = (self.peers.address, self.port)
@@ -289,8 +301,15 @@ class Supervisor:
         self.attempts[-1]["exit_code"] = code
         self.contacts.look(now=True)
         self.job.clean_up()
+        self._note_neighbours()
+        if self.curve:
+            self.curve.tend(now=True)
         if code and not self.peers.trouble:
             self._report_failure(code)
+
+    def _note_neighbours(self) -> None:
+        if found := neighbours.of(self.job, self.attempts[-1]["began"]):
+            self.job.update(neighbours=found)
 
     def _report_failure(self, code: int) -> None:
         last_words = results.tail(self.job.folder / "log.txt")
@@ -301,6 +320,7 @@ class Supervisor:
             self._wait(lambda: self.peers.trouble or time.monotonic() > patience)
         given = self.checkout.folder, self.request["about"]["command"], "image" in self.job.launch_plan()
         why = failure_causes.diagnose(code, last_words, self._disk_full(), self.request.get("ignored", []), *given)
+        why = neighbours.blame(why, self.job.saved_state().get("neighbours", []))
         reason = f"The script exited with status {code}. {why.cause}".strip()
         self._fail(code, HerdError(reason, why.remedy, why.code), retry=True)
 

@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 
 from ..files.blobs import SEALED, Blobs
+from ..jobs import batches
 from ..jobs.job_folder import Job
 from ..protocol import store_keys
 from ..protocol.errors import HerdError
@@ -45,10 +46,13 @@ class KeptInputs:
 
     def copy(self) -> None:
         with self._lock:
-            for name in sorted({path.name for path in self.root.glob("jobs/*")} - self._seen):
+            queued = set(batches.names(self.root))
+            for name in sorted({*queued, *(path.name for path in self.root.glob("jobs/*"))} - self._seen):
                 with contextlib.suppress(HerdError, FileNotFoundError):  # Half submitted, or cleaned away.
-                    request = Job(self.root, name).request
-                    for source in () if request["rank"] else request["inputs"].values():
+                    batch = batches.BatchFile(self.root, name).batch if name in queued else None
+                    request = batch["request"] if batch else Job(self.root, name).request
+                    # Only the first node writes this file set, and it has the inputs of concurrent jobs too.
+                    for source in () if request["rank"] or "lane" in request else request["inputs"].values():
                         if source["kind"] == "upload" and source["key"] not in self._kept:
                             self._copy(source["key"])
                     self._seen.add(name)

@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 
 from ..files.blobs import Blobs
-from ..jobs import results
+from ..jobs import batches, results
 from ..jobs.job_folder import Job
 from ..protocol import damage, store_keys
 from ..protocol.errors import HerdError
@@ -36,6 +36,7 @@ class Mirror:
         self._code: dict[str, str] = {}
         self._workspace: MirrorRecord = {}
         self._roster: set[str] = set()
+        self._batches: dict[str, int] = {}
 
     def _stamps(self) -> dict[str, int]:
         """For each job, a number that changes with its state."""
@@ -50,14 +51,33 @@ class Mirror:
         return found
 
     def has_news(self) -> bool:
-        """Whether a job has begun, moved on or ended since the last copy."""
-        return self._stamps() != self._seen
+        """Whether a job has been queued, begun, moved on or ended since the last copy."""
+        return self._stamps() != self._seen or self._journal_sizes() != self._batches
+
+    def _journal_sizes(self) -> dict[str, int]:
+        logs = {name: batches.folder(self.root) / f"{name}.log" for name in batches.names(self.root)}
+        return {name: log.stat().st_size if log.exists() else 0 for name, log in logs.items()}
+
+    def _copy_batches(self) -> None:
+        """With their code, so that jobs which never began can be resumed on another cluster."""
+        for name, size in self._journal_sizes().items():
+            if self._batches.get(name) != size:
+                with contextlib.suppress(damage.Damaged, FileNotFoundError, KeyError):
+                    path = batches.folder(self.root) / name
+                    batch = disk.read_intact(path.with_suffix(".json"), damage.BATCH)
+                    key = store_keys.batch(batch["jobs"][0]["id"], batch["request"]["about"]["queued"])
+                    if name not in self._batches:
+                        code = self._copy_code("", batch["request"]["code"])
+                        objects.write(self.store, f"{key}.json", {**batch, "code": code})
+                    self.store.put(f"{key}.log", path.with_suffix(".log").read_bytes())
+                self._batches[name] = size
 
     def copy(self) -> bool:
         """One pass, the newest job first. True if the store then has everything."""
         with self._lock:
             self._seen, complete, failures = self._stamps(), True, []
             self._keep_roster()
+            self._copy_batches()
             for name, stamp in sorted(self._seen.items(), reverse=True):
                 try:
                     if self._done.get(name) == stamp or self._copy_job(Job(self.root, name)):
@@ -79,7 +99,7 @@ class Mirror:
         """If the store has lost it, it may have lost anything, so everything is gone through again."""
         stored = objects.read(self.store, store_keys.roster(self.node))
         if not stored:
-            self._file_sets, self._done, self._code, self._workspace = {}, {}, {}, {}
+            self._file_sets, self._done, self._code, self._workspace, self._batches = {}, {}, {}, {}, {}
             for name in self._seen:
                 disk.remove(self.root / "jobs" / name / "mirrored.json")
         jobs = [name for name in sorted(self._seen) if name in self._roster or Job(self.root, name).has_begun()]
@@ -134,7 +154,8 @@ class Mirror:
 
         The jobs of a day share a file set, so that an edit costs one file and code expires with its results.
         """
-        prefix = store_keys.file_set("code", str(int(self.store.now() // 86400)))
+        day = int(self.store.now() // 86400)  # A file set has one writer.
+        prefix = store_keys.file_set("code", str(day) if self.node == "node0" else f"{day}-{self.node}")
         if self._code.get(job + code) != prefix:
             blobs = Blobs(self.root)
             with contextlib.suppress(HerdError, FileNotFoundError):  # Cleaned off the node. The results still count.

@@ -122,7 +122,7 @@ def try_lock(path: Path) -> IO[bytes] | None:
 
 
 @contextlib.contextmanager
-def locked(path: Path, waiting: Callable[[], object] = lambda: None) -> Iterator[None]:
+def locked(path: Path, waiting: Callable[[], object] = lambda: None) -> Iterator[IO[bytes]]:
     path.parent.mkdir(parents=True, exist_ok=True)
     file = try_lock(path)
     if file is None:
@@ -130,7 +130,7 @@ def locked(path: Path, waiting: Callable[[], object] = lambda: None) -> Iterator
         file = path.open("ab")
         fcntl.flock(file, fcntl.LOCK_EX)
     with file:
-        yield
+        yield file
 
 
 def walk(

@@ -177,7 +177,14 @@ def used_by(pids: set[int]) -> set[int]:
     return {card.number for card in installed() if card.uuid in uuids} if uuids else set()
 
 
-def choose(asked: str | int | list[int], place: int, sharers: int) -> list[Gpu]:
+def available() -> list[Gpu]:
+    """The cards that concurrent jobs can be given, those that nobody is computing on first."""
+    cards = _usable(installed(), os.environ.get("CUDA_VISIBLE_DEVICES"), None)
+    busy = dict(_occupants(cards)) if cards else {}
+    return sorted(cards, key=lambda card: card.number in busy)
+
+
+def choose(asked: str | float | list[int], place: int, sharers: int) -> list[Gpu]:
     """The cards for a node that is number `place` of the job's `sharers` nodes on this machine."""
     working, faults = ([], []) if asked == 0 else survey()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -69,16 +69,22 @@ def _scalars(job: Job) -> list[tensorboard.Scalar]:
     return sorted(found, key=lambda scalar: scalar.time)
 
 
+def printed_progress(job: Job) -> Snapshot:
+    """The `step` that the log last named, and the `steps` that there are to be, as far as it gives them away."""
+    found = Snapshot()
+    for step, percent, total in _PROGRESS.findall(_tail(job.folder / "log.txt").decode(errors="replace"))[-1:]:
+        found["step"] = int(step.replace(",", ""))
+        if total or int(percent) >= 3:  # Below that, rounding makes the estimate worthless.
+            found["steps"] = int(total.replace(",", "")) if total else found["step"] * 100 // int(percent)
+    return found
+
+
 def _progress(job: Job) -> Snapshot:
     """The latest value of each scalar, the step, steps a second, and the last step if the log gives it away."""
     attempts = job.state()["attempts"]
     since = (attempts[-1]["started"] if attempts else None) or float("inf")
     recent = [scalar for scalar in _scalars(job) if scalar.time >= since]
-    found: Snapshot = {"scalars": {scalar.tag: scalar.value for scalar in recent}}
-    for step, percent, total in _PROGRESS.findall(_tail(job.folder / "log.txt").decode(errors="replace"))[-1:]:
-        found["step"] = int(step.replace(",", ""))
-        if total or int(percent) >= 3:  # Below that, rounding makes the estimate worthless.
-            found["steps"] = int(total.replace(",", "")) if total else found["step"] * 100 // int(percent)
+    found: Snapshot = {"scalars": {scalar.tag: scalar.value for scalar in recent}, **printed_progress(job)}
     if recent:
         last = max(reversed(recent[-50:]), key=lambda scalar: scalar.step)
         first = next(scalar for scalar in recent if scalar.tag == last.tag)

@@ -1,14 +1,17 @@
 """Follow a job to its end on the terminal, and say how it went."""
 
 import contextlib
+import shlex
 from pathlib import Path
 
 from gpuherd.agent.jobs import results as node_results
+from gpuherd.agent.protocol.batches import shown_state
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.records import JobRecord
 from gpuherd.core.units import format_duration, format_usd
 
-from ...api import Job
+from ...api import Job, Sweep
+from ...jobs.wait import has_run
 from ...report import verdict
 from ...results import download
 from . import console
@@ -16,8 +19,14 @@ from . import console
 _LAST_LINES = 20
 
 
-def follow_or_detach(job: Job, detach: bool) -> int:
+def follow_or_detach(job: Job | Sweep, detach: bool) -> int:
     """What `deploy` and `resume` do once the job is queued."""
+    if isinstance(job, Sweep):
+        from . import sweep
+
+        if sweep.is_sweep(job):
+            return sweep.follow_or_detach(job, detach)
+        return max(follow_or_detach(each, detach) for each in job)
     if not detach:
         return wait_and_show(job, show_logs=True)
     flag = job.sessions.stack.flag
@@ -43,6 +52,9 @@ def wait_and_show(handle: Job, show_logs: bool) -> int:
         )
         console.say(f"  Cancel it: fab cancel{flags}")
         raise
+    if not has_run(job):
+        console.say(describe(job))
+        return status
     try:
         handle.fetch(refresh=False)
     except HerdError as error:
@@ -65,10 +77,13 @@ def wait_and_show(handle: Job, show_logs: bool) -> int:
 def describe(job: JobRecord) -> str:
     if job["state"] == "unknown":
         return f"How job {job['id']} ended is unknown. {job['reason']}"
+    if job["state"] == "queued":
+        remedy = job["remedy"].replace("NAME", shlex.quote(job.get("name") or ""))
+        return f"Job {job['id']} is queued. {job['reason']}\n{remedy}".strip()
     done = download.summary(job)
     cost = f", {format_usd(done['cost_usd'])}" if done["cost_usd"] else ""
     where = f" on {job['node']}" if job["state"] == "failed" and job["node"] else ""
-    verb = job["state"] if job["state"] in ("succeeded", "failed") else f"was {job['state']}"
+    verb = job["state"] if job["state"] in ("succeeded", "failed") else f"was {shown_state(job)}"
     sentence = f"Job {job['id']} {verb}{where} after {format_duration(done['seconds'])}{cost}. {job['reason']}"
     return f"{sentence.strip()}\n{job['remedy']}".strip()
 
@@ -76,8 +91,8 @@ def describe(job: JobRecord) -> str:
 def _show_last_words(job: JobRecord, folder: Path) -> None:
     """The end of the log of the node that failed first, which by now is buried under its peers' complaints."""
     started = job["attempts"] and job["attempts"][-1]["started"]
-    log = folder / job["node"] / ("log.txt" if started else "setup.txt")
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, ValueError):
+        log = download.node_folder(job, job["node"], folder.parent) / ("log.txt" if started else "setup.txt")
         text = node_results.tail(log).decode(errors="replace")
         # torchrun's own report fills a screen, and says less than the rank's traceback above it.
         own, report, _ = text.partition(" failed (exitcode: ")

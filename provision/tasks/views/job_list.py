@@ -1,8 +1,12 @@
 """What `fab jobs` prints."""
 
+import collections
+import shlex
 import time
 from collections.abc import Mapping, Sequence
 
+from gpuherd.agent.protocol.batches import STALLED, shown_state
+from gpuherd.agent.protocol.records import JobRecord
 from gpuherd.core.units import format_duration
 
 from ...jobs.find import differing
@@ -20,6 +24,19 @@ def values(given: Mapping[str, str], names: Sequence[str]) -> str:
     return " ".join(f"{name}={text[:_WIDEST]}{'...' * (len(text) > _WIDEST)}" for name, text in texts.items())
 
 
+def counts(jobs: Sequence[JobRecord]) -> str:
+    return ", ".join(f"{count:,} {state}" for state, count in collections.Counter(map(shown_state, jobs)).items())
+
+
+def stalls(jobs: Sequence[JobRecord]) -> list[str]:
+    """Why jobs wait that will not start by themselves, and what to do."""
+    stalled = {(job.get("name"), job["cause"]): job for job in jobs if job.get("cause") in STALLED}
+    return [
+        f"{name or job['id']}: {job['reason']}\n{job['remedy'].replace('NAME', shlex.quote(name or ''))}"
+        for (name, _), job in stalled.items()
+    ]
+
+
 def show(jobs: list[KeptJob], has_store: bool) -> None:
     if not jobs:
         console.say("There are no jobs yet. Start one with: fab deploy WORKLOAD")
@@ -33,7 +50,7 @@ def show(jobs: list[KeptJob], has_store: bool) -> None:
             "Job": job["id"],
             "Name": job.get("name"),
             "Workload": job["workload"],
-            "State": job["state"] + ", probably hung" * bool(job.get("hung_since")),
+            "State": shown_state(job) + ", probably hung" * bool(job.get("hung_since")),
             "Exit": job["exit_code"],
             "Submitted": time.strftime("%b %d %H:%M", time.localtime(job["submitted"])),
             "Time": format_duration(job["seconds"]),
@@ -46,3 +63,5 @@ def show(jobs: list[KeptJob], has_store: bool) -> None:
     ]
     headings = [key for key in rows[0] if key not in ("Name", "Values") or any(row[key] for row in rows)]
     console.print_table(headings, [[row[key] for key in headings] for row in rows])
+    for line in stalls(jobs):
+        console.say(line)

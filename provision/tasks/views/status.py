@@ -1,5 +1,6 @@
 """What `fab status` prints."""
 
+from gpuherd.agent.protocol.batches import shown_state
 from gpuherd.agent.protocol.frames import Message
 from gpuherd.core.units import format_duration, format_usd
 
@@ -7,6 +8,7 @@ from ...jobs.follow import probably_hung
 from ...results import retention
 from ...results.retention import Retention
 from . import console
+from .job_list import stalls
 
 _SHOWN = 5
 
@@ -16,6 +18,11 @@ def _kept(item: Retention) -> str:
         return "not mirrored"
     expires = f", expires {retention.expiry(item)}" if item["expires"] else ""
     return f"mirrored {retention.mirror_age(item)}{expires}"
+
+
+def _where(job: Message) -> str:
+    cards = ",".join(str(card["number"]) for card in job.get("gpus", ()))
+    return f" on {', '.join(job['nodes'])}{f', GPU {cards}' * bool(cards)}" if "node_share" in job else ""
 
 
 def _money(found: Message) -> str:
@@ -47,10 +54,16 @@ def show(found: Message) -> None:
         print(_money(found))
     if found["idle_timeout"] and found["nodes"]:
         print(f"Idle limit: {format_duration(found['idle_timeout'])}")
-    for job in found["jobs"]:
-        print(f"Job {job['id']} ({job['workload']}) is {job['state']}; {_kept(job)}")
+    queued = [job for job in found["jobs"] if job["state"] == "queued"][_SHOWN:]
+    unlisted = {job["id"] for job in queued}
+    for job in (job for job in found["jobs"] if job["id"] not in unlisted):
+        print(f"Job {job['id']} ({job['workload']}) is {shown_state(job)}{_where(job)}; {_kept(job)}")
         if since := job.get("hung_since"):
             print(probably_hung(job["id"], since))
+    if queued:
+        print(f"{len(queued):,} more are queued. See: fab jobs")
+    for line in stalls(found["jobs"]):
+        print(line)
     unfetched = found["unfetched"]
     for job in unfetched[:_SHOWN]:  # The oldest, which expire first.
         print(f"Not fetched: {job['id']} ({job['workload']}, {job['state']}); {_kept(job)}")

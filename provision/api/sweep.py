@@ -1,0 +1,70 @@
+"""Several jobs, waited for and fetched as one."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+
+from gpuherd.agent.protocol.records import StopEarly
+
+from ..jobs import find, wait
+from .job import Job
+from .sessions import Sessions
+
+Grid = Mapping[str, Iterable[object]] | Sequence[str]
+"""Names with their values, or `NAME=a,b,c` words."""
+
+
+def as_sweep_words(grid: Grid) -> list[str]:
+    if not isinstance(grid, Mapping):
+        return [grid] if isinstance(grid, str) else list(grid)
+    escaped = {
+        name: [each] if isinstance(each, str) else [str(one).replace(",", "\\,") for one in each]
+        for name, each in grid.items()
+    }
+    return [f"{name}={','.join(values)}" for name, values in escaped.items()]
+
+
+def stop_rule(metric: str) -> StopEarly | None:
+    if not metric:
+        return None
+    from ..report.ranking import direction
+
+    name, low = direction(metric, "--stop-early")
+    return StopEarly(metric=name, lower_is_better=low)
+
+
+class Sweep(list[Job]):
+    """A list of jobs, in the order in which they were queued."""
+
+    def __init__(self, sessions: Sessions, jobs: Iterable[Job]) -> None:
+        super().__init__(jobs)
+        self.sessions = sessions
+
+    @property
+    def name(self) -> str:
+        return self[0].record.get("name") or ""
+
+    def wait(self, changed: Callable[[], object] = lambda: None) -> int:
+        """Wait until each job has ended or needs the user, and return the highest exit status.
+
+        `changed` is called whenever the jobs' records have been brought up to date.
+        """
+        from ..jobs.watch import watch
+
+        with self.sessions.borrow(or_destroyed=True) as cluster:
+            for records in watch(cluster, [job.record for job in self]):
+                for job, record in zip(self, records, strict=True):
+                    job.record = record
+                changed()
+        return max((wait.exit_status(job.record) for job in self), default=0)
+
+    def fetch(self) -> list[Path]:
+        """Bring home the results of those that have started."""
+        with self.sessions.borrow(or_destroyed=True) as cluster:
+            latest = {record["id"]: record for record in find.records(cluster, ids=[job.id for job in self])}
+        for job in self:
+            job.record = latest.get(job.id, job.record)
+        return [job.fetch(refresh=False) for job in self if job.record["nodes"]]
+
+    def cancel(self) -> None:
+        with self.sessions.borrow(or_destroyed=True) as cluster:
+            find.cancel(cluster, [job.id for job in self])

@@ -1,0 +1,51 @@
+"""The values of a sweep, and what each concurrent job of a workload needs."""
+
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gpuherd.agent.protocol import early_stopping
+from gpuherd.agent.protocol.batches import MOST_JOBS
+from gpuherd.agent.protocol.errors import WorkloadError
+from gpuherd.agent.protocol.records import Needs, StopEarly
+
+from .definition import Workload, override
+
+
+def with_sweep(
+    workload: Workload, words: Sequence[str], fixed: Sequence[str], stop_early: StopEarly | None
+) -> Workload:
+    """`words` are as `--sweep` takes them, and `fixed` the words that give a variable one value."""
+    grid: dict[str, list[str]] = {}
+    for word in words:
+        name, _, text = word.partition("=")
+        if not text:
+            raise WorkloadError(f"Cannot use --sweep {word[:80]!r}: it has no values.", "Write: --sweep NAME=a,b,c")
+        if name in grid or any(each.partition("=")[0] == name for each in fixed):
+            raise WorkloadError(f"{name} is given twice.", f"Put all its values in one: --sweep {name}=a,b,c")
+        if name in workload.inputs:
+            raise WorkloadError(f"{name} is an input, which a sweep's jobs share.", "Sweep a path within it instead.")
+        grid[name] = [value.replace("\\,", ",") for value in re.split(r"(?<!\\),", text)]
+    if (count := math.prod(map(len, grid.values()))) > MOST_JOBS:
+        raise WorkloadError(f"That is {count:,} jobs, and a sweep has at most {MOST_JOBS:,}.", "Try fewer values.")
+    if stop_early and count <= early_stopping.FEWEST_OTHERS:
+        fewest = early_stopping.FEWEST_OTHERS + 1
+        raise WorkloadError("--stop-early compares the runs of a sweep.", f"Give --sweep {fewest} or more values.")
+    for name, values in grid.items():
+        for value in dict.fromkeys(reversed(values)):
+            workload = override(workload, [f"{name}={value}"], (), any_name=not workload.file, flag="--sweep")
+    return replace(workload, sweep=grid, stop_early=stop_early, concurrent=workload.concurrent or bool(grid))
+
+
+def runs(workload: Workload) -> list[dict[str, str]]:
+    """The swept values of each job. The last name changes fastest."""
+    return [dict(zip(workload.sweep, each, strict=True)) for each in itertools.product(*workload.sweep.values())]
+
+
+def needs(workload: Workload, cluster_size: int) -> Needs:
+    """Unless the workload says more, a job takes one node and one GPU. On several nodes it takes all their GPUs."""
+    nodes = 1 if "nodes" not in workload.stated else cluster_size if workload.nodes == "all" else workload.nodes
+    gpus = "one" if "gpus" not in workload.stated and nodes == 1 else workload.gpus
+    return Needs(nodes=nodes, gpus=gpus, cpus=workload.cpus, memory=workload.memory)
