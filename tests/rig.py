@@ -64,6 +64,15 @@ class Project:
         for name, value in self.env.items():
             monkeypatch.setenv(name, value)
 
+    def pretend_gpus(self, count):
+        """Nodes that come up after this see so many idle cards, through a stand-in for nvidia-smi."""
+        cards = "".join(f"{number}, GPU-{number}, 595.58.03, 15360, 7.5, Tesla T4\n" for number in range(count))
+        (program := self.root / "driver/nvidia-smi").parent.mkdir()
+        program.write_text(f'#!/bin/sh\ncase "$1" in --query-gpu=index,uuid,driver*) printf "{cards}";; esac\n')
+        program.chmod(0o755)
+        self.env["PATH"] = f"{program.parent}{os.pathsep}{self.env['PATH']}"
+        self.env.pop("CUDA_VISIBLE_DEVICES", None)
+
     def run(self, *command, status=0, env=None, **options):
         """Run in the project and check the exit status (None: any). `.text` is both output streams."""
         options.setdefault("cwd", self.folder)

@@ -15,10 +15,10 @@ from ..jobs import find, submit
 from ..progress import QUIET, Sink
 from ..results import download
 from ..workload.definition import for_one_run, load, with_resources
-from ..workload.sweep import with_sweep
+from ..workload.sweep import Grid, with_sweep
 from .job import Job, Values, as_duration, as_words
 from .sessions import Sessions
-from .sweep import Grid, Sweep, as_sweep_words, stop_rule
+from .sweep import Sweep, stop_rule
 
 if TYPE_CHECKING:
     import fabric
@@ -70,7 +70,21 @@ class Cluster:
     ) -> Job: ...
 
     @overload
-    def deploy(self, workload: str | os.PathLike[str], *args: Any, sweep: Grid, **named: Any) -> Sweep: ...
+    def deploy(
+        self,
+        workload: str | os.PathLike[str],
+        set: Values = (),
+        input: Values = (),
+        command: str = "",
+        env: Values = (),
+        timeout: str | float = "",
+        name: str = "",
+        *,
+        nodes: int | str = "",
+        gpus: float | str = "",
+        sweep: Grid,
+        stop_early: str = "",
+    ) -> Sweep: ...
 
     def deploy(
         self,
@@ -96,7 +110,7 @@ class Cluster:
                 raise UsageError("`command` is a bash script, in one string.", "For a list of words, use shlex.join.")
             loaded = load(os.fspath(workload), set, input, command, base=self.stack.base, sink=self.stack.sink)
             loaded = with_resources(for_one_run(loaded, env, as_duration(timeout), str(name)), str(nodes), str(gpus))
-            loaded = with_sweep(loaded, as_sweep_words(sweep), [*set, *env], stop_rule(stop_early))
+            loaded = with_sweep(loaded, sweep, [*set, *env], stop_rule(stop_early))
         with self.sessions.borrow() as cluster:
             queued = submit.submit_all(cluster, loaded)
             if not loaded.sweep:

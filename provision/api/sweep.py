@@ -1,6 +1,6 @@
 """Several jobs, waited for and fetched as one."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from gpuherd.agent.protocol.records import StopEarly
@@ -8,19 +8,6 @@ from gpuherd.agent.protocol.records import StopEarly
 from ..jobs import find, wait
 from .job import Job
 from .sessions import Sessions
-
-Grid = Mapping[str, Iterable[object]] | Sequence[str]
-"""Names with their values, or `NAME=a,b,c` words."""
-
-
-def as_sweep_words(grid: Grid) -> list[str]:
-    if not isinstance(grid, Mapping):
-        return [grid] if isinstance(grid, str) else list(grid)
-    escaped = {
-        name: [each] if isinstance(each, str) else [str(one).replace(",", "\\,") for one in each]
-        for name, each in grid.items()
-    }
-    return [f"{name}={','.join(values)}" for name, values in escaped.items()]
 
 
 def stop_rule(metric: str) -> StopEarly | None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from gpuherd.agent.protocol import batches
 from gpuherd.agent.protocol.batches import Batch, Member
 from gpuherd.agent.protocol.errors import JobError
-from gpuherd.agent.protocol.records import Attempt, Contact, JobDescription, JobRequest, Secrets
+from gpuherd.agent.protocol.records import Attempt, Concurrent, Contact, JobDescription, JobRequest, Secrets
 from gpuherd.core.ssh.link import Link
 
 from ..cluster import spending
@@ -82,10 +82,11 @@ def submit_all(cluster: Cluster, workload: Workload) -> list[JobDescription]:
         "hourly_usd": 0,
         **provenance.describe(workload, package),
         **cluster.backend.hardware(),
+        **(Concurrent(needs=needs) if workload.concurrent else Concurrent()),
     }
     members = [Member(id=about["id"], vars={})]
     if workload.concurrent:
-        about["nodes"], about["needs"], names = [], needs, names[:1]  # The others get their files from the first.
+        about["nodes"], names = [], names[:1]  # The others get their files from the first.
     if workload.sweep:
         width = len(str(len(runs)))
         members = [Member(id=f"{about['id']}-{number:0{width}}", vars=each) for number, each in enumerate(runs, 1)]

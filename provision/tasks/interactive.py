@@ -18,11 +18,15 @@ _PORT = "The port on this machine (default: the usual one if it is free)."
 _STOP = "End the server on the nodes."
 
 
-@task(bare="job", node=_NODE, job="In this job's folder and environment. With no id: the running job, else the latest.")
-def ssh(node: str = "node0", stack: str = "", job: str | bool = "") -> None:
+@task(
+    bare="job",
+    node="The node (default node0, or the job's first).",
+    job="In this job's folder and environment. With no id: the running job, else the latest.",
+)
+def ssh(node: str = "", stack: str = "", job: str | bool = "") -> None:
     """Open a shell on a node."""
     with open_nodes(stack) as cluster:
-        open_shell(cluster, cluster.known(node), job)
+        open_shell(cluster, node and cluster.known(node), job)
 
 
 def open_shell(cluster: "Cluster", name: str, job: str | bool = "") -> NoReturn:
@@ -30,12 +34,11 @@ def open_shell(cluster: "Cluster", name: str, job: str | bool = "") -> NoReturn:
     from ..jobs.find import pick, records
 
     if job:
-        cluster.wake([name])
-        command = job_shell_command(
-            cluster, pick(records(cluster), job if isinstance(job, str) else ""), name, sys.stdin.isatty()
-        )
+        cluster.wake([name or "node0"])
+        found = pick(records(cluster), job if isinstance(job, str) else "")
+        command = job_shell_command(cluster, found, name or [*found["nodes"], "node0"][0], sys.stdin.isatty())
     else:
-        command = shell_command(cluster, name, sys.stdin.isatty())
+        command = shell_command(cluster, name or "node0", sys.stdin.isatty())
     cluster.refresh()
     os.execv(command[0], command)
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from gpuherd.agent.protocol import early_stopping
@@ -13,23 +13,30 @@ from gpuherd.agent.protocol.records import Needs, StopEarly
 
 from .definition import Workload, override
 
+Grid = Mapping[str, Iterable[object]] | Sequence[str]
+"""Names with their values, or `NAME=a,b,c` words."""
 
-def with_sweep(
-    workload: Workload, words: Sequence[str], fixed: Sequence[str], stop_early: StopEarly | None
-) -> Workload:
-    """`words` are as `--sweep` takes them, and `fixed` the words that give a variable one value."""
+
+def _values(given: Iterable[object]) -> list[str]:
+    if not isinstance(given, str):
+        return [str(value) for value in itertools.islice(given, MOST_JOBS + 1)]
+    return [value.replace("\\,", ",") for value in re.split(r"(?<!\\),", given)] if given else []
+
+
+def with_sweep(workload: Workload, given: Grid, fixed: Sequence[str], stop_early: StopEarly | None) -> Workload:
+    """`fixed` are the words that give a variable one value."""
     grid: dict[str, list[str]] = {}
-    for word in words:
-        name, _, text = word.partition("=")
-        if not text:
-            raise WorkloadError(f"Cannot use --sweep {word[:80]!r}: it has no values.", "Write: --sweep NAME=a,b,c")
+    words = [given] if isinstance(given, str) else given
+    for name, each in words.items() if isinstance(words, Mapping) else (word.partition("=")[::2] for word in words):
+        if not isinstance(each, Iterable) or not (values := _values(each)):
+            raise WorkloadError(f"Cannot sweep {name[:80]!r}: it has no values.", "Write: --sweep NAME=a,b,c")
         if name in grid or any(each.partition("=")[0] == name for each in fixed):
             raise WorkloadError(f"{name} is given twice.", f"Put all its values in one: --sweep {name}=a,b,c")
         if name in workload.inputs:
             raise WorkloadError(f"{name} is an input, which a sweep's jobs share.", "Sweep a path within it instead.")
-        grid[name] = [value.replace("\\,", ",") for value in re.split(r"(?<!\\),", text)]
+        grid[name] = values
     if (count := math.prod(map(len, grid.values()))) > MOST_JOBS:
-        raise WorkloadError(f"That is {count:,} jobs, and a sweep has at most {MOST_JOBS:,}.", "Try fewer values.")
+        raise WorkloadError(f"That is over {MOST_JOBS:,} jobs, the most that a sweep has.", "Try fewer values.")
     if stop_early and count <= early_stopping.FEWEST_OTHERS:
         fewest = early_stopping.FEWEST_OTHERS + 1
         raise WorkloadError("--stop-early compares the runs of a sweep.", f"Give --sweep {fewest} or more values.")

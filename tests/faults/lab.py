@@ -99,10 +99,10 @@ def interrupt(number, signal):
 
 
 class Lab:
-    def __init__(self, root, nodes=1, hourly_usd=0, budget=None):
+    def __init__(self, root, nodes=1, hourly_usd=0, budget=None, **limits):
         self.root, self.home, self.folder = root, root / "home", root / "project"
         self.runs, self.store = self.folder / "runs", self.home / "store" / CLUSTER
-        self.limits, self.clock_error = Limits("local", nodes, hourly_usd, budget), 0
+        self.limits, self.clock_error = Limits("local", nodes, hourly_usd, budget, **limits), 0
         self.nodes = [LocalNode(self.home / "local" / CLUSTER / f"node{rank}") for rank in range(nodes)]
         self.folder.mkdir(parents=True)
         (self.folder / "Pulumi.yaml").write_text("name: lab\n")
@@ -183,6 +183,17 @@ class Lab:
             if wait:
                 job.wait()
         return job.id
+
+    def _sweep(self, stack, script, count, more=""):
+        """Queue so many jobs named `sweep`, with N from 0 on."""
+        (folder := self.root / "workload").mkdir(exist_ok=True)
+        (folder / "workload.yaml").write_text(f"run: {json.dumps(script)}\nvars: {{N: }}\n{more}")
+        with Cluster(stack) as cluster:
+            cluster.deploy(folder, sweep={"N": range(count)}, name="sweep")
+
+    def _resume_all(self, stack, name=""):
+        with Cluster(stack) as cluster:
+            return cluster.resume(name).wait()
 
     def _fetch(self, stack, job=""):
         with Cluster(stack) as cluster:

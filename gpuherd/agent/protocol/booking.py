@@ -74,11 +74,9 @@ def _all_of(sizes: Mapping[str, NodeSize]) -> Free:
 
 
 def _take(free: Free, claim: Claim) -> None:
-    for kind, amount in (
-        ("cpus", claim.cpus),
-        ("memory", claim.memory),
-        *((c, claim.of_each_card) for c in claim.cards),
-    ):
+    taken: dict[str | int, int] = dict.fromkeys(claim.cards, claim.of_each_card)
+    taken.update(cpus=claim.cpus, memory=claim.memory)
+    for kind, amount in taken.items():
         free[claim.machine, kind] = max(0, free.get((claim.machine, kind), 0) - amount)
 
 

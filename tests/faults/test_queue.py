@@ -1,0 +1,156 @@
+"""The queue of concurrent jobs outlives stops and kills, and each of its runs happens exactly once.
+
+FAULT_ROUNDS=100 pytest tests/faults/test_queue.py -m heavy runs more of the seeded kills.
+"""
+
+import collections
+import contextlib
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from gpuherd.agent.system import processes
+from tests.faults.lab import work_dir
+from tests.rig import mentioning, until
+
+ONE_AT_A_TIME = f"cpus: {len(os.sched_getaffinity(0))}\n"
+VICTIMS = ["scheduler", "worker", "scheduler and parent", "worker and parent", "supervisor", "sshd", "everything"]
+
+
+def states(lab):
+    return [job["state"] for job in lab.ok("jobs").values()]
+
+
+def witnessed(lab):
+    return (lab.root / "witness").read_text().split() if (lab.root / "witness").exists() else []
+
+
+def gated(lab):
+    return f"echo $N >> '{lab.root}/witness'; until [ -e '{lab.root}/gate' ]; do sleep 0.05; done"
+
+
+def holders(folder, pattern):
+    """The processes that have such a file open, each after its parent."""
+    found = set()
+    for link in Path("/proc").glob("[0-9]*/fd/*"):
+        with contextlib.suppress(OSError):
+            if (target := link.readlink()).is_relative_to(folder) and target.match(pattern):
+                found.add(processes.inspect(int(link.parts[2])))
+    found.discard(None)
+    return sorted(found, key=lambda each: each.parent in {other.pid for other in found})
+
+
+def test_waiting_jobs_are_no_processes_and_go_on_after_a_stop(lab):
+    lab.ok("sweep", gated(lab), 200, ONE_AT_A_TIME)
+    until(lambda: witnessed(lab))
+    assert len(mentioning(f"{lab.home}/")) < 25
+    lab.ok("stop")
+    assert states(lab) == ["interrupted", *["queued"] * 199]
+    lab.ok("start")
+    until(lambda: witnessed(lab) == ["0", "1"])
+    lab.ok("down", True)
+    assert collections.Counter(states(lab)).keys() <= {"interrupted", "cancelled"}
+
+
+def test_the_cap_ends_the_running_job_and_keeps_the_rest(labs):
+    lab = labs(hourly_usd=3600, budget=25)
+    lab.ok("sweep", gated(lab), 3, ONE_AT_A_TIME)
+    until(lambda: lab.ok("status")["nodes"][0]["state"] == "stopped")
+    assert [(job["state"], job["cause"]) for job in lab.ok("jobs").values()] == [
+        ("interrupted", "budget"),
+        *[("queued", "paused")] * 2,
+    ]
+    assert witnessed(lab) == ["0"]
+
+
+def test_a_job_waits_for_secrets_that_a_stop_has_wiped_and_no_disk_ever_has_them(lab, monkeypatch):
+    monkeypatch.setenv("TOKEN", secret := "s3cret-of-the-sweep")
+    lab.ok("sweep", f"[ ${{#TOKEN}} = {len(secret)} ]; {gated(lab)}", 3, f"secrets: [TOKEN]\n{ONE_AT_A_TIME}")
+    until(lambda: witnessed(lab))
+    lab.ok("stop")
+    monkeypatch.delenv("TOKEN")
+    assert "export TOKEN=" in lab.do("start").said
+    last = [*lab.ok("jobs").values()][-1]
+    assert (last["state"], last["cause"], witnessed(lab)) == ("queued", "secrets", ["0"])
+    assert "TOKEN" in last["reason"]
+    monkeypatch.setenv("TOKEN", secret)
+    (lab.root / "gate").touch()
+    assert lab.ok("resume_all") == 0
+    assert states(lab) == ["succeeded"] * 3
+    assert [path for path in lab.root.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()] == []
+
+
+def test_a_sweep_whose_cluster_was_destroyed_goes_on_in_the_next(labs):
+    lab = labs(nodes=2)
+    lab.ok("sweep", gated(lab), 3, ONE_AT_A_TIME)
+    until(lambda: witnessed(lab))
+    lab.ok("down", True)
+    (lab.root / "gate").touch()
+    lab.ok("up")
+    assert lab.ok("resume_all", "sweep") == 0
+    assert (states(lab), sorted(witnessed(lab))) == (["succeeded"] * 3, ["0", "0", "1", "2"])
+
+
+def test_a_node_without_work_idles_out_while_the_other_finishes(labs):
+    lab = labs(nodes=2, idle_timeout=4)
+    lab.ok("sweep", "while [ $N = 0 ]; do echo alive; sleep 0.1; done", 2, "cpus: 0")
+    until(lambda: [node["state"] for node in lab.ok("status")["nodes"]] == ["running", "stopped"])
+    assert states(lab) == ["running", "succeeded"]
+
+
+def test_a_torn_journal_and_a_damaged_batch_spoil_no_other_job(lab):
+    lab.ok("sweep", gated(lab), 2, ONE_AT_A_TIME)
+    lab.ok("sweep", "true", 2, ONE_AT_A_TIME)
+    until(lambda: witnessed(lab))
+    lab.ok("stop")
+    first, second = sorted((work_dir(lab.nodes[0]) / "batches").glob("0*.json"))
+    with first.with_suffix(".log").open("a") as journal:
+        journal.write('{"job": "2026')
+    second.write_text(second.read_text()[:100])
+    (lab.root / "gate").touch()
+    lab.ok("start")
+    until(lambda: states(lab) == ["interrupted", "succeeded", "interrupted", "interrupted"])
+
+
+def kill(victim, lab, dice):
+    node = dice.choice(lab.nodes)
+    if victim == "everything":  # As a reboot does.
+        processes.kill_all(lambda: processes.family(None, mentioning(f"{node.folder}/")))
+        return
+    if victim == "sshd":
+        found = [processes.inspect(pid) for pid, line in mentioning(f"{node.folder}/").items() if "sshd_config" in line]
+    elif victim == "supervisor":
+        found = holders(node.folder, "jobs/*/lock")
+    else:
+        found = holders(lab.home if "scheduler" in victim else node.folder, f"batches/{victim.split()[0]}.lock")
+    processes.send(filter(None, found[-1:] if victim in ("scheduler", "worker") else found), signal.SIGKILL)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FAULT_ROUNDS", len(VICTIMS)))))
+def test_each_run_happens_exactly_once_whatever_is_killed(labs, seed):
+    dice, victim, lab, count = random.Random(seed), VICTIMS[seed % len(VICTIMS)], labs(nodes=2), 10
+    script = f"""echo $N.$ATTEMPT >> '{lab.root}/witness'; sleep 0.2; echo $N > "$OUTPUT_DIR/result" """
+    lab.ok("sweep", script, count, f"cpus: {len(os.sched_getaffinity(0)) / 4}")
+    for moment in (
+        sorted(dice.sample(range(count), 2)) if victim in ("scheduler", "worker") else [dice.randrange(count)]
+    ):
+        until(lambda moment=moment: len(witnessed(lab)) >= moment)
+        time.sleep(dice.uniform(0, 0.3))
+        kill(victim, lab, dice)
+    if victim not in ("scheduler", "worker", "supervisor"):
+        lab.ok("start")
+    until(lambda: not {"queued", "running"} & {*states(lab)})
+    hit = [job["vars"]["N"] for job in lab.ok("jobs").values() if job["state"] != "succeeded"]
+    assert not hit or victim in ("supervisor", "everything")
+    assert lab.ok("resume_all") == 0
+    assert states(lab) == ["succeeded"] * count
+    runs = collections.Counter(each.partition(".")[0] for each in witnessed(lab))
+    assert len({*witnessed(lab)}) == len(witnessed(lab))
+    assert {runs[str(n)] for n in range(count) if str(n) not in hit} <= {1}
+    lab.ok("down")
+    assert sorted(int(path.read_text()) for path in lab.runs.glob("*/node0/outputs/result")) == [*range(count)]

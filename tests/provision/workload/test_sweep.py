@@ -1,0 +1,87 @@
+"""`--sweep`, `--nodes` and `--gpus`, and the keys that say what a concurrent job needs."""
+
+import pytest
+
+from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.provision.api.sweep import stop_rule
+from gpuherd.provision.workload import sweep
+from gpuherd.provision.workload.definition import load, with_resources
+
+
+@pytest.fixture
+def workload(tmp_path):
+    def loaded(more=""):
+        (tmp_path / "workload.yaml").write_text(f"run: ./train\nvars: {{LR: 1, SEED: 0}}\ninputs: {{DATA: .}}\n{more}")
+        return load(str(tmp_path))
+
+    return loaded
+
+
+def test_a_grid_keeps_its_values_as_text(workload):
+    swept = sweep.with_sweep(workload(), ["LR=1e-4,0.10", r"SEED=a\,b,,no"], [], None)
+    assert [tuple(run.values()) for run in sweep.runs(swept)] == [
+        (rate, seed) for rate in ("1e-4", "0.10") for seed in ("a,b", "", "no")
+    ]
+
+
+def test_values_from_python_arrive_as_they_were(workload):
+    values = ["a,b", "ends in \\", "\\,", "C:\\data", 0.5]
+    swept = sweep.with_sweep(workload(), {"LR": values}, [], None)
+    assert swept.sweep == {"LR": [*map(str, values)]}
+
+
+@pytest.mark.parametrize(
+    ("words", "fixed", "metric", "said"),
+    [
+        (["RL=1,2"], [], "", "no variable RL.*LR"),
+        (["LR"], [], "", "no values"),
+        (["LR=1", "LR=2"], [], "", "given twice"),
+        (["LR=1,2"], ["LR=3"], "", "given twice"),
+        (["DATA=a,b"], [], "", "is an input"),
+        (["LR=" + "1," * 100 + "1", "SEED=" + "1," * 99 + "1"], [], "", "over 10,000 jobs"),
+        ({"LR": range(10**12)}, [], "", "over 10,000 jobs"),
+        ({"LR": 3}, [], "", "no values"),
+        (["LR=1,2"], [], "loss", "3 or more"),
+        (["LR=1,2,3"], [], "wobble", "wobble:min"),
+    ],
+)
+def test_a_sweep_that_cannot_be_meant_is_refused(workload, words, fixed, metric, said):
+    with pytest.raises(HerdError, match=f"(?s){said}"):
+        sweep.with_sweep(workload(), words, fixed, stop_rule(metric))
+
+
+@pytest.mark.parametrize(
+    ("more", "nodes", "gpus", "needs"),
+    [
+        ("concurrent: true", "", "", (1, "one", 1, 0)),
+        ("gpus: .25\ncpus: 0.5\nmemory: 2 GB", "", "", (1, 0.25, 0.5, 2 * 10**9)),
+        ("concurrent: yes\nnodes: all", "", "", (3, "all", 1, 0)),
+        ("gpus: all", "1", "", (1, "all", 1, 0)),
+        ("gpus: 2", "2", "0.5", (2, 0.5, 1, 0)),
+    ],
+)
+def test_a_concurrent_job_takes_one_node_and_one_gpu_unless_it_says_more(workload, more, nodes, gpus, needs):
+    loaded = with_resources(workload(more), nodes, gpus)
+    assert loaded.concurrent
+    assert tuple(sweep.needs(loaded, 3).values()) == needs
+
+
+def test_whole_gpus_alone_do_not_make_a_job_concurrent(workload):
+    assert not workload("gpus: 1\nnodes: 1\ncpus: 4").concurrent
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        "gpus: 1.5",
+        "gpus: 0.001",
+        "gpus: 0,25",
+        "gpus: 0.5\nconcurrent: false",
+        "cpus: -1",
+        "memory: 16",
+        "memory: lots",
+    ],
+)
+def test_needs_that_cannot_be_read_are_refused_with_their_line(workload, more):
+    with pytest.raises(HerdError, match=r"workload.yaml(, line |:)[45]"):
+        workload(more)
