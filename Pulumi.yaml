@@ -9,11 +9,11 @@ options:
   refresh: always  # Without this, `pulumi destroy` fails once EC2 has forgotten a node that ended.
 # An empty default means "not set". Types and real defaults are in gpuherd's ClusterSpec.
 config:
-  backend: {default: "", description: "aws (default), local or ssh"}
+  backend: {default: "", description: "aws (default), local, ssh or slurm"}
   preset: {default: "", description: "A named set of these keys; explicit keys win"}
   instanceType: {default: "", description: "EC2 instance type (default g4dn.xlarge)"}
   gpu: {default: "", description: "In place of instanceType: a GPU, like L4 or A100:8, for the cheapest type that has it"}
-  nodes: {default: "", description: "Number of nodes (default 1)"}
+  nodes: {default: "", description: "Number of nodes (default 1); for slurm, of each job that names none"}
   region: {default: "", description: "AWS region (default: aws:region, the AWS profile's, else us-east-1)"}
   fallbackTypes: {default: "", description: "Instance types that `fab up` tries next, comma-separated"}
   fallbackRegions: {default: "", description: "Regions that `fab up` tries next for a new cluster, comma-separated"}
@@ -32,6 +32,7 @@ config:
   deleteAfter: {default: "", description: "Terminate a node that has been stopped this long (default none)"}
   keepResults: {default: "", description: "Expiry of results in the S3 store (default 90d)"}
   notify: {default: "", description: "A webhook to call when a job ends, at 80% of the budget and at a stop; set it with --secret"}
-  hosts: {default: "", description: "For ssh: [user@]host[:port] or SSH config aliases, comma-separated"}
-  workDir: {default: "", description: "For ssh: the one folder gpuherd writes in (default ~/.gpuherd)"}
+  hosts: {default: "", description: "For ssh: [user@]host[:port] or SSH config aliases, comma-separated. For slurm: the login node"}
+  workDir: {default: "", description: "For ssh and slurm: the one folder gpuherd writes in (default ~/.gpuherd)"}
+  slurmOptions: {default: "", description: "For slurm: sbatch options for every job, like partition=gpu account=nlp"}
   hourlyUsd: {default: "", description: "The price of one node (default: list price on aws, else 0)"}

@@ -16,6 +16,7 @@ from .blueprint import Blueprint
 from .dynamic import Owned
 from .hosts import HostsBlueprint
 from .local import LocalBlueprint
+from .slurm import SlurmBlueprint
 
 
 class GpuCluster(pulumi.ComponentResource):
@@ -55,4 +56,6 @@ def _blueprint(name: str, spec: ClusterSpec) -> Blueprint:
         from .aws.blueprint import AwsBlueprint  # pulumi_aws and boto3 are slow to import.
 
         return AwsBlueprint(name, spec)
+    if spec.backend == "slurm":
+        return SlurmBlueprint(spec)
     return LocalBlueprint(spec) if spec.backend == "local" else HostsBlueprint(spec)

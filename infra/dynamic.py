@@ -23,12 +23,20 @@ from gpuherd.core.backends import hosts
 from gpuherd.core.backends.local.node import LocalNode
 from gpuherd.core.home import home_folder
 from gpuherd.core.ssh import multiplexing
+from gpuherd.core.ssh.link import Link
+from gpuherd.core.ssh.login_node import LoginLink
 
 PROPERTIES_VERSION = 1
 Properties = dict[str, Any]
 # While this stays, other changes are made in place: a renamed stack keeps its cluster, new limits restart no node,
 # and a host's new address ends no job.
-_IDENTIFIED_BY = {"identity": "backend", "local-limits": "cluster", "notify": "folder", "host": "work_dir"}
+_IDENTIFIED_BY = {
+    "identity": "backend",
+    "local-limits": "cluster",
+    "notify": "folder",
+    "host": "work_dir",
+    "login": "work_dir",
+}
 
 
 class Provider(dynamic.ResourceProvider):
@@ -85,8 +93,10 @@ class Provider(dynamic.ResourceProvider):
             LocalNode(Path(_id)).destroy()
         elif _props["kind"] == notify.RESOURCE_KIND and _props["given"]["folder"]:
             Folder(Path(_props["given"]["folder"])).delete(store_keys.NOTIFY)
-        elif _props["kind"] == "host":
-            _leave(_props["given"]["host"], _props["given"]["work_dir"])
+        elif _props["kind"] in ("host", "login"):
+            _leave(
+                _props["given"]["host"], _props["given"]["work_dir"], Link if _props["kind"] == "host" else LoginLink
+            )
         elif _props["kind"] == "identity":
             multiplexing.end_all(_id)
             disk.remove(home_folder("cache", "outputs"))
@@ -107,10 +117,10 @@ def _refusal(kind: str, old: Properties, new: Properties) -> str:
     return ""
 
 
-def _leave(host: str, work_dir: str) -> None:
+def _leave(host: str, work_dir: str, kind: type[Link]) -> None:
     """Clean up a host. A host that is gone for good must not keep a stack from being destroyed."""
     try:
-        for folder in hosts.leave(host, work_dir):
+        for folder in hosts.leave(host, work_dir, kind):
             print(f"Results stay on {host} in {folder}", file=sys.stderr, flush=True)
     except HerdError as error:
         left = f"Any job there is still running, and its results are in {work_dir}: see to both yourself."

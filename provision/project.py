@@ -11,11 +11,11 @@ import yaml
 from gpuherd.agent.protocol.errors import UsageError
 
 CONFIG_KEYS = {
-    "backend": "aws (default), local or ssh",
+    "backend": "aws (default), local, ssh or slurm",
     "preset": "A named set of these keys; explicit keys win",
     "instanceType": "EC2 instance type (default g4dn.xlarge)",
     "gpu": "In place of instanceType: a GPU, like L4 or A100:8, for the cheapest type that has it",
-    "nodes": "Number of nodes (default 1)",
+    "nodes": "Number of nodes (default 1); for slurm, of each job that names none",
     "region": "AWS region (default: aws:region, the AWS profile's, else us-east-1)",
     "fallbackTypes": "Instance types that `fab up` tries next, comma-separated",
     "fallbackRegions": "Regions that `fab up` tries next for a new cluster, comma-separated",
@@ -34,8 +34,9 @@ CONFIG_KEYS = {
     "deleteAfter": "Terminate a node that has been stopped this long (default none)",
     "keepResults": "Expiry of results in the S3 store (default 90d)",
     "notify": "A webhook to call when a job ends, at 80% of the budget and at a stop; set it with --secret",
-    "hosts": "For ssh: [user@]host[:port] or SSH config aliases, comma-separated",
-    "workDir": "For ssh: the one folder gpuherd writes in (default ~/.gpuherd)",
+    "hosts": "For ssh: [user@]host[:port] or SSH config aliases, comma-separated. For slurm: the login node",
+    "workDir": "For ssh and slurm: the one folder gpuherd writes in (default ~/.gpuherd)",
+    "slurmOptions": "For slurm: sbatch options for every job, like partition=gpu account=nlp",
     "hourlyUsd": "The price of one node (default: list price on aws, else 0)",
 }
 _PROGRAM = '''"""The Pulumi program."""

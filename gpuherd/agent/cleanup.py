@@ -22,7 +22,7 @@ from .protocol.replies import CleanReport, Stamps
 from .runner import services
 from .system import disk, scratch
 
-_RECORDS = ("request.json", "state.json", "telemetry", results.PACKAGES, *results.LOGS)
+_RECORDS = ("request.json", "state.json", "telemetry", results.PACKAGES, results.BATCH_SCRIPT, *results.LOGS)
 _SAVED = ("outputs", "files", "earlier", UNMOVED)
 MADE_BY_US = ".made-by-gpuherd"
 """Marks a `workDir` that did not exist before."""

@@ -8,7 +8,7 @@ import select
 import sys
 import time
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Mapping
+from typing import IO, TYPE_CHECKING, Any, Callable, Mapping
 
 from .files.blobs import Blobs
 from .jobs import batches, job_folder, log_tail, queue, results
@@ -39,14 +39,14 @@ if TYPE_CHECKING:
     from .dispatch.worker import Place
 
 
-def main(work_dir: str) -> None:
+def main(work_dir: str, server: Callable[[Path, IO[bytes], IO[bytes]], Server] | None = None) -> None:
     # Nothing that is printed by accident may get among the frames.
     outgoing = os.fdopen(os.dup(1), "wb", buffering=1 << 16)
     os.dup2(2, 1)
     with contextlib.suppress(EOFError, BrokenPipeError), outgoing:
         outgoing.write(b"\n" + frames.GREETING)
         try:
-            Server(disk.open_root(work_dir), sys.stdin.buffer, outgoing).run()
+            (server or Server)(disk.open_root(work_dir), sys.stdin.buffer, outgoing).run()
         except (HerdError, OSError) as error:
             refusal = explain(error)
             frames.send(outgoing, {"error": refusal.cause, "remedy": refusal.remedy, "code": refusal.code})
@@ -68,12 +68,15 @@ class Server:
         self.root, self.incoming, self.outgoing = root, incoming, outgoing
         self.blobs = Blobs(root)
         self.payload, self._busy_until = b"", 0.0
+        self.node = "node0"
+        """Which of a job's nodes the request is about, where one agent answers for all."""
 
     def run(self) -> None:
         then: Any = None  # A request can carry the next one, which saves a round trip.
         while True:
             request, self.payload = frames.receive(self.incoming) if then is None else (then, b"")
             name, then = request.pop("do"), request.pop("then", None)
+            self.node = request.pop("on", "node0")
             if name == "put":  # Unanswered, so that an upload never waits for a round trip.
                 self.blobs.receive(self.incoming, request, self.payload)
                 disk.mark_busy(self.root)
@@ -86,6 +89,9 @@ class Server:
 
     def _put(self, message: Mapping[str, object], payload: bytes = b"") -> None:
         frames.send(self.outgoing, message, payload)
+
+    def _job(self, job: str) -> Job:
+        return Job(self.root, job)
 
     def _nap(self, seconds: float) -> None:
         """Wait, unless the client goes.
@@ -198,7 +204,7 @@ class Server:
     def holds(self, job: str) -> bool:
         from .store.restore import holds
 
-        return holds(Job(self.root, job))
+        return holds(self._job(job))
 
     def restore(
         self, job: str, request: JobRequest, state: JobState, files: dict[str, StoredFile], addresses: dict[str, str]
@@ -213,7 +219,7 @@ class Server:
     def glance(self, job: str) -> Snapshot:
         from .telemetry.snapshot import take
 
-        return take(Job(self.root, job))
+        return take(self._job(job))
 
     def request(self, job: str) -> JobRequest:
         return Job(self.root, job).request
@@ -223,7 +229,7 @@ class Server:
 
         With `news_only`, what was logged before the job was last resumed is left out.
         """
-        found = Job(self.root, job)
+        found = self._job(job)
         earlier = found.state().get("logged", {}) if news_only else {}
         offsets = {name: max(offset, earlier.get(name, 0)) for name, offset in offsets.items()}
         last, quiet_since = None, time.monotonic()
@@ -325,7 +331,7 @@ class Server:
 
     def tail(self, job: str, lines: int) -> int:
         """The offset of the last lines of a job's log."""
-        with contextlib.suppress(FileNotFoundError), (Job(self.root, job).folder / "log.txt").open("rb") as log:
+        with contextlib.suppress(FileNotFoundError), (self._job(job).folder / "log.txt").open("rb") as log:
             size = os.fstat(log.fileno()).st_size
             return log_tail.offset(size, lines, lambda start, length: os.pread(log.fileno(), length, start))
         return 0
@@ -364,7 +370,7 @@ class Server:
         if not job:
             results.send(put, results.workspace(self.root, left), have, begun, left)
             return
-        found = Job(self.root, job)
+        found = self._job(job)
         state = found.state()
         known = state.get("state") in FINAL and state["state"] != "unknown"
         if known and not found.mended(len(state["attempts"])).exists():

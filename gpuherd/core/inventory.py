@@ -27,7 +27,7 @@ class Node:
 @dataclass(frozen=True, kw_only=True)
 class Inventory:
     version: int = VERSION
-    backend: Literal["aws", "local", "ssh"]
+    backend: Literal["aws", "local", "ssh", "slurm"]
     hourly_usd: float
     """What the whole cluster costs while it runs."""
     nodes: list[Node]
@@ -41,6 +41,13 @@ class Inventory:
     """See `AwsFacts`."""
     sends_hook: bool = False
     """The nodes have no store to read the `notify` hook from, so it goes with each job."""
+    slurm: dict[str, Any] | None = None
+    """`options` for sbatch, and the `nodes` of a job that names none."""
+
+    @property
+    def is_borrowed(self) -> bool:
+        """Its machines were there before the stack, and stay after it."""
+        return self.backend in ("ssh", "slurm")
 
     @property
     def guarded(self) -> Limits:

@@ -24,6 +24,7 @@ from pydantic_core import ErrorDetails
 from gpuherd.agent.protocol.errors import ConfigError
 from gpuherd.core.aws_catalog import IMAGE_FAMILIES, REGION_NAME, check_type_name, parse_gpu
 from gpuherd.core.errors import suggest
+from gpuherd.core.slurm_options import parse as parse_options
 from gpuherd.core.units import parse_duration
 
 # Each disk holds the image (up to 105 GB), the environment, the data and some checkpoints.
@@ -152,7 +153,7 @@ class ClusterSpec(BaseModel):
         hide_input_in_errors=True,
     )
 
-    backend: Annotated[Literal["aws", "local", "ssh"], _FOLD] = "aws"
+    backend: Annotated[Literal["aws", "local", "ssh", "slurm"], _FOLD] = "aws"
     preset: str | None = None
     instance_type: Annotated[str, _FOLD, AfterValidator(check_type_name)] = "g4dn.xlarge"
     nodes: int = Field(default=1, ge=1, le=256)
@@ -179,6 +180,7 @@ class ClusterSpec(BaseModel):
     fallback_regions: Annotated[Words, AfterValidator(_regions)] = ()
     permissions_boundary: Annotated[str | None, AfterValidator(_policy_arn)] = None
     notify: Annotated[SecretStr | None, BeforeValidator(_hook)] = None
+    slurm_options: Annotated[dict[str, str], BeforeValidator(parse_options)] = Field(default_factory=dict)
 
     @property
     def asked(self) -> str:

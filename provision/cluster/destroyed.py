@@ -55,7 +55,7 @@ def open_cluster(stack: Stack) -> Cluster:
             return open_cluster(replace(stack, given=past[-1].stack))
         for path in history.damaged():
             stack.sink.warn(f"{path} is damaged, so the results of that cluster cannot be found. See: fab audit")
-        if name and past and past[-1].inventory.backend == "ssh":
+        if name and past and past[-1].inventory.is_borrowed:
             places = ", ".join(f"{node.id}:{node.work_dir}" for node in past[-1].inventory.nodes)
             remedy = f"Any results are still on the hosts, for scp: {places}. For a new cluster, run: pulumi up"
             raise NoCluster(error.cause, remedy) from None

@@ -9,6 +9,7 @@ from gpuherd.core.backends.interface import LiveNode, backend_for
 from gpuherd.core.errors import suggest
 from gpuherd.core.inventory import Inventory, Node
 from gpuherd.core.ssh.link import Link
+from gpuherd.core.ssh.login_node import BehindLogin
 
 from . import spending
 from .parallel import all_or_raise, side_by_side
@@ -74,6 +75,10 @@ class Cluster:
     def running(self) -> list[str]:
         return [name for name, found in self.live.items() if found.state == "running"]
 
+    def first(self, count: int) -> list[str]:
+        """The names that a job on so many nodes has for them. Fewer if the cluster is too small."""
+        return [f"node{rank}" for rank in range(count)] if self.backend.allots() else self.names[:count]
+
     def known(self, name: str) -> str:
         """A node's name, which may be given as its number."""
         name = f"node{name}" if name.isdigit() else name
@@ -93,13 +98,11 @@ class Cluster:
         return found.node
 
     def link(self, name: str) -> Link:
+        if self.backend.allots() and name not in self.names:
+            return BehindLogin(name, self.link(self.names[0]))
         if name not in self._links:
-            node = self.node(name)
-            route = self.backend.route(node, self.sink.say)
             keep_for = self.inventory.cluster if self.stack.keep_connections else ""
-            self._links[name] = Link(
-                name, route, node.work_dir, lambda: self.backend.unreachable_remedy(node), keep_for
-            )
+            self._links.setdefault(name, self.backend.link(self.node(name), self.sink.say, keep_for))
         return self._links[name]
 
     def attempt(self, work: Callable[[Link], Result], names: Iterable[str]) -> list[Result | HerdError]:

@@ -16,7 +16,7 @@ from gpuherd.core.ssh import login
 from gpuherd.core.ssh.link import ssh_command
 
 from ..cluster.nodes import Cluster
-from ..jobs.submit import secrets_from_environment
+from ..jobs.submit import as_scheduled, secrets_from_environment
 from ..jobs.upload import send_package
 from ..workload.definition import Workload
 from ..workload.package import Package, pack
@@ -29,6 +29,7 @@ _TUNNEL_UP = b"gpuherd-tunnel-up"
 
 def start_jupyter(cluster: Cluster, node: str, workload: Workload | None) -> ServiceRecord:
     """The port and token of a server in the workload's environment, or in the node's own."""
+    workload = workload and as_scheduled(workload, cluster)
     package = (
         pack(workload, sink=cluster.sink, profile=cluster.stack.aws_profile)
         if workload
@@ -84,14 +85,16 @@ def local_port(asked: int, usual: int) -> int:
     raise UsageError(f"Port {asked} is not free on this machine.", "Choose another with --port, or leave that out.")
 
 
-def tunnel(cluster: Cluster, node: str, here: int, there: int, opened: Callable[[], object]) -> None:
+def tunnel(
+    cluster: Cluster, node: str, here: int, there: int, opened: Callable[[], object], host: str = "127.0.0.1"
+) -> None:
     """Forward a port until interrupted, or until the node stops. `opened` is called the first time that it works."""
     state = "new"
     while True:
         route = proven_route(cluster.link(node))
         cluster.refresh()
         forward = {
-            "LocalForward": f"127.0.0.1:{here} 127.0.0.1:{there}",
+            "LocalForward": f"127.0.0.1:{here} {host}:{there}",
             "ControlPath": "none",
             "RemoteCommand": "none",
         }

@@ -10,7 +10,7 @@ from gpuherd.core.ssh.link import Link, settings, ssh_command
 from gpuherd.core.ssh.route import Route, ssh_quote
 
 from ..cluster.nodes import Cluster
-from ..jobs.submit import machines_of, nodes_for
+from ..jobs.submit import as_scheduled, machines_of, nodes_for
 from ..jobs.upload import send_package
 from ..workload.definition import Workload
 from ..workload.package import pack
@@ -21,6 +21,7 @@ _PATHS = {"identityfile", "certificatefile", "identityagent"}
 
 
 def bootstrap(cluster: Cluster, workload: Workload) -> None:
+    workload = as_scheduled(workload, cluster)
     names, package = nodes_for(workload, cluster), pack(workload, with_inputs=False, sink=cluster.sink)
     cluster.wake(names)
     send_package(package, cluster, names)
@@ -76,13 +77,15 @@ def job_shell_command(cluster: Cluster, job: JobRecord, name: str, terminal: boo
         request["checkout"] += "-shell"
         secrets = {key: os.environ[key] for key in job["secrets"] if key in os.environ}
         private = Secrets(secrets=secrets, addresses=queue.addresses(cluster, job, request))
-        share = GpuShare.of(job["gpus_asked"], machines_of(cluster, job["nodes"]), job["nodes"].index(name))
+        here = [each for each in job["nodes"] if each in cluster.names]
+        share = GpuShare.of(job["gpus_asked"], machines_of(cluster, here), here.index(name))
         with closing(cluster.sink.logs("")) as stream:
             plan = link.agent(stream.take).build(request, private, share)
     if job["secrets"]:
         cluster.sink.say(f"Secrets are never written to a node, so this shell lacks {', '.join(job['secrets'])}.")
     opener = link.agent().shell(job["id"], plan)
-    return [*ssh_command(link.route, RequestTTY="yes" if terminal else "no", RemoteCommand="none"), shlex.quote(opener)]
+    ssh = ssh_command(link.route, RequestTTY="yes" if terminal else "no", RemoteCommand="none", **link.kept)
+    return [*ssh, shlex.quote(opener)]
 
 
 def ssh_config(cluster: Cluster) -> str:

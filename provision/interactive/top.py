@@ -62,7 +62,10 @@ def snapshot(cluster: Cluster, given: str, stops_at: float) -> Message:
         "waiting": len(waiting),
         "stalled": sum(job.get("cause") in STALLED for job in waiting),
         "concurrent": any("needs" in job for job in (first, *running, *waiting)),
-        "nodes": [_node(name, seen.get(name), over, absent, on_cards, first["id"]) for name in cluster.names],
+        "nodes": [
+            _node(name, seen.get(name), over, absent, on_cards, first["id"])
+            for name in {**dict.fromkeys(cluster.names), **seen}
+        ],
     }
 
 

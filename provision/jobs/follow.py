@@ -3,9 +3,10 @@
 import time
 
 from gpuherd.agent.jobs.results import LOGS
+from gpuherd.agent.protocol.batches import SCHEDULER
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.frames import Message
-from gpuherd.agent.protocol.records import GRACE, JobDescription, JobRecord
+from gpuherd.agent.protocol.records import FINAL, GRACE, JobDescription, JobRecord
 from gpuherd.agent.protocol.replies import LogFrame
 from gpuherd.core.ssh.link import Link, Unreachable
 from gpuherd.core.units import format_duration
@@ -43,7 +44,10 @@ def follow(
             stored.check_here(cluster, job)
             if tail is not None and offsets:
                 offsets = {"log.txt": cluster.link(name).agent().tail(job["id"], tail)}
-            return _Watch(cluster, cluster.link(name), job["id"], stream, offsets).run(to_end, news_only, then)
+            watcher = _Watch(cluster, cluster.link(name), job["id"], stream, offsets)
+            if to_end and len(names) > 1 and cluster.backend.allots():
+                return watcher.take_turns(news_only, tells=name == names[0])
+            return watcher.run(to_end, news_only, then)
         except HerdError as error:
             if tail is not None and "setup.txt" in offsets and (copy := stored.copy_of(cluster, job["id"], name)):
                 offsets = {"log.txt": copy.tail(tail)}
@@ -82,6 +86,14 @@ class _Watch:
             except Unreachable as error:
                 self._before_retry(error)
 
+    def take_turns(self, news_only: bool, tells: bool) -> JobRecord:
+        """Follow to the end on a link that the job's other nodes need too. One of them `tells` the news."""
+        while (record := self.run(False, news_only, None))["state"] not in FINAL:
+            if tells:
+                self._frame({"record": record}, b"")
+            time.sleep(0.5)
+        return record
+
     def _frame(self, message: LogFrame, data: bytes) -> None:
         if self.lost:
             self.cluster.sink.say(f"{self.link.name} is back")
@@ -92,6 +104,8 @@ class _Watch:
             return
         record = message["record"]
         news = f"Queued behind {record['behind']}" if record.get("behind") else ""
+        if record.get("cause") == SCHEDULER:
+            news = f"{record['reason']} {record['remedy']}".strip()
         if since := record.get("hung_since"):
             news = probably_hung(self.job, since, self.cluster.stack.flag)
         if record["phase"] == "stopping":
@@ -107,8 +121,8 @@ class _Watch:
         if self.lost is None:
             self.lost = time.monotonic()
             self.cluster.sink.say(f"Lost the connection to {name}; the job does not depend on it. Trying again")
-        now = next(found for found in self.cluster.backend.live_nodes() if found.node.name == name)
-        if now.state != "running":
+        now = next((found for found in self.cluster.backend.live_nodes() if found.node.name == name), None)
+        if now and now.state != "running":
             why = f": {now.reason.rstrip('.')}" if now.reason else ""
             raise Unreachable(f"{name} is {now.state}{why}.", f"See: fab status{self.cluster.stack.flag}")
         if time.monotonic() - self.lost > PATIENCE:

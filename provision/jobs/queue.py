@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable
+from contextlib import closing
 from pathlib import Path
 
 from gpuherd.agent.protocol import booking
@@ -64,7 +65,9 @@ def check_fit(cluster: Cluster, needs: Needs, count: int = 1, pinned: Iterable[s
 
 def add(cluster: Cluster, batch: Batch, private: Secrets) -> None:
     """Queue a batch whose files are on the first node."""
-    _attend(cluster, cluster.link(cluster.names[0]).agent().enqueue(batch, private, cluster.running))
+    with closing(cluster.sink.logs("")) as stream:  # A login node may have to build the environment first.
+        scheduler = cluster.link(cluster.names[0]).agent(stream.take).enqueue(batch, private, cluster.running)
+    _attend(cluster, scheduler)
 
 
 def go_on(cluster: Cluster, release: Collection[str] = ()) -> None:
@@ -130,7 +133,9 @@ def started(cluster: Cluster, job: JobDescription, wait: bool) -> JobRecord:
         return record
 
     def say_queued(frame: LogFrame, _: bytes) -> None:
-        cluster.sink.say(frame["record"]["reason"] or "Queued until there is room for it")
+        cluster.sink.say(
+            f"{frame['record']['reason']} {frame['record']['remedy']}".strip() or "Queued until there is room for it"
+        )
 
     try:
         found = cluster.link(cluster.names[0]).agent(say_queued).await_start(job["id"], wait)

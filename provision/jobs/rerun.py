@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gpuherd.agent.protocol import manifest
 from gpuherd.agent.protocol.errors import HerdError, JobError
-from gpuherd.agent.protocol.records import JobDescription, JobRecord, JobRequest, Recipe
+from gpuherd.agent.protocol.records import JobDescription, JobRecord, JobRequest, Needs, Recipe
 from gpuherd.core.home import home_folder
 
 from ..cluster.nodes import Cluster
@@ -44,6 +44,9 @@ def rerun(
     if now.inputs.keys() != before.inputs.keys():
         raise JobError("A rerun has the same inputs, and only their paths can be given.", "For others, use: fab deploy")
     names, secrets = submit.nodes_for(now, cluster), submit.secrets_from_environment(now.secrets)
+    if cluster.backend.allots() and "needs" not in job:  # It ran on another backend.
+        needs = Needs(nodes=len(job["nodes"]), gpus=job["gpus_asked"], cpus=1, memory=0)
+        job["needs"] = request["about"]["needs"] = needs
     concurrent = "needs" in job
     found = {name: _same_input(cluster, folder, job, request, name, place) for name, place in now.inputs.items()}
     listed = folder / "node0" / "packages.txt"

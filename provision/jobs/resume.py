@@ -68,7 +68,7 @@ def _resume_alike(
         raise JobError(f"Job {job['id']} succeeded.", "To take it further, change a value: fab resume --set NAME=VALUE")
     for name in sorted({word.partition("=")[0] for word in settings} & job["inputs"].keys()):
         raise JobError(f"{name} is an input, and a job keeps its inputs.", "Start a new job with: fab deploy")
-    if len(names) > len(cluster.names):
+    if len(names) > len(room := cluster.first(len(names))):
         raise JobError(
             f"Job {job['id']} ran on {len(names)} nodes; the cluster has {len(cluster.names)}.",
             f"Run: pulumi config set nodes {len(names)} && pulumi up",
@@ -81,8 +81,8 @@ def _resume_alike(
     limit = for_one_run(replace(before, timeout=before.timeout or job["timeout"]), (), timeout, "").timeout
     values = override(before, settings, (), sink=cluster.sink).vars
     secrets = submit.secrets_from_environment(before.secrets)
-    if not set(names) <= set(cluster.names):  # It ran on a larger cluster.
-        names = cluster.names[: len(names)]
+    if not set(names) <= {*cluster.names, *room}:  # It ran on a larger cluster.
+        names = room
     cluster.wake(cluster.names if concurrent else names)
     if concurrent:
         queue.check_fit(cluster, job["needs"], pinned=names)

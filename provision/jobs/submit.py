@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gpuherd.agent.protocol import batches
 from gpuherd.agent.protocol.batches import Batch, Member
@@ -22,12 +23,26 @@ from .queue import secrets_from_environment as secrets_from_environment
 def nodes_for(workload: Workload, cluster: Cluster) -> list[str]:
     if workload.nodes == "all":
         return cluster.names
-    if workload.nodes > len(cluster.names):
+    if workload.nodes > len(cluster.first(workload.nodes)):
         raise JobError(
             f"{workload.name} asks for {workload.nodes} nodes; the cluster has {len(cluster.names)}.",
             f"Lower `nodes` in workload.yaml, or run: pulumi config set nodes {workload.nodes} && pulumi up",
         )
     return cluster.names[: workload.nodes]
+
+
+def as_scheduled(workload: Workload, cluster: Cluster) -> Workload:
+    """Where the cluster has a scheduler of its own, every job is concurrent, and starts from the user's login."""
+    if not (usual := cluster.backend.allots()):
+        return workload
+    nodes = 1 if workload.concurrent and "nodes" not in workload.stated else workload.nodes
+    return replace(
+        workload,
+        concurrent=True,
+        nodes=usual if nodes == "all" else nodes,
+        stated=workload.stated | {"nodes"},
+        login=workload.login or "login" not in workload.stated,
+    )
 
 
 def new_id(now: float) -> str:
@@ -42,6 +57,7 @@ def submit(cluster: Cluster, workload: Workload) -> JobDescription:
 
 def submit_all(cluster: Cluster, workload: Workload) -> list[JobDescription]:
     """Queue a job, or each of a sweep's."""
+    workload = as_scheduled(workload, cluster)
     names = nodes_for(workload, cluster)
     needs, runs = sweep.needs(workload, len(cluster.names)), sweep.runs(workload)
     launchers.check(workload, needs["nodes"] if workload.concurrent else len(names), cluster.sink)
@@ -91,6 +107,8 @@ def submit_all(cluster: Cluster, workload: Workload) -> list[JobDescription]:
         width = len(str(len(runs)))
         members = [Member(id=f"{about['id']}-{number:0{width}}", vars=each) for number, each in enumerate(runs, 1)]
         about["sweep"], about["name"] = members[0]["id"], workload.job_name or f"sweep-{about['id'][-4:]}"
+    if workload.slurm:
+        about["slurm_options"] = workload.slurm
     if workload.stop_early:
         about["stop_early"] = workload.stop_early
     pipeline.stage(cluster, names[0], package.build_request()["inputs"], workload.concurrent)

@@ -1,5 +1,6 @@
 """Free the nodes' disks of what can be had again: environments, uploads, and results that have been fetched."""
 
+from gpuherd.agent.protocol.records import folder_name
 from gpuherd.agent.protocol.replies import CleanReport
 from gpuherd.core.ssh.link import Link
 from gpuherd.core.units import format_size
@@ -12,10 +13,11 @@ def clean(cluster: Cluster, cache: bool, unfetched: bool) -> list[str]:
     """What happened on each node, in sentences."""
 
     def on_node(link: Link) -> list[str]:
-        own = (job for job in link.agent().records() if link.name in job["nodes"])
-        fetched = {
-            job["id"]: download.received(download.node_folder(job, link.name, cluster.stack.runs)) for job in own
-        }
+        fetched = {}
+        for job in link.agent().records():
+            for name in job["nodes"] if cluster.backend.allots() else {link.name} & {*job["nodes"]}:
+                key = job["id"] if name == link.name else folder_name(job["id"], name)
+                fetched[key] = download.received(download.node_folder(job, name, cluster.stack.runs))
         return _describe(link.name, link.agent().clean(fetched, cache, unfetched))
 
     return [line for lines in cluster.each(on_node, cluster.names) for line in lines]

@@ -23,6 +23,8 @@ def breakdown(cluster: Cluster) -> Message:
             own = download.summary({**job, "attempts": attempts})
             rows.append({key: own[key] for key in ("id", "workload", "state", "seconds", "cost_usd")})
             rows[-1]["node_seconds"] = own["seconds"] * job.get("node_share", len(job["nodes"]))
+            if cluster.backend.allots():
+                rows[-1]["gpu_hours"] = own["seconds"] * job.get("allocation", {}).get("gpus", 0) / 3600
     stopped = [name for name, found in cluster.live.items() if found.state in ("stopped", "stopping")]
     store = cluster.backend.store()
     now = store.now() if store else 0
@@ -38,6 +40,7 @@ def breakdown(cluster: Cluster) -> Message:
         "budget_usd": limits.budget,
         "spent_usd": spent,
         "jobs": rows,
+        **({"gpu_hours": sum(row["gpu_hours"] for row in rows)} if cluster.backend.allots() else {}),
         "idle_usd": max(0, spent - sum(row["cost_usd"] for row in rows)),
         "idle_node_seconds": max(0, sum(one.seconds for one in ledgers) - sum(row["node_seconds"] for row in rows)),
         "stopped_disks_usd": resting / 3600 * limits.disk_hourly_usd,

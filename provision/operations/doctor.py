@@ -79,6 +79,9 @@ def judge(node: str, facts: NodeFacts) -> Iterator[Check]:
     def check(subject: str, enough: object, detail: str, remedy: str) -> Check:
         return Check(f"{node} {subject}", "ok" if enough else "warn", detail, "" if enough else remedy)
 
+    if "checks" in facts:
+        yield from (Check(*fields) for fields in facts["checks"])
+        return
     if fault := facts.get("driver_fault"):
         yield Check(f"{node} driver", "fail", *fault)
     elif not facts["gpus"]:

@@ -119,7 +119,7 @@ def _delete_directly(stack: Stack, done: audit.Audit, held: set[str], inventory:
 
 
 def _confirm(stack: Stack, inventory: Inventory | None, pulumi_failed: bool) -> None:
-    if inventory is None or inventory.backend == "ssh":
+    if inventory is None or inventory.is_borrowed:
         if pulumi_failed:
             raise Unknown(
                 "Pulumi could not destroy the stack, and whether it has nodes is unknown.",

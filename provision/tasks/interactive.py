@@ -92,8 +92,9 @@ def jupyter(workload: str = "", node: str = "node0", port: int = 0, stop: bool =
             else:
                 node, here = cluster.known(node), notebooks.local_port(port, 8888)
                 server = notebooks.start_jupyter(cluster, node, loaded)
+                host = server.get("host", "127.0.0.1")
                 address = f"http://127.0.0.1:{here}/lab?token={server['token']}"
-                notebooks.tunnel(cluster, node, here, server["port"], lambda: _announce("JupyterLab", address))
+                notebooks.tunnel(cluster, node, here, server["port"], lambda: _announce("JupyterLab", address), host)
         except KeyboardInterrupt:
             console.say(f"\nJupyterLab goes on. End it with: fab jupyter --stop{cluster.stack.flag}")
         try:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from gpuherd.agent.protocol.errors import WorkloadError
 from gpuherd.agent.protocol.records import StopEarly
+from gpuherd.core import slurm_options
 from gpuherd.core.errors import suggest
 from gpuherd.core.units import parse_duration, parse_size
 
@@ -59,6 +60,7 @@ class Workload:
     """Which keys were given, since a concurrent job has other defaults."""
     sweep: dict[str, list[str]] = field(default_factory=dict)
     stop_early: StopEarly | None = None
+    slurm: dict[str, str] = field(default_factory=dict)
 
 
 def bundled() -> dict[str, Path]:
@@ -366,6 +368,7 @@ _READERS: dict[str, Callable[[object], object]] = {
     "hang_timeout": _timeout,
     "retries": _whole,
     "metrics": _metrics,
+    "slurm": slurm_options.parse,
     "version": lambda value: _whole(value, 1),
 }
 _EXAMPLES = {
@@ -386,5 +389,6 @@ _EXAMPLES = {
     "hang_timeout": "hang_timeout: 45m",
     "retries": "retries: 2",
     "metrics": "metrics: {loss: 'loss ([0-9.]+)'}",
+    "slurm": "slurm: partition=gpu constraint=a100",
     "version": "version: 1",
 }

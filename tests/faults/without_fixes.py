@@ -63,7 +63,7 @@ SAFEGUARDS = {
     "hangs": (f"{AGENT}/runner/supervisor.py", "if self.output and", "if 0 and", "test_cap.py", "nothing_new"),
     "damaged-records": (
         f"{AGENT}/jobs/job_folder.py",
-        "return damage.unknown_state(error, self._last_sign_of_life())",
+        "return damage.unknown_state(error, self.last_sign_of_life())",
         "raise",
         "test_damage.py",
         "no_hindrance",

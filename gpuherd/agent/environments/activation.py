@@ -39,11 +39,17 @@ if found and found.origin:
 
 
 def provide(
-    recipe: Recipe, checkout: Checkout, entries: list[Entry], cards: list[Gpu], venvs: Sequence[str] = ()
+    recipe: Recipe,
+    checkout: Checkout,
+    entries: list[Entry],
+    cards: list[Gpu],
+    venvs: Sequence[str] = (),
+    check: bool = True,
 ) -> LaunchPlan:
     """Lay out the workload, see to its environment, and return the plan for `enter`.
 
     `venvs` are the folders in which the user has virtual environments. Here they lead to this one.
+    With `check`, PyTorch has to be able to use the cards.
     """
     checkout.update(entries)
     plan: LaunchPlan = {"folder": str(checkout.folder), "variables": {}, "wrapper": []}
@@ -66,7 +72,7 @@ def provide(
         own = inside(checkout.root, prefix, checkout.folder / recipe.get("folder", ""), recipe["kind"] == "host")
         plan.update({"variables": {**recipe.get("variables", {}), **own}, "wrapper": wrapper(prefix)})
     plan["variables"].update(CUDA_VISIBLE_DEVICES=gpus.as_visible(cards), CUDA_DEVICE_ORDER="PCI_BUS_ID")
-    if cards and (recipe.get("torch", True) or _imports_torch(checkout, entries)):
+    if check and cards and (recipe.get("torch", True) or _imports_torch(checkout, entries)):
         _check_torch(checkout.root, plan, cards)
     return plan
 

@@ -18,7 +18,7 @@ from ..protocol.manifest import Entry
 from ..protocol.records import Recipe
 from ..system import disk
 from ..system.gpus import Gpu
-from . import accelerate, copies, cuda, sources, variables
+from . import accelerate, copies, cuda, purges, sources, variables
 from .sources import OwnPackage
 
 if TYPE_CHECKING:
@@ -81,9 +81,11 @@ def provide(recipe: Recipe, checkout: Checkout, entries: list[Entry], cards: lis
             and (not built["python"] or (prefix / "bin" / "python").exists())
             and built["setup"] == sources.setup_digest(recipe.get("setup", ""), entries)
             and not any(each["name"] in built["from_setup"] for each in edited)
+            and purges.is_whole(prefix)
         )
         if edited or not usable:
             built = _make(recipe, prefix, checkout, entries, cards, built if usable else {}, edited)
+            purges.note(prefix)
             disk.write_json(record, built)
             checkout.update(entries)
         return copies.provide(prefix, built["edition"], checkout), [Entry(*fields) for fields in built["added"]]

@@ -162,7 +162,7 @@ class Installers:
     def _own(self, name: str) -> str:
         prefix, done = self.folder / name, self.folder / f"{name}.done"
         with disk.locked(self.folder / f"{name}.lock"):
-            if not done.exists():
+            if not (done.exists() and (prefix / "bin" / name).exists()):
                 print(f"Fetching {name}", flush=True)
                 disk.remove(prefix)
                 (self._fetch_uv if name == "uv" else self._fetch_micromamba)(prefix)

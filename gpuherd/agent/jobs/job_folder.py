@@ -33,7 +33,7 @@ from ..protocol.records import (
     decode,
     record_of,
 )
-from ..system import disk, processes
+from ..system import disk, leases, processes
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -82,7 +82,7 @@ class Job:
         try:
             return self._read_state()
         except Damaged as error:
-            return damage.unknown_state(error, self._last_sign_of_life())
+            return damage.unknown_state(error, self.last_sign_of_life())
 
     def _read_state(self) -> JobState:
         path, expected = self.folder / "state.json", (self.folder / "request.json").exists()
@@ -101,17 +101,21 @@ class Job:
             lock = disk.try_lock(self.folder / "lock")
             if lock is None:
                 raise JobError(f"Job {self.id} has not ended.", f"Follow it with: fab wait --job {self.id}")
-            for name in ("state.json", "stop.json"):
-                disk.reserve(self.folder / name)
-            disk.remove(self.folder / "stop.json")
-            logged = {log.name: log.stat().st_size for log in self.folder.glob("*.txt")}
-            self._write(Outcome("queued"), version=VERSION, phase="waiting", ended=None, cleaned=False, logged=logged)
-            disk.write_json(self.folder / "request.json", request)
+            self.reopen(request)
             (self.root / "queue").mkdir(exist_ok=True)
             number = max((int(ticket.partition("_")[0]) for ticket in tickets(self.root)), default=0) + 1
             (self.root / "queue" / f"{number:09}_{self.id}").touch()
         disk.sync([self.folder, self.folder.parent, self.root / "queue"])
         return lock
+
+    def reopen(self, request: JobRequest) -> None:
+        """Record the job as queued. The caller has made sure that it is not running."""
+        for name in ("state.json", "stop.json"):
+            disk.reserve(self.folder / name)
+        disk.remove(self.folder / "stop.json")
+        logged = {log.name: log.stat().st_size for log in self.folder.glob("*.txt")}
+        self._write(Outcome("queued"), version=VERSION, phase="waiting", ended=None, cleaned=False, logged=logged)
+        disk.write_json(self.folder / "request.json", request)
 
     def _write(self, outcome: Outcome | None = None, **changes: Unpack[JobState]) -> None:
         path = self.folder / "state.json"
@@ -155,6 +159,8 @@ class Job:
         damaged = state.get("cause") == Damaged.code
         if (state.get("state") in FINAL and not damaged) or not self.folder.exists():
             return state
+        if leases.in_use:  # No lock tells of a supervisor on another machine.
+            return state
         with disk.locked(self.root / "queue.lock"):
             lock = disk.try_lock(self.folder / "lock")
         if lock is None:
@@ -163,10 +169,10 @@ class Job:
             if self.saved_state().get("state") not in FINAL:
                 self.kill()
                 stop = self.stop_request()
-                self.finish(stop[0] if stop else LOST, self._last_sign_of_life())
+                self.finish(stop[0] if stop else LOST, self.last_sign_of_life())
         return self.saved_state()
 
-    def _last_sign_of_life(self) -> float:
+    def last_sign_of_life(self) -> float:
         entries = disk.walk(self.folder, lambda path: path == "telemetry")
         return max((status.st_mtime for _, status in entries), default=time.time())
 

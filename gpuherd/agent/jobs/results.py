@@ -24,6 +24,7 @@ from .links import link_target as link_target
 
 LOGS = ("setup.txt", "log.txt")
 PACKAGES = "packages.txt"
+BATCH_SCRIPT = "job.sbatch"
 MOST_FILES = 1_000_000
 """In a job's outputs on one node, and as many beside its code."""
 Put = Callable[[FileFrame, bytes], object]
@@ -80,7 +81,7 @@ def listing(job: Job, left: Left | None = None) -> Listing:
     present, attempts = saved(job, left), job.saved_state().get("attempts")
     links.follow(present, left, job.root, attempts[0]["began"] if attempts else _first_sign_of_life(job))
     found = {path: item for path, item in _earlier(job, left).items() if not _still_there(path, item[1], present)}
-    for name in (*LOGS, PACKAGES):
+    for name in (*LOGS, PACKAGES, BATCH_SCRIPT):
         if (job.folder / name).exists():
             found[name] = (str(job.folder / name), (job.folder / name).stat())
     found.update(files_in(job.folder / "telemetry", "telemetry/", left=left))

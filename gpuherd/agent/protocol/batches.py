@@ -12,6 +12,8 @@ STOPPED_EARLY = "stopped-early"
 """The `cause` of a `cancelled` job that `--stop-early` ended."""
 STALLED = ("held", "secrets", "paused")
 """The `cause`s of a `queued` job that will not start until the user acts."""
+SCHEDULER = "scheduler"
+"""The `cause` of an unfinished job whose `reason` is news from the cluster's own scheduler."""
 
 
 class Member(TypedDict):

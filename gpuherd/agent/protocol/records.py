@@ -90,6 +90,8 @@ class Concurrent(TypedDict, total=False):
     stop_early: StopEarly
     node_share: float
     """The part of its nodes that it pays for, added up: 0.25 for one of four GPUs."""
+    slurm_options: dict[str, str]
+    """The workload's own `sbatch` options."""
 
 
 class JobDescription(Hardware, Experiment, Concurrent):
@@ -134,6 +136,24 @@ class GpuRecord(TypedDict):
     capability: float | None
 
 
+class Allocation(TypedDict, total=False):
+    """What Slurm has given a job, or when it expects to."""
+
+    id: str
+    """As squeue shows it."""
+    number: str
+    """As srun wants it. The two differ in an array."""
+    expected_start: float | None
+    hosts: str
+    gpus: int
+    """On all nodes together."""
+    restarts: int
+    fruitless: int
+    """The allocations in a row that were cut short with nothing new saved."""
+    files: int
+    """How many its first node had saved at its end."""
+
+
 class JobState(TypedDict, total=False):
     """state.json. It has no keys once the job's folder is gone."""
 
@@ -159,10 +179,16 @@ class JobState(TypedDict, total=False):
     """The digests of its `job:` inputs."""
     logged: dict[str, int]
     """The size of each log when the job was last queued."""
+    allocation: Allocation
 
 
 class JobRecord(JobDescription, JobState):
     """All that a node knows of a job."""
+
+
+def folder_name(job: str, node: str) -> str:
+    """Of a job's folder for one of its nodes, where they all share one disk."""
+    return job if node == "node0" else f"{job}@{node}"
 
 
 def record_of(about: JobDescription, state: JobState) -> JobRecord:
@@ -246,6 +272,8 @@ class BuildOptions(TypedDict, total=False):
     """Those that the scheduler has booked for a concurrent job, each a `Gpu`."""
     lane: int
     """No other running job has this number, so none picks the same ports."""
+    elsewhere: bool
+    """The `cards` are those of another machine."""
 
 
 class BuildRequest(BuildOptions):

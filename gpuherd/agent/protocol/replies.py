@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Dict, List, Optional, TypedDict
+from typing import Dict, List, Literal, Optional, TypedDict
 
 from .records import GpuRecord, JobRecord
 
@@ -47,6 +47,8 @@ class NodeFacts(TypedDict, total=False):
     faults: list[str]
     """Of single cards."""
     ends_jobs: bool
+    checks: list[tuple[str, Literal["ok", "warn", "fail"], str, str]]
+    """From a login node, in place of all else: subject, status, detail and remedy."""
 
 
 class CleanReport(TypedDict):
@@ -71,6 +73,8 @@ class Snapshot(TypedDict, total=False):
 
 class ServiceRecord(TypedDict, total=False):
     version: int
+    host: str
+    """Where the node reaches it, if not on its own loopback."""
     port: int
     token: str
     cleanup: list[str] | None

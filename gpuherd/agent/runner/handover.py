@@ -123,10 +123,9 @@ def borrow(job: Job, leader: Contact) -> None:
         if os.path.lexists(place(path)) and results.stamp(place(path).lstat()) == stamp:
             place(path).unlink()
     stamps, draft = {}, job.folder / "borrowing"
+    question = Question(job=job.request["about"]["id"], own=list(results.saved(job)))
     try:
-        with _ask(leader, Question(job=job.id, own=list(results.saved(job)))) as answer, tarfile.open(
-            fileobj=answer, mode="r|"
-        ) as packed:
+        with _ask(leader, question) as answer, tarfile.open(fileobj=answer, mode="r|") as packed:
             for member in packed:
                 path, target = member.name, place(member.name)
                 if (

@@ -87,7 +87,8 @@ def make_ready(
     for name, source in request["inputs"].items():
         paths[name] = inputs.obtain(root, name, source, private, request["checkout"])
         entries += inputs.links(name, source, paths[name])
-    plan = activation.provide(request["environment"], checkout, entries, cards, request.get("venvs", ()))
+    venvs, cards_are_here = request.get("venvs", ()), not request.get("elsewhere")
+    plan = activation.provide(request["environment"], checkout, entries, cards, venvs, cards_are_here)
     plan["variables"] = {**logged_in, **plan["variables"]}
     if "image" in plan:
         plan.update(containers.plan(root, label, plan["image"], cards, list(paths.values())))
@@ -121,7 +122,7 @@ def start(
         spanned = spanning.launcher_variables(len(about["nodes"]), len(plan["gpus"]), own_address)
         defaults.update({name: value for name, value in spanned.items() if name not in {*defaults, *plan["variables"]}})
     place = {
-        "JOB_ID": job.id,
+        "JOB_ID": about["id"],
         "ATTEMPT": attempt,
         "OUTPUT_DIR": job.folder / "outputs",
         "CACHE_DIR": scratch.cache(job.root, request["environment"].get("setup")),

@@ -94,6 +94,9 @@ class Supervisor:
     def run(self) -> None:
         shutdown = "The node is shutting down."
         signal.signal(signal.SIGTERM, lambda *_: self.job.ask_to_stop("interrupted", shutdown, cause="shutdown"))
+        self.job.finish(self._work(), time.time())
+
+    def _work(self) -> Outcome:
         outcome = self._wait_for_turn()
         if outcome is None:
             for _ in range(1 + self.request["about"]["retries"]):
@@ -101,12 +104,12 @@ class Supervisor:
                 if outcome is None or not outcome.retry:
                     break
         success = Outcome("succeeded", 0) if self.contacts.seen else spanning.ALONE
-        self.job.finish(outcome or success, time.time())
+        return outcome or success
 
     def _wait(self, done: Callable[[], object], *watched: Any, tick: float = 0.2) -> None:
         """Keep in touch with the peers, and heed requests to stop, until `done`. `watched` only ends a nap early."""
         while True:
-            asked = self.job.stop_request() or self._cap_reached()
+            asked = self._reason_to_stop()
             if asked and not self.peers.meeting:
                 self.grace = asked[1]
                 self.peers.alarm(asked[0]._replace(node=self.node))
@@ -122,6 +125,10 @@ class Supervisor:
             for source in select.select([*self.peers.sockets(), *watched], [], [], tick)[0]:
                 if isinstance(source, socket.socket) and not self.peers.meeting:
                     self.peers.hear(source)
+
+    def _reason_to_stop(self) -> tuple[Outcome, float] | None:
+        """With the seconds that the job has to save."""
+        return self.job.stop_request() or self._cap_reached()
 
     def _cap_reached(self) -> tuple[Outcome, float] | None:
         """By the last word of a guard that has gone silent. One that is alive asks for the stop itself."""

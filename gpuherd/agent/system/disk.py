@@ -17,6 +17,7 @@ from ..protocol import damage
 from ..protocol.errors import DISK_FULL, HerdError, VersionError
 from ..protocol.frames import Message
 from ..protocol.records import Record, decode
+from . import leases
 
 LAYOUT_VERSION = 1
 SPARE_BYTES = 64 << 20
@@ -124,6 +125,10 @@ def try_lock(path: Path) -> IO[bytes] | None:
 @contextlib.contextmanager
 def locked(path: Path, waiting: Callable[[], object] = lambda: None) -> Iterator[IO[bytes]]:
     path.parent.mkdir(parents=True, exist_ok=True)
+    if leases.in_use:
+        with leases.held(path, waiting), open(os.devnull, "rb") as nothing:
+            yield nothing
+        return
     file = try_lock(path)
     if file is None:
         waiting()

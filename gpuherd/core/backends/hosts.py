@@ -55,9 +55,9 @@ def _keys(known: list[tuple[str, str]]) -> list[str]:
     return [value for key, value in known if key == "identityfile"]
 
 
-def leave(host: str, work_dir: str) -> list[str]:
+def leave(host: str, work_dir: str, kind: type[Link] = Link) -> list[str]:
     """End our jobs on a host and delete all but their results. Returns the folders that still hold some."""
-    with Link(host, _login_route(host), work_dir, lambda: "", keep_for=PurePosixPath(work_dir).parent.name) as link:
+    with kind(host, _login_route(host), work_dir, lambda: "", keep_for=PurePosixPath(work_dir).parent.name) as link:
         return link.agent().leave()
 
 

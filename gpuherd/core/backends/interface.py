@@ -10,6 +10,7 @@ from typing import Protocol
 from gpuherd.agent.protocol.records import Hardware
 from gpuherd.agent.store.objects import Store
 from gpuherd.core.inventory import Inventory, Node
+from gpuherd.core.ssh.link import Link
 from gpuherd.core.ssh.route import Route
 
 Progress = Callable[[str], None]
@@ -55,6 +56,18 @@ class Backend(ABC):
     def start(self, progress: Progress) -> None:
         """Start the stopped nodes and wait until they run."""
 
+    def link(self, node: Node, progress: Progress, keep_for: str) -> Link:
+        return Link(
+            node.name, self.route(node, progress), node.work_dir, lambda: self.unreachable_remedy(node), keep_for
+        )
+
+    def allots(self) -> int | None:
+        """Where the cluster's own scheduler gives each job its nodes: how many, unless the job says.
+
+        The inventory then has only the login node, whose agent answers for all nodes of every job.
+        """
+        return None
+
     def check_stoppable(self) -> None:  # noqa: B027
         """Raise if `stop` would refuse, so that no job is interrupted for nothing."""
 
@@ -88,6 +101,7 @@ _BACKENDS = {
     "aws": ("gpuherd.core.backends.aws.backend", "AwsBackend"),
     "local": ("gpuherd.core.backends.local.backend", "LocalBackend"),
     "ssh": ("gpuherd.core.backends.hosts", "HostsBackend"),
+    "slurm": ("gpuherd.core.backends.slurm", "SlurmBackend"),
 }
 
 

@@ -13,7 +13,7 @@ import select
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import IO, Any, Self
 
@@ -22,7 +22,7 @@ from gpuherd.agent.protocol.errors import HerdError, NodeError
 from gpuherd.agent.protocol.frames import Message
 from gpuherd.core.programs import find_program
 from gpuherd.core.ssh import login, multiplexing
-from gpuherd.core.ssh.agent_bundle import bundle
+from gpuherd.core.ssh.agent_bundle import bundle, sources
 from gpuherd.core.ssh.agent_client import AgentClient
 from gpuherd.core.ssh.route import Route
 
@@ -44,7 +44,9 @@ if not python or sys.platform != "linux":
     unfit("gpuherd needs Linux and Python 3.8 or later there")
 root = os.path.join(os.path.expanduser("~"), os.path.expanduser(work_dir))
 folder = os.path.join(root, "agent", {name!r})
-if not os.path.isdir(folder):
+def whole():  # A site's purge takes old files and leaves their folders.
+    return sum(name.endswith(".py") for _, _, names in os.walk(folder) for name in names) >= {files}
+if not whole():
     import io, shutil, tempfile, zipfile
     try:
         top = os.path.dirname(os.path.dirname(root))
@@ -55,14 +57,17 @@ if not os.path.isdir(folder):
         os.makedirs(os.path.dirname(folder), exist_ok=True)
         draft = tempfile.mkdtemp(dir=os.path.dirname(folder))
         zipfile.ZipFile(io.BytesIO(code)).extractall(draft)
+        if os.path.isdir(folder) and not whole():
+            shutil.rmtree(folder)
         os.rename(draft, folder)
     except OSError as error:
-        if not os.path.isdir(folder):
+        if not whole():
             unfit("gpuherd cannot write to %s: %s" % (root, error.strerror))
         shutil.rmtree(draft)
 if sys.version_info < (3, 8):  # What has been read ahead would be lost in an exec, so the input is passed on.
     import subprocess, threading
-    serve = "import sys; sys.path.insert(0, %a); from gpuherd_agent.serve import main; main(%a)" % (folder, work_dir)
+    serve = "import sys; sys.path.insert(0, %a); from gpuherd_agent.{module} import main; main(*%a)"
+    serve %= (folder, [work_dir] + {arguments!a})
     agent = subprocess.Popen([python, "-Xutf8", "-ISc", serve, "gpuherd-agent"], stdin=subprocess.PIPE)
     def pass_on():
         for data in iter(lambda: sys.stdin.buffer.read1(1 << 16), b""):
@@ -72,8 +77,8 @@ if sys.version_info < (3, 8):  # What has been read ahead would be lost in an ex
     threading.Thread(target=pass_on, daemon=True).start()
     os._exit(agent.wait())
 sys.path.insert(0, folder)
-from gpuherd_agent.serve import main
-main(work_dir)
+from gpuherd_agent.{module} import main
+main(work_dir, *{arguments!a})
 os._exit(0)  # Taking the interpreter apart would cost more than most requests.
 """
 
@@ -110,6 +115,10 @@ def settings(route: Route) -> list[tuple[str, str]]:
 class Link:
     """A connection to one node's agent. Connects on first use, and again after any error. For one thread at a time."""
 
+    module = "serve"
+    """The agent's module that answers. Its `main` is given the work folder and the `arguments`."""
+    arguments: Sequence[object] = ()
+
     def __init__(self, name: str, route: Route, work_dir: str, remedy: Callable[[], str], keep_for: str = "") -> None:
         """`remedy` says what to do if the node does not answer. `keep_for` is a cluster's id, to keep the login."""
         self.name, self.route, self.work_dir, self._remedy = name, route, work_dir, remedy
@@ -128,6 +137,11 @@ class Link:
     def is_open(self) -> bool:
         return self._ssh is not None and self._ssh.poll() is None
 
+    @property
+    def kept(self) -> dict[str, str]:
+        """The settings with which another `ssh` joins this login, if it is kept."""
+        return multiplexing.options(self._control)
+
     def open(self) -> IO[bytes]:
         """Start connecting without waiting for it."""
         if self._hung_up:
@@ -135,13 +149,16 @@ class Link:
         if self._ssh is None:
             code = bundle()
             name = hashlib.sha256(code).hexdigest()[:16]
-            source = _BOOTSTRAP.format(work_dir=self.work_dir, size=len(code), name=name, unfit=_UNFIT).encode()
+            entry = {"module": self.module, "arguments": list(self.arguments), "files": len(sources())}
+            source = _BOOTSTRAP.format(
+                work_dir=self.work_dir, size=len(code), name=name, unfit=_UNFIT, **entry
+            ).encode()
             # Means the same in sh, csh and fish. The last word labels the process in `ps`.
             remote = f"exec python3 -Xutf8 -ISc 'import sys;exec(sys.stdin.buffer.read({len(source)}))' gpuherd-agent"
             self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
             self._reused = bool(self._control and self._control.exists())
             self._ssh = subprocess.Popen(
-                [*ssh_command(self.route, **_PLAIN, **multiplexing.options(self._control)), remote],
+                [*ssh_command(self.route, **_PLAIN, **self.kept), remote],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._complaints,

@@ -7,7 +7,21 @@ from ...results.retention import expiry
 from . import console
 
 
+def _show_gpu_hours(found: Message) -> None:
+    rows = [
+        (job["id"], f"{job['workload']}, {job['state']}", job["node_seconds"], job["gpu_hours"])
+        for job in found["jobs"]
+    ]
+    rows.append(("Total", "", sum(row[2] for row in rows), found["gpu_hours"]))
+    table = [(name, what, format_duration(seconds), f"{hours:.3f}") for name, what, seconds, hours in rows]
+    print(f"Cluster {found['cluster']}")
+    console.print_table(["", "", "Node time", "GPU-hours"], table)
+
+
 def show(found: Message) -> None:
+    if "gpu_hours" in found:
+        _show_gpu_hours(found)
+        return
     rows = [
         (job["id"], f"{job['workload']}, {job['state']}", job["node_seconds"], job["cost_usd"]) for job in found["jobs"]
     ]

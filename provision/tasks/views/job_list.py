@@ -5,7 +5,7 @@ import shlex
 import time
 from collections.abc import Mapping, Sequence
 
-from gpuherd.agent.protocol.batches import STALLED, shown_state
+from gpuherd.agent.protocol.batches import SCHEDULER, STALLED, shown_state
 from gpuherd.agent.protocol.records import JobRecord
 from gpuherd.core.units import format_duration
 
@@ -37,6 +37,12 @@ def stalls(jobs: Sequence[JobRecord]) -> list[str]:
     ]
 
 
+def scheduler_news(jobs: Sequence[JobRecord]) -> list[str]:
+    """Why jobs wait in the cluster's own scheduler. Of a sweep, only the first speaks."""
+    first = {job.get("sweep", job["id"]): job for job in reversed(jobs) if job.get("cause") == SCHEDULER}
+    return [f"{job['id']}: {job['reason']} {job['remedy']}".strip() for job in reversed(first.values())]
+
+
 def show(jobs: list[KeptJob], has_store: bool) -> None:
     if not jobs:
         console.say("There are no jobs yet. Start one with: fab deploy WORKLOAD")
@@ -63,5 +69,5 @@ def show(jobs: list[KeptJob], has_store: bool) -> None:
     ]
     headings = [key for key in rows[0] if key not in ("Name", "Values") or any(row[key] for row in rows)]
     console.print_table(headings, [[row[key] for key in headings] for row in rows])
-    for line in stalls(jobs):
+    for line in [*stalls(jobs), *scheduler_news(jobs)]:
         console.say(line)

@@ -8,7 +8,7 @@ from ...jobs.follow import probably_hung
 from ...results import retention
 from ...results.retention import Retention
 from . import console
-from .job_list import stalls
+from .job_list import scheduler_news, stalls
 
 _SHOWN = 5
 
@@ -62,7 +62,7 @@ def show(found: Message) -> None:
             print(probably_hung(job["id"], since))
     if queued:
         print(f"{len(queued):,} more are queued. See: fab jobs")
-    for line in stalls(found["jobs"]):
+    for line in [*stalls(found["jobs"]), *scheduler_news(found["jobs"])]:
         print(line)
     unfetched = found["unfetched"]
     for job in unfetched[:_SHOWN]:  # The oldest, which expire first.

@@ -1,0 +1,1 @@
+"""Run jobs under Slurm: submit and watch them from the login node, and supervise them in their allocations."""

@@ -1,0 +1,267 @@
+"""What the batch script runs: a supervisor on each of the job's nodes, and afterwards any requeue.
+
+The first node's supervisor is the batch script's own process. srun starts the others, and hands them all that they
+need on their standard input.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Callable, TypedDict
+
+from ..files.blobs import Blobs
+from ..jobs import results
+from ..jobs.job_folder import Job
+from ..protocol.batches import request_of
+from ..protocol.errors import HerdError, explain
+from ..protocol.records import FINAL, GRACE, Allocation, Attempt, JobRequest, Outcome, Secrets, folder_name
+from ..runner import handover, inputs
+from ..runner.peers import Follower, Leader, Peers
+from ..runner.supervisor import Supervisor
+from ..system import disk, leases, process_runner
+from . import batch_script, commands, explanations, requeues, site, slots
+from .referee import Referee
+from .submissions import OPENING, RECORDED, Submission, appears, names_in
+
+_SIGNALLED = Outcome("interrupted", None, "Slurm sent it SIGTERM.", cause="signalled")
+# With these, Lightning and others would wait for srun to start a process for each GPU.
+_TASK_VARIABLES = ("NTASKS", "NPROCS", "NTASKS_PER_NODE", "PROCID", "LOCALID")
+
+
+class Briefing(TypedDict):
+    request: JobRequest
+    private: Secrets
+    attempts: list[Attempt]
+    time_left: float
+
+
+class SlurmSupervisor(Supervisor):
+    def __init__(self, job: Job, team: Peers, briefing: Briefing) -> None:
+        super().__init__(job, team, briefing["private"], -1)
+        self.time_left = briefing["time_left"]
+        self.signalled: tuple[Outcome, float] | None = None
+        self.referee: Referee | None = None
+        self._listed = time.monotonic()
+        signal.signal(signal.SIGTERM, lambda *_: self.heed(_SIGNALLED, GRACE))
+
+    def heed(self, outcome: Outcome, grace: float) -> None:
+        if not self.signalled or outcome is _SIGNALLED:
+            self.signalled = outcome, grace
+
+    def _reason_to_stop(self) -> tuple[Outcome, float] | None:
+        if time.monotonic() > self._listed + 5:
+            self._listed = time.monotonic()
+            names_in(self.job.folder)
+        behind = self.referee.verdict() if self.referee and self.output else None
+        return self.job.stop_request() or self.signalled or (behind and (behind, GRACE))
+
+    def supervise(self, srun: subprocess.Popen[bytes] | None = None) -> Outcome:
+        """Returns when the job is over on every node."""
+        for name in _TASK_VARIABLES:
+            os.environ.pop(f"SLURM_{name}", None)
+        if srun and isinstance(leader := self.peers, Leader):
+            self._wait(lambda: not leader.expected or leader.trouble or srun.poll() is not None)
+        outcome = self._work()
+        with contextlib.suppress(OSError):
+            slots.release(self.job)
+        if srun:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                srun.wait(30)
+        return outcome
+
+
+def _move_in(job: Job, briefing: Briefing, again: bool) -> None:
+    """Make the job's folder for this node. `again` is for an allocation after a requeue."""
+    request, given = briefing["request"], os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    (job.folder / "outputs").mkdir(parents=True, exist_ok=True)
+    slots.release(job)
+    request["checkout"] = slots.take(job, request["checkout"])
+    request["cards"] = list(site.own_cards())
+    request["defaults"] = {**request["defaults"], "CUDA_VISIBLE_DEVICES": given if site.gpu_count() else ""}
+    if site.is_offline(job.root):  # What the login node has downloaded may then do.
+        os.environ["UV_OFFLINE"] = "1"
+    if again and (job.folder / "state.json").exists():
+        disk.write_json(job.folder / "request.json", request)
+        if _restarts() > 1:  # Each attempt starts by copying the last one's files. One such copy is enough.
+            disk.remove(job.folder / "earlier" / f"attempt{len(briefing['attempts']) - 1}")
+    else:
+        job.reopen(request)
+    job.update(state="queued", reason="", remedy="", cause="", ended=None, attempts=briefing["attempts"])
+    if site.gpu_count() and not request["cards"]:
+        with (job.folder / "setup.txt").open("a") as log:
+            print(
+                f"Warning: Slurm gave GPU {given}, but no nvidia-smi lists it, so the job is set up for the CPU.",
+                file=log,
+            )
+
+
+def follow(root: str) -> None:
+    """On each node but the first."""
+    leases.in_use = True
+    briefing: Briefing = json.loads(sys.stdin.buffer.readline())
+    request, rank = briefing["request"], int(os.environ["SLURM_PROCID"]) + 1
+    request["rank"], node = rank, request["about"]["nodes"][rank]
+    job = Job(Path(root), folder_name(request["about"]["id"], node))
+    team = Follower(node, briefing["private"]["contact"])
+    try:
+        _move_in(job, briefing, _restarts() > 0)
+    except (HerdError, OSError) as error:
+        team.alarm(_failure(error)._replace(node=node))
+        team.arrive()
+        sys.exit(1)
+    job.finish(SlurmSupervisor(job, team, briefing).supervise(), time.time())
+
+
+def _restarts() -> int:
+    return int(os.environ.get("SLURM_RESTART_COUNT", "0"))
+
+
+def _failure(error: HerdError | OSError) -> Outcome:
+    why = explain(error)
+    return Outcome("failed", 1, why.cause, why.remedy, cause=why.code)
+
+
+def main(folder: str, first: str) -> None:
+    """On the first node. `folder` is the submission's, and `first` the place in it of this array's first job."""
+    leases.in_use = True
+    print(OPENING, commands.own_id(), "on", os.environ.get("SLURM_JOB_NODELIST"), flush=True)
+    if not appears(Path(folder, "submission.json")):
+        sys.exit(explanations.PURGED.reason)
+    submission = Submission(Path(folder).parents[1], Path(folder).name)
+    member = submission.batch["jobs"][int(first) + int(os.environ.get("SLURM_ARRAY_TASK_ID", "0"))]
+    job = Job(submission.root, member["id"])
+    names_in(submission.folder), names_in(job.folder)
+    over = submission.has_started(job) and (
+        job.saved_state().get("state") in FINAL or job.request["about"]["queued"] != submission.about["queued"]
+    )
+    if over or job.id in submission.verdicts():
+        sys.exit(RECORDED)
+    try:
+        outcome = _lead(submission, job, request_of(submission.batch, member), int(first))
+    except (HerdError, OSError) as error:
+        outcome = _failure(error)
+    if outcome is None:
+        sys.exit(1)
+    if submission.has_started(job):
+        job.finish(outcome, time.time())
+    else:
+        submission.decide([job.id], outcome)
+    submission.forget_secrets()
+    submission.send_more()
+    sys.exit(0 if outcome.state == "succeeded" else RECORDED)
+
+
+def _lead(submission: Submission, job: Job, request: JobRequest, first: int) -> Outcome | None:
+    """How the job has ended. None if it has been requeued, or only Slurm knows."""
+    again = submission.has_started(job)
+    briefing = _briefing(submission, job, request, again)
+    if refusal := _refusal(job, briefing):
+        return refusal
+    allocation = Allocation(
+        id=commands.own_id(),
+        number=os.environ["SLURM_JOB_ID"],
+        hosts=os.environ.get("SLURM_JOB_NODELIST", ""),
+        gpus=site.gpu_count() * len(request["about"]["nodes"]),
+        restarts=_restarts(),
+        fruitless=job.saved_state().get("allocation", {}).get("fruitless", 0) if again else 0,
+    )
+    _move_in(job, briefing, again)
+    job.update(allocation=allocation)
+    shutil.copyfile(submission.folder / results.BATCH_SCRIPT, job.folder / results.BATCH_SCRIPT)
+    before = requeues.saved_work(job)
+    team = Leader(
+        request["about"]["nodes"][1:], request["address"], _serving(job, inputs.share), _serving(job, handover.answer)
+    )
+    team.lane = request["lane"]
+    supervisor = SlurmSupervisor(job, team, briefing)
+    if "stop_early" in request["about"]:
+        supervisor.referee = Referee(job, list(submission.places))
+    grace = min(GRACE, batch_script.warning_seconds(submission.options) * 2 / 3)
+    signal.signal(signal.SIGUSR1, lambda *_: supervisor.heed(explanations.TIME_LIMIT, grace))
+    outcome = supervisor.supervise(_start_others(job, briefing, team) if team.expected else None)
+    if supervisor.referee and outcome.state == "succeeded":
+        supervisor.referee.note_length()
+    part = next(each for each in submission.parts() if each.first == first)
+    written = explanations.in_output(submission.output(part, job.id) or "")
+    allocation["fruitless"] = allocation["fruitless"] + 1 if requeues.saved_work(job) == before else 0
+    job.update(allocation={**allocation, "files": len(results.saved(job))})
+    if outcome.state in ("succeeded", "cancelled") or outcome.cause == "requested":
+        return outcome
+    if written == explanations.OUT_OF_MEMORY:
+        return explanations.OUT_OF_MEMORY._replace(node=outcome.node)
+    if outcome.cause == "killed":  # Of a cgroup's limit, Slurm tells only once the allocation is over.
+        reason = "The script got SIGKILL, which most often means that it used more memory than it had asked Slurm for."
+        outcome = outcome._replace(reason=reason, remedy=explanations.OUT_OF_MEMORY.remedy)
+    if _SIGNALLED.cause in (outcome.cause, supervisor.signalled and supervisor.signalled[0].cause):
+        return requeues.after_sigterm(job, allocation, submission.options)
+    return requeues.after(job, site.with_advice(job, outcome), allocation, submission.options)
+
+
+def _briefing(submission: Submission, job: Job, request: JobRequest, again: bool) -> Briefing:
+    about, earlier = request["about"], submission.batch.get("attempts", [])
+    count = about["needs"]["nodes"]
+    about["nodes"], about["node_share"] = [f"node{rank}" for rank in range(count)], count
+    if about["needs"]["cpus"] == 1:  # Or the job's threads would leave idle the cores that the options ask for.
+        about["needs"] = {**about["needs"], "cpus": int(os.environ.get("SLURM_CPUS_PER_TASK", "1"))}
+    request["address"] = commands.own_address() if count > 1 else "127.0.0.1"
+    request["lane"] = int(os.environ["SLURM_JOB_ID"])
+    attempts = job.saved_state()["attempts"] if again else list(earlier)
+    for attempt in attempts:
+        attempt["ended"] = attempt["ended"] or max(job.last_sign_of_life(), attempt["began"])
+    ran = sum((each["ended"] or 0) - each["started"] for each in attempts[len(earlier) :] if each["started"])
+    private: Secrets = {"secrets": {}, "addresses": {}, "head": {}}
+    if about["secrets"] or any(source["kind"] == "download" for source in request["inputs"].values()):
+        appears(submission.secrets)
+        private.update(disk.read_record(submission.secrets, Secrets))
+    time_left = about["timeout"] - ran if about["timeout"] else float("inf")
+    return Briefing(request=request, private=private, attempts=attempts, time_left=time_left)
+
+
+def _refusal(job: Job, briefing: Briefing) -> Outcome | None:
+    """Why the job cannot start, once all that other machines have written for it has had time to show."""
+    request, blobs = briefing["request"], Blobs(job.root)
+    if _restarts() > requeues.MOST:
+        return requeues.TOO_MANY
+    if {*request["about"]["secrets"]} - briefing["private"]["secrets"].keys():
+        return explanations.PURGED
+    for name, source in request["inputs"].items():
+        first = Job(job.root, source.get("job", ""))
+        if first.id:
+            appears(first.folder / "state.json", lambda: first.saved_state().get("state") in FINAL)  # noqa: B023
+            if (state := first.saved_state().get("state", "unknown")) != "succeeded":
+                return explanations.unmet(name, first.id, state)
+    keys = [request["code"], *(each["key"] for each in request["inputs"].values() if each["kind"] == "upload")]
+
+    def uploaded() -> bool:
+        with contextlib.suppress(HerdError):
+            return not any(blobs.missing(blobs.entries(key)) for key in keys)
+        return False
+
+    return None if appears(Path(blobs.path(keys[0])), uploaded) else explanations.PURGED
+
+
+def _serving(job: Job, serve: Callable[[Path, socket.socket], None]) -> Callable[[socket.socket], None]:
+    return lambda caller: process_runner.detach(lambda: serve(job.root, caller), [caller.fileno()], os.devnull)
+
+
+def _start_others(job: Job, briefing: Briefing, leader: Leader) -> subprocess.Popen[bytes]:
+    count, cores = len(leader.expected), os.environ.get("SLURM_CPUS_PER_TASK")
+    options = [f"--nodes={count}", f"--ntasks={count}", f"--exclude={os.environ['SLURMD_NODENAME']}"]
+    options += ["--overlap", "--export=ALL", "--mpi=none", "--kill-on-bad-exit=0", "--wait=0", "--input=all"]
+    options += [f"--cpus-per-task={cores}"] if cores else []
+    command = ["srun", *options, sys.executable, *batch_script.agent_command("allocation", "follow"), str(job.root)]
+    srun = subprocess.Popen(command, stdin=subprocess.PIPE)
+    assert srun.stdin
+    with contextlib.suppress(BrokenPipeError), srun.stdin:
+        private = {**briefing["private"], "contact": leader.contact}
+        srun.stdin.write(json.dumps({**briefing, "private": private}).encode() + b"\n")
+    return srun

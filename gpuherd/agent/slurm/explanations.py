@@ -1,0 +1,153 @@
+"""Slurm's refusals, reasons and endings in plain words, each with a remedy. Pure functions."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Mapping, Sequence
+
+from ..protocol.batches import SCHEDULER
+from ..protocol.errors import HerdError, JobError
+from ..protocol.records import Outcome
+from .commands import FULL, Entry, Shape
+
+_CHANGE = "in `slurmOptions` (then run pulumi up), or under `slurm` in workload.yaml."
+_RESUME = "Go on with: fab resume"
+_TOO_MANY = re.compile(f"MaxSubmit|GrpSubmit|{FULL}|temporarily unavailable")
+_REFUSALS = {
+    "account": f"Set `account` {_CHANGE} To list yours: fab run 'sacctmgr -n show assoc user=$USER format=account'",
+    "MaxWall|time limit": f"Set `time` to what the site allows {_CHANGE} The job is requeued as often as it needs.",
+    "qos": f"Set `qos` {_CHANGE} The site's manual says what each allows.",
+    "configuration is not available|gres|memory|count": "Change `nodes`, `gpus`, `cpus` or `memory`. See: fab doctor",
+}
+_NEVER = "It will wait for ever. Cancel it, and ask for less or name another partition; fab doctor lists them."
+_WAITS = {
+    "Priority": ("Jobs with a higher priority go first.", ""),
+    "Resources": ("It is next, once enough nodes are free.", ""),
+    "None": ("Slurm has yet to look at it.", ""),
+    "BeginTime": ("Its start time has not come. A requeued job pauses for two minutes or so.", ""),
+    "DependencyNeverSatisfied": ("A job that it depends on has not succeeded.", "Cancel it."),
+    "Dependency": ("It waits for the job whose outputs it takes.", ""),
+    "JobHeldUser": ("It is on hold.", "Release it with `scontrol release` on the login node."),
+    "JobHeldAdmin": ("An administrator has put it on hold.", "Ask the site why."),
+    "launch.failed": ("A node failed to start it, so Slurm holds it.", "Cancel it, and run: fab resume"),
+    "PartitionDown|PartitionInactive": ("Its partition is closed.", "Wait, or cancel it and name another."),
+    "ReqNodeNotAvail|Nodes.required|NodeDown": (
+        "The nodes that it needs are down, or reserved for maintenance or others.",
+        "With a shorter `time` it may fit in before that.",
+    ),
+    "PartitionTimeLimit|.*MaxWall": ("It asks for more time than the site allows.", f"{_NEVER} Or lower `time`."),
+    "Partition(Node|Config)|BadConstraints|.*Per(Job|Node)(Limit)?$": ("It asks for more than a job may have.", _NEVER),
+    "InvalidAccount|AccountNotAllowed": ("Its account may not run here.", f"Cancel it, and set `account` {_CHANGE}"),
+    "InvalidQOS|QOSNotAllowed": ("Its QOS may not run here.", f"Cancel it, and set `qos` {_CHANGE}"),
+    ".*Grp(?!.*Run).*Minutes": ("Your group has used up its allowance.", "Ask the site for more."),
+    "QOS|Assoc|Max|JobArrayTaskLimit": ("You or your group have as much running as the site allows.", ""),
+    "Reservation": ("Its reservation has not begun.", ""),
+}
+OUT_OF_MEMORY = Outcome(
+    "failed",
+    137,
+    "The job used more memory than it had asked Slurm for.",
+    "Raise `memory` in workload.yaml, like `memory: 32G`, and deploy again.",
+    cause="memory",
+)
+SCANCEL = Outcome("cancelled", None, "Someone cancelled it with scancel.", _RESUME, cause="scancel")
+PREEMPTED = Outcome("interrupted", None, "Slurm preempted it for another job.", _RESUME, cause="preempted")
+TIME_LIMIT = Outcome("interrupted", None, "It reached Slurm's time limit.", _RESUME, cause="time-limit")
+NODE_FAILED = Outcome("interrupted", None, "One of its nodes failed.", _RESUME, cause="node-failed")
+REQUEUED = Outcome("interrupted", None, "Slurm put it back in the queue.", _RESUME, cause="requeued")
+PURGED = Outcome(
+    "failed",
+    1,
+    "Its files have been deleted from `workDir`, as sites do with old files in scratch.",
+    "Deploy again; what is missing is sent and built anew.",
+    cause="purged",
+)
+NOT_SHARED = Outcome(
+    "failed",
+    1,
+    "Slurm could not start it in `workDir`, so the compute nodes probably do not share that folder.",
+    "Choose one that they do: pulumi config set workDir /scratch/NAME && pulumi up",
+    cause="not-shared",
+)
+NEVER_ARRIVED = Outcome(
+    "failed", 1, "sbatch got no answer, and Slurm does not have the job.", "Submit it with: fab resume", cause="slurm"
+)
+UNANSWERED = Outcome(
+    "queued",
+    None,
+    "sbatch got no answer. It is not submitted again unless Slurm turns out not to have it.",
+    cause=SCHEDULER,
+)
+UNSENT = Outcome(
+    "queued", None, "Slurm takes no more of your jobs for now, so it is submitted as earlier ones end.", cause=SCHEDULER
+)
+_BY_OUTPUT = {
+    "oom.kill|[Ee]xceeded (job|step) memory limit|Out Of Memory": OUT_OF_MEMORY,
+    "DUE TO TIME LIMIT": TIME_LIMIT,
+    "DUE TO PREEMPTION": PREEMPTED,
+    "DUE TO NODE FAILURE|Node failure on": NODE_FAILED,
+    "DUE TO JOB REQUEUE": REQUEUED,
+    r"\*\*\* JOB .* CANCELLED AT": SCANCEL,
+    f"No module named 'gpuherd_agent|{PURGED.reason}": PURGED,
+}
+_BY_STATE = {
+    "OUT_OF_MEMORY": OUT_OF_MEMORY,
+    "TIMEOUT": TIME_LIMIT,
+    "DEADLINE": TIME_LIMIT,
+    "PREEMPTED": PREEMPTED,
+    "NODE_FAIL": NODE_FAILED,
+    "BOOT_FAIL": NODE_FAILED,
+    "CANCELLED": SCANCEL,
+}
+
+
+def is_too_many(refusal: HerdError) -> bool:
+    """Whether fewer jobs, or the same later, would be taken."""
+    return bool(_TOO_MANY.search(refusal.cause))
+
+
+def refusal(said: str, options: Mapping[str, str], shapes: Sequence[Shape]) -> HerdError:
+    """`said` is what sbatch printed."""
+    remedy = next((text for words, text in _REFUSALS.items() if re.search(words, said, re.I)), f"Correct it {_CHANGE}")
+    if re.search("invalid partition|No partition|not permitted to use this partition", said, re.I):
+        names = ", ".join(dict.fromkeys(shape.partition for shape in shapes))
+        remedy = remedy if "account" in said.lower() else f"Set `partition` {_CHANGE} There are: {names}."
+    asked = " ".join(f"{name}={options[name]}" for name in ("partition", "account", "qos", "gres") if name in options)
+    return JobError(f"Slurm refuses the job{f' ({asked})' * bool(asked)}: {said.rstrip('.')}.", remedy, "slurm-refused")
+
+
+def waiting(reason: str, seconds: float = 0) -> Outcome:
+    """`reason` is Slurm's, and `seconds` how long it expects the job to wait."""
+    words, remedy = next((pair for start, pair in _WAITS.items() if re.match(start, reason)), ("It waits.", ""))
+    hours, minutes = divmod(math.ceil(seconds / 60), 60)
+    start = f" It is expected to start in {f'{hours} h ' * bool(hours)}{minutes} min." * (seconds > 0)
+    return Outcome("queued", None, words + f" (Slurm: {reason})" * (reason != "None") + start, remedy, cause=SCHEDULER)
+
+
+def unmet(name: str, job: str, state: str) -> Outcome:
+    reason = f"Its input {name} comes from job {job}, which is {state}."
+    return Outcome("cancelled", None, reason, "Once that has succeeded, run: fab resume", cause="dependency")
+
+
+def in_output(text: str) -> Outcome | None:
+    """What Slurm wrote in a job's output when it ended it. That outlasts Slurm's own memory of the job."""
+    return next((outcome for words, outcome in _BY_OUTPUT.items() if re.search(words, text)), None)
+
+
+def ending(entry: Entry | None, output: str | None, began: bool) -> Outcome:
+    """Of a job that Slurm has ended, or forgotten, and that has not said how. `output` is None if it has none."""
+    written, known = in_output(output or ""), _BY_STATE.get(entry.state if entry else "")
+    found = OUT_OF_MEMORY if written == OUT_OF_MEMORY else known or written
+    if found:
+        return found._replace(reason=f"{found.reason} It ran on {entry.nodes}.") if entry and entry.nodes else found
+    if output is None and not began and entry:
+        if not entry.nodes:
+            return waiting(entry.reason)._replace(state="failed", exit_code=1, cause="slurm")
+        return NOT_SHARED
+    if output is None and not began:
+        reason = "Slurm no longer knows it, and it left no trace: it was cancelled with scancel or could not start."
+        remedy = "fab doctor checks that the compute nodes share `workDir`. To submit it again: fab resume"
+        return Outcome("interrupted", None, reason, remedy, cause="lost")
+    last = "".join(f" Slurm's output ends: {line.strip()[:300]}" for line in (output or "").strip().splitlines()[-1:])
+    return Outcome("interrupted", None, f"Its allocation ended without a word from it.{last}", _RESUME, cause="lost")

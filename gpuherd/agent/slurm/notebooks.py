@@ -1,0 +1,62 @@
+"""JupyterLab as a Slurm job. It listens on its compute node, where the login node reaches it, and wants its token."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import socket
+import time
+from pathlib import Path
+
+from ..files.blobs import Blobs
+from ..files.checkout import Checkout
+from ..protocol import batches, damage
+from ..protocol.batches import Batch
+from ..protocol.records import BuildRequest, GpuShare, JobRequest, Secrets
+from ..protocol.replies import ServiceRecord
+from ..runner import services
+from ..system import disk
+from .submissions import Submission, names_in
+
+WORKLOAD, TOKEN = "jupyter", "JUPYTER_TOKEN"
+HOURS = 8
+_SCRIPT = """host=$(scontrol show node "$SLURMD_NODENAME" | sed -n 's/.*NodeAddr=\\([^ ]*\\).*/\\1/p')
+echo "$host $MASTER_PORT" > "$GPUHERD_JOB/listening"
+export JUPYTER_CONFIG_DIR={tools}/jupyter_config_dir JUPYTER_DATA_DIR={tools}/jupyter_data_dir
+export IPYTHONDIR={tools}/ipythondir
+cd {workspace}
+exec jupyter lab --no-browser --allow-root --ip "$host" --port "$MASTER_PORT" --ServerApp.port_retries=0 \\
+  --ServerApp.allow_remote_access=True --LabApp.news_url=None
+"""
+
+
+def seed(root: Path, request: BuildRequest, workload: str) -> list[str]:
+    """Copy the workload's files among the notebooks. Returns those left alone for having been edited there."""
+    checkout = Checkout(root, f"{request['checkout']}-files")
+    checkout.update(list(Blobs(root).entries(request["code"])))
+    return services.seed_workspace(root, checkout.folder, workload)
+
+
+def as_batch(root: Path, name: str, request: BuildRequest, private: Secrets, share: GpuShare) -> Batch:
+    """Adds the token to `private`."""
+    private["secrets"][TOKEN], now = os.urandom(24).hex(), time.time()
+    about = damage.unknown_description(time.strftime("%Y%m%d-%H%M%S-", time.gmtime(now)) + os.urandom(2).hex())
+    script = _SCRIPT.format(tools=shlex.quote(str(root / "tools")), workspace=shlex.quote(str(root / "workspace")))
+    about.update({"workload": WORKLOAD, "name": name, "command": script, "environment": request["environment"]["name"]})
+    about.update({"vars": private.get("vars", {}), "secrets": list(private["secrets"]), "timeout": HOURS * 3600})
+    about.update({"cluster": root.parent.name, "backend": "slurm", "queued": now, "slurm_options": {"no-requeue": ""}})
+    about["needs"] = {"nodes": 1, "gpus": "one" if share.asked == "all" else share.asked, "cpus": 1, "memory": 0}
+    whole: JobRequest = {**request, "about": about, "rank": 0, "address": "", "defaults": {}, "machines": []}
+    return Batch(version=batches.VERSION, request=whole, jobs=[{"id": about["id"], "vars": {}}])
+
+
+def record(submission: Submission) -> ServiceRecord:
+    """Empty until it takes connections."""
+    folder = submission.root / "jobs" / submission.about["id"]
+    words = (folder / "listening").read_text().split() if "listening" in names_in(folder) else []
+    try:
+        socket.create_connection((words[0], int(words[1])), timeout=5).close()
+    except (OSError, IndexError):
+        return {}
+    token = disk.read_record(submission.secrets, Secrets).get("secrets", {}).get(TOKEN, "")
+    return ServiceRecord(version=1, host=words[0], port=int(words[1]), token=token)

@@ -1,0 +1,194 @@
+"""Hand a batch of jobs to Slurm, each at most once. A submission has a folder in slurm/:
+
+submission.json   the batch and its options; never changes
+job.sbatch        the batch script
+secrets.json      only its owner can read it; deleted once the last job has ended
+verdicts.json     how jobs ended that could not record it themselves, or are to end
+FIRST-COUNT/      one call of sbatch, for so many jobs from that one on. It is made before the call, and is the jobs'
+                  working folder, by which squeue finds them. Slurm's output goes there, and `id` once sbatch answers.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import time
+from pathlib import Path
+from typing import Callable, Iterable, NamedTuple, TypedDict
+
+from ..jobs.job_folder import Job
+from ..jobs.results import BATCH_SCRIPT, tail
+from ..protocol import damage
+from ..protocol.batches import Batch
+from ..protocol.errors import HerdError, JobError, VersionError
+from ..protocol.records import FINAL, JobState, Outcome, Secrets, decode
+from ..system import disk
+from . import batch_script, commands, explanations
+
+VERSION = 1
+LAG_SECONDS = 90
+"""How long a new file may take to show on another machine."""
+RECORDED = 3
+"""The exit status of an allocation whose job has not succeeded, and has recorded why."""
+OPENING = "gpuherd: allocation"
+"""Starts each allocation's part of Slurm's output."""
+
+
+class Saved(TypedDict):
+    version: int
+    batch: Batch
+    options: dict[str, str]
+    largest: int
+    """Of an array at this site."""
+
+
+class Part(NamedTuple):
+    folder: Path
+    first: int
+    size: int
+
+
+def names_in(folder: Path) -> list[str]:
+    """Listing a folder also makes NFS notice what another machine has changed in it."""
+    with contextlib.suppress(FileNotFoundError):
+        return sorted(os.listdir(folder))
+    return []
+
+
+def appears(path: Path, ready: Callable[[], object] | None = None) -> bool:
+    """Wait for a file that another machine has written, or until it is `ready`."""
+    deadline = time.monotonic() + LAG_SECONDS
+    while not (ready or path.exists)():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.5)
+        names_in(path.parent.parent), names_in(path.parent)
+    return True
+
+
+class Submission:
+    def __init__(self, root: Path, name: str) -> None:
+        self.root, self.folder = root, root / "slurm" / name
+        self.secrets, path = self.folder / "secrets.json", self.folder / "submission.json"
+        saved = decode(Saved, disk.read_intact(path, {"version": int, "batch": damage.BATCH, "options": dict}))
+        if not saved:
+            raise damage.Damaged.at(path, "missing")
+        if saved["version"] > VERSION:
+            raise VersionError(f"A newer gpuherd wrote {path}.", "Upgrade gpuherd.")
+        self.batch, self.options, self._largest = saved["batch"], saved["options"], saved["largest"]
+        self.about = self.batch["request"]["about"]
+        self.places = {member["id"]: place for place, member in enumerate(self.batch["jobs"])}
+
+    @classmethod
+    def create(cls, root: Path, batch: Batch, private: Secrets, options: dict[str, str]) -> Submission:
+        """Submit as many of the jobs as Slurm takes. If it takes none, nothing is left of them."""
+        about, folder = batch["request"]["about"], root / "slurm" / f"{time.time_ns():x}_{batch['jobs'][0]['id']}"
+        largest = commands.largest_array() if len(batch["jobs"]) > 1 else 1
+        folder.mkdir(mode=0o700, parents=True)
+        try:
+            if private["secrets"] or any(private["addresses"].values()):
+                _write_private(folder / "secrets.json", private)
+            notes = f"Written by gpuherd for {about['workload']}. On each node it sets up the environment and runs:\n\n"
+            script = batch_script.script(options, notes + about["command"], "allocation", str(folder))
+            (folder / BATCH_SCRIPT).write_bytes(script)
+            disk.write_json(
+                folder / "submission.json", Saved(version=VERSION, batch=batch, options=options, largest=largest)
+            )
+            made = cls(root, folder.name)
+            made._send(largest)
+        except (HerdError, OSError):
+            if not any(folder.glob("[0-9]*")):
+                disk.remove(folder)
+                raise
+        return cls(root, folder.name)
+
+    def parts(self) -> list[Part]:
+        names = (re.fullmatch(r"(\d+)-(\d+)", name) for name in names_in(self.folder))
+        return [Part(self.folder / each[0], int(each[1]), int(each[2])) for each in names if each]
+
+    def output(self, part: Part, job: str) -> str | None:
+        """What Slurm and the batch script printed in the job's last allocation. None if there is no such file."""
+        name = f"slurm-{self.places[job] - part.first}.out" if len(self.places) > 1 else "slurm.out"
+        if name not in names_in(part.folder):
+            return None
+        before, opened, after = tail(part.folder / name).decode(errors="replace").rpartition(OPENING)
+        return after.partition("\n")[2] if opened else before + after
+
+    def send_more(self) -> None:
+        """Submit those that Slurm would not take before, as far as it does now."""
+        if self._unsent():
+            try:
+                self._send(1)
+            except commands.Refused as refusal:
+                if not explanations.is_too_many(refusal):
+                    why = explanations.refusal(refusal.cause, self.options, [])
+                    self.decide(self._unsent(), Outcome("failed", 1, why.cause, why.remedy, cause=why.code))
+            except commands.Silent:
+                pass
+
+    def _unsent(self) -> list[str]:
+        rest = list(self.places)[sum(part.size for part in self.parts()) :]
+        return rest if rest and rest - self.verdicts().keys() else []
+
+    def _send(self, size: int) -> None:
+        """Slurm does not say how many more it would take, so arrays grow until one is refused, and then shrink."""
+        with disk.locked(self.folder / "sending"):
+            most = self._largest
+            while rest := self._unsent():
+                size = min(size, most, len(rest))
+                try:
+                    self._call_sbatch(len(self.places) - len(rest), size)
+                    size *= 2
+                except commands.Refused as refusal:
+                    if size == 1 or not explanations.is_too_many(refusal):
+                        raise
+                    most = size // 2
+
+    def _call_sbatch(self, first: int, size: int) -> None:
+        folder = self.folder / f"{first}-{size}"
+        folder.mkdir()
+        own = {"chdir": str(folder), "output": "slurm.out", "open-mode": "append"}
+        if len(self.places) > 1:
+            own.update(array=f"0-{size - 1}", output="slurm-%a.out")
+        words = batch_script.as_words({**self.options, **own, "error": own["output"]})
+        try:
+            (folder / "id").write_text(commands.submit([*words, str(self.folder / BATCH_SCRIPT), str(first)]))
+        except HerdError as error:
+            if not isinstance(error, commands.Silent) or error.never_reached:
+                folder.rmdir()
+            raise
+
+    def verdicts(self) -> dict[str, JobState]:
+        return dict(disk.read_json(self.folder / "verdicts.json").get("jobs", {}))
+
+    def decide(self, jobs: Iterable[str], outcome: Outcome) -> None:
+        """Such a job never starts again from this submission. The first verdict on a job stands."""
+        state = decode(JobState, {**outcome._asdict(), "phase": "ended", "ended": time.time()})
+        state.pop("retry", None)  # type: ignore[typeddict-item]
+        with disk.locked(self.folder / "deciding"):
+            verdicts = {**dict.fromkeys(jobs, state), **self.verdicts()}
+            disk.write_json(self.folder / "verdicts.json", {"version": VERSION, "jobs": verdicts})
+
+    def has_started(self, job: Job) -> bool:
+        """Whether the job's folder is this submission's, and not only that of an attempt before a resume."""
+        about = disk.read_json(job.folder / "request.json").get("about", {})
+        return bool(about.get("queued", 0) >= self.about["queued"])
+
+    def forget_secrets(self) -> None:
+        """Unless a job still needs them."""
+        if not self.secrets.exists():
+            return
+        verdicts = self.verdicts()
+        jobs = (Job(self.root, each) for each in reversed(list(self.places)) if each not in verdicts)
+        if all(self.has_started(job) and job.saved_state().get("state") in FINAL for job in jobs):
+            disk.remove(self.secrets)
+
+
+def _write_private(path: Path, private: Secrets) -> None:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+        if os.fstat(file.fileno()).st_mode & 0o077:
+            remedy = "Choose a `workDir` that keeps file permissions, or run without secrets."
+            raise JobError(f"Others could read the job's secrets in {path.parent}.", remedy, "secrets")
+        json.dump({"version": VERSION, **private}, file)

@@ -1,0 +1,201 @@
+"""The true state of a stack's jobs, from what they record in the shared folder and what squeue says of the rest."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from pathlib import Path
+from typing import Callable, Collection
+
+from ..jobs.job_folder import Job
+from ..protocol import damage
+from ..protocol.batches import SCHEDULER, request_of
+from ..protocol.errors import HerdError
+from ..protocol.records import FINAL, GRACE, JobRecord, JobState, Outcome, decode, folder_name, record_of
+from . import commands, explanations, slots
+from .commands import ENDED, WAITING, Entry
+from .submissions import LAG_SECONDS, RECORDED, Part, Submission, names_in
+
+FASTEST, SLOWEST = 2.0, 30.0
+"""Seconds between two calls of squeue: at first, and after a while."""
+DOUBT_SECONDS = 120
+"""For which the controller may still act on an sbatch that it did not answer."""
+
+
+def _with(record: JobRecord, outcome: Outcome, **more: object) -> JobRecord:
+    fields = {**record, **outcome._asdict(), **more}
+    del fields["retry"]
+    return decode(JobRecord, fields)
+
+
+class Tracker:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.silence: HerdError | None = None
+        """Why the last query failed, if it did."""
+        self._submissions: dict[str, Submission] = {}
+        self._entries: dict[tuple[str, int], Entry] = {}
+        self._expected: set[Path] = set()
+        """The parts that Slurm had taken before the last query. If it lacks one of their jobs, that has ended."""
+        self._asked, self._pause = float("-inf"), FASTEST / 2
+
+    def put_off(self) -> None:
+        """A job has just been submitted. One that starts at once says so itself."""
+        self._asked, self._pause = time.monotonic(), FASTEST
+
+    def latest(self, ids: Collection[str] | None = None) -> dict[str, Submission]:
+        """For each job, the submission in which it was last queued."""
+        for name in {*names_in(self.root / "slurm")} - self._submissions.keys():
+            with contextlib.suppress(damage.Damaged):
+                self._submissions[name] = Submission(self.root, name)
+        ordered = [self._submissions[name] for name in sorted(self._submissions)]
+        return {job: each for each in ordered for job in (each.places if ids is None else each.places.keys() & ids)}
+
+    def ask(self, about: Collection[Submission] = ()) -> dict[tuple[str, int], Entry]:
+        """Query Slurm now, for all jobs. `about` are the submissions of which it must have the last word."""
+        parts = [part.folder for each in about for part in each.parts()]
+        taken = {each for each in parts if (each / "id").exists() or time.time() > each.stat().st_mtime + DOUBT_SECONDS}
+        try:
+            commands.find(self.root)
+            self._entries, self._expected, self.silence = commands.queue(self.root / "slurm"), taken, None
+        except HerdError as error:
+            self._entries, self._expected, self.silence = {}, set(), error
+        self._asked, self._pause = time.monotonic(), min(SLOWEST, 2 * self._pause)
+        return self._entries
+
+    def records(self, ids: Collection[str] | None = None, hurry: bool = False) -> list[JobRecord]:
+        """Slurm is asked only about unfinished jobs, and ever less often unless one is ending."""
+        chosen, present = self.latest(ids), {*names_in(self.root / "jobs")}
+        verdicts = {each: each.verdicts() for each in set(chosen.values())}
+        found = {job: self._saved(each, job, job in present, verdicts[each]) for job, each in chosen.items()}
+        unfinished = {job: chosen[job] for job, record in found.items() if record["state"] not in FINAL}
+        hurry = hurry or any(found[job]["phase"] == "stopping" for job in unfinished)
+        if unfinished and time.monotonic() >= self._asked + (FASTEST if hurry else self._pause):
+            self.ask(set(unfinished.values()))
+            for each in () if self.silence else set(unfinished.values()):
+                each.send_more()
+        parts = {each: each.parts() for each in set(unfinished.values())}
+        endings: dict[tuple[Submission, Outcome], list[str]] = {}
+        for job, each in unfinished.items():
+            judged = self._judge(each, found[job], parts[each], verdicts[each].get(job))
+            if isinstance(judged, Outcome):
+                endings.setdefault((each, judged), []).append(job)
+            else:
+                found[job] = judged
+        for (each, outcome), jobs in endings.items():
+            each.decide(jobs, outcome)
+            decided = each.verdicts()
+            found.update({job: self._settle(each, job, decided) for job in jobs})
+            each.forget_secrets()
+        return [*found.values(), *(self._purged(ids) if not chosen else ())]
+
+    def _saved(self, submission: Submission, job: str, present: bool, verdicts: dict[str, JobState]) -> JobRecord:
+        if present and submission.has_started(own := Job(self.root, job)):
+            if own.saved_state().get("state") not in FINAL:
+                names_in(own.folder)
+            return own.record()
+        about = request_of(submission.batch, submission.batch["jobs"][submission.places[job]])["about"]
+        state: JobState = {"phase": "waiting", "ended": None, "attempts": submission.batch.get("attempts", [])}
+        return decode(JobRecord, {**_with(record_of(about, state), Outcome("queued")), **verdicts.get(job, {})})
+
+    def _place(self, submission: Submission, job: str, parts: list[Part]) -> tuple[Part | None, Entry | None]:
+        place = submission.places[job]
+        part = next((each for each in parts if each.first <= place < each.first + each.size), None)
+        return part, self._entries.get((str(part.folder), place - part.first)) if part else None
+
+    def entries(self, chosen: dict[str, Submission]) -> dict[str, Entry]:
+        """Of those jobs that Slurm had not ended at the last query."""
+        parts = {each: each.parts() for each in set(chosen.values())}
+        found = {job: self._place(each, job, parts[each])[1] for job, each in chosen.items()}
+        return {job: entry for job, entry in found.items() if entry and entry.state not in ENDED}
+
+    def _judge(
+        self, submission: Submission, record: JobRecord, parts: list[Part], verdict: JobState | None
+    ) -> JobRecord | Outcome:
+        """The record of a job that has not said that it has ended; or how it has, all the same."""
+        part, entry = self._place(submission, record["id"], parts)
+        began = "node_share" in record
+        if verdict and record["state"] == "queued":  # It has been cancelled between two allocations.
+            return decode(Outcome, verdict)
+        if not parts and not (submission.folder / "submission.json").exists():
+            return explanations.PURGED
+        if self.silence:
+            reason = f"{self.silence.cause} This is what the job last recorded."
+            return _with(record, Outcome(record["state"], None, reason, self.silence.remedy, cause=SCHEDULER))
+        if part is None:
+            return _with(record, explanations.UNSENT)
+        if entry is None and part.folder not in self._expected:
+            return record if began or (part.folder / "id").exists() else _with(record, explanations.UNANSWERED)
+        if entry and entry.state not in ENDED:
+            return self._under_way(record, entry)
+        recorded = entry and (entry.state, entry.exit_code) in (("COMPLETED", 0), ("FAILED", RECORDED))
+        if entry and recorded and time.time() < (entry.end or 0) + LAG_SECONDS and not verdict:
+            return record  # It has recorded its end, which has yet to show here.
+        output = submission.output(part, record["id"])
+        if not (began or entry or output is not None or (part.folder / "id").exists()):
+            return explanations.NEVER_ARRIVED
+        return (None if began else self.unmet(submission)) or explanations.ending(entry, output, began)
+
+    def _under_way(self, record: JobRecord, entry: Entry) -> JobRecord:
+        before = record.get("allocation", {})
+        requeued = entry.restarts > before.get("restarts", entry.restarts)
+        if entry.state not in WAITING or (record["state"] == "running" and not requeued):
+            return record if before else {**record, "allocation": {"id": entry.id}}
+        why = explanations.waiting(entry.reason, (entry.start or 0) - time.time())
+        if requeued:
+            why = why._replace(reason=f"It has been requeued, and will go on from what it saved. {why.reason}")
+        return _with(record, why, phase="waiting", allocation={**before, "id": entry.id, "expected_start": entry.start})
+
+    def unmet(self, submission: Submission) -> Outcome | None:
+        for name, source in submission.batch["request"]["inputs"].items():
+            for first in self.records([source["job"]]) if "job" in source else ():
+                if first["state"] in FINAL and first["state"] != "succeeded":
+                    return explanations.unmet(name, first["id"], first["state"])
+        return None
+
+    def _settle(self, submission: Submission, job: str, verdicts: dict[str, JobState]) -> JobRecord:
+        """Do for a job what it could not do itself."""
+        record = self._saved(submission, job, True, verdicts)
+        for node in reversed(record["nodes"]) if record["state"] not in FINAL else ():
+            own = Job(self.root, folder_name(job, node))
+            if own.folder.exists() and own.saved_state().get("state") not in FINAL:
+                ended = own.last_sign_of_life()
+                slots.release(own)
+                own.finish(decode(Outcome, verdicts[job]), ended)
+        return self._saved(submission, job, True, verdicts)
+
+    def _purged(self, ids: Collection[str] | None) -> list[JobRecord]:
+        """Jobs of which only Slurm still knows."""
+        entries = self.ask() if time.monotonic() >= self._asked + self._pause else self._entries
+        jobs = {Path(entry.folder).parent.name.partition("_")[2] for entry in entries.values()} - {""}
+        state: JobState = {"phase": "ended", "ended": time.time(), "attempts": []}
+        about = [damage.unknown_description(job) for job in sorted(jobs) if ids is None or job in ids]
+        needs = {"nodes": 1, "gpus": 0, "cpus": 1, "memory": 0}
+        return [_with(record_of(each, state), explanations.PURGED, needs=needs) for each in about]
+
+    def stop(self, ids: Collection[str], outcome: Outcome, nap: Callable[[float], None]) -> None:
+        """End jobs, and wait for that. A running one has its time to save, which scancel would cut short."""
+        unfinished = [record["id"] for record in self.records(ids) if record["state"] not in FINAL]
+        if not (chosen := self.latest(unfinished)):
+            return
+        for each in set(chosen.values()):
+            each.decide((job for job in chosen if chosen[job] is each), outcome)
+        running = {job for job, each in chosen.items() if each.has_started(Job(self.root, job))}
+        running = {job for job in running if Job(self.root, job).saved_state().get("state") == "running"}
+        for job in running:
+            Job(self.root, job).ask_to_stop(outcome.state, outcome.reason)
+        self.ask(set(chosen.values()))
+        entries, patience = self.entries(chosen), time.monotonic() + GRACE + 30
+        commands.cancel([entry.id for job, entry in entries.items() if job not in running or entry.state in WAITING])
+        while left := [record["id"] for record in self.records(chosen, hurry=True) if record["state"] not in FINAL]:
+            if time.monotonic() > patience:
+                if self.silence:
+                    raise self.silence
+                commands.cancel([entries[job].id for job in left if job in entries])
+                patience += GRACE
+            nap(0.2)
+        for each in set(chosen.values()):
+            each.forget_secrets()
+        if self.silence and chosen.keys() - running:
+            cause = f"{self.silence.cause} The jobs will not run, but stay in its queue until their turn."
+            raise HerdError(cause, self.silence.remedy, self.silence.code)

@@ -1,0 +1,124 @@
+"""Read `sbatch` options as people write them: `partition=gpu`, `--partition gpu`, `-p gpu` or `#SBATCH` lines."""
+
+import json
+import re
+import shlex
+
+Options = dict[str, str]
+"""Long names without their dashes. A switch has an empty value."""
+
+_SHORT = {
+    "A": "account",
+    "a": "array",
+    "b": "begin",
+    "C": "constraint",
+    "c": "cpus-per-task",
+    "D": "chdir",
+    "d": "dependency",
+    "e": "error",
+    "G": "gpus",
+    "i": "input",
+    "J": "job-name",
+    "L": "licenses",
+    "M": "clusters",
+    "m": "distribution",
+    "N": "nodes",
+    "n": "ntasks",
+    "o": "output",
+    "p": "partition",
+    "q": "qos",
+    "t": "time",
+    "w": "nodelist",
+    "x": "exclude",
+}
+_SHORT_SWITCHES = {"H": "hold", "O": "overcommit", "s": "oversubscribe", "W": "wait"}
+_NEED_A_VALUE = {
+    *_SHORT.values(),
+    *("comment", "cpus-per-gpu", "deadline", "export", "gpus-per-node", "gpus-per-task", "gres", "gres-flags"),
+    *("hint", "mail-type", "mail-user", "mem", "mem-per-cpu", "mem-per-gpu", "ntasks-per-node", "open-mode"),
+    *("reservation", "signal", "time-min", "tmp", "wckey", "wrap"),
+}
+_OURS = {
+    "nodes": "write `nodes` in workload.yaml, or run: pulumi config set nodes 2",
+    "array": "use fab deploy --sweep",
+    "wrap": "write `run` in workload.yaml",
+    "clusters": "set `hosts` to that cluster's login node",
+    **dict.fromkeys(("ntasks", "ntasks-per-node"), "the script runs once on each node, and torchrun starts the rest"),
+    **dict.fromkeys(("output", "error", "input", "open-mode"), "the logs come to runs/"),
+    **dict.fromkeys(("chdir", "signal", "wait", "test-only", "parsable"), "leave it out"),
+}
+# What word processors and web pages put in place of dashes, quotes and spaces.
+_TYPESET = {r"(?<!\S)[\u2013\u2014\u2212]-?": "--", "[\u201c\u201d]": '"', "[\u2018\u2019]": "'", "[\xa0\ufeff]": " "}
+_NEXT_OPTION = re.compile(rf",(?=(?:--)?(?:{'|'.join(sorted(_NEED_A_VALUE))})=)")
+
+
+def parse(given: object) -> Options:
+    """From text, a list of options or a mapping. Raises ValueError. Unknown names are for sbatch to judge."""
+    if isinstance(given, str) and given.lstrip().startswith(("[", "{")):  # As `pulumi config set --path` gives it.
+        given = json.loads(given, parse_int=str, parse_float=str)
+    if isinstance(given, dict):
+        pairs = [(_long(_plain(str(key)).strip()), _switched(value)) for key, value in given.items()]
+        return dict(_checked(name, value) for name, value in pairs if value is not None)
+    texts = given if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError("write options like partition=gpu account=nlp")
+    words = [word for text in texts for word in _words(str(text))]
+    found: Options = {}
+    while words and words != ["none"]:
+        found.update([_checked(*_take(words))])
+    return found
+
+
+def _plain(text: str) -> str:
+    for pattern, plain in _TYPESET.items():
+        text = re.sub(pattern, plain, text)
+    return text
+
+
+def _words(text: str) -> list[str]:
+    lines = re.sub(r"\\\r?\n", " ", _plain(text)).splitlines()
+    try:
+        split = [shlex.split(re.sub(r"^\s*(#SBATCH|sbatch)\b|^\s*#.*|\s#\s.*", "", line)) for line in lines]
+    except ValueError:
+        raise ValueError("a quote is not closed") from None
+    words = (word.removesuffix(",") for line in split for each in line for word in _NEXT_OPTION.split(each))
+    return [word for word in words if word not in ("", "--")]
+
+
+def _long(word: str) -> str:
+    name = word.lstrip("-")
+    return {**_SHORT, **_SHORT_SWITCHES}.get(name, name.lower().replace("_", "-"))
+
+
+def _take(words: list[str]) -> tuple[str, str]:
+    """Remove the first option from `words`, and return its name and value."""
+    word = words.pop(0)
+    if re.match(r"-[^-].", word) and word[1] in _SHORT and _long(word.partition("=")[0]) not in _NEED_A_VALUE:
+        return _SHORT[word[1]], word[2:]
+    key, equals, value = word.partition("=")
+    name = _long(key)
+    if not equals and words[:1] == ["="]:
+        words.pop(0)
+    if not value and name in _NEED_A_VALUE and words and not re.match(r"-|[a-z-]+=", words[0]):
+        value = words.pop(0)
+    return name, value
+
+
+def _switched(value: object) -> str | None:
+    """A mapping's value: empty for a switch that is on, and None for one that is off."""
+    if isinstance(value, dict | list):
+        raise ValueError("each option takes one value; write several with commas between them")
+    return {"true": "", "yes": "", "none": "", "false": None, "no": None}.get(str(value).lower(), str(value).strip())
+
+
+def _checked(name: str, value: str) -> tuple[str, str]:
+    if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+        raise ValueError(f"{name!r} is not an option's name; write options like partition=gpu account=nlp")
+    # sbatch takes the start of a name for the whole.
+    for ours in (each for each in _OURS if each == name or (each.startswith(name) and name not in _NEED_A_VALUE)):
+        raise ValueError(f"gpuherd sets {ours} itself; {_OURS[ours]}")
+    if name in _NEED_A_VALUE and not value:
+        raise ValueError(f"{name} has no value; write {name}=VALUE")
+    if not value.isprintable():
+        raise ValueError(f"the value of {name} has a line break or a control character")
+    return name, value

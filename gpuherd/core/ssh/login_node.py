@@ -1,0 +1,36 @@
+"""Links to a Slurm cluster. One connection, to its login node, serves all nodes of every job."""
+
+import threading
+from typing import Any
+
+from gpuherd.agent.protocol.frames import Message
+from gpuherd.core.ssh.link import Frames, Link
+
+
+class LoginLink(Link):
+    """Threads take turns on it, so no request is asked ahead."""
+
+    module = "slurm.serve"
+
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        self._turn = threading.RLock()
+
+    def call(
+        self, do: str, payload: bytes = b"", frames: Frames | None = None, then: Message | None = None, **named: object
+    ) -> Any:
+        with self._turn:
+            return super().call(do, payload, frames, None, **named)
+
+
+class BehindLogin(Link):
+    """A job's second or later node. It is never connected to: its files are in the shared folder."""
+
+    def __init__(self, name: str, login: Link) -> None:
+        super().__init__(name, login.route, login.work_dir, str)
+        self._login = login
+
+    def call(
+        self, do: str, payload: bytes = b"", frames: Frames | None = None, then: Message | None = None, **named: object
+    ) -> Any:
+        return self._login.call(do, payload, frames, None, on=self.name, **named)
