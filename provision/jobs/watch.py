@@ -22,12 +22,15 @@ def is_under_way(job: JobRecord) -> bool:
 def watch(cluster: Cluster, jobs: Sequence[JobRecord]) -> Iterator[list[JobRecord]]:
     """The jobs' records, again and again, until each has ended or stalled."""
     known, heard, settled = {job["id"]: job for job in jobs}, time.monotonic(), False
+    changed = heard
     while True:
         began = time.monotonic()
         try:
             wanted = [job["id"] for job in known.values() if job["state"] not in FINAL]
-            known |= {job["id"]: job for job in find.records(cluster, ids=wanted)}
+            latest = {job["id"]: job for job in find.records(cluster, ids=wanted)}
             heard = time.monotonic()
+            changed = heard if any(job["state"] != known[key]["state"] for key, job in latest.items()) else changed
+            known |= latest
         except HerdError as error:  # A node may just have stopped.
             if time.monotonic() > heard + PATIENCE:
                 raise
@@ -37,7 +40,7 @@ def watch(cluster: Cluster, jobs: Sequence[JobRecord]) -> Iterator[list[JobRecor
         if not find.unfinished(known.values()) or (settled and not any(map(is_under_way, known.values()))):
             return
         settled = not any(map(is_under_way, known.values()))  # Seen twice, since a scheduler may be restarting.
-        time.sleep(max(0.25, 3 * asking))
+        time.sleep(max(0.25, 3 * asking, min(5, (heard - changed) / 20)))  # Or the asking would keep a node awake.
 
 
 class Projection(NamedTuple):

@@ -34,14 +34,14 @@ def gated(lab):
 
 
 def holders(folder, pattern):
-    """The processes that have such a file open, each after its parent."""
+    """The processes that have such a file open, oldest first."""
     found = set()
     for link in Path("/proc").glob("[0-9]*/fd/*"):
         with contextlib.suppress(OSError):
             if (target := link.readlink()).is_relative_to(folder) and target.match(pattern):
                 found.add(processes.inspect(int(link.parts[2])))
     found.discard(None)
-    return sorted(found, key=lambda each: each.parent in {other.pid for other in found})
+    return sorted(found, key=lambda each: (each.started, each.pid))
 
 
 def test_waiting_jobs_are_no_processes_and_go_on_after_a_stop(lab):
@@ -98,7 +98,8 @@ def test_a_sweep_whose_cluster_was_destroyed_goes_on_in_the_next(labs):
 def test_a_node_without_work_idles_out_while_the_other_finishes(labs):
     lab = labs(nodes=2, idle_timeout=4)
     lab.ok("sweep", "while [ $N = 0 ]; do echo alive; sleep 0.1; done", 2, "cpus: 0")
-    until(lambda: [node["state"] for node in lab.ok("status")["nodes"]] == ["running", "stopped"])
+    until(lambda: not mentioning(f"{lab.nodes[1].folder}/"))  # Asking it would keep it awake.
+    assert [node["state"] for node in lab.ok("status")["nodes"]] == ["running", "stopped"]
     assert states(lab) == ["running", "succeeded"]
 
 
@@ -127,7 +128,8 @@ def kill(victim, lab, dice):
         found = holders(node.folder, "jobs/*/lock")
     else:
         found = holders(lab.home if "scheduler" in victim else node.folder, f"batches/{victim.split()[0]}.lock")
-    processes.send(filter(None, found[-1:] if victim in ("scheduler", "worker") else found), signal.SIGKILL)
+        found = found[0 if "parent" in victim else 1 : 2]
+    processes.send(filter(None, found), signal.SIGKILL)
 
 
 @pytest.mark.heavy

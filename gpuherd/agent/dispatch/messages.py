@@ -17,6 +17,8 @@ class Order(TypedDict, total=False):
     cards: list[int]
     watch: dict[str, float]
     """Jobs that it may have been given before, each with the time at which it was queued."""
+    beside: dict[str, list[str]]
+    """Jobs on the node, each with others that have come to share its card."""
     stop: str
     reason: str
     needed: bool

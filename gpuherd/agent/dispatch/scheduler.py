@@ -238,6 +238,15 @@ class Scheduler:
             private["holder"] = self.contact
         if worker := self.workers.get(claims[rank].node):
             peers.tell(worker, Order(start=request, private=private, cards=list(claims[rank].cards)))
+            self._introduce(job, claims[rank])
+
+    def _introduce(self, job: str, own: Claim) -> None:
+        """Tell the jobs on a shared card of each other. Nodes on one machine have the same cards."""
+        for other, claim in ((other, claim) for _, other, claims in self._running() for claim in claims):
+            if other != job and claim.machine == own.machine and {*claim.cards} & {*own.cards}:
+                for node, beside in ((own.node, {job: [other]}), (claim.node, {other: [job]})):
+                    if node in self.workers:
+                        peers.tell(self.workers[node], Order(beside=beside))
 
     def _publish(self, ahead: dict[str, list[str]]) -> None:
         one_of_each = {tuple(after): job for job, after in reversed(list(ahead.items()))}

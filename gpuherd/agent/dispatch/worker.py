@@ -13,7 +13,7 @@ from typing import TypedDict
 
 from ..environments import builds  # noqa: F401  Every job's set-up then finds it loaded.
 from ..guard import on_host
-from ..jobs import batches, job_folder, queue, results
+from ..jobs import batches, job_folder, neighbours, queue, results
 from ..jobs.job_folder import Job
 from ..protocol.batches import STOPPED_EARLY
 from ..protocol.booking import NodeSize
@@ -100,6 +100,8 @@ class Worker:
             self._start(order)
         for name, queued in order.get("watch", {}).items():
             self._acknowledge(Job(self.root, name), queued, {})
+        for name, others in order.get("beside", {}).items():
+            neighbours.note(Job(self.root, name), others)
         if order.get("stop") in self.watched and not (job := Job(self.root, order["stop"])).stop_request():
             with contextlib.suppress(OSError):
                 job.ask_to_stop("cancelled", order["reason"], cause=STOPPED_EARLY)
@@ -108,6 +110,9 @@ class Worker:
 
     def _has(self, job: Job, queued: float) -> bool:
         try:
+            state = job.state()
+            if state.get("cause") == "lost" and not (state["attempts"] or (job.folder / "supervisor.log").exists()):
+                disk.remove(job.folder)  # A worker was killed while it started the job.
             return job.request["about"].get("queued") == queued
         except HerdError as error:
             return error.code != "not-on-node"  # A damaged job may well have run.

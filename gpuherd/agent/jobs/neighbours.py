@@ -6,26 +6,22 @@ import contextlib
 
 from ..protocol.errors import HerdError
 from .job_folder import Job
-from .queue import booked
 
 _NAMED = 8
 
 
-def of(job: Job, began: float) -> list[str]:
-    """Its neighbours so far. Each leaves its name with those that it meets, which may outlast it."""
-    own = {card[1] for card in job.request.get("cards", ())}
-    if not own or job.request["about"]["needs"]["gpus"] in ("one", "all"):
-        return []
-    present = {
-        each["about"]["id"]
-        for each in booked(job.root)
-        if each["about"]["id"] != job.id and own & {card[1] for card in each["cards"]}
-    }
-    for other in present:
+def note(job: Job, others: list[str]) -> None:
+    for other in others:
         with contextlib.suppress(OSError):
-            (Job(job.root, other).folder / f"beside-{job.id}").touch()
-    visitors = {path.name[len("beside-") :] for path in job.folder.glob("beside-*") if path.stat().st_mtime > began - 1}
-    return sorted(present | visitors)
+            (job.folder / f"beside-{other}").touch()
+
+
+def of(job: Job) -> list[str]:
+    """Its neighbours since it was last queued."""
+    if not (notes := list(job.folder.glob("beside-*"))):
+        return []
+    queued = (job.folder / "request.json").stat().st_mtime
+    return sorted(path.name[len("beside-") :] for path in notes if path.stat().st_mtime >= queued)
 
 
 def blame(why: HerdError, neighbours: list[str]) -> HerdError:

@@ -315,7 +315,7 @@ class Supervisor:
             self._report_failure(code)
 
     def _note_neighbours(self) -> None:
-        if found := neighbours.of(self.job, self.attempts[-1]["began"]):
+        if found := neighbours.of(self.job):
             self.job.update(neighbours=found)
 
     def _report_failure(self, code: int) -> None:

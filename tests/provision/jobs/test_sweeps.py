@@ -73,7 +73,7 @@ def test_a_sweep_fills_the_cards_and_ends_with_its_ranking(herd, tmp_path):
 
     ranked = herd.json("compare", "--name", "lr")
     assert [job["value"] for job in ranked["jobs"]] == [11, 12, 21, 22, 31, 32]
-    assert next((each["vars"], each["mean"]) for each in ranked["seeds"]) == ({"LR": "1"}, 11.5)
+    assert {each["vars"]["LR"]: each["mean"] for each in ranked["seeds"]} == {"1": 11.5, "2": 21.5, "3": 31.5}
     jobs = [json.loads((herd.folder / "runs" / job["id"] / "job.json").read_text()) for job in ranked["jobs"]]
     assert {job["nodes"][0] for job in jobs} == {"node0", "node1"}
     assert all((herd.folder / "runs" / job["id"] / "node0/files/mine").read_text() == f"{job['id']}\n" for job in jobs)
