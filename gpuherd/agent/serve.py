@@ -80,6 +80,8 @@ class Server:
             if name == "put":  # Unanswered, so that an upload never waits for a round trip.
                 self.blobs.receive(self.incoming, request, self.payload)
                 disk.mark_busy(self.root)
+            elif name == "expect_job":  # Unanswered too. It loads while the client reads the workload's folder.
+                from .runner import supervisor  # noqa: F401
             elif name in REQUESTS:
                 self.blobs.sync()
                 self._put({"reply": getattr(self, name)(*request.pop("arguments", ()), **request)})
@@ -232,7 +234,8 @@ class Server:
         found = self._job(job)
         earlier = found.state().get("logged", {}) if news_only else {}
         offsets = {name: max(offset, earlier.get(name, 0)) for name, offset in offsets.items()}
-        last, quiet_since = None, time.monotonic()
+        last, began = None, time.monotonic()
+        quiet_since = began
         found.record()  # Refuses a job that is not here.
         while True:
             state = found.state()  # Read first: once it is final, the logs are complete.
@@ -249,7 +252,8 @@ class Server:
             if state != last:
                 self._put(LogFrame(record=found.record()))
                 last, quiet_since = state, time.monotonic()
-            self._nap(min(0.25, 0.01 + (time.monotonic() - quiet_since) / 5))
+            now = time.monotonic()
+            self._nap(min(0.25, 0.01 + (now - quiet_since) / 5, 0.002 + (now - began) / 30))
 
     def cancel(self, ids: list[str], state: str, reason: str) -> list[int]:
         """Stop the jobs, wait for their end, and return the ids of any processes that outlived it."""

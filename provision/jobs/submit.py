@@ -67,7 +67,7 @@ def submit_all(cluster: Cluster, workload: Workload) -> list[JobDescription]:
         cluster.wake(names)  # The store's word on a job may be old.
         workload = pipeline.with_full_ids(cluster, workload)
     if set(names) <= set(cluster.running):
-        cluster.each(Link.open, names)  # The agents start while the rest is imported and the folder is read.
+        cluster.each(Link.expect_job, names)  # The agents start while the rest is imported and the folder is read.
     from ..workload import inputs, provenance, recipes
     from ..workload.package import pack
     from .upload import send_package

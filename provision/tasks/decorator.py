@@ -66,6 +66,7 @@ def task(*, alone: bool = False, bare: str = "", **help: str) -> Callable[[Body]
 
 def _call(body: Body, arguments: dict[str, Any]) -> int | None:
     gc.freeze()  # Or the collector walks through all of Fabric and paramiko, again and again, and once more at exit.
+    gc.set_threshold(100_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A user's text, in a locale that cannot show it.
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from pathlib import Path
@@ -11,11 +12,8 @@ from ..protocol import store_keys
 from ..protocol.frames import Message
 from ..store import objects
 from ..system import disk, process_runner, processes
-from .activity import Activity
 from .ledger_copies import COPIES_FILE, LedgerCopies
 from .ledgers import LedgerWriter, read_ledgers
-from .loop import Guard
-from .notifications import Notifier
 
 
 def _store(root: Path) -> objects.Folder:
@@ -42,6 +40,8 @@ def ensure(root: Path, node: str) -> None:
 
 def notify(root: Path) -> None:
     """Tell the hook what it has not heard yet."""
+    from .notifications import Notifier
+
     Notifier(_store(root), root, "node0").finish()
 
 
@@ -65,22 +65,22 @@ def _start_if_needed(root: Path, node: str) -> None:
 
 def _serve(root: Path, node: str) -> None:
     """The guard is a child of this process, which starts another if it dies."""
-
-    def child() -> None:
-        notifier = Notifier(_store(root), root, node)
-        _guard(root, node, notifier)
-        notifier.finish()
-
-    while os.waitpid(process_runner.fork(child), 0)[1] and any(unfinished(root)):
+    while os.waitpid(process_runner.fork(lambda: _guard(root, node)), 0)[1] and any(unfinished(root)):
         time.sleep(1)
 
 
-def _guard(root: Path, node: str, notifier: Notifier) -> None:
+def _guard(root: Path, node: str) -> None:
+    from .activity import Activity  # Here, so that a deploy does not wait for them.
+    from .loop import Guard
+    from .notifications import Notifier
+
     def own() -> list[int]:
         running = (job for job in unfinished(root) if job.saved_state().get("state") == "running")
         return [process.pid for job in running for process in processes.family(job.marker)]
 
-    with disk.locked(root / "guard.lock"):
+    notifier = Notifier(_store(root), root, node)
+    with contextlib.ExitStack() as at_last, disk.locked(root / "guard.lock"):
+        at_last.callback(notifier.finish)
         if not any(unfinished(root)):
             return
         began, copies = time.monotonic(), LedgerCopies(root / COPIES_FILE)

@@ -1,11 +1,17 @@
 """The agent as one file to send to a node."""
 
+import contextlib
 import functools
 import io
+import os
 import zipfile
 from pathlib import Path
 
 import gpuherd.agent
+from gpuherd.agent.protocol import manifest
+from gpuherd.core.home import home_folder, write_atomically
+
+_FOLDER = Path(gpuherd.agent.__file__).parent
 
 _FOLDER = Path(gpuherd.agent.__file__).parent
 
@@ -25,3 +31,20 @@ def bundle() -> bytes:
             member.external_attr = 0o644 << 16
             archive.writestr(member, path.read_bytes(), zipfile.ZIP_DEFLATED, compresslevel=1)
     return buffer.getvalue()
+
+
+@functools.cache
+def cached_bundle() -> bytes:
+    """The same, kept between commands for as long as no source file is touched."""
+    stamps = [(str(path), path.stat().st_ctime_ns) for path in sources()]
+    with contextlib.suppress(OSError):
+        kept = home_folder("cache", "agent") / manifest.digest(os.fsencode(_FOLDER))
+        key, _, code = kept.read_bytes().partition(b"\n") if kept.exists() else (b"", b"", b"")
+        if key == _key(stamps, code):
+            return code
+        write_atomically(kept, _key(stamps, bundle()) + b"\n" + bundle())
+    return bundle()
+
+
+def _key(stamps: object, code: bytes) -> bytes:
+    return manifest.digest(repr(stamps).encode() + code).encode()

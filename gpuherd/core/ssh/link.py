@@ -22,7 +22,7 @@ from gpuherd.agent.protocol.errors import HerdError, NodeError
 from gpuherd.agent.protocol.frames import Message
 from gpuherd.core.programs import find_program
 from gpuherd.core.ssh import login, multiplexing
-from gpuherd.core.ssh.agent_bundle import bundle, sources
+from gpuherd.core.ssh.agent_bundle import cached_bundle, sources
 from gpuherd.core.ssh.agent_client import AgentClient
 from gpuherd.core.ssh.route import Route
 
@@ -147,7 +147,7 @@ class Link:
         if self._hung_up:
             raise NodeError(f"The connection to {self.name} has been closed.")
         if self._ssh is None:
-            code = bundle()
+            code = cached_bundle()
             name = hashlib.sha256(code).hexdigest()[:16]
             entry = {"module": self.module, "arguments": list(self.arguments), "files": len(sources())}
             source = _BOOTSTRAP.format(
@@ -179,6 +179,12 @@ class Link:
                 self._outgoing.write(source + code)
                 self._outgoing.flush()
         return self._outgoing
+
+    def expect_job(self) -> None:
+        """As `open`, and have the agent get ready to start a job. Any trouble shows at the next call."""
+        with contextlib.suppress(BrokenPipeError):
+            wire.send(outgoing := self.open(), {"do": "expect_job"})
+            outgoing.flush()
 
     def _end_if_stale(self) -> None:
         """End a kept connection that has not answered.
