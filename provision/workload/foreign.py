@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpuherd.agent.environments.install import canonical, name_in
 from gpuherd.agent.protocol.errors import WorkloadError
+from gpuherd.agent.protocol.package_names import canonical, name_in
 
 from .requirements import Requirements
 from .yaml_file import read_text

@@ -6,10 +6,10 @@ import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 
-from gpuherd.agent.environments.install import canonical, name_in
 from gpuherd.agent.protocol import manifest
 from gpuherd.agent.protocol.errors import WorkloadError
 from gpuherd.agent.protocol.manifest import Entry
+from gpuherd.agent.protocol.package_names import canonical, name_in
 from gpuherd.agent.protocol.records import Recipe
 from gpuherd.core.errors import suggest
 from gpuherd.core.home import home_folder

@@ -7,11 +7,12 @@ import os
 import re
 from pathlib import Path
 
+from ..protocol.package_names import name_in
 from ..protocol.records import Recipe
 from ..system import disk
 from ..system.gpus import Gpu
 from . import cuda
-from .install import CUDA_PARTS, install, listed, name_in
+from .install import CUDA_PARTS, install, listed
 from .install import Site as Site
 from .installers import Failed
 

@@ -9,6 +9,7 @@ from typing import NamedTuple, Sequence
 
 from ..protocol import manifest
 from ..protocol.errors import SetupError
+from ..protocol.package_names import canonical, name_in
 from ..system import disk
 from .installers import Failed, Installers
 
@@ -35,15 +36,6 @@ class Site(NamedTuple):
     folder: Path
     """What relative paths in the recipe start from."""
     torch_backend: str | None
-
-
-def canonical(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
-
-
-def name_in(line: str) -> str:
-    """The package that a requirement line names."""
-    return canonical(re.split(r"[^\w.-]", line)[0])
 
 
 def install(site: Site, lines: Sequence[str], words: Sequence[str] = (), declared: Sequence[str] | None = None) -> None:

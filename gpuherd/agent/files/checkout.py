@@ -86,7 +86,7 @@ class Checkout:
             if keepable and not self._as_placed(placed.get(path), status):
                 if not (path in placed and ".git" in path.split("/")):  # git refreshes its index as it reads.
                     yield path, status
-            elif keepable and os.path.dirname(placed[path].content) == f"{self.root}/inputs":
+            elif stat.S_ISLNK(status.st_mode) and os.path.dirname(placed[path].content) == f"{self.root}/inputs":
                 yield from self._written_to_input(path, failed, None if thorough else _GLANCE)
 
     def _written_to_input(

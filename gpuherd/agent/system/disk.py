@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import fcntl
 import json
 import os
@@ -95,6 +94,8 @@ def sync(paths: Collection[str | Path]) -> None:
 
 def sync_all(path: str | Path) -> None:
     """The whole file system that `path` is on."""
+    import ctypes
+
     descriptor = os.open(path, os.O_RDONLY)
     try:
         if sys.platform != "linux" or ctypes.CDLL(None).syncfs(descriptor):
