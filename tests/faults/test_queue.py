@@ -19,6 +19,7 @@ from tests.rig import mentioning, until
 
 ONE_AT_A_TIME = f"cpus: {len(os.sched_getaffinity(0))}\n"
 VICTIMS = ["scheduler", "worker", "scheduler and parent", "worker and parent", "supervisor", "sshd", "everything"]
+FIRST, ROUNDS = int(os.environ.get("FAULT_FIRST", 0)), int(os.environ.get("FAULT_ROUNDS", len(VICTIMS)))
 
 
 def states(lab):
@@ -133,7 +134,7 @@ def kill(victim, lab, dice):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FAULT_ROUNDS", len(VICTIMS)))))
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + ROUNDS))
 def test_each_run_happens_exactly_once_whatever_is_killed(labs, seed):
     dice, victim, lab, count = random.Random(seed), VICTIMS[seed % len(VICTIMS)], labs(nodes=2), 10
     script = f"""echo $N.$ATTEMPT >> '{lab.root}/witness'; sleep 0.2; echo $N > "$OUTPUT_DIR/result" """

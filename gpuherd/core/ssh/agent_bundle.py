@@ -13,8 +13,6 @@ from gpuherd.core.home import home_folder, write_atomically
 
 _FOLDER = Path(gpuherd.agent.__file__).parent
 
-_FOLDER = Path(gpuherd.agent.__file__).parent
-
 
 @functools.cache
 def sources() -> list[Path]:
