@@ -157,3 +157,15 @@ def test_each_run_happens_exactly_once_whatever_is_killed(labs, seed):
     assert {runs[str(n)] for n in range(count) if str(n) not in hit} <= {1}
     lab.ok("down")
     assert sorted(int(path.read_text()) for path in lab.runs.glob("*/node0/outputs/result")) == [*range(count)]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("victim", ["scheduler", "worker"])
+def test_jobs_on_two_nodes_outlive_a_kill_too(labs, victim):
+    dice, lab = random.Random(0), labs(nodes=2)
+    lab.ok("sweep", f"echo $N.$NODE_RANK >> '{lab.root}/witness'; sleep 0.1", 6, "nodes: 2\ncpus: 0.5")
+    until(lambda: len(witnessed(lab)) >= 2)
+    kill(victim, lab, dice)
+    until(lambda: not {"queued", "running"} & {*states(lab)})
+    assert lab.ok("resume_all") == 0
+    assert sorted(witnessed(lab)) == [f"{n}.{rank}" for n in range(6) for rank in (0, 1)]

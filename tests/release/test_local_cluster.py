@@ -133,6 +133,8 @@ def test_a_live_cluster_with_finished_running_and_queued_jobs_is_carried_on(proj
         assert saved(project, failed, rank) == [f"failed, attempt {attempt}, rank {rank}" for attempt in (1, 2)]
         for job, label in ((finished, "finished"), (running, "running"), (queued, "queued")):
             assert saved(project, job, rank) == [f"{label}, attempt 1, rank {rank}"]
+    project.fab("deploy", workload, "--sweep=LABEL=one,two", "--name=sweep")
+    swept = [job["id"] for job in project.json("jobs", "--name=sweep")]
     assert guards(project, release) == released_guards
 
     project.destroy()
@@ -141,6 +143,8 @@ def test_a_live_cluster_with_finished_running_and_queued_jobs_is_carried_on(proj
     shutil.rmtree(project.folder / "runs")
     project.fab("fetch", "--job", queued)
     assert saved(project, queued, 1) == ["queued, attempt 1, rank 1"]
+    project.fab("fetch", "--name=sweep")
+    assert [saved(project, job) for job in swept] == [[f"{label}, attempt 1, rank 0"] for label in ("one", "two")]
 
 
 def test_what_a_destroyed_cluster_left_opens_and_a_released_program_still_runs(project, release):

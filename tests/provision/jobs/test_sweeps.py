@@ -1,14 +1,17 @@
 """Sweeps and concurrent jobs as a user runs them: on two local nodes that share four pretended cards."""
 
+import itertools
 import json
 import os
 import pty
+import signal
+from collections import Counter
 
 import pytest
 
 import gpuherd
 from tests.hooks import Hook
-from tests.rig import Project, until
+from tests.rig import Project, mentioning, until
 
 # A job waits until its gate exists, so that no test depends on timing.
 GATED = """
@@ -29,7 +32,7 @@ def herd(tmp_path_factory):
     made.pretend_gpus(4)
     with Hook() as made.hook:
         try:
-            made.up(backend="local", nodes=2, hourlyUsd=36, budget=1000, notify=made.hook.url)
+            made.up(backend="local", nodes=2, hourlyUsd=360, budget=1000, notify=made.hook.url)
             yield made
         finally:
             made.close()
@@ -77,7 +80,7 @@ def test_a_sweep_fills_the_cards_and_ends_with_its_ranking(herd, tmp_path):
     jobs = [json.loads((herd.folder / "runs" / job["id"] / "job.json").read_text()) for job in ranked["jobs"]]
     assert {job["nodes"][0] for job in jobs} == {"node0", "node1"}
     assert all((herd.folder / "runs" / job["id"] / "node0/files/mine").read_text() == f"{job['id']}\n" for job in jobs)
-    assert sum(job["hourly_usd"] for job in jobs if job["id"][-1] in "1234") == pytest.approx(72)
+    assert sum(job["hourly_usd"] for job in jobs if job["id"][-1] in "1234") == pytest.approx(720)
     cost = herd.json("cost")
     assert sum(job["cost_usd"] for job in cost["jobs"]) + cost["idle_usd"] == pytest.approx(cost["spent_usd"])
     assert cost["idle_usd"] > 0
@@ -207,3 +210,28 @@ def test_stop_early_ends_a_run_that_is_behind_with_no_client_and_it_can_be_resum
     assert sweep[2].refresh()["cause"] == "stopped-early"
     assert (sweep[2].fetch() / "node0/outputs/checkpoint").read_text() == "saved\n"
     assert sweep[2].resume().wait() == 0
+
+
+def test_the_largest_sweep_is_projected_and_a_budget_that_will_not_last_is_named(herd):
+    folder = herd.workload("long", "gpus: 4\nrun: sleep $((1 + 600 * (A + B)))\nvars: {A: , B: }")
+    hundred = ",".join(map(str, range(100)))
+    client = herd.spawn("fab", "deploy", folder, f"--sweep=A={hundred}", f"--sweep=B={hundred}", "--name=long")
+    said = "".join(itertools.takewhile(lambda line: "the cap will stop the sweep" not in line, client.stdout))
+    assert client.poll() is None, said
+    client.send_signal(signal.SIGINT)
+    assert "10,000 jobs, 1 at a time" in said
+    assert "Projected total: " in said
+    assert "fab cancel --name long" in client.communicate()[0]
+    assert "Cancelling 9,999 jobs" in herd.fab("cancel", "--name", "long").text
+    assert Counter(job["state"] for job in herd.json("jobs", "--name", "long")) == {"succeeded": 1, "cancelled": 9999}
+
+
+def test_on_a_host_of_ones_own_a_sweep_shares_an_environment_and_leaves_no_process(lab, hosts):
+    host = hosts.sshd("lab")
+    project = lab(host.entry("lab"))
+    folder = project.workload("w", "cpus: 0\nrun: echo $N", {"requirements.txt": "# none\n"})
+    project.fab("deploy", folder, "--sweep=N=a,b,c")
+    runs = sorted(project.folder.glob("runs/*/node0"))
+    assert [(run / "log.txt").read_text() for run in runs] == ["a\n", "b\n", "c\n"]
+    assert sum("Building the environment" in (run / "setup.txt").read_text() for run in runs) == 1
+    until(lambda: not any("gpuherd" in line for line in mentioning(str(host.home)).values()))
