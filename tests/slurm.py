@@ -1,7 +1,9 @@
 """A real Slurm on loopback: munge, slurmctld, three slurmd with pretend GPUs, and an sshd for its login node."""
 
+import contextlib
 import os
 import shutil
+import signal
 import socket
 import subprocess
 
@@ -11,8 +13,7 @@ from gpuherd.agent.system import processes
 from tests.hosts import free_port, private_mounts
 from tests.rig import until
 
-PROGRAMS = os.pathsep.join([*filter(None, [os.environ.get("GPUHERD_TEST_SLURM")]), os.environ["PATH"], "/usr/sbin"])
-"""GPUHERD_TEST_SLURM names a folder with another version's programs."""
+PROGRAMS = os.environ["PATH"] + os.pathsep + "/usr/sbin"
 ARRAY_SIZE = 4
 # n3 does not see the shared folder. Jobs in `offline` reach no package index. Those in `urgent` preempt all others.
 _CONF = """
@@ -41,7 +42,8 @@ JobAcctGatherFrequency=task=2
 SchedulerParameters=sched_interval=1,bf_interval=2,batch_sched_delay=0,sched_min_interval=0
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-MessageTimeout=3
+MessageTimeout=5
+EnforcePartLimits=ALL
 ReturnToService=2
 MaxArraySize={array_size}
 GresTypes=gpu
@@ -50,11 +52,17 @@ PartitionName=gpu Nodes=n[1-2] Default=YES MaxTime=2:00:00
 PartitionName=short Nodes=n[1-2] MaxTime=1
 PartitionName=offline Nodes=n[1-2]
 PartitionName=urgent Nodes=n[1-2] PriorityTier=2
-PartitionName=closed Nodes=n[1-2] State=DOWN
+PartitionName=scavenge Nodes=n[1-2] PreemptMode=CANCEL
+PartitionName=private Nodes=n[1-2] AllowAccounts=nlp
 PartitionName=apart Nodes=n3
 """
 _PROLOG = """#!/bin/sh
 [ "$SLURM_JOB_PARTITION" != offline ] || printf 'export %s\\n' UV_OFFLINE=1 PIP_NO_INDEX=1
+"""
+_SMI = """#!/bin/sh
+case $1 in
+--query-gpu=index,uuid,*) for n in 0 1; do echo "$n, GPU-$n, 550.54.15, 15360, 7.5, Tesla T4"; done ;;
+esac
 """
 
 
@@ -74,7 +82,6 @@ class Slurm:
             for name, wrapper in (("n1", ()), ("n2", ()), ("n3", apart)):
                 self._start(name, *wrapper, "slurmd", "-D", "-N", name)
             until(lambda: set(self.run("sinfo", "--noheader", "--format=%t").split()) == {"idle"}, 60)
-            (self.folder / "bin").mkdir()
             given = {"PATH": f"{self.folder}/bin:{PROGRAMS}", "SLURM_CONF": self.env["SLURM_CONF"]}
             self.login = hosts.sshd("login", variables={**given, **(variables or {})})
         except BaseException:
@@ -82,7 +89,7 @@ class Slurm:
             raise
 
     def _configure(self, array_size):
-        for path in (self.shared, *(self.folder / name for name in ("state", "n1", "n2", "n3"))):
+        for path in (self.shared, *(self.folder / name for name in ("bin", "state", "n1", "n2", "n3"))):
             path.mkdir(parents=True)
         host = socket.gethostname().partition(".")[0]
         nodes = "\n".join(
@@ -94,6 +101,20 @@ class Slurm:
         (self.folder / "gres.conf").write_text("NodeName=n[1-2] Name=gpu File=/dev/tty[0-1]\n")
         (self.folder / "prolog").write_text(_PROLOG)
         (self.folder / "prolog").chmod(0o755)
+        self._put_program("nvidia-smi", _SMI)
+
+    def _put_program(self, name, text):
+        (self.folder / "bin" / name).write_text(text)
+        (self.folder / "bin" / name).chmod(0o755)
+
+    @contextlib.contextmanager
+    def wrapped(self, name, script):
+        """Logins and their jobs find this script in place of one of Slurm's programs, which it knows as $real."""
+        self._put_program(name, f"#!/bin/bash\nreal={shutil.which(name, path=PROGRAMS)}\n{script}\n")
+        try:
+            yield
+        finally:
+            (self.folder / "bin" / name).unlink()
 
     def _start(self, name, *command):
         with (self.folder / f"{name}.log").open("a") as log:
@@ -117,6 +138,17 @@ class Slurm:
         self.daemons["slurmctld"].terminate()
         self.daemons["slurmctld"].wait()
 
+    def crash(self, node):
+        """Kill all that runs on a node, have the controller give up on it, and start it again."""
+        jobs = {*processes.family(self.login.marker)} & {*processes.family(f"SLURMD_NODENAME={node}")}
+        stepds = {each.parent for each in jobs} & {each.pid for each in processes.family(self.marker)}
+        doomed = [*processes.family(None, [self.daemons[node].pid, *stepds]), *jobs]
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            processes.send(doomed, number)
+        self.daemons[node].wait()
+        self.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=crashed")
+        self._start(node, "slurmd", "-D", "-b", "-N", node)
+
     def run(self, *command, check=True):
         done = subprocess.run(command, env=self.env, cwd=self.folder, capture_output=True, text=True)
         assert not (check and done.returncode), done.stderr
@@ -125,6 +157,9 @@ class Slurm:
     def queue(self, columns="%i", *options):
         """A line for each job that has not ended."""
         return self.run("squeue", "--noheader", "--array", f"--format={columns}", *options).splitlines()
+
+    def logins(self):
+        return (self.login.folder / "sshd.log").read_text().count("Accepted")
 
     def use(self, project, **config):
         """Bring up a stack on it."""

@@ -21,6 +21,7 @@ from ..jobs.upload import send_package
 from ..workload.definition import Workload
 from ..workload.package import Package, pack
 from ..workload.scan import Tree
+from ..workload.sweep import needs
 from .shell import proven_route
 
 _NOTHING = Tree(Path(), manifest.Manifest(manifest.pack([])))
@@ -65,6 +66,7 @@ def _start(cluster: Cluster, node: str, name: str, package: Package, workload: W
         package.build_request(),
         Secrets(secrets=secrets, addresses=package.addresses, vars=workload.vars),
     )
+    request["asks"] = {"needs": needs(replace(workload, nodes=1), 1), "slurm_options": workload.slurm}
     with closing(cluster.sink.logs("")) as stream:
         return link.agent(stream.take).start_service(name, request, private, GpuShare(workload.gpus), workload.name)
 
@@ -91,12 +93,14 @@ def tunnel(
     """Forward a port until interrupted, or until the node stops. `opened` is called the first time that it works."""
     state = "new"
     while True:
-        route = proven_route(cluster.link(node))
+        route = proven_route(link := cluster.link(node))
+        kept = link.kept if cluster.backend.allots() else {}  # A login node would ask for a second factor again.
         cluster.refresh()
         forward = {
             "LocalForward": f"127.0.0.1:{here} {host}:{there}",
             "ControlPath": "none",
             "RemoteCommand": "none",
+            **kept,
         }
         # With `cat` at the far end the tunnel closes when we do, however we die.
         command = [*ssh_command(route, RequestTTY="no", **forward), f"echo {_TUNNEL_UP.decode()}; cat"]
@@ -119,6 +123,8 @@ def tunnel(
                         raise NodeError(f"{node} forbids tunnels, so its server cannot be reached.", remedy)
             finally:
                 ssh.terminate()
+                if kept:  # The port is the kept connection's.
+                    subprocess.run([command[0], "-O", "cancel", *command[1:-1]], capture_output=True)
         if state == "new":
             raise UsageError(f"No tunnel to {node}: {line.decode(errors='replace').strip()}", "Check with: fab doctor")
         if state == "open":

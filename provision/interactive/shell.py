@@ -82,7 +82,9 @@ def job_shell_command(cluster: Cluster, job: JobRecord, name: str, terminal: boo
         with closing(cluster.sink.logs("")) as stream:
             plan = link.agent(stream.take).build(request, private, share)
     if job["secrets"]:
-        cluster.sink.say(f"Secrets are never written to a node, so this shell lacks {', '.join(job['secrets'])}.")
+        cluster.sink.say(
+            f"Only the job's own processes get its secrets, so this shell lacks {', '.join(job['secrets'])}."
+        )
     opener = link.agent().shell(job["id"], plan)
     ssh = ssh_command(link.route, RequestTTY="yes" if terminal else "no", RemoteCommand="none", **link.kept)
     return [*ssh, shlex.quote(opener)]

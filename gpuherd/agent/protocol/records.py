@@ -272,6 +272,8 @@ class BuildOptions(TypedDict, total=False):
     """Those that the scheduler has booked for a concurrent job, each a `Gpu`."""
     lane: int
     """No other running job has this number, so none picks the same ports."""
+    asks: Concurrent
+    """For a server that has to ask a scheduler for its place."""
     elsewhere: bool
     """The `cards` are those of another machine."""
 

@@ -235,7 +235,7 @@ def _refusal(job: Job, briefing: Briefing) -> Outcome | None:
         return explanations.PURGED
     for name, source in request["inputs"].items():
         first = Job(job.root, source.get("job", ""))
-        if first.id:
+        if first.id and not briefing["attempts"]:
             appears(first.folder / "state.json", lambda: first.saved_state().get("state") in FINAL)  # noqa: B023
             if (state := first.saved_state().get("state", "unknown")) != "succeeded":
                 return explanations.unmet(name, first.id, state)

@@ -18,6 +18,7 @@ SET_UP_MINUTES = 10
 """Asked for on top of `timeout`, which counts only the script's time."""
 WARNING_SECONDS = 90
 """Before the time limit: a job's time to save, and to be requeued."""
+_UNITS = ((1440, "day"), (60, "hour"), (1, "minute"))
 # An option replaces those of its kind, which Slurm would refuse beside it.
 _KINDS = (
     ("gres", "gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"),
@@ -112,10 +113,15 @@ def _check_fit(needs: Needs, options: Mapping[str, str], shapes: Sequence[Shape]
         )
 
 
+def _length_in_words(length: int) -> str:
+    count, unit = next((length // size, unit) for size, unit in _UNITS if not length % size)
+    return f"{count} {unit}{'s' * (count > 1)}"
+
+
 def describe(shape: Shape) -> str:
     gpus = ", ".join(f"{count} {kind or 'GPUs'}" for kind, count in shape.gpus.items()) or "no GPU"
-    limits = [f"up to {shape.most_minutes} minutes" if shape.most_minutes else "no time limit"]
-    limits += [f"{shape.default_minutes} unless asked"] * bool(shape.default_minutes)
+    limits = [f"up to {_length_in_words(shape.most_minutes)}" if shape.most_minutes else "no time limit"]
+    limits += [f"{_length_in_words(shape.default_minutes)} unless asked"] if shape.default_minutes else []
     limits += [f"up to {shape.most_nodes} nodes a job"] * (shape.most_nodes < shape.nodes) + ["down"] * (
         not shape.is_up
     )

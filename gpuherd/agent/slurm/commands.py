@@ -9,6 +9,7 @@ import select
 import shutil
 import subprocess
 import time
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple, Sequence
 
@@ -21,10 +22,10 @@ FULL = "sleeping and retrying"
 """What sbatch says when Slurm holds as many jobs as it can."""
 # These would filter or reshape an answer, or reach a job from where it was submitted.
 _MISLEADING = ("SQUEUE_", "SINFO_", "SCANCEL_", "SSH_", "SBATCH_WAIT", "SBATCH_ARRAY", "CUDA_VISIBLE_DEVICES")
-_FIELDS = (
-    *("ArrayJobID", "ArrayTaskID", "State", "Reason", "StartTime", "EndTime"),
-    *("exit_code", "RestartCnt", "NodeList", "WorkDir"),
-)
+_WIDTHS = {
+    **dict.fromkeys(("ArrayJobID", "ArrayTaskID", "State", "StartTime", "EndTime", "exit_code", "RestartCnt"), 24),
+    **dict.fromkeys(("Reason", "NodeList"), 200),
+}
 WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
 ENDED = (
     *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL"),
@@ -100,6 +101,8 @@ def _variables() -> dict[str, str]:
 
 def run(*command: str, both: bool = False, **variables: str) -> str:
     """What the program printed; with `both`, on standard error too."""
+    if not shutil.which(command[0]):
+        raise Refused(f"There is no {command[0]} on {os.uname().nodename}")
     with subprocess.Popen(
         command,
         env={**_variables(), **variables},
@@ -151,13 +154,14 @@ def queue(below: Path) -> dict[tuple[str, int], Entry]:
 
     They go by their folder and their number in an array, so a job is found even if sbatch never told its id.
     """
-    columns = ",".join(f"{field}:0|" for field in _FIELDS)
+    widths = {**_WIDTHS, "WorkDir": len(os.fsencode(below)) + 200}
+    columns, ends = ",".join(f"{name}:{width}" for name, width in widths.items()), [*accumulate(widths.values())]
     words = ["--all", "--array", "--noheader", "--states=all", f"--user={os.getuid()}", f"--Format={columns}"]
     found = {}
-    for line in run("squeue", *words, SLURM_TIME_FORMAT="%s").splitlines():
-        cells = line[:-1].split("|", len(_FIELDS) - 1)
-        if len(cells) == len(_FIELDS) and cells[-1].startswith(f"{below}/"):
-            job, task, state, reason, start, end, status, restarts, nodes, folder = cells
+    for line in os.fsencode(run("squeue", *words, SLURM_TIME_FORMAT="%s")).splitlines():
+        cells = (os.fsdecode(line[begin:stop]).strip() for begin, stop in zip([0, *ends], ends))
+        job, task, state, start, end, status, restarts, reason, nodes, folder = cells
+        if folder.startswith(f"{below}/"):
             name = f"{job}_{task}" if task.isdigit() else job
             numbers = _number(start), _number(end), (_number(status) or 0) >> 8, _number(restarts) or 0
             found[folder, _number(task) or 0] = Entry(name, state, reason, *numbers, nodes, folder)

@@ -14,7 +14,9 @@ from .commands import FULL, Entry, Shape
 _CHANGE = "in `slurmOptions` (then run pulumi up), or under `slurm` in workload.yaml."
 _RESUME = "Go on with: fab resume"
 _TOO_MANY = re.compile(f"MaxSubmit|GrpSubmit|{FULL}|temporarily unavailable")
+_ANY_POLICY = r"Job violates accounting/QOS policy \(.*?\)"
 _REFUSALS = {
+    _TOO_MANY.pattern: "You have as many jobs there as the site allows. Deploy again when some have ended.",
     "account": f"Set `account` {_CHANGE} To list yours: fab run 'sacctmgr -n show assoc user=$USER format=account'",
     "MaxWall|time limit": f"Set `time` to what the site allows {_CHANGE} The job is requeued as often as it needs.",
     "qos": f"Set `qos` {_CHANGE} The site's manual says what each allows.",
@@ -109,7 +111,9 @@ def is_too_many(refusal: HerdError) -> bool:
 
 def refusal(said: str, options: Mapping[str, str], shapes: Sequence[Shape]) -> HerdError:
     """`said` is what sbatch printed."""
-    remedy = next((text for words, text in _REFUSALS.items() if re.search(words, said, re.I)), f"Correct it {_CHANGE}")
+    telling = re.sub(_ANY_POLICY, "qos", said)
+    known = (text for words, text in _REFUSALS.items() if re.search(words, telling, re.I))
+    remedy = next(known, f"Correct it {_CHANGE}")
     if re.search("invalid partition|No partition|not permitted to use this partition", said, re.I):
         names = ", ".join(dict.fromkeys(shape.partition for shape in shapes))
         remedy = remedy if "account" in said.lower() else f"Set `partition` {_CHANGE} There are: {names}."

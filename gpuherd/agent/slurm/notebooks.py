@@ -12,7 +12,7 @@ from ..files.blobs import Blobs
 from ..files.checkout import Checkout
 from ..protocol import batches, damage
 from ..protocol.batches import Batch
-from ..protocol.records import BuildRequest, GpuShare, JobRequest, Secrets
+from ..protocol.records import BuildRequest, JobRequest, Secrets
 from ..protocol.replies import ServiceRecord
 from ..runner import services
 from ..system import disk
@@ -37,15 +37,16 @@ def seed(root: Path, request: BuildRequest, workload: str) -> list[str]:
     return services.seed_workspace(root, checkout.folder, workload)
 
 
-def as_batch(root: Path, name: str, request: BuildRequest, private: Secrets, share: GpuShare) -> Batch:
+def as_batch(root: Path, name: str, request: BuildRequest, private: Secrets) -> Batch:
     """Adds the token to `private`."""
     private["secrets"][TOKEN], now = os.urandom(24).hex(), time.time()
     about = damage.unknown_description(time.strftime("%Y%m%d-%H%M%S-", time.gmtime(now)) + os.urandom(2).hex())
     script = _SCRIPT.format(tools=shlex.quote(str(root / "tools")), workspace=shlex.quote(str(root / "workspace")))
     about.update({"workload": WORKLOAD, "name": name, "command": script, "environment": request["environment"]["name"]})
     about.update({"vars": private.get("vars", {}), "secrets": list(private["secrets"]), "timeout": HOURS * 3600})
-    about.update({"cluster": root.parent.name, "backend": "slurm", "queued": now, "slurm_options": {"no-requeue": ""}})
-    about["needs"] = {"nodes": 1, "gpus": "one" if share.asked == "all" else share.asked, "cpus": 1, "memory": 0}
+    about.update({"cluster": root.parent.name, "backend": "slurm", "queued": now})
+    about["needs"] = request["asks"]["needs"]
+    about["slurm_options"] = {**request["asks"]["slurm_options"], "no-requeue": ""}
     whole: JobRequest = {**request, "about": about, "rank": 0, "address": "", "defaults": {}, "machines": []}
     return Batch(version=batches.VERSION, request=whole, jobs=[{"id": about["id"], "vars": {}}])
 

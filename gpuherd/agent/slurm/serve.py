@@ -37,6 +37,7 @@ from . import batch_script, commands, explanations, site, slots
 from .submissions import Submission
 from .tracker import FASTEST, Tracker
 
+_USUAL = ("job-name", "requeue", "ntasks-per-node", "signal")
 _ENTER = """#!/bin/sh
 {setting}[ -t 0 ] && terminal=--pty
 exec {srun} --jobid={job} --overlap --nodes=1 --ntasks=1 --export=ALL --mpi=none $terminal {shell}
@@ -109,6 +110,8 @@ class LoginServer(serve.Server):
         except commands.Silent as error:
             raise HerdError(f"{error.cause} Nothing was submitted.", error.remedy, error.code) from None
         self.tracker.put_off()
+        told = {name: value for name, value in options.items() if name not in _USUAL}
+        self._show("setup.txt", os.fsencode(f"Asked Slurm for {shlex.join(batch_script.as_words(told))}\n"))
         return {}
 
     def _dependencies(self, request: JobRequest, options: dict[str, str]) -> dict[str, str]:
@@ -236,9 +239,7 @@ class LoginServer(serve.Server):
             for path in notebooks.seed(self.root, request, workload):
                 say(f"Warning: {path} was edited on the cluster, so yours is not copied.")
             request["login"] = request.get("login", True)
-            self.enqueue(
-                notebooks.as_batch(self.root, name, request, private, GpuShare(*share or ["all"])), private, []
-            )
+            self.enqueue(notebooks.as_batch(self.root, name, request, private), private, [])
         job, submission = self.tracker.latest(self._servers(name)).popitem()
         say(f"JupyterLab is job {job}. It holds its allocation for up to {notebooks.HOURS} hours, or until --stop.")
         last = self._await(

@@ -116,13 +116,16 @@ class Submission:
         before, opened, after = tail(part.folder / name).decode(errors="replace").rpartition(OPENING)
         return after.partition("\n")[2] if opened else before + after
 
-    def send_more(self) -> None:
-        """Submit those that Slurm would not take before, as far as it does now."""
+    def send_more(self, or_fail: bool = False) -> None:
+        """Submit those that Slurm would not take before, as far as it does now.
+
+        With `or_fail`, any other refusal ends them. That is for the login node: compute nodes may be barred.
+        """
         if self._unsent():
             try:
                 self._send(1)
             except commands.Refused as refusal:
-                if not explanations.is_too_many(refusal):
+                if or_fail and not explanations.is_too_many(refusal):
                     why = explanations.refusal(refusal.cause, self.options, [])
                     self.decide(self._unsent(), Outcome("failed", 1, why.cause, why.remedy, cause=why.code))
             except commands.Silent:

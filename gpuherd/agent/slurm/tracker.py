@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from typing import Callable, Collection
 
+from ..jobs import job_folder
 from ..jobs.job_folder import Job
 from ..protocol import damage
 from ..protocol.batches import SCHEDULER, request_of
@@ -37,6 +38,8 @@ class Tracker:
         self._entries: dict[tuple[str, int], Entry] = {}
         self._expected: set[Path] = set()
         """The parts that Slurm had taken before the last query. If it lacks one of their jobs, that has ended."""
+        self._watched: set[Submission] = set()
+        """Those that were found unfinished since the last query."""
         self._asked, self._pause = float("-inf"), FASTEST / 2
 
     def put_off(self) -> None:
@@ -53,13 +56,15 @@ class Tracker:
 
     def ask(self, about: Collection[Submission] = ()) -> dict[tuple[str, int], Entry]:
         """Query Slurm now, for all jobs. `about` are the submissions of which it must have the last word."""
-        parts = [part.folder for each in about for part in each.parts()]
+        parts = {part.folder for each in {*about, *self._watched} for part in each.parts()} - self._expected
+        self._watched.clear()
         taken = {each for each in parts if (each / "id").exists() or time.time() > each.stat().st_mtime + DOUBT_SECONDS}
         try:
             commands.find(self.root)
-            self._entries, self._expected, self.silence = commands.queue(self.root / "slurm"), taken, None
+            self._entries, self.silence = commands.queue(self.root / "slurm"), None
+            self._expected |= taken
         except HerdError as error:
-            self._entries, self._expected, self.silence = {}, set(), error
+            self._entries, self.silence = {}, error
         self._asked, self._pause = time.monotonic(), min(SLOWEST, 2 * self._pause)
         return self._entries
 
@@ -70,10 +75,11 @@ class Tracker:
         found = {job: self._saved(each, job, job in present, verdicts[each]) for job, each in chosen.items()}
         unfinished = {job: chosen[job] for job, record in found.items() if record["state"] not in FINAL}
         hurry = hurry or any(found[job]["phase"] == "stopping" for job in unfinished)
+        self._watched.update(unfinished.values())
         if unfinished and time.monotonic() >= self._asked + (FASTEST if hurry else self._pause):
-            self.ask(set(unfinished.values()))
+            self.ask()
             for each in () if self.silence else set(unfinished.values()):
-                each.send_more()
+                each.send_more(or_fail=True)
         parts = {each: each.parts() for each in set(unfinished.values())}
         endings: dict[tuple[Submission, Outcome], list[str]] = {}
         for job, each in unfinished.items():
@@ -87,7 +93,8 @@ class Tracker:
             decided = each.verdicts()
             found.update({job: self._settle(each, job, decided) for job in jobs})
             each.forget_secrets()
-        return [*found.values(), *(self._purged(ids) if not chosen else ())]
+        others = {job for job in present - chosen.keys() if "@" not in job and (ids is None or job in ids)}
+        return [*found.values(), *(self._purged(others, ids) if others or not chosen else ())]
 
     def _saved(self, submission: Submission, job: str, present: bool, verdicts: dict[str, JobState]) -> JobRecord:
         if present and submission.has_started(own := Job(self.root, job)):
@@ -96,6 +103,8 @@ class Tracker:
             return own.record()
         about = request_of(submission.batch, submission.batch["jobs"][submission.places[job]])["about"]
         state: JobState = {"phase": "waiting", "ended": None, "attempts": submission.batch.get("attempts", [])}
+        if present:  # It has been resumed, and its GPU-hours so far still count.
+            state["allocation"] = {"gpus": own.saved_state().get("allocation", {}).get("gpus", 0)}
         return decode(JobRecord, {**_with(record_of(about, state), Outcome("queued")), **verdicts.get(job, {})})
 
     def _place(self, submission: Submission, job: str, parts: list[Part]) -> tuple[Part | None, Entry | None]:
@@ -140,7 +149,7 @@ class Tracker:
         before = record.get("allocation", {})
         requeued = entry.restarts > before.get("restarts", entry.restarts)
         if entry.state not in WAITING or (record["state"] == "running" and not requeued):
-            return record if before else {**record, "allocation": {"id": entry.id}}
+            return {**record, "allocation": {**before, "id": entry.id}}
         why = explanations.waiting(entry.reason, (entry.start or 0) - time.time())
         if requeued:
             why = why._replace(reason=f"It has been requeued, and will go on from what it saved. {why.reason}")
@@ -155,39 +164,49 @@ class Tracker:
 
     def _settle(self, submission: Submission, job: str, verdicts: dict[str, JobState]) -> JobRecord:
         """Do for a job what it could not do itself."""
-        record = self._saved(submission, job, True, verdicts)
+        self._finish(self._saved(submission, job, True, verdicts), decode(Outcome, verdicts[job]))
+        return self._saved(submission, job, True, verdicts)
+
+    def _finish(self, record: JobRecord, outcome: Outcome) -> None:
         for node in reversed(record["nodes"]) if record["state"] not in FINAL else ():
-            own = Job(self.root, folder_name(job, node))
+            own = Job(self.root, folder_name(record["id"], node))
             if own.folder.exists() and own.saved_state().get("state") not in FINAL:
                 ended = own.last_sign_of_life()
                 slots.release(own)
-                own.finish(decode(Outcome, verdicts[job]), ended)
-        return self._saved(submission, job, True, verdicts)
+                own.finish(outcome, ended)
 
-    def _purged(self, ids: Collection[str] | None) -> list[JobRecord]:
-        """Jobs of which only Slurm still knows."""
-        entries = self.ask() if time.monotonic() >= self._asked + self._pause else self._entries
-        jobs = {Path(entry.folder).parent.name.partition("_")[2] for entry in entries.values()} - {""}
+    def _purged(self, folders: Collection[str], ids: Collection[str] | None) -> list[JobRecord]:
+        """Jobs whose submission has been deleted, from their folders or, if those are gone too, from Slurm."""
+        jobs = {job.id: job for job in job_folder.every(self.root, folders)} if folders else {}
+        unsure = [job for job in jobs.values() if job.saved_state().get("state") not in FINAL]
+        if (unsure or not jobs) and time.monotonic() >= self._asked + self._pause:
+            alive = {entry.id for entry in self.ask().values() if entry.state not in ENDED}
+            for job in () if self.silence else unsure:
+                if job.saved_state().get("allocation", {}).get("id") not in alive:
+                    self._finish(job.record(), explanations.PURGED)
+        named = {Path(entry.folder).parent.name.partition("_")[2] for entry in self._entries.values()}
+        gone = [job for job in named - {"", *jobs, *self.latest()} if ids is None or job in ids]
         state: JobState = {"phase": "ended", "ended": time.time(), "attempts": []}
-        about = [damage.unknown_description(job) for job in sorted(jobs) if ids is None or job in ids]
         needs = {"nodes": 1, "gpus": 0, "cpus": 1, "memory": 0}
-        return [_with(record_of(each, state), explanations.PURGED, needs=needs) for each in about]
+        lost = (
+            _with(record_of(damage.unknown_description(job), state), explanations.PURGED, needs=needs) for job in gone
+        )
+        return [*(job.record() for job in jobs.values()), *lost]
 
     def stop(self, ids: Collection[str], outcome: Outcome, nap: Callable[[float], None]) -> None:
         """End jobs, and wait for that. A running one has its time to save, which scancel would cut short."""
-        unfinished = [record["id"] for record in self.records(ids) if record["state"] not in FINAL]
-        if not (chosen := self.latest(unfinished)):
+        if not (unfinished := {record["id"] for record in self.records(ids) if record["state"] not in FINAL}):
             return
+        chosen = self.latest(unfinished)
         for each in set(chosen.values()):
             each.decide((job for job in chosen if chosen[job] is each), outcome)
-        running = {job for job, each in chosen.items() if each.has_started(Job(self.root, job))}
-        running = {job for job in running if Job(self.root, job).saved_state().get("state") == "running"}
+        running = {job for job in unfinished if Job(self.root, job).saved_state().get("state") == "running"}
         for job in running:
             Job(self.root, job).ask_to_stop(outcome.state, outcome.reason)
         self.ask(set(chosen.values()))
         entries, patience = self.entries(chosen), time.monotonic() + GRACE + 30
         commands.cancel([entry.id for job, entry in entries.items() if job not in running or entry.state in WAITING])
-        while left := [record["id"] for record in self.records(chosen, hurry=True) if record["state"] not in FINAL]:
+        while left := [record["id"] for record in self.records(unfinished, hurry=True) if record["state"] not in FINAL]:
             if time.monotonic() > patience:
                 if self.silence:
                     raise self.silence

@@ -22,7 +22,8 @@ def _kept(item: Retention) -> str:
 
 def _where(job: Message) -> str:
     cards = ",".join(str(card["number"]) for card in job.get("gpus", ()))
-    return f" on {', '.join(job['nodes'])}{f', GPU {cards}' * bool(cards)}" if "node_share" in job else ""
+    hosts = job.get("allocation", {}).get("hosts") or ", ".join(job["nodes"])
+    return f" on {hosts}{f', GPU {cards}' * bool(cards)}" if "node_share" in job else ""
 
 
 def _money(found: Message) -> str:
