@@ -83,7 +83,7 @@ def go_on(cluster: Cluster, release: Collection[str] = ()) -> None:
     released = [name for name, request in waiting.items() if request["about"].get("sweep") in release]
     address = cluster.node(first).private_address
     _attend(cluster, cluster.link(first).agent().go_on(address, cluster.running, private, released))
-    cluster.sink.say("The queue goes on. See: fab jobs" + cluster.stack.flag)
+    cluster.say_once("The queue goes on. See: fab jobs" + cluster.stack.flag)
 
 
 def _private(cluster: Cluster, request: JobRequest) -> Secrets | None:

@@ -14,8 +14,10 @@ MARKS = sorted({*range(1, 17), *(round(16 * 1.1**power) for power in range(200))
 RUNGS = (1 / 8, 1 / 4, 1 / 2)
 """The parts of a run's length after which only the best third go on."""
 NEARLY_DONE = 3 / 4
-MARGIN = 0.02
+MARGIN, FIELD_MARGIN = 0.02, 0.1
+"""A run may trail by the larger: this part of the value, or of the distance from the best run to the median."""
 FEWEST_OTHERS = 2
+"""At the first rung. Few come as far as the later ones, so there one will do."""
 FEWEST_REPORTS = 4
 """Where the length of a run is not known yet."""
 
@@ -49,7 +51,8 @@ def is_behind(run: Curve, others: Sequence[Curve]) -> bool:
         own = len(run["values"]) - 1
         theirs = bisect.bisect_left(MARKS, MARKS[own] / 2)
     rivals = sorted(each["values"][theirs] for each in others if theirs < len(each["values"]))
-    if len(rivals) < FEWEST_OTHERS:
+    if len(rivals) < (1 if length and own > rungs[0] and len(others) >= FEWEST_OTHERS else FEWEST_OTHERS):
         return False
-    last_to_go_on = rivals[len(rivals) // 3]
-    return run["values"][own] > last_to_go_on + MARGIN * abs(last_to_go_on)
+    last_to_go_on, field = rivals[len(rivals) // 3], rivals[len(rivals) // 2] - rivals[0]
+    margin = max(MARGIN * abs(last_to_go_on), FIELD_MARGIN * field if math.isfinite(field) else 0)
+    return run["values"][own] > last_to_go_on + margin

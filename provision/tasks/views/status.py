@@ -58,7 +58,8 @@ def show(found: Message) -> None:
     queued = [job for job in found["jobs"] if job["state"] == "queued"][_SHOWN:]
     unlisted = {job["id"] for job in queued}
     for job in (job for job in found["jobs"] if job["id"] not in unlisted):
-        print(f"Job {job['id']} ({job['workload']}) is {shown_state(job)}{_where(job)}; {_kept(job)}")
+        kept = f"; {_kept(job)}" if job["nodes"] else ""
+        print(f"Job {job['id']} ({job['workload']}) is {shown_state(job)}{_where(job)}{kept}")
         if since := job.get("hung_since"):
             print(probably_hung(job["id"], since))
     if queued:

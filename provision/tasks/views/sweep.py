@@ -5,6 +5,7 @@ import shlex
 import sys
 from collections.abc import Callable, Iterator
 
+from gpuherd.agent.jobs import results
 from gpuherd.agent.protocol.batches import shown_state
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.records import FINAL, JobRecord
@@ -59,6 +60,9 @@ def wait_and_show(sweep: Sweep) -> int:
     console.say(f"Results: {sweep.sessions.stack.runs}\nCurves and seeds: fab compare{flags}")
     if failed := next((job for job in jobs if job["state"] == "failed"), None):
         console.say(f"The first failure: {failed['reason']} {failed['remedy']}".strip())
+        with contextlib.suppress(OSError, IndexError):
+            log = results.tail(sweep.sessions.stack.runs / failed["id"] / "node0/log.txt")
+            console.say(f"Its last line: {log.decode(errors='replace').strip().splitlines()[-1][:200]}")
         console.say(f"Its log: fab logs --job {failed['id']}{sweep.sessions.stack.flag}")
     if lines := stalls(jobs):
         console.say("\n".join(lines))

@@ -14,13 +14,21 @@ OTHERS = [falling(floor, 40) for floor in (1, 2, 3, 4, 5)]
 
 
 def test_only_the_best_third_go_on_at_a_rung():
-    assert [is_behind(falling(floor, 5), OTHERS) for floor in (0.5, 1.9, 2.03, 2.5, 9)] == [False] * 3 + [True] * 2
+    assert [is_behind(falling(floor, 5), OTHERS) for floor in (0.5, 1.9, 2.1, 2.5, 9)] == [False] * 3 + [True] * 2
 
 
 def test_no_run_is_judged_at_its_start_near_its_end_or_by_one_other():
     assert not is_behind(falling(9, 4), OTHERS)
     assert not is_behind(falling(9, 31), OTHERS)
     assert not is_behind(falling(9, 10), OTHERS[:1])
+
+
+def test_a_near_tie_with_the_leader_goes_on_in_a_wide_field():
+    assert [is_behind(falling(floor, 5), [falling(1, 5), falling(3, 5)]) for floor in (1.1, 1.3)] == [False, True]
+
+
+def test_at_a_later_rung_the_one_run_that_has_come_as_far_is_enough():
+    assert is_behind(falling(2, 10), [falling(1, 40), falling(4, 5)])
 
 
 def test_a_score_is_better_high():

@@ -154,9 +154,10 @@ def test_a_job_on_the_second_node_can_be_read_entered_and_built_upon(herd, api, 
 
 
 def test_one_failure_ends_no_other_and_resume_runs_only_what_did_not_succeed(herd, tmp_path):
-    script = f"echo $N >> {tmp_path}/ran; [ $N != 2 ] || [ $ATTEMPT = 2 ]"
+    script = f"echo $N >> {tmp_path}/ran; echo bad luck; [ $N != 2 ] || [ $ATTEMPT = 2 ]"
     folder = herd.workload("flaky", f"cpus: 0\nrun: {script}")
     said = herd.fab("deploy", folder, "--sweep", "N=1,2,3", "--name", "flaky", status=1).text
+    assert "Its last line: bad luck" in said
     assert "fab resume --name flaky" in said
     herd.fab("resume", "--name", "flaky")
     assert sorted((tmp_path / "ran").read_text().split()) == ["1", "2", "2", "3"]
