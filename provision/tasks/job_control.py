@@ -38,7 +38,9 @@ def logs(job: str = "", follow: bool = False, node: str = "", stack: str = "", t
     if follow:
         console.say(describe(found.record))
     elif found.record["state"] == "queued":
-        console.say(f"Job {found.id} is queued, and has printed nothing yet.")
+        console.say(
+            f"Job {found.id} is queued" + ("." if found.record["attempts"] else ", and has printed nothing yet.")
+        )
 
 
 @task()

@@ -51,6 +51,7 @@ class SlurmSupervisor(Supervisor):
         self.signalled: tuple[Outcome, float] | None = None
         self.referee: Referee | None = None
         self._listed = time.monotonic()
+        process_runner.sigterm_reaches_all = True
         signal.signal(signal.SIGTERM, lambda *_: self.heed(_SIGNALLED, GRACE))
 
     def heed(self, outcome: Outcome, grace: float) -> None:

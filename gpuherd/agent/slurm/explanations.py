@@ -9,7 +9,7 @@ from typing import Mapping, Sequence
 from ..protocol.batches import SCHEDULER
 from ..protocol.errors import HerdError, JobError
 from ..protocol.records import Outcome
-from .commands import FULL, Entry, Shape
+from .commands import ENDED, FULL, WAITING, Entry, Shape
 
 _CHANGE = "in `slurmOptions` (then run pulumi up), or under `slurm` in workload.yaml."
 _RESUME = "Go on with: fab resume"
@@ -132,6 +132,19 @@ def waiting(reason: str, seconds: float = 0) -> Outcome:
 def unmet(name: str, job: str, state: str) -> Outcome:
     reason = f"Its input {name} comes from job {job}, which is {state}."
     return Outcome("cancelled", None, reason, "Once that has succeeded, run: fab resume", cause="dependency")
+
+
+def purged(entries: Sequence[Entry]) -> Outcome:
+    """For a job of which nothing is left but these."""
+    states = {entry.state for entry in entries}
+    if alive := states.difference(ENDED):
+        state = "running" if alive.difference(WAITING) else "queued"
+        return Outcome(state, None, PURGED.reason, "Cancel it, and deploy again.", cause=SCHEDULER)
+    return (
+        PURGED._replace(state="succeeded", exit_code=0)
+        if states == {"COMPLETED"}
+        else PURGED._replace(state="unknown", exit_code=None)
+    )
 
 
 def in_output(text: str) -> Outcome | None:

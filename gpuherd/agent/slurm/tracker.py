@@ -94,7 +94,8 @@ class Tracker:
             found.update({job: self._settle(each, job, decided) for job in jobs})
             each.forget_secrets()
         others = {job for job in present - chosen.keys() if "@" not in job and (ids is None or job in ids)}
-        return [*found.values(), *(self._purged(others, ids) if others or not chosen else ())]
+        missing = others or not chosen or (ids is not None and len(chosen) < len(ids))
+        return [*found.values(), *(self._purged(others, ids, hurry) if missing else ())]
 
     def _saved(self, submission: Submission, job: str, present: bool, verdicts: dict[str, JobState]) -> JobRecord:
         if present and submission.has_started(own := Job(self.root, job)):
@@ -127,7 +128,8 @@ class Tracker:
         if verdict and record["state"] == "queued":  # It has been cancelled between two allocations.
             return decode(Outcome, verdict)
         if not parts and not (submission.folder / "submission.json").exists():
-            return explanations.PURGED
+            outcome = explanations.purged(self._orphans().get(submission.batch["jobs"][0]["id"], []))
+            return outcome if outcome.state in FINAL else _with(record, outcome)
         if self.silence:
             reason = f"{self.silence.cause} This is what the job last recorded."
             return _with(record, Outcome(record["state"], None, reason, self.silence.remedy, cause=SCHEDULER))
@@ -175,23 +177,36 @@ class Tracker:
                 slots.release(own)
                 own.finish(outcome, ended)
 
-    def _purged(self, folders: Collection[str], ids: Collection[str] | None) -> list[JobRecord]:
+    def _orphans(self) -> dict[str, list[Entry]]:
+        """What Slurm has of submissions that have been deleted, by their first job."""
+        found: dict[str, list[Entry]] = {}
+        for name in sorted({Path(entry.folder).parent.name for entry in self._entries.values()} - {"probes"}):
+            if not (self.root / "slurm" / name / "submission.json").exists():
+                own = [entry for entry in self._entries.values() if Path(entry.folder).parent.name == name]
+                found[name.partition("_")[2]] = own
+        return found
+
+    def _purged(self, folders: Collection[str], ids: Collection[str] | None, hurry: bool) -> list[JobRecord]:
         """Jobs whose submission has been deleted, from their folders or, if those are gone too, from Slurm."""
-        jobs = {job.id: job for job in job_folder.every(self.root, folders)} if folders else {}
+        jobs = {job.id: job for job in job_folder.every(self.root, folders)}
         unsure = [job for job in jobs.values() if job.saved_state().get("state") not in FINAL]
-        if (unsure or not jobs) and time.monotonic() >= self._asked + self._pause:
+        if (unsure or not jobs) and time.monotonic() >= self._asked + (FASTEST if hurry else self._pause):
             alive = {entry.id for entry in self.ask().values() if entry.state not in ENDED}
             for job in () if self.silence else unsure:
                 if job.saved_state().get("allocation", {}).get("id") not in alive:
                     self._finish(job.record(), explanations.PURGED)
-        named = {Path(entry.folder).parent.name.partition("_")[2] for entry in self._entries.values()}
-        gone = [job for job in named - {"", *jobs, *self.latest()} if ids is None or job in ids]
-        state: JobState = {"phase": "ended", "ended": time.time(), "attempts": []}
-        needs = {"nodes": 1, "gpus": 0, "cpus": 1, "memory": 0}
-        lost = (
-            _with(record_of(damage.unknown_description(job), state), explanations.PURGED, needs=needs) for job in gone
-        )
-        return [*(job.record() for job in jobs.values()), *lost]
+        found, known = [job.record() for job in jobs.values()], {*jobs, *self.latest(ids)}
+        for name, entries in self._orphans().items():
+            if name not in known and (ids is None or name in ids):
+                outcome = explanations.purged(entries)
+                state: JobState = {
+                    "phase": "",
+                    "ended": time.time() if outcome.state in FINAL else None,
+                    "attempts": [],
+                }
+                needs = {"nodes": 1, "gpus": 0, "cpus": 1, "memory": 0}
+                found.append(_with(record_of(damage.unknown_description(name), state), outcome, needs=needs))
+        return found
 
     def stop(self, ids: Collection[str], outcome: Outcome, nap: Callable[[float], None]) -> None:
         """End jobs, and wait for that. A running one has its time to save, which scancel would cut short."""
@@ -206,6 +221,8 @@ class Tracker:
         self.ask(set(chosen.values()))
         entries, patience = self.entries(chosen), time.monotonic() + GRACE + 30
         commands.cancel([entry.id for job, entry in entries.items() if job not in running or entry.state in WAITING])
+        orphans = (own for job, own in self._orphans().items() if job in unfinished - running)
+        commands.cancel([entry.id for own in orphans for entry in own if entry.state not in ENDED])
         while left := [record["id"] for record in self.records(unfinished, hurry=True) if record["state"] not in FINAL]:
             if time.monotonic() > patience:
                 if self.silence:

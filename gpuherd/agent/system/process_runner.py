@@ -23,6 +23,8 @@ from .graceful_stop import GracefulStop
 
 LEFTOVER_GRACE = 5.0
 """For what a script left in the background when it ended."""
+sigterm_reaches_all = False
+"""Set where a SIGTERM from outside reaches the whole job, as Slurm's does. A second one could cut a save short."""
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -141,6 +143,7 @@ class _Watch:
         self.deadline = float("inf")
         self.stop: GracefulStop | None = None
         self.next_census = 0.0
+        self.all_signalled = False
 
     def run(self, step: Callable[[], int | None], report: int) -> None:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
@@ -149,7 +152,7 @@ class _Watch:
         os.set_blocking(waker, False)
         signal.set_wakeup_fd(waker)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.signal(signal.SIGTERM, lambda *_: self._allow(GRACE))
+        signal.signal(signal.SIGTERM, self._on_sigterm)
         self.leader = fork(lambda: _begin(step, pipe), keep=[pipe])
         os.close(pipe)
         sources = [printed, woken, self.orders]
@@ -171,6 +174,11 @@ class _Watch:
         with contextlib.suppress(BrokenPipeError):
             os.write(report, bytes([137 if self.code is None else self.code]))
 
+    def _on_sigterm(self, *_: object) -> None:
+        if sigterm_reaches_all and not self.all_signalled:  # The script's shell may have died of it already.
+            self.all_signalled, self.deadline = True, float("inf")
+        self._allow(GRACE)
+
     def _allow(self, grace: float) -> None:
         self.deadline = min(self.deadline, time.monotonic() + grace)
 
@@ -191,6 +199,8 @@ class _Watch:
         now, orphans = time.monotonic(), []
         if now >= self.deadline:
             processes.send(processes.family(None, [os.getpid()]), signal.SIGKILL)
+            return 0.1
+        if self.stop is None and self.all_signalled:
             return 0.1
         if self.stop is None:
             self.stop = GracefulStop(processes.family(self.marker, [os.getpid()]))

@@ -28,6 +28,17 @@ run: |
   echo holding
   while :; do sleep 0.2 || true; done
 """
+# A second SIGTERM would kill it, and so would the short time that a script's leftovers get.
+SLOW_SAVE = """
+import signal, time
+def save(*_):
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    time.sleep(6)
+    raise SystemExit("saved")
+signal.signal(signal.SIGTERM, save)
+print("ready")
+time.sleep(600)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -210,9 +221,15 @@ def test_a_running_job_is_watched_entered_cancelled_and_resumed(campus, slurm, t
 def test_a_scancel_and_too_much_memory_are_named(campus, slurm):
     greedy = "login: false\nmemory: 200MB\nrun: python3 -c \"import time; x = b'x' * 500_000_000; time.sleep(600)\""
     hog, job = campus.api.deploy(campus.workload("hog", greedy)), holding(campus, "victim")
+    slow = campus.api.deploy(
+        campus.workload("slow", "nodes: 2\ngpus: 0\nrun: python3 save.py; true", {"save.py": SLOW_SAVE})
+    )
+    until(lambda: slow.logs().count("ready") == 2)
     slurm.run("scancel", "--name=victim")
+    slurm.run("scancel", "--name=slow")
     until(lambda: not slurm.queue())
     assert [now(campus, job)[key] for key in ("state", "cause")] == ["cancelled", "scancel"]
+    assert slow.logs().count("saved") == 2
     said = campus.fab("wait", "--job", hog.id, status=137).text
     assert "used more memory than it had asked Slurm for" in said
     assert "Raise `memory`" in said
@@ -360,8 +377,12 @@ def test_doctor_finds_offline_nodes_and_destroy_cancels_only_this_stacks_jobs(ca
     assert slurm.queue() == others
     assert (project.folder / "runs" / running / "node0/outputs/checkpoint").read_text() == "saved in 1\n"
 
-    campus.api.deploy(campus.workload("waits", "run: 'true'\nslurm: hold"))
-    shutil.rmtree(max((campus.shared / "slurm").iterdir()))
+    held = [campus.api.deploy(campus.workload("waits", "run: 'true'\nslurm: hold")) for _ in range(2)]
     campus.api.close()
+    for name in ("slurm", "jobs"):
+        shutil.rmtree(campus.shared / name)
+    assert [now(campus, held[0])[key] for key in ("state", "remedy")] == ["queued", "Cancel it, and deploy again."]
+    campus.fab("cancel", "--job", held[0].id)
+    assert len(slurm.queue("%i", "--name=waits")) == 1
     campus.destroy()
     assert slurm.queue() == []
