@@ -132,8 +132,9 @@ class Submission:
                 pass
 
     def _unsent(self) -> list[str]:
-        rest = list(self.places)[sum(part.size for part in self.parts()) :]
-        return rest if rest and rest - self.verdicts().keys() else []
+        rest = list(self.places)[max((part.first + part.size for part in self.parts()), default=0) :]
+        purged = rest and self.has_started(Job(self.root, rest[0]))
+        return rest if rest and not purged and rest - self.verdicts().keys() else []
 
     def _send(self, size: int) -> None:
         """Slurm does not say how many more it would take, so arrays grow until one is refused, and then shrink."""
