@@ -1,6 +1,7 @@
 """Stop and start a cluster's nodes."""
 
 from gpuherd.agent.protocol.errors import HerdError, JobError
+from gpuherd.core.errors import explained
 from gpuherd.core.units import HOURS_A_MONTH, format_usd
 
 from ..cluster import spending
@@ -43,7 +44,8 @@ def start(cluster: Cluster) -> None:
     cluster.backend.start(cluster.sink.say)
     _report(cluster)
     try:
-        queue.go_on(cluster)
+        with explained():
+            queue.go_on(cluster)
     except HerdError as error:
         cluster.sink.warn(f"If jobs are waiting, they have not gone on. {error}")
 

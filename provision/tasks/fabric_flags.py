@@ -48,7 +48,7 @@ def _heed(call: Call, core: Any) -> Call:
         raise Exit(f"fab {name} is about the whole cluster or job, so -H cannot pick nodes for it. Leave it out.", 2)
     if call.kwargs.get("node", node.default) not in (node.default, hosts):
         raise Exit("-H and --node both pick nodes. Keep one of the two.", 2)
-    if node.default and "," in hosts:
+    if name not in ("run", "logs") and "," in hosts:
         raise Exit(f"fab {name} works on one node at a time. Give -H only one.", 2)
     call.kwargs["node"] = hosts
     return call

@@ -35,13 +35,18 @@ def provide(original: Path, edition: str, checkout: Checkout) -> Path:
     """The caller holds the locks of both."""
     copy = place_for(checkout)
     record = copy.with_suffix(".copy")
-    if disk.read_record(record, Copy) == Copy(original=original.name, edition=edition, packages=_packages(copy)):
+
+    def unchanged(other: Path) -> bool:
+        noted = disk.read_record(other.with_suffix(".copy"), Copy)
+        return noted == Copy(original=original.name, edition=edition, packages=_packages(other))
+
+    if unchanged(copy):
         return copy
-    others = [each for each in copy.parent.glob("*.copy") if disk.read_json(each).get("original") == original.name]
+    used = next(filter(unchanged, (each.with_suffix("") for each in copy.parent.glob("*.copy"))), original)
     disk.remove(record)
     draft = copy.with_suffix(".draft")
     disk.remove(draft)
-    _link_tree(original, draft, copy, others[0].with_suffix("") if others else original)
+    _link_tree(original, draft, copy, used)
     disk.remove(copy)
     draft.rename(copy)
     disk.write_json(record, Copy(original=original.name, edition=edition, packages=_packages(copy)))
@@ -62,7 +67,7 @@ def _packages(prefix: Path) -> str:
 
 
 def _link_tree(original: Path, draft: Path, copy: Path, used: Path) -> None:
-    """`used` lends its bytecode, which Python checks against the source. PyTorch's takes seconds to make."""
+    """`used`, which has the same files, lends its bytecode. PyTorch's takes seconds to make."""
     draft.mkdir()
     old, new = os.fsencode(original), os.fsencode(copy)
     for path, status in disk.walk(original, lambda path: path != "src" and not path.endswith("__pycache__")):

@@ -128,8 +128,9 @@ def test_the_examples_in_the_manual_run(cluster):
     (cluster.folder / "my-model").mkdir()
     (cluster.folder / "my-model/workload.yaml").write_text(yaml)
     printed = [cluster.run(sys.executable, "-c", program) for program in programs]
-    assert [done.stderr for done in printed] == [""] * 5
-    assert "loss 0.0\n" in printed[0].stdout and printed[3].stdout.startswith("loss 0.09")
+    assert [done.stderr for done in printed] == [""] * 6
+    assert "loss 0.0\n" in printed[0].stdout and printed[4].stdout.startswith("loss 0.09")
+    assert "0.01 loss 0.0\n" in printed[1].stdout
     (cluster.folder / "manual.py").write_text(fabfile)
     said = cluster.fab("-c", "manual", "-H", "node0,node1", "kernel").stdout
     assert said == f"{os.uname().release}\n" * 2
@@ -140,7 +141,7 @@ def test_the_manual_lists_every_code():
     sources = "".join(path.read_text() for top in ("gpuherd", "provision") for path in (REPO / top).rglob("*.py"))
     declared = set(re.findall(r'(?:^    code = |\bcause=|\bcode=)"([a-z-]+)"', sources, re.MULTILINE))
     assert {"workload", "lost"} <= declared
-    assert {code for code in declared if f"`{code}`" not in MANUAL} == set()
+    assert {code for code in declared if f"`{code}`" not in MANUAL + (REPO / "docs/slurm.md").read_text()} == set()
 
 
 @pytest.mark.parametrize("between", [False, True])
