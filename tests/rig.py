@@ -1,6 +1,7 @@
 """A throw-away gpuherd project, driven through the commands that a user types."""
 
 import contextlib
+import glob
 import json
 import os
 import shutil
@@ -174,4 +175,14 @@ def mentioning(text):
             command = (folder / "cmdline").read_bytes()
             if os.fsencode(text) in command + (folder / "environ").read_bytes() and alive(folder.name):
                 found[int(folder.name)] = command.replace(b"\0", b" ").decode(errors="replace")
+    return found
+
+
+def holding(folder, pattern):
+    """The processes that have such a file open below `folder`."""
+    found = []
+    for link in glob.glob("/proc/[0-9]*/fd/*"):  # Unlike Path.glob, it bears a process that ends meanwhile.
+        with contextlib.suppress(OSError):
+            if (target := Path(link).readlink()).is_relative_to(folder) and target.match(pattern):
+                found.append(int(Path(link).parts[2]))
     return found

@@ -16,7 +16,7 @@ import pytest
 
 from gpuherd.agent.system import processes
 from tests.hosts import Relay
-from tests.rig import Project, mentioning, until
+from tests.rig import Project, holding, mentioning, until
 
 pytestmark = pytest.mark.heavy
 FIRST, ROUNDS = int(os.environ.get("FAULT_FIRST", 0)), int(os.environ.get("FAULT_ROUNDS", 8))
@@ -80,13 +80,7 @@ class Arena(Project):
 
     def holding(self, suffix):
         """The processes that have a file of that name open."""
-        found = []
-        for link in Path("/proc").glob("[0-9]*/fd/*"):
-            with contextlib.suppress(OSError):
-                target = os.readlink(link)
-                if target.startswith(str(self.nodes)) and Path(target).match(suffix):
-                    found.append(int(link.parts[2]))
-        return found
+        return holding(self.nodes, suffix)
 
 
 @pytest.fixture(scope="module")

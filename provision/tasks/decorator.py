@@ -15,10 +15,11 @@ from invoke.tasks import Task
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.core.errors import explained
 
-from . import fabric_flags, parse_errors
+from . import fabric_flags, parse_errors, user_errors
 
 parse_errors.install()
 fabric_flags.install()
+user_errors.install()
 # Invoke turns Python's bytecode cache off. After `git pull` or uv's install, every command would compile gpuherd.
 sys.dont_write_bytecode = bool(sys.flags.dont_write_bytecode)
 

@@ -4,18 +4,16 @@ FAULT_ROUNDS=100 pytest tests/faults/test_queue.py -m heavy runs more of the see
 """
 
 import collections
-import contextlib
 import os
 import random
 import signal
 import time
-from pathlib import Path
 
 import pytest
 
 from gpuherd.agent.system import processes
 from tests.faults.lab import work_dir
-from tests.rig import mentioning, until
+from tests.rig import holding, mentioning, until
 
 ONE_AT_A_TIME = f"cpus: {len(os.sched_getaffinity(0))}\n"
 VICTIMS = ["scheduler", "worker", "scheduler and parent", "worker and parent", "supervisor", "sshd", "everything"]
@@ -36,12 +34,7 @@ def gated(lab):
 
 def holders(folder, pattern):
     """The processes that have such a file open, oldest first."""
-    found = set()
-    for link in Path("/proc").glob("[0-9]*/fd/*"):
-        with contextlib.suppress(OSError):
-            if (target := link.readlink()).is_relative_to(folder) and target.match(pattern):
-                found.add(processes.inspect(int(link.parts[2])))
-    found.discard(None)
+    found = {processes.inspect(pid) for pid in holding(folder, pattern)} - {None}
     return sorted(found, key=lambda each: (each.started, each.pid))
 
 

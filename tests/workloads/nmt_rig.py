@@ -150,8 +150,8 @@ class Nodes:
 
 def family(pid):
     children = []
-    for stat in Path("/proc").glob("[0-9]*/stat"):
+    for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
-            if int(stat.read_text().rpartition(")")[2].split()[1]) == pid:
-                children.append(int(stat.parent.name))
+            if int((folder / "stat").read_text().rpartition(")")[2].split()[1]) == pid:
+                children.append(int(folder.name))
     return [pid, *(member for child in children for member in family(child))]

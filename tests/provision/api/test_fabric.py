@@ -72,6 +72,30 @@ def test_the_generated_fabfile_has_a_task_that_reaches_the_nodes(cluster, tmp_pa
     assert cluster.fab("--search-root", tmp_path / "new", "-H", "node1", "disks").stdout.count("node") == 1
 
 
+FAILING = """
+import fabric
+from gpuherd.provision.tasks import connect
+
+@fabric.task
+def second(c):
+    with connect(c) as cluster:
+        cluster.group().run("case $PWD in */node1/*) echo no room >&2; exit 3; esac", hide=True, in_stream=False)
+
+@fabric.task
+def ninth(c):
+    with connect(c) as cluster:
+        cluster.connection("node9")
+"""
+
+
+def test_a_users_task_that_fails_on_the_cluster_says_where_and_why(cluster, tmp_path):
+    (tmp_path / "fabfile.py").write_text(FAILING)
+    (line,) = cluster.fab("--search-root", tmp_path, "second", status=1).stderr.splitlines()
+    assert line.startswith("node1: `case") and line.endswith("exited with status 3. no room")
+    said = cluster.fab("--search-root", tmp_path, "ninth", status=1).stderr
+    assert said.startswith("Error: ") and "node9" in said and "Traceback" not in said
+
+
 def test_hosts_picks_nodes_and_a_task_runs_once(cluster):
     assert cluster.fab("-H", "node1", "run", "echo $NODE_RANK").stdout == "1\n"
     both = cluster.fab("--hosts", "node0,node1", "run", "echo $NODE_RANK").stdout
