@@ -73,5 +73,5 @@ def measured(project: Project, *command: object) -> tuple[float, float]:
 
 
 def report(name: str, **figures: object) -> None:
-    rounded = {key: round(value, 2) if isinstance(value, float) else value for key, value in figures.items()}
+    rounded = {key: round(value, 3) if isinstance(value, float) else value for key, value in figures.items()}
     print(json.dumps({"name": name, **rounded}), flush=True)

@@ -63,7 +63,7 @@ def main() -> None:
             )
             assert project.run(*ssh, "lab", f"cat {host.home}/bare/edited").stdout == word
 
-        times = medians(7, ours=lambda: deploy_an_edit(project, folder), ray=ray, rsync_and_ssh=bare)
+        times = medians(21, ours=lambda: deploy_an_edit(project, folder), ray=ray, rsync_and_ssh=bare)
         version = project.run(RAY, "--version").stdout.strip()
         report("warm round trip", **times, ratio=times["ours"] / times["ray"], target="at most 0.4", against=version)
 
@@ -75,7 +75,7 @@ def main() -> None:
         more = times["far"] - times["near"]
         report("100 ms round trips", **times, more=more, round_trips=more / (2 * DELAY), target="at most 5")
 
-        times = medians(9, list=lambda: project.fab("--list"), version=lambda: project.fab("--version"))
+        times = medians(21, list=lambda: project.fab("--list"), version=lambda: project.fab("--version"))
         report("fab --list", **times, ratio=times["list"] / times["version"], target="at most 1.3")
 
 

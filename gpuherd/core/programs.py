@@ -30,7 +30,7 @@ def _tools() -> Path:
 def find_program(name: str, but_not_in: Path | None = None) -> str:
     """The user's own copy if there is one, else ours."""
     folders = [*os.get_exec_path(), "/usr/sbin", os.path.expanduser("~/.pulumi/bin")]
-    folders = [folder for folder in folders if Path(folder).resolve() != but_not_in]
+    folders = [folder for folder in folders if not but_not_in or Path(folder).resolve() != but_not_in]
     if found := shutil.which(name, path=os.pathsep.join([*folders, str(_tools() / _PACKAGES[name][0] / "bin")])):
         return os.path.abspath(found)
     raise SetupError(f"{name} is not installed.", f"Run: {sys.executable} -m gpuherd.core.programs")

@@ -11,7 +11,7 @@ from gpuherd.core.errors import suggest
 
 from ..cluster.nodes import Cluster
 from ..cluster.parallel import all_or_raise
-from ..results import stored, stored_queue
+from ..results import stored
 
 Job = TypeVar("Job", bound=JobRecord)
 Answers = dict[str, KnownJobs | HerdError]
@@ -75,6 +75,8 @@ def merged(cluster: Cluster, answers: Answers, ids: list[str] | None = None) -> 
     silent = {name for name in cluster.running if isinstance(answers.get(name), HerdError)}
     kept: list[JobRecord] = []
     if ids is None or not sure.issuperset(ids):
+        from ..results import stored_queue
+
         first_answered = not isinstance(answers.get(cluster.names[0]), HerdError | None)
         queued += stored_queue.records(cluster, spoken if first_answered else {}, first_answered)
         kept = stored.records(cluster, sure, silent, ids)

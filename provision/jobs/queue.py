@@ -16,7 +16,6 @@ from gpuherd.core.units import format_size
 
 from ..cluster import spending
 from ..cluster.nodes import Cluster
-from ..workload import inputs
 from . import find
 
 
@@ -105,6 +104,8 @@ def secrets_from_environment(names: list[str] | tuple[str, ...]) -> dict[str, st
 
 def addresses(cluster: Cluster, job: JobDescription, request: JobRequest) -> dict[str, dict[str, str]]:
     """The addresses of a job's downloads, signed anew, since they are never stored."""
+    from ..workload import inputs
+
     names = [name for name, source in request["inputs"].items() if source["kind"] == "download"]
     source, profile = Path(job["source"]), cluster.stack.aws_profile
     return {name: inputs.resolve(name, job["inputs"][name], source, cluster.sink, profile).addresses for name in names}

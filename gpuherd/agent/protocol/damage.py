@@ -5,7 +5,6 @@ A shape lists only the keys that readers rely on, so that records of earlier and
 
 from __future__ import annotations
 
-import calendar
 import contextlib
 import json
 import math
@@ -67,6 +66,8 @@ def parse(data: bytes, place: object, shape: Any = dict) -> Message:
 
 def unknown_description(job: str) -> JobDescription:
     """All that a job's id tells. It has no `nodes` and no `cluster`, which the client knows better."""
+    import calendar  # Slow to load, and rarely needed.
+
     submitted = 0.0
     with contextlib.suppress(ValueError):
         submitted = calendar.timegm(time.strptime(job[:15], "%Y%m%d-%H%M%S"))

@@ -22,7 +22,6 @@ from ..protocol.records import GRACE, Attempt, Contact, GpuShare, JobRequest, Ou
 from ..system import disk, process_runner
 from ..system.process_runner import ProcessRunner
 from ..telemetry.sampler import Sampler
-from ..telemetry.sweep_curve import CurveWriter
 from . import handover, hangs, inputs, launch, spanning
 from .peers import Follower, Leader, PeerMessage, Peers
 
@@ -88,8 +87,11 @@ class Supervisor:
         self.output: hangs.Output | None = None
         self.guarded = self.hung = False
         self.concurrent = "lane" in self.request
-        rule = None if self.request["rank"] else self.request["about"].get("stop_early")
-        self.curve = rule and CurveWriter(job, rule)
+        self.curve = None
+        if not self.request["rank"] and (rule := self.request["about"].get("stop_early")):
+            from ..telemetry.sweep_curve import CurveWriter
+
+            self.curve = CurveWriter(job, rule)
 
     def run(self) -> None:
         shutdown = "The node is shutting down."

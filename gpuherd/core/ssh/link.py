@@ -15,7 +15,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import IO, Any, Self
+from typing import IO, TYPE_CHECKING, Any, Self
 
 from gpuherd.agent.protocol import frames as wire
 from gpuherd.agent.protocol.errors import HerdError, NodeError
@@ -23,12 +23,16 @@ from gpuherd.agent.protocol.frames import Message
 from gpuherd.core.programs import find_program
 from gpuherd.core.ssh import login, multiplexing
 from gpuherd.core.ssh.agent_bundle import cached_bundle, sources
-from gpuherd.core.ssh.agent_client import AgentClient
 from gpuherd.core.ssh.route import Route
+
+if TYPE_CHECKING:
+    from gpuherd.core.ssh.agent_client import AgentClient
 
 _TIMEOUTS = {"ConnectTimeout": "15", "ServerAliveInterval": "5", "ServerAliveCountMax": "4"}
 _PLAIN = {"RequestTTY": "no", "RemoteCommand": "none", "ClearAllForwardings": "yes", "ForwardX11": "no"}
 
+_COMMAND = "exec python3 -Xutf8 -ISc 'import sys;exec(sys.stdin.buffer.readline())' gpuherd-agent"
+"""Means the same in sh, csh and fish. The last word labels the process in `ps`."""
 _BOOTSTRAP = """
 import gc, os
 gc.set_threshold(100_000)  # A manifest is many small objects, and none of them is garbage.
@@ -147,18 +151,10 @@ class Link:
         if self._hung_up:
             raise NodeError(f"The connection to {self.name} has been closed.")
         if self._ssh is None:
-            code = cached_bundle()
-            name = hashlib.sha256(code).hexdigest()[:16]
-            entry = {"module": self.module, "arguments": list(self.arguments), "files": len(sources())}
-            source = _BOOTSTRAP.format(
-                work_dir=self.work_dir, size=len(code), name=name, unfit=_UNFIT, **entry
-            ).encode()
-            # Means the same in sh, csh and fish. The last word labels the process in `ps`.
-            remote = f"exec python3 -Xutf8 -ISc 'import sys;exec(sys.stdin.buffer.read({len(source)}))' gpuherd-agent"
             self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
             self._reused = bool(self._control and self._control.exists())
             self._ssh = subprocess.Popen(
-                [*ssh_command(self.route, **_PLAIN, **self.kept), remote],
+                [*ssh_command(self.route, **_PLAIN, **self.kept), _COMMAND],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._complaints,
@@ -176,9 +172,17 @@ class Link:
             if self._reused:
                 self._watchdog.start()
             with contextlib.suppress(BrokenPipeError):
-                self._outgoing.write(source + code)
+                self._outgoing.write(self._first_bytes())  # Gathered while ssh logs in.
                 self._outgoing.flush()
         return self._outgoing
+
+    def _first_bytes(self) -> bytes:
+        """The bootstrap as one line, and the agent."""
+        code = cached_bundle()
+        name = hashlib.sha256(code).hexdigest()[:16]
+        entry = {"module": self.module, "arguments": list(self.arguments), "files": len(sources())}
+        source = _BOOTSTRAP.format(work_dir=self.work_dir, size=len(code), name=name, unfit=_UNFIT, **entry)
+        return f"exec({source!a})\n".encode() + code
 
     def expect_job(self) -> None:
         """As `open`, and have the agent get ready to start a job. Any trouble shows at the next call."""
@@ -204,8 +208,10 @@ class Link:
         except BrokenPipeError:
             self._reply(None)  # Raises the reason.
 
-    def agent(self, frames: Frames | None = None, payload: bytes = b"", then: Message | None = None) -> AgentClient:
+    def agent(self, frames: Frames | None = None, payload: bytes = b"", then: Message | None = None) -> "AgentClient":
         """The agent's requests. `frames` is given what comes before a reply, and `payload` goes with the request."""
+        from gpuherd.core.ssh.agent_client import AgentClient  # Not before the agent is starting.
+
         return AgentClient(functools.partial(self.call, payload=payload, frames=frames, then=then))
 
     def call(
