@@ -1,5 +1,7 @@
 """The stock Pulumi program: one cluster, from the stack's config."""
 
+import gc
+
 import pulumi
 from pulumi.runtime import config as runtime_config
 
@@ -7,6 +9,7 @@ from .cluster import GpuCluster
 
 
 def run_program() -> None:
+    gc.set_threshold(100_000)  # Or a sixth of the time goes to searching the AWS SDKs for garbage.
     # pulumi.Config answers only for keys asked by name, so it would pass over a misspelt one.
     everything = {**runtime_config.get_config_env(), **runtime_config.CONFIG.get()}
     prefix = f"{pulumi.get_project()}:"

@@ -1,4 +1,5 @@
 import collections
+import gc
 import os
 import signal
 import sys
@@ -13,6 +14,7 @@ from tests.rig import Project
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
+gc.set_threshold(100_000)  # Each full collection goes through PyTorch, transformers and the AWS SDKs.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # A shell's background jobs ignore Ctrl-C, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -20,10 +20,12 @@ UV_CACHE = os.environ.get("UV_CACHE_DIR", str(REPO / "build" / "uv-cache"))
 def until(condition, seconds=120):
     """Poll until `condition()` is true, and return its value. The limit only ends a test that hangs."""
     deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.1)
-    return value
+    while True:
+        asked = time.monotonic()
+        if value := condition():
+            return value
+        assert asked < deadline, "the condition never came true"
+        time.sleep(min(1, max(0.1, time.monotonic() - asked)))  # A look that runs a command must not take a whole core.
 
 
 class Project:

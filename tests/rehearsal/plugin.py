@@ -1,6 +1,7 @@
 """A stand-in for `pulumi-resource-aws`, which cannot be downloaded everywhere. It talks only to loopback."""
 
 import functools
+import gc
 import importlib.metadata
 import json
 import os
@@ -130,6 +131,7 @@ ENDPOINT = os.environ.get("AWS_ENDPOINT_URL", "")
 if __name__ == "__main__":
     if urlsplit(ENDPOINT).hostname != "127.0.0.1":
         sys.exit("This stand-in for pulumi-resource-aws works only with an AWS_ENDPOINT_URL on 127.0.0.1.")
+    gc.disable()  # It lives for seconds, and loads large service models.
     server = grpc.server(ThreadPoolExecutor(8))
     provider_pb2_grpc.add_ResourceProviderServicer_to_server(Provider(), server)
     port = server.add_insecure_port("127.0.0.1:0")

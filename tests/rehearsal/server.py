@@ -1,5 +1,6 @@
 """moto on loopback, behind a front that is as strict as AWS, adds the services that moto lacks and lists the calls."""
 
+import gc
 import html
 import io
 import json
@@ -225,6 +226,7 @@ class Front:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000)
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     server = make_server("127.0.0.1", 0, Front("--enforce" in sys.argv), threaded=True)
     threading.Thread(target=server.serve_forever, daemon=True).start()
