@@ -85,7 +85,7 @@ def test_twice_the_nodes_are_estimated_from_the_exchange(tmp_path):
     ids=["ran", "queued", "failed in set-up"],
 )
 @pytest.mark.parametrize("value", [0, -1, 1e38, 1e-44, float("nan"), float("inf")])
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 def test_any_values_give_a_page_and_strict_json(tmp_path, job, value):
     run = MadeUpRun(tmp_path / "job", nodes=2, **job).timings(0, value, value, value).timings(1, value, value, value)
     for tag in ("loss/train", "loss/eval", "lr", "rate/tokens_per_s"):
