@@ -26,7 +26,7 @@ from tests.rig import REPO, Project
 SHARE, SPEEDUP_GOAL, TIME_GOAL, PLACE_GOAL = 0.25, 3, 0.5, 2
 GRID = {"LR": "3e-4,1e-3,3e-3,1e-2", "DROPOUT": "0.1,0.2,0.3,0.4"}
 NMT = {"SIZE": "small", "STEPS": 3000, "WARMUP_STEPS": 500, "EVAL_STEPS": 200}
-DEBUG_NMT = {"SIZE": "debug", "STEPS": 60, "WARMUP_STEPS": 10, "EVAL_STEPS": 20, "BEAM": 1}
+DEBUG_NMT = {"SIZE": "debug", "STEPS": 2400, "WARMUP_STEPS": 200, "EVAL_STEPS": 100, "BEAM": 1}
 SMALL_RUN = """
 import json, os, torch
 
