@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from gpuherd.agent.protocol import early_stopping
@@ -47,8 +47,27 @@ def with_sweep(workload: Workload, given: Grid, fixed: Sequence[str], stop_early
 
 
 def runs(workload: Workload) -> list[dict[str, str]]:
-    """The swept values of each job. The last name changes fastest."""
-    return [dict(zip(workload.sweep, each, strict=True)) for each in itertools.product(*workload.sweep.values())]
+    """The swept values of each job, in the order in which they start. In a plain grid the last name changes fastest."""
+    axes = list(workload.sweep.values())
+    combinations = _mixed(axes) if workload.stop_early else itertools.product(*axes)
+    return [dict(zip(workload.sweep, each, strict=True)) for each in combinations]
+
+
+def _mixed(axes: list[list[str]]) -> Iterator[Sequence[str]]:
+    """The grid along its diagonals, so that the first few runs try all of each name's range.
+
+    A run is judged by those before it. In a grid that goes from bad values to good ones, none would ever be behind.
+    """
+    axes = [_from_the_middle(values) for values in axes]
+    for digits in itertools.product(*(range(len(values)) for values in reversed(axes))):
+        places = itertools.accumulate(reversed(digits))
+        yield [values[place % len(values)] for values, place in zip(axes, places, strict=True)]
+
+
+def _from_the_middle(values: list[str]) -> list[str]:
+    """In steps of the golden ratio, which keep each value far from the last few."""
+    turns = sorted(range(len(values)), key=lambda turn: (0.5 + turn * 0.618034) % 1)
+    return [value for _, value in sorted(zip(turns, values, strict=True))]
 
 
 def needs(workload: Workload, cluster_size: int) -> Needs:

@@ -11,6 +11,7 @@ from ..jobs.job_folder import Job
 from ..protocol import early_stopping
 from ..protocol.errors import HerdError
 from ..protocol.records import StopEarly
+from ..protocol.replies import Snapshot
 from ..system import disk
 from . import metric_logs, snapshot, tensorboard
 
@@ -22,6 +23,8 @@ class CurveWriter:
     def __init__(self, job: Job, rule: StopEarly) -> None:
         self.job, self.rule = job, rule
         self._due, self._reports = 0.0, 0
+        self._progress = Snapshot()
+        self._length: float | None = None
         self._read: dict[str, int] = {}
         self._events: dict[str, list[float]] = {}
 
@@ -33,12 +36,17 @@ class CurveWriter:
         with contextlib.suppress(HerdError, OSError):
             values = self._values()
             if len(values) != self._reports:
-                self._reports, progress = len(values), snapshot.printed_progress(self.job)
-                known = progress.get("step") and progress.get("steps")
-                length = len(values) * progress["steps"] / progress["step"] if known else None
-                curve = early_stopping.curve_of(values, self.rule["lower_is_better"], length)
+                self._reports = len(values)
+                self._estimate_length()
+                curve = early_stopping.curve_of(values, self.rule["lower_is_better"], self._length)
                 disk.write_json(self.job.folder / FILE_NAME, curve)
         self._due = time.monotonic() + max(0.2, 50 * (time.process_time() - began))
+
+    def _estimate_length(self) -> None:
+        """Only from a new line of progress. One that is several reports old would make the run seem far longer."""
+        before, self._progress = self._progress, snapshot.printed_progress(self.job)
+        if self._progress != before and self._progress.get("step") and self._progress.get("steps"):
+            self._length = self._reports * self._progress["steps"] / self._progress["step"]
 
     def _values(self) -> list[float]:
         saved = {path: source for path, (source, _) in results.saved(self.job).items()}

@@ -203,7 +203,8 @@ run: |
 
 
 def test_stop_early_ends_a_run_that_is_behind_with_no_client_and_it_can_be_resumed(herd, api):
-    sweep = api.deploy(herd.workload("learns", LEARNS), sweep={"FLOOR": [2, 3, 9, 1]}, stop_early="val_loss")
+    sweep = api.deploy(herd.workload("learns", LEARNS), sweep={"FLOOR": [3, 1, 2, 9]}, stop_early="val_loss")
+    assert [job.record["vars"]["FLOOR"] for job in sweep] == ["2", "3", "9", "1"]
     until(lambda: states(api, sweep.name) == ["succeeded", "succeeded", "cancelled", "succeeded"])
     said = herd.fab("wait", "--name", sweep.name).text
     assert "3 succeeded, 1 stopped early" in said

@@ -1,7 +1,10 @@
 """`--sweep`, `--nodes` and `--gpus`, and the keys that say what a concurrent job needs."""
 
+import itertools
+
 import pytest
 
+from gpuherd.agent.protocol.early_stopping import curve_of, is_behind
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.provision.api.sweep import stop_rule
 from gpuherd.provision.workload import sweep
@@ -22,6 +25,26 @@ def test_a_grid_keeps_its_values_as_text(workload):
     assert [tuple(run.values()) for run in sweep.runs(swept)] == [
         (rate, seed) for rate in ("1e-4", "0.10") for seed in ("a,b", "", "no")
     ]
+
+
+@pytest.mark.parametrize(("rates", "seeds"), [(4, 4), (3, 1), (1, 5), (6, 4), (2, 9), (100, 100)])
+def test_to_stop_early_every_run_is_made_once_and_the_first_ones_differ_in_all(workload, rates, seeds):
+    grid = {"LR": [*map(str, range(rates))], "SEED": [*map(str, range(seeds))]}
+    runs = [tuple(run.values()) for run in sweep.runs(sweep.with_sweep(workload(), grid, [], stop_rule("loss")))]
+    assert sorted(runs) == sorted(itertools.product(*grid.values()))
+    assert [len(set(values)) for values in zip(*runs[:rates], strict=True)] == [rates, min(rates, seeds)]
+
+
+@pytest.mark.parametrize("floors", [range(1, 17), range(16, 0, -1)], ids=["best first", "best last"])
+def test_stopping_early_halves_the_work_whichever_end_of_the_grid_is_best(workload, floors):
+    curves, finished = [], []
+    for run in sweep.runs(sweep.with_sweep(workload(), {"LR": floors}, [], stop_rule("loss"))):
+        values = [int(run["LR"]) + 3 / step for step in range(1, 41)]
+        cuts = (curve_of(values[:reports], True, 40) for reports in range(1, 41))
+        curves.append(next(cut for cut in cuts if cut["reports"] == 40 or is_behind(cut, curves)))
+        finished += [run["LR"]] * (curves[-1]["reports"] == 40)
+    assert "1" in finished
+    assert sum(curve["reports"] for curve in curves) <= 16 * 40 / 2
 
 
 def test_values_from_python_arrive_as_they_were(workload):
