@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpuherd.agent.protocol.errors import UsageError
-from gpuherd.agent.protocol.records import JobSummary
+from gpuherd.agent.protocol.records import JobDescription, JobSummary
 from gpuherd.core.errors import suggest
 
 from . import curves, tags
@@ -223,6 +223,12 @@ def direction(asked: str, flag: str = "--metric") -> tuple[str, bool]:
     return metric, said == "min" if said else bool(words & _LOW)
 
 
+def stopping_metric(job: JobDescription) -> str:
+    """What `--stop-early` judged a job by, with `:min` or `:max`. Empty if nothing did."""
+    rule = job.get("stop_early")
+    return f"{rule['metric']}:{'min' if rule['lower_is_better'] else 'max'}" if rule else ""
+
+
 def rank(runs: list[Entrant], asked: str = "") -> Ranking:
     """Rank runs. `asked` is a metric's name, with `:min` or `:max` where the name does not say which is better."""
     metric, said = _split(asked)
@@ -238,6 +244,8 @@ def rank(runs: list[Entrant], asked: str = "") -> Ranking:
         raise UsageError(
             "None of these runs has a metric.", "Write $OUTPUT_DIR/metrics.json, or log curves as docs/report.md says."
         )
+    if not metric and len(rules := {stopping_metric(run.job) for run in runs}) == 1:
+        metric, said = rule if (rule := _split(rules.pop()))[0] in usable else ("", "")
     metric = metric or _usual(usable or known)
     tag = next((curve.tag for run in (sample if metric in known else likely) if (curve := run.curve(metric))), "")
     if metric not in known and not tag:

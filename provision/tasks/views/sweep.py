@@ -149,13 +149,13 @@ def _live() -> Iterator[Callable[[list[list[str]], str], None] | None]:
 
 
 def _show_ranking(sweep: Sweep) -> None:
-    from ...report.ranking import Entrant, rank
+    from ...report.ranking import Entrant, rank, stopping_metric
     from .ranking import table
 
-    runs, rule = sweep.sessions.stack.runs, sweep[0].record.get("stop_early")
+    runs, rule = sweep.sessions.stack.runs, stopping_metric(sweep[0].record)
     entrants = [Entrant(download.summary(job.record), runs / job.id) for job in sweep if job.record["nodes"]]
     try:
-        ranking = rank(entrants, f"{rule['metric']}:{'min' if rule['lower_is_better'] else 'max'}" if rule else "")
+        ranking = rank(entrants, rule)
     except HerdError as error:
         if any(each.job["state"] == "succeeded" for each in entrants):
             console.say(f"The runs are not ranked{', and none could be stopped early' * bool(rule)}. {error}")

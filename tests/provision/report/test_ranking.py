@@ -41,6 +41,16 @@ def test_the_best_comes_first_and_failed_or_nan_runs_never_win(project):
     assert html.count("<title>LR=2 SEED=1 (failed)</title>") == 1 and "LR=&lt;b&gt;" in html and "LR=<b>" not in html
 
 
+def test_a_sweep_that_stopped_early_is_ranked_by_the_same_metric_and_a_page_says_why_it_has_no_curves(project):
+    for number, (name, metric) in enumerate([("a", "val_loss"), ("a", "val_loss"), ("b", "misspelt")]):
+        files = {"outputs/metrics.json": json.dumps({"val_loss": number, "val_bleu": number})}
+        save(project, number, {}, files, name=name, stop_early={"metric": metric, "lower_is_better": True})
+    found = [project.json("compare", "--name", name) for name in "ab"]
+    assert [(each["metric"], each["jobs"][0]["value"]) for each in found] == [("val_loss", 0), ("val_bleu", 2)]
+    project.fab("compare", "--name", "a")
+    assert "No curves to draw" in (project.folder / "runs/compare.html").read_text()
+
+
 def test_metrics_json_directions_and_what_else_differs(project):
     for number, (bleu, tool) in enumerate([(30, "a==1"), (35, "a==2")]):
         files = {"outputs/metrics.json": json.dumps({"odd": number, "test": {"bleu": -bleu}, "val": {"bleu": bleu}})}
