@@ -156,8 +156,9 @@ def read_pipfile(file: Path, into: Requirements) -> str:
     except ValueError as error:
         raise WorkloadError(f"{lock}: {error}.", "Make it again with: pipenv lock") from None
     for index in content.get("source", ()):
-        if not re.search(r"//pypi\.(python\.)?org/", index["url"]):
-            into.add(f"--extra-index-url {index['url']}", str(file), file.parent)
+        # As the default index, it gives way to a node's own mirror.
+        option = "--index-url" if index.get("name", "").lower() == "pypi" else "--extra-index-url"
+        into.add(f"{option} {index['url']}", str(file), file.parent)
     for name, wanted in content.get("packages", {}).items():
         for line in _lines(name, wanted, {"resolved_reference": locked.get(name, {}).get("ref")}):
             into.add(line, str(file), file.parent)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+from collections import Counter
 from pathlib import Path
 
 from ..protocol.package_names import name_in
@@ -85,7 +86,7 @@ def _locked(site: Site, recipe: Recipe, choice: list[str]) -> None:
         uv("lock", *python)
     lock = (site.folder / "uv.lock").read_text(encoding="utf-8")
     usual_torch = re.search(r'(?m)^name = "torch"\nversion = "[^+"]+"\nsource = \{ registry', lock)
-    refit = site.torch_backend and usual_torch and "download.pytorch.org" not in lock
+    refit = site.torch_backend and usual_torch and not re.search(r'registry = "[^"]*pytorch', lock)
     mirrored = {"UV_INDEX_URL", "UV_DEFAULT_INDEX"} & site.tools.variables.keys()
     if not (refit or mirrored):
         try:
@@ -97,9 +98,19 @@ def _locked(site: Site, recipe: Recipe, choice: list[str]) -> None:
     exported = site.prefix / "locked.txt"
     uv("export", "--quiet", "--frozen", "--no-hashes", "--output-file", exported, *python, *choice)
     lines = [line for line in exported.read_text(encoding="utf-8").splitlines() if line.strip()[:1] not in ("#", "")]
-    indexes = {*re.findall(r'(?m)^source = \{ registry = "(\w+://[^"]+)"', lock)}
-    own = [f"--extra-index-url {index}" for index in sorted(indexes) if "//pypi.org/" not in index]
-    install(site, [*own, *(line for line in lines if not (refit and CUDA_PARTS.match(line)))], ["--no-sources"])
+    indexes = index_options(lock, (site.folder / "pyproject.toml").read_text(encoding="utf-8"))
+    install(site, [*indexes, *(line for line in lines if not (refit and CUDA_PARTS.match(line)))], ["--no-sources"])
+
+
+def index_options(lock: str, project: str) -> list[str]:
+    """Lines that name a lock's indexes.
+
+    Of those that the project does not name, the one with the most packages was the default when it was locked. It
+    stays the default, so that a node's own mirror takes its place.
+    """
+    used = Counter(re.findall(r'(?m)^source = \{ registry = "(\w+://[^"]+)"', lock))
+    default = next((index for index, _ in used.most_common() if index.rstrip("/") not in project), None)
+    return [f"--index-url {index}" if index == default else f"--extra-index-url {index}" for index in sorted(used)]
 
 
 def _conda(site: Site, recipe: Recipe) -> None:

@@ -185,7 +185,7 @@ def _explain(recipe: Recipe, said: str, cause: str = "") -> HerdError:
     known = [advice for pattern, advice in _ADVICE.items() if re.search(pattern, " ".join(said.split()))]
     if (build := pinned_build(recipe.get("lines", ()))) and f"+{build}" in said:
         known = [
-            f"A +{build} build is only at download.pytorch.org/whl/{build}, and the node did not get this one there. "
+            f"A +{build} build is only in PyTorch's own index, and the node did not get this one there. "
             f"Without +{build}, it takes the build that fits."
         ]
     usual = f"The installer's own words are above, and in setup.txt. Does {recipe['name']} install on Linux?"

@@ -149,7 +149,7 @@ def _fitting_torch(site: Site, command: list[str], lines: Sequence[str]) -> list
         older = f"Allow torch {_LAST_TORCH[build]}, the last that has one, or" if build in _LAST_TORCH else "Or"
         raise SetupError(
             f"This node's GPU and driver need PyTorch's {build} build, and none of {torch[1]} is in reach.",
-            f"The node has to reach download.pytorch.org. {older} use driver 580 and a card newer than the V100.",
+            f"The node has to reach PyTorch's own index. {older} use driver 580 and a card newer than the V100.",
         )
     if torch:
         print(f"PyTorch's own index has no {build} build of {torch[1]} in reach; taking the usual one.", flush=True)

@@ -1,6 +1,9 @@
 """A job gets what its files say: no older build of its own packages, and nothing that another job installed."""
 
 import subprocess
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -167,6 +170,47 @@ def test_a_lock_is_followed_with_its_extras_and_an_edit_beside_it_is_not_lost(jo
     script = "python -c 'import six; print(six.__version__)'"
     assert job({"workload.yaml": "environment: {extras: [gpu]}", "src/x/__init__.py": ""}, script) == ["1.15.0"]
     assert job({"pyproject.toml": project.format("'idna'", "")}, f"python -c 'import idna, x'; {script}") == ["1.15.0"]
+
+
+def test_a_locks_default_index_is_the_busiest_that_its_project_does_not_name():
+    used = 3 * ["https://gpu.example/whl/"] + ["https://lab.example/simple"] + 2 * ["https://public.example/simple"]
+    lock = "".join(f'source = {{ registry = "{index}" }}\n' for index in used)
+    assert builders.index_options(lock, "[[tool.uv.index]]\nurl = 'https://gpu.example/whl'") == [
+        "--extra-index-url https://gpu.example/whl/",
+        "--extra-index-url https://lab.example/simple",
+        "--index-url https://public.example/simple",
+    ]
+
+
+@pytest.fixture
+def indexes(tmp_path):
+    """Addresses of three indexes, whose packages print where they came from. Only `lab` has `secret`."""
+    for index, names in {"public": ["word"], "mirror": ["word"], "lab": ["secret"]}.items():
+        for name in names:
+            wheel(tmp_path / index / name, name, 1, f"print('{index}')")
+            file = f"{name}-1-py3-none-any.whl"
+            (tmp_path / index / name / "index.html").write_text(f'<a href="wheels/{file}">{file}</a>')
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield [f"http://127.0.0.1:{server.server_port}/{index}" for index in ("public", "mirror", "lab")]
+        server.shutdown()
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("tool", ["pipenv", "uv"])
+def test_a_nodes_mirror_replaces_a_projects_default_index_and_no_other(job, indexes, tmp_path, monkeypatch, tool):
+    public, mirror, lab = indexes
+    if tool == "pipenv":
+        sources = f"[[source]]\nname='lab'\nurl='{lab}'\n[[source]]\nname='pypi'\nurl='{public}'\n"
+        write(tmp_path / "w", {"Pipfile": sources + "[packages]\nword='*'\nsecret='*'"})
+    else:
+        project = "[project]\nname='x'\nversion='1'\nrequires-python='>=3.10'\ndependencies=['word', 'secret']\n"
+        write(tmp_path / "w", {"pyproject.toml": f"{project}[[tool.uv.index]]\nurl='{lab}'"})
+        subprocess.run(["uv", "lock", "--quiet", "--default-index", public], cwd=tmp_path / "w", check=True)
+        # As on the machine that made it. This one has another default index, and would have the node lock again.
+        monkeypatch.setattr("gpuherd.provision.workload.projects._lock_is_current", lambda *_: True)
+    monkeypatch.setenv("PIP_INDEX_URL", mirror)
+    assert job({}, "python -c 'import word, secret'") == ["mirror", "lab"]
 
 
 @pytest.mark.heavy
