@@ -19,7 +19,7 @@ from moto.ec2 import ec2_backends
 from moto.moto_api._internal.models import moto_api_backend
 from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
 from werkzeug import Request, Response
-from werkzeug.serving import make_server
+from werkzeug.serving import WSGIRequestHandler, make_server
 
 from tests.rehearsal import ec2_gaps, identities, lifetimes
 from tests.rehearsal.cloud import ACCOUNT_ID
@@ -225,10 +225,21 @@ class Front:
         return None
 
 
+class WholeReplies(WSGIRequestHandler):
+    """Sends a reply's head with its body. On a busy machine, Go's SDK may close the connection between the two."""
+
+    wbufsize = -1
+
+    def handle_expect_100(self):
+        super().handle_expect_100()
+        self.wfile.flush()
+        return True
+
+
 if __name__ == "__main__":
     gc.set_threshold(100_000)
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = make_server("127.0.0.1", 0, Front("--enforce" in sys.argv), threaded=True)
+    server = make_server("127.0.0.1", 0, Front("--enforce" in sys.argv), threaded=True, request_handler=WholeReplies)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     print(server.server_port, flush=True)
     sys.stdin.read()

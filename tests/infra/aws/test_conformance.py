@@ -74,7 +74,8 @@ def test_the_real_provider_refuses_a_wrong_property_a_sold_out_zone_and_another_
     tofu.load(resources)
     cloud.arrange(capacity={"*": 0})
     earlier = len(cloud.calls())
-    assert "InsufficientInstanceCapacity" in tofu.run("apply", "-auto-approve", status=1)
+    said = tofu.run("apply", "-auto-approve", status=1)
+    assert "InsufficientInstanceCapacity" in said, said
     assert cloud.calls()[earlier:].count("ec2:RunInstances") <= 5 and not instances(cloud)
 
     cloud.arrange(users={"elsewhere": {"account": "999999999999", "policies": [ADMINISTRATOR]}})
