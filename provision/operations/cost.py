@@ -22,6 +22,7 @@ def breakdown(cluster: Cluster) -> Message:
         if job["cluster"] == cluster.inventory.cluster:
             own = download.summary({**job, "attempts": attempts})
             rows.append({key: own[key] for key in ("id", "workload", "state", "seconds", "cost_usd")})
+            rows[-1]["cause"] = job.get("cause", "")
             rows[-1]["node_seconds"] = own["seconds"] * job.get("node_share", len(job["nodes"]))
             if cluster.backend.allots():
                 rows[-1]["gpu_hours"] = own["seconds"] * job.get("allocation", {}).get("gpus", 0) / 3600

@@ -7,13 +7,14 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
+from gpuherd.agent.protocol.batches import shown_state
 from gpuherd.core.units import format_duration, format_usd
 
 from ..jobs.find import differing
 from . import chart, scaling, summary, tags
 from .analysis import Analysis
 from .chart import Chart, Line
-from .finding import brief, shown_state
+from .finding import brief
 from .ranking import Entrant, Ranking
 from .run import Node
 

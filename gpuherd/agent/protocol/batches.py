@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TypedDict
 
+from .frames import Message
 from .records import Attempt, JobDescription, JobRecord, JobRequest
 
 VERSION = 1
@@ -45,7 +46,7 @@ class KnownJobs(TypedDict):
     """What its queue knows of the others. One that has not been given nodes has none."""
 
 
-def shown_state(job: JobRecord) -> str:
+def shown_state(job: JobRecord | Message) -> str:
     """Its state for people. Released readers know no other states, so these two are stored as causes."""
     return {STOPPED_EARLY: "stopped early", "held": "held"}.get(job.get("cause", ""), job["state"])
 

@@ -1,5 +1,6 @@
 """What `fab cost` prints."""
 
+from gpuherd.agent.protocol.batches import shown_state
 from gpuherd.agent.protocol.frames import Message
 from gpuherd.core.units import format_duration, format_size, format_usd
 
@@ -7,11 +8,14 @@ from ...results.retention import expiry
 from . import console
 
 
-def _show_gpu_hours(found: Message) -> None:
-    rows = [
-        (job["id"], f"{job['workload']}, {job['state']}", job["node_seconds"], job["gpu_hours"])
-        for job in found["jobs"]
+def _rows(found: Message, amount: str) -> list[tuple[str, str, float, float]]:
+    return [
+        (job["id"], f"{job['workload']}, {shown_state(job)}", job["node_seconds"], job[amount]) for job in found["jobs"]
     ]
+
+
+def _show_gpu_hours(found: Message) -> None:
+    rows = _rows(found, "gpu_hours")
     rows.append(("Total", "", sum(row[2] for row in rows), found["gpu_hours"]))
     table = [(name, what, format_duration(seconds), f"{hours:.3f}") for name, what, seconds, hours in rows]
     print(f"Cluster {found['cluster']}")
@@ -22,9 +26,7 @@ def show(found: Message) -> None:
     if "gpu_hours" in found:
         _show_gpu_hours(found)
         return
-    rows = [
-        (job["id"], f"{job['workload']}, {job['state']}", job["node_seconds"], job["cost_usd"]) for job in found["jobs"]
-    ]
+    rows = _rows(found, "cost_usd")
     rows.append(("Idle", "booting, waiting and stopping", found["idle_node_seconds"], found["idle_usd"]))
     budget = "no budget" if found["budget_usd"] is None else f"of the ${found['budget_usd']:g} budget"
     rows.append(("Total", budget, sum(row[2] for row in rows), found["spent_usd"]))

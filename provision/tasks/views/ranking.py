@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from gpuherd.agent.protocol.batches import shown_state
 from gpuherd.core.units import format_duration, format_usd
 
 from ...jobs.find import differing
-from ...report.finding import shown_state
 from ...report.ranking import Ranking
 from . import console
 from .job_list import values

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from gpuherd.agent.protocol.batches import shown_state
 from gpuherd.core.units import format_duration
 
 from ...report import scaling
 from ...report.analysis import Analysis
-from ...report.finding import shown_state
 from ...report.summary import PHASES, beside, comparison_table, cost, hardware
 from . import console
 

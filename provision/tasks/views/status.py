@@ -68,7 +68,7 @@ def show(found: Message) -> None:
         print(line)
     unfetched = found["unfetched"]
     for job in unfetched[:_SHOWN]:  # The oldest, which expire first.
-        print(f"Not fetched: {job['id']} ({job['workload']}, {job['state']}); {_kept(job)}")
+        print(f"Not fetched: {job['id']} ({job['workload']}, {shown_state(job)}); {_kept(job)}")
     if len(unfetched) > _SHOWN:
         print(f"Not fetched: {len(unfetched) - _SHOWN} more. See: fab jobs")
     for notebooks in found["unfetched_notebooks"]:

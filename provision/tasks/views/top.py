@@ -9,6 +9,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from gpuherd.agent.protocol.batches import shown_state
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.frames import Message
 from gpuherd.agent.protocol.records import FINAL
@@ -16,7 +17,7 @@ from gpuherd.core.units import format_duration, format_size, format_usd
 
 from ...cluster.nodes import Cluster
 from ...interactive.top import STALE, budget_end, snapshot
-from ...report.finding import brief, shown_state
+from ...report.finding import brief
 from .job_list import values
 
 REFRESH = 2.0

@@ -210,6 +210,8 @@ def test_stop_early_ends_a_run_that_is_behind_with_no_client_and_it_can_be_resum
     assert "3 succeeded, 1 stopped early" in said
     assert "Stopping early saved about" in said
     assert sweep[2].refresh()["cause"] == "stopped-early"
+    (charged,) = (line for line in herd.fab("cost").stdout.splitlines() if sweep[2].id in line)
+    assert "learns, stopped early" in charged
     assert (sweep[2].fetch() / "node0/outputs/checkpoint").read_text() == "saved\n"
     assert sweep[2].resume().wait() == 0
 
