@@ -2,13 +2,15 @@
 
 booking  48 runs of five seconds: the share of the time for which a card runs a script, and the gaps between scripts.
 queue    1,000 jobs that wait: the time to queue them, and the memory that they add to the node.
-lists    `fab jobs`, `status` and `compare` with 1,000 finished jobs; with --many, with 10,000 too.
+lists    `fab jobs`, `status` and `compare` with 1,000 finished jobs, and the CPU that the idle node then uses;
+         with --many, with 10,000 too.
 """
 
 import argparse
 import contextlib
 import itertools
 import json
+import os
 import statistics
 import time
 from pathlib import Path
@@ -56,6 +58,23 @@ def megabytes(project: Project) -> float:
     return total / 1000
 
 
+def cpu_seconds(project: Project) -> float:
+    """What the node's processes have used so far."""
+    ticks = 0
+    for pid in mentioning(f"GPUHERD_LOCAL_NODE={project.home}"):
+        with contextlib.suppress(OSError):
+            ticks += sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def idle_percent(project: Project) -> float:
+    """Of one core, once the mirror and the scheduler have had time to finish."""
+    time.sleep(60)
+    before = cpu_seconds(project)
+    time.sleep(30)
+    return 100 * (cpu_seconds(project) - before) / 30
+
+
 def queue(project: Project) -> None:
     folder = project.workload("long", f"gpus: {CARDS}\nvars: {{N: }}\nrun: sleep 3600")
     project.detach(folder)
@@ -74,7 +93,8 @@ def lists(project: Project, count: int) -> dict[str, float]:
     took = seconds(lambda: project.fab("deploy", project.workload("quick", QUICK), *grid, "--name=quick"))
     tasks = {name: lambda name=name: project.fab(name) for name in ("jobs", "status", "compare")}
     times = medians(3, **tasks)
-    report(f"{len(project.states()):,} finished jobs", run_and_fetch_seconds=took, **times)
+    finished = len(project.states())
+    report(f"{finished:,} finished jobs", run_and_fetch_seconds=took, **times, idle_percent=idle_percent(project))
     return times
 
 

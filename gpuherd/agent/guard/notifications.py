@@ -86,12 +86,11 @@ class Notifier:
 
     def _look_at_jobs(self) -> None:
         with self._lock:
-            for job in job_folder.every(self.root):
+            stamps = job_folder.stamps(self.root)
+            for name in sorted(name for name, stamp in stamps.items() if stamp and self._seen.get(name) != stamp):
                 with contextlib.suppress(OSError, HerdError):  # It is being made or deleted.
-                    changed = (job.folder / "state.json").stat().st_mtime_ns
-                    if self._seen.get(job.id) != changed:
-                        self._look_at(job)
-                        self._seen[job.id] = changed
+                    self._look_at(job_folder.Job(self.root, name))
+                    self._seen[name] = stamps[name]
             for path in batches.folder(self.root).glob("*.news"):
                 if path.name not in self._told and path.stat().st_mtime > self._since:
                     self._tell_of_sweep(path)

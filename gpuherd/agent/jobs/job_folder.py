@@ -228,3 +228,19 @@ def every(root: Path, ids: Collection[str] | None = None) -> list[Job]:
     names = os.listdir(root / "jobs") if (root / "jobs").is_dir() else []
     found = (Job(root, name) for name in sorted(names) if ids is None or name in ids)
     return [job for job in found if (job.folder / "request.json").exists() or job.has_begun()]
+
+
+def stamps(root: Path) -> dict[str, int]:
+    """For each job, a number that changes with its state, or 0 if the state is lost.
+
+    The guard asks every second, so it builds no `Path` for a job: with thousands, that costs more than the disk.
+    """
+    found = {}
+    with contextlib.suppress(FileNotFoundError), os.scandir(root / "jobs") as folders:
+        for folder in folders:
+            try:
+                found[folder.name] = os.stat(f"{folder.path}/state.json").st_mtime_ns
+            except OSError:
+                if Job(root, folder.name).has_begun():
+                    found[folder.name] = 0
+    return found

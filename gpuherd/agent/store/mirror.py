@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..files.blobs import Blobs
 from ..jobs import batches, results
-from ..jobs.job_folder import Job
+from ..jobs.job_folder import Job, stamps
 from ..protocol import damage, store_keys
 from ..protocol.errors import HerdError
 from ..protocol.frames import Message
@@ -38,21 +38,9 @@ class Mirror:
         self._roster: set[str] = set()
         self._batches: dict[str, int] = {}
 
-    def _stamps(self) -> dict[str, int]:
-        """For each job, a number that changes with its state."""
-        found = {}
-        with contextlib.suppress(FileNotFoundError), os.scandir(self.root / "jobs") as folders:
-            for folder in folders:
-                try:
-                    found[folder.name] = os.stat(f"{folder.path}/state.json").st_mtime_ns
-                except OSError:
-                    if Job(self.root, folder.name).has_begun():
-                        found[folder.name] = 0
-        return found
-
     def has_news(self) -> bool:
         """Whether a job has been queued, begun, moved on or ended since the last copy."""
-        return self._stamps() != self._seen or self._journal_sizes() != self._batches
+        return stamps(self.root) != self._seen or self._journal_sizes() != self._batches
 
     def _journal_sizes(self) -> dict[str, int]:
         logs = {name: batches.folder(self.root) / f"{name}.log" for name in batches.names(self.root)}
@@ -75,7 +63,7 @@ class Mirror:
     def copy(self) -> bool:
         """One pass, the newest job first. True if the store then has everything."""
         with self._lock:
-            self._seen, complete, failures = self._stamps(), True, []
+            self._seen, complete, failures = stamps(self.root), True, []
             self._keep_roster()
             self._copy_batches()
             for name, stamp in sorted(self._seen.items(), reverse=True):
