@@ -1,9 +1,10 @@
 """Find jobs, wherever they are recorded, and stop them."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from gpuherd.agent.protocol.batches import KnownJobs
+from gpuherd.agent.protocol.batches import KnownJobs, shown_state
 from gpuherd.agent.protocol.damage import Damaged
 from gpuherd.agent.protocol.errors import HerdError, JobError
 from gpuherd.agent.protocol.records import FINAL, JobRecord
@@ -138,6 +139,11 @@ def differing(jobs: Sequence[JobRecord]) -> list[str]:
     """The variables whose values are not the same in all of these jobs."""
     names = dict.fromkeys(name for job in jobs for name in job["vars"])
     return [name for name in names if len({job["vars"].get(name) for job in jobs}) > 1]
+
+
+def counts(jobs: Iterable[JobRecord]) -> str:
+    """How many of these jobs are in each state, in words."""
+    return ", ".join(f"{count:,} {state}" for state, count in Counter(map(shown_state, jobs)).items())
 
 
 def pick(known: list[Job], given: str = "") -> Job:

@@ -1,7 +1,6 @@
 """Write report.html and compare.html. Each is one file with no script, that fetches nothing."""
 
 import os
-from collections import Counter
 from pathlib import Path
 
 import jinja2
@@ -10,7 +9,7 @@ import numpy as np
 from gpuherd.agent.protocol.batches import shown_state
 from gpuherd.core.units import format_duration, format_usd
 
-from ..jobs.find import differing
+from ..jobs.find import counts, differing
 from . import chart, scaling, summary, tags
 from .analysis import Analysis
 from .chart import Chart, Line
@@ -200,6 +199,5 @@ def _label(run: Entrant, varied: list[str]) -> str:
 
 
 def _tally(runs: list[Entrant]) -> str:
-    counts = ", ".join(f"{count:,} {state}" for state, count in Counter(shown_state(run.job) for run in runs).items())
     seconds, usd = sum(run.job["seconds"] for run in runs), sum(run.job["cost_usd"] for run in runs)
-    return f"{counts} · {format_duration(seconds)} and {format_usd(usd)} in all"
+    return f"{counts(run.job for run in runs)} · {format_duration(seconds)} and {format_usd(usd)} in all"

@@ -1,6 +1,5 @@
 """What `fab jobs` prints."""
 
-import collections
 import shlex
 import time
 from collections.abc import Mapping, Sequence
@@ -22,10 +21,6 @@ def values(given: Mapping[str, str], names: Sequence[str]) -> str:
         name: "".join(each if each.isprintable() else "?" for each in given[name]) for name in names if name in given
     }
     return " ".join(f"{name}={text[:_WIDEST]}{'...' * (len(text) > _WIDEST)}" for name, text in texts.items())
-
-
-def counts(jobs: Sequence[JobRecord]) -> str:
-    return ", ".join(f"{count:,} {state}" for state, count in collections.Counter(map(shown_state, jobs)).items())
 
 
 def stalls(jobs: Sequence[JobRecord]) -> list[str]:

@@ -16,7 +16,7 @@ from ...cluster import spending
 from ...jobs import find, watch
 from ...results import download
 from . import console
-from .job_list import counts, stalls, values
+from .job_list import stalls, values
 
 _LIVE_ROWS, _RANKED_ROWS = 20, 30
 _HEADINGS = ("Job", "State", "Node", "Time", "Cost", "Values")
@@ -53,7 +53,7 @@ def wait_and_show(sweep: Sweep) -> int:
     jobs = [job.record for job in sweep]
     _show_ranking(sweep)
     spent = sum(download.summary(job)["cost_usd"] for job in jobs)
-    console.say(counts(jobs) + (f"; {format_usd(spent)}" if spent else ""))
+    console.say(find.counts(jobs) + (f"; {format_usd(spent)}" if spent else ""))
     if saved := watch.saved_by_stopping(jobs):
         worth = f", or {format_usd(saved[1])}" if saved[1] else ""
         console.say(f"Stopping early saved about {format_duration(saved[0])} of running{worth}.")
@@ -93,7 +93,7 @@ class _Follower:
             by_id = {job["id"]: job for job in jobs}
             latest = [by_id[each] for each in list(self.ended)[-_LIVE_ROWS:]]
             shown = [*running, *reversed(latest), *(job for job in jobs if job["state"] == "queued")][:_LIVE_ROWS]
-            self.draw([self._row(job) for job in sorted(shown, key=lambda job: job["id"])], counts(jobs))
+            self.draw([self._row(job) for job in sorted(shown, key=lambda job: job["id"])], find.counts(jobs))
 
     def _fetch(self, job: Job) -> None:
         if not self.draw:
