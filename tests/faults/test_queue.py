@@ -11,7 +11,7 @@ import time
 
 import pytest
 
-from gpuherd.agent.system import processes
+from gpuherd.agent.system import disk, processes
 from tests.faults.lab import work_dir
 from tests.rig import holding, mentioning, until
 
@@ -126,6 +126,22 @@ def kill(victim, lab, dice):
     processes.send(filter(None, found), signal.SIGKILL)
 
 
+def test_a_job_that_loses_the_scheduler_while_it_gets_its_code_waits_for_the_next(labs):
+    lab = labs(nodes=2)
+    first, second = map(work_dir, lab.nodes)
+    lab.ok("deploy", f"until [ -e '{lab.root}/gate' ]; do sleep 0.05; done", False)
+    lab.ok("sweep", "true", 2, "cpus: 0")
+    code = disk.read_json(next((first / "batches").glob("0*.json")))["request"]["code"]
+    with disk.locked(second / "inputs" / f"{code}.pull"):
+        (lab.root / "gate").touch()
+        until(lambda: holders(second, f"{code}.pull")[1:])
+        kill("scheduler and parent", lab, random.Random(0))
+    until(lambda: any("fab start" in log.read_text() for log in second.glob("jobs/*/setup.txt")))
+    lab.ok("start")
+    until(lambda: not {"queued", "running"} & {*states(lab)})
+    assert states(lab) == ["succeeded"] * 3
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + ROUNDS))
 def test_each_run_happens_exactly_once_whatever_is_killed(labs, seed):
@@ -141,7 +157,7 @@ def test_each_run_happens_exactly_once_whatever_is_killed(labs, seed):
     if victim not in ("scheduler", "worker", "supervisor"):
         lab.ok("start")
     until(lambda: not {"queued", "running"} & {*states(lab)})
-    hit = [job["vars"]["N"] for job in lab.ok("jobs").values() if job["state"] != "succeeded"]
+    hit = {job["vars"]["N"]: job["reason"] for job in lab.ok("jobs").values() if job["state"] != "succeeded"}
     assert not hit or victim in ("supervisor", "everything")
     assert lab.ok("resume_all") == 0
     assert states(lab) == ["succeeded"] * count

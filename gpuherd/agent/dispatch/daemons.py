@@ -65,11 +65,11 @@ def wake_scheduler(root: Path, address: str, expected: list[str], private: dict[
 def attend(root: Path, place: Place, contact: Contact, limits: Message | None) -> None:
     """Have this node take jobs from that scheduler."""
     batches.unpause(root)
-    path = batches.folder(root) / "worker.contact"
+    path = batches.contact_file(root)
     if limits:
         on_host.set_limits(root, limits)
     if lock := disk.try_lock(batches.folder(root) / "worker.lock"):
         lock.close()
     if lock or disk.read_json(path) != contact:  # Another scheduler's worker sees the change, and makes way.
         _save_contact(path, contact)
-        _keep_alive(root, "worker.lock", lambda: Worker(root, place, contact, path, bool(limits)).run())
+        _keep_alive(root, "worker.lock", lambda: Worker(root, place, contact, bool(limits)).run())

@@ -42,9 +42,9 @@ def measure(machine: str, cards: list[gpus.Gpu]) -> NodeSize:
 
 
 class Worker:
-    def __init__(self, root: Path, place: Place, contact: Contact, latest: Path, starts_guard: bool) -> None:
-        """`latest` holds the contact of the newest scheduler."""
-        self.root, self.place, self.contact, self.latest, self.starts_guard = root, place, contact, latest, starts_guard
+    def __init__(self, root: Path, place: Place, contact: Contact, starts_guard: bool) -> None:
+        self.root, self.place, self.contact, self.starts_guard = root, place, contact, starts_guard
+        self.latest = batches.contact_file(root)
         self.cards: dict[int, gpus.Gpu] = {}
         with contextlib.suppress(HerdError):  # With a broken driver it still takes jobs that need no card.
             self.cards = {card.number: card for card in gpus.available()}

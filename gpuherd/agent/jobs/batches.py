@@ -3,6 +3,7 @@
 NAME.json      a `Batch`; never changes
 NAME.log       its `Journal`: an event a line, appended under the folder's lock
 status.json    what the scheduler, if one is alive, wants others to know
+worker.contact on any node: how to reach the newest scheduler
 paused         on any node: nothing starts here until a client says so
 """
 
@@ -31,6 +32,10 @@ class Status(TypedDict, total=False):
 
 def folder(root: Path) -> Path:
     return root / "batches"
+
+
+def contact_file(root: Path) -> Path:
+    return folder(root) / "worker.contact"
 
 
 def locked(root: Path) -> ContextManager[object]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 import stat
@@ -152,11 +153,12 @@ def borrow(job: Job, leader: Contact) -> None:
         print(f"Took {len(stamps)} saved file{'s' * (len(stamps) > 1)} from the first node", flush=True)
 
 
-def _ask(leader: Contact, question: Question) -> IO[bytes]:
-    connection, _ = peers.dial(leader, {"question": True})
-    with connection, connection.makefile("wb") as outgoing:
+@contextlib.contextmanager
+def _ask(leader: Contact, question: Question) -> Iterator[IO[bytes]]:
+    with peers.call(leader, {"question": True}) as (incoming, outgoing):
         frames.send(outgoing, question)
-        return connection.makefile("rb")
+        outgoing.flush()
+        yield incoming
 
 
 def answer(root: Path, connection: socket.socket) -> None:

@@ -126,23 +126,19 @@ def _lay_out(folder: Path, files: _Files, most_copied: int) -> None:
 
 
 def _pull(store: Blobs, key: str, leader: Contact) -> None:
-    connection, _ = peers.dial(leader, {"files": True})
-    with connection, connection.makefile("rb") as incoming, connection.makefile("wb") as outgoing:
-        try:
-            frames.send(outgoing, {"key": key})
-            outgoing.flush()
-            store.add(frames.receive(incoming)[1])
-            wanted = store.missing(store.entries(key))
-            frames.send(outgoing, wanted)
-            outgoing.flush()
-            due = time.monotonic() + 10
-            for count in range(len(wanted)):
-                store.receive(incoming, *frames.receive(incoming))
-                if time.monotonic() > due:
-                    due += 10
-                    print(f"{count + 1} of {len(wanted)} files", flush=True)
-        except (EOFError, ConnectionError):
-            raise SetupError("node0 stopped sending the input.", "Deploy again; it goes on from there.") from None
+    with peers.call(leader, {"files": True}) as (incoming, outgoing):
+        frames.send(outgoing, {"key": key})
+        outgoing.flush()
+        store.add(frames.receive(incoming)[1])
+        wanted = store.missing(store.entries(key))
+        frames.send(outgoing, wanted)
+        outgoing.flush()
+        due = time.monotonic() + 10
+        for count in range(len(wanted)):
+            store.receive(incoming, *frames.receive(incoming))
+            if time.monotonic() > due:
+                due += 10
+                print(f"{count + 1} of {len(wanted)} files", flush=True)
 
 
 def share(root: Path, connection: socket.socket) -> None:

@@ -5,25 +5,29 @@ from __future__ import annotations
 import contextlib
 import os
 import shlex
+import time
 from pathlib import Path
 from typing import Callable, NoReturn
 
 from ..environments import accelerate, activation, containers, login, packages
 from ..files.blobs import Blobs
 from ..files.checkout import Checkout
-from ..jobs import results
+from ..jobs import batches, results
 from ..jobs.job_folder import MARKER, Job
 from ..protocol.errors import HerdError, explain
 from ..protocol.records import GRACE, BuildRequest, Contact, GpuShare, LaunchPlan, Secrets
 from ..system import disk, gpus, scratch
-from . import handover, inputs, spanning
+from . import handover, inputs, peers, spanning
+
+_SCHEDULER_PATIENCE = 120.0
+"""Seconds for which a set-up waits for a scheduler, while its node is paid for."""
 
 
 def prepare(job: Job, private: Secrets, attempt: int, share: GpuShare | None = None) -> int:
     """The set-up step. Leaves in launch.json what `start` needs, or why the job cannot start."""
 
     def ready() -> LaunchPlan:
-        plan = make_ready(job.root, job.request, private, job.id, share)
+        plan = _outlast_schedulers(job, private, share)
         if attempt > 1:
             from ..store.restore import mend
 
@@ -44,6 +48,28 @@ def prepare(job: Job, private: Secrets, attempt: int, share: GpuShare | None = N
 
     os.environ[MARKER] = str(job.folder)
     return report_to(job.folder / "launch.json", ready)
+
+
+def _outlast_schedulers(job: Job, private: Secrets, share: GpuShare | None) -> LaunchPlan:
+    """`make_ready`. A concurrent job gets its files through the scheduler, which can be killed and replaced."""
+    for _ in range(3 if private.get("head") else 0):
+        with contextlib.suppress(peers.Unreachable):
+            return make_ready(job.root, job.request, private, job.id, share)
+        print("Waiting for the queue's scheduler. If it does not come back by itself, run: fab start", flush=True)
+        private = {**private, "head": _await_scheduler(job.root)}
+        if "holder" in private:
+            private["holder"] = private["head"]
+    return make_ready(job.root, job.request, private, job.id, share)
+
+
+def _await_scheduler(root: Path) -> Contact:
+    deadline = time.monotonic() + _SCHEDULER_PATIENCE
+    while time.monotonic() < deadline:
+        contact = disk.read_record(batches.contact_file(root), Contact)
+        with contextlib.suppress(peers.Unreachable, OSError, KeyError), peers.dial(contact, {})[0]:
+            return contact
+        time.sleep(0.2)
+    raise peers.Unreachable("The queue's scheduler went away before the job had its files.", "Run: fab resume --all")
 
 
 def borrow(job: Job, leader: Contact) -> int:

@@ -10,7 +10,7 @@ import hmac
 import os
 import socket
 import time
-from typing import IO, Callable, Mapping, TypedDict, cast
+from typing import IO, Callable, Iterator, Mapping, TypedDict, cast
 
 from ..protocol import frames
 from ..protocol.errors import NodeError
@@ -20,6 +20,10 @@ from ..protocol.records import Contact, GpuShare, Outcome, Record, decode
 _WEIGHT = {"failed": 1, "interrupted": 2, "cancelled": 3}
 _TOKEN_SIZE = 32
 _LANES = 1000
+
+
+class Unreachable(NodeError):
+    code = "network"
 
 
 def _keep_alive(connection: socket.socket) -> None:
@@ -58,10 +62,20 @@ def dial(contact: Contact, purpose: Mapping[str, object]) -> tuple[socket.socket
         connection.sendall(contact["token"].encode())
         tell(connection, {**purpose, "address": address})
         return connection, address
-    raise NodeError(
+    raise Unreachable(
         f"It cannot reach node0 at {' or '.join(contact['addresses'])}, port {contact['port']}: {complaint}.",
         "Let the nodes reach each other on every TCP port, or run on one with `nodes: 1` in workload.yaml.",
     )
+
+
+@contextlib.contextmanager
+def call(contact: Contact, purpose: Mapping[str, object]) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+    """The streams from and to the leader, for one errand."""
+    try:
+        with dial(contact, purpose)[0] as line, line.makefile("rb") as incoming, line.makefile("wb") as outgoing:
+            yield incoming, outgoing
+    except (EOFError, ConnectionError):
+        raise Unreachable("The first node stopped sending files.", "Go on from there with: fab resume") from None
 
 
 def listen(address: str) -> tuple[socket.socket, Contact]:

@@ -23,7 +23,7 @@ from ..system import disk, process_runner
 from ..system.process_runner import ProcessRunner
 from ..telemetry.sampler import Sampler
 from . import handover, hangs, inputs, launch, spanning
-from .peers import Follower, Leader, PeerMessage, Peers
+from .peers import Follower, Leader, PeerMessage, Peers, Unreachable
 
 _TIMED_OUT = 124
 _JOIN_SECONDS = 30
@@ -275,7 +275,11 @@ class Supervisor:
 
     def _prepare(self, body: Callable[[], int]) -> None:
         code = self._step(body, "setup.txt")
-        if code and "cause" in (problem := self.job.launch_plan()):
+        problem = self.job.launch_plan() if code else {}
+        if problem.get("code") == Unreachable.code:  # No fault of the job's, and so no reason to hold its sweep.
+            cause, remedy = problem["cause"], problem["remedy"]
+            self.peers.alarm(Outcome("interrupted", None, cause, remedy, self.node, cause=Unreachable.code))
+        elif code and "cause" in problem:
             self._fail(code, HerdError(problem["cause"], problem["remedy"], problem["code"]))
         elif code:
             self._fail(code, DISK_FULL if self._disk_full() else SetupError("The set-up failed.", "See setup.txt."))
