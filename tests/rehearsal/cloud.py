@@ -12,22 +12,25 @@ USER_KEY = "rehearsal"
 ACCOUNT_ID = "123456789012"
 
 
+def _start(module, *flags):
+    """A server that prints its port, and ends when its input closes, however this process ends."""
+    command = [sys.executable, "-m", f"tests.rehearsal.{module}", *flags]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, cwd=HERE.parents[1], start_new_session=True, **pipes)
+
+
 class Cloud:
     def __init__(self, enforcing=False):
         """If it is `enforcing`, each call is held to the published policy, or to its role's."""
-        self._server = subprocess.Popen(
-            [sys.executable, "-m", "tests.rehearsal.server", *["--enforce"] * enforcing],
-            cwd=HERE.parents[1],
-            stdin=subprocess.PIPE,  # It ends when this closes, however this process ends.
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-            text=True,
-        )
-        self.url = f"http://127.0.0.1:{int(self._server.stdout.readline())}"
-        self._clients = {}
+        self._servers = _start("server", *["--enforce"] * enforcing), _start("plugin")
+        port, self._plugins_port = (int(server.stdout.readline()) for server in self._servers)
+        self.url, self._clients = f"http://127.0.0.1:{port}", {}
 
     def close(self):
-        self._server.communicate()
+        for server in self._servers:
+            server.stdout.close()
+            server.stdin.close()
+            server.wait()
 
     def environment(self, base):
         """`base` with every way to the real AWS replaced.
@@ -49,7 +52,7 @@ class Cloud:
             "AWS_EC2_METADATA_DISABLED": "true",
             "AWS_EC2_METADATA_SERVICE_ENDPOINT": self.metadata_url("i-0"),
             "GPUHERD_ADDRESS_URL": f"{self.url}/_rehearsal/address",
-            "GPUHERD_REHEARSAL_PYTHON": sys.executable,
+            "GPUHERD_REHEARSAL_PLUGINS": str(self._plugins_port),
             "PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION": "true",
             "PULUMI_SKIP_UPDATE_CHECK": "true",
             "no_proxy": direct,

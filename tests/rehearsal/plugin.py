@@ -1,23 +1,38 @@
-"""A stand-in for `pulumi-resource-aws`, which cannot be downloaded everywhere. It talks only to loopback."""
+"""A stand-in for `pulumi-resource-aws`, which cannot be downloaded everywhere. It talks only to loopback.
+
+Loading the SDKs takes longer than most of Pulumi's runs need the plugin for. So they are loaded once, and
+bin/pulumi-resource-aws has this process fork a plugin, which takes its AWS settings and ends with it.
+"""
 
 import functools
 import gc
 import importlib.metadata
 import json
 import os
+import select
+import socketserver
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
-import boto3
+import botocore.session
 import grpc
 from botocore.config import Config
 from botocore.exceptions import ClientError
+from botocore.loaders import create_loader
 from google.protobuf import empty_pb2, json_format, struct_pb2
 from pulumi.runtime.proto import plugin_pb2, provider_pb2, provider_pb2_grpc
 
 from tests.rehearsal.resources import KINDS
+
+MODELS = create_loader()
+
+
+def new_session():
+    session = botocore.session.get_session()
+    session.register_component("data_loader", MODELS)
+    return session
 
 
 def plain(struct):
@@ -41,14 +56,15 @@ def reported(method):
 
 
 class Provider(provider_pb2_grpc.ResourceProviderServicer):
-    def __init__(self):
+    def __init__(self, endpoint):
+        self.endpoint, self.session = endpoint, new_session()
         self.region, self.clients, self.lock = None, {}, threading.Lock()
 
     def client(self, service):
         with self.lock:
             if service not in self.clients:
-                once = Config(retries={"total_max_attempts": 1})
-                self.clients[service] = boto3.client(service, self.region, endpoint_url=ENDPOINT, config=once)
+                options = {"endpoint_url": self.endpoint, "config": Config(retries={"total_max_attempts": 1})}
+                self.clients[service] = self.session.create_client(service, self.region, **options)
                 self.clients[service].meta.events.register("needs-retry", _pause_if_throttled)
             return self.clients[service]
 
@@ -126,15 +142,30 @@ def _if_there(kind, identifier, state):
         raise
 
 
-ENDPOINT = os.environ.get("AWS_ENDPOINT_URL", "")
+class Plugin(socketserver.StreamRequestHandler):
+    def handle(self):
+        os.environ.clear()
+        os.environ["no_proxy"] = "127.0.0.1"
+        os.environb.update(line[:-1].split(b"=", 1) for line in iter(self.rfile.readline, b"\n"))
+        if urlsplit(endpoint := os.environ.get("AWS_ENDPOINT_URL", "")).hostname != "127.0.0.1":
+            self.wfile.write(b"This stand-in works only with an AWS_ENDPOINT_URL on 127.0.0.1.\n")
+            return
+        server = grpc.server(ThreadPoolExecutor(8))
+        provider_pb2_grpc.add_ResourceProviderServicer_to_server(Provider(endpoint), server)
+        port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+        self.wfile.write(b"%d\n" % port)
+        self.rfile.read()
+        os._exit(0)
+
 
 if __name__ == "__main__":
-    if urlsplit(ENDPOINT).hostname != "127.0.0.1":
-        sys.exit("This stand-in for pulumi-resource-aws works only with an AWS_ENDPOINT_URL on 127.0.0.1.")
-    gc.disable()  # It lives for seconds, and loads large service models.
-    server = grpc.server(ThreadPoolExecutor(8))
-    provider_pb2_grpc.add_ResourceProviderServicer_to_server(Provider(), server)
-    port = server.add_insecure_port("127.0.0.1:0")
-    server.start()
-    print(port, flush=True)
-    server.wait_for_termination()
+    gc.disable()  # A plugin lives for seconds, and the service models are large.
+    with socketserver.ForkingTCPServer(("127.0.0.1", 0), Plugin) as plugins:
+        print(plugins.server_address[1], flush=True)
+        for name in {"sts", *(kind.service for kind in KINDS.values())}:
+            new_session().create_client(name, "us-east-1", aws_access_key_id="none", aws_secret_access_key="none")
+        while sys.stdin not in select.select([sys.stdin, plugins], [], [])[0]:
+            plugins.handle_request()
+            plugins.collect_children()
+        os._exit(0)

@@ -440,4 +440,4 @@ class BucketObjectv2(Resource):
         self.api.delete_object(**pick(state, "bucket", "key"))
 
 
-KINDS = {name: kind for name, kind in globals().items() if isinstance(kind, type)}
+KINDS = {name: kind for name, kind in globals().items() if isinstance(kind, type) and issubclass(kind, Resource)}
