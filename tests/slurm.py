@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +16,8 @@ from tests.rig import until
 
 PROGRAMS = os.environ["PATH"] + os.pathsep + "/usr/sbin"
 ARRAY_SIZE = 4
+STUDENT = 54321
+"""The id of an ordinary user, whom only this Slurm's daemons and logins know."""
 # n3 does not see the shared folder. Jobs in `offline` reach no package index. Those in `urgent` preempt all others.
 _CONF = """
 ClusterName=test
@@ -75,6 +78,7 @@ class Slurm:
         self.marker, self.daemons = f"TEST_SLURM={self.folder}", {}
         self.env = {"PATH": PROGRAMS, "SLURM_CONF": str(self.folder / "slurm.conf"), "TEST_SLURM": str(self.folder)}
         self._configure(array_size)
+        self._hosts, self._with_student = hosts, private_mounts(f"mount --bind {self.folder}/passwd /etc/passwd")
         apart = private_mounts(f"mount -t tmpfs none '{self.shared}'")
         try:
             self._start_munge()
@@ -99,6 +103,8 @@ class Slurm:
         text = _CONF.format(host=host, port=free_port(), folder=self.folder, array_size=array_size, nodes=nodes)
         (self.folder / "slurm.conf").write_text(text)
         (self.folder / "gres.conf").write_text("NodeName=n[1-2] Name=gpu File=/dev/tty[0-1]\n")
+        student = f"student:x:{STUDENT}:{STUDENT}::{self.folder.parent}/student/home:/bin/bash\n"
+        (self.folder / "passwd").write_text(Path("/etc/passwd").read_text() + student)
         (self.folder / "prolog").write_text(_PROLOG)
         (self.folder / "prolog").chmod(0o755)
         self._put_program("nvidia-smi", _SMI)
@@ -117,6 +123,7 @@ class Slurm:
             (self.folder / "bin" / name).unlink()
 
     def _start(self, name, *command):
+        command = [*self._with_student, *command]
         with (self.folder / f"{name}.log").open("a") as log:
             self.daemons[name] = subprocess.Popen(
                 command, env=self.env, cwd=self.folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log
@@ -161,9 +168,16 @@ class Slurm:
     def logins(self):
         return (self.login.folder / "sshd.log").read_text().count("Accepted")
 
-    def use(self, project, **config):
-        """Bring up a stack on it."""
-        (project.root / "ssh_config").write_text(self.login.entry("login"))
+    def student_login(self):
+        """A block of SSH config for the ordinary user, who has the system's programs alone."""
+        given = {"PATH": f"{self.folder}/bin:/usr/bin:/bin", "SLURM_CONF": self.env["SLURM_CONF"]}
+        server = self._hosts.sshd("student", variables=given, wrapper=self._with_student)
+        os.chown(server.home, STUDENT, STUDENT)
+        return server.entry("login", user="student")
+
+    def use(self, project, login=None, **config):
+        """Bring up a stack on it, as root unless `login` is given."""
+        (project.root / "ssh_config").write_text(login or self.login.entry("login"))
         project.env["GPUHERD_SSH_CONFIG"] = str(project.root / "ssh_config")
         project.up(**{"backend": "slurm", "hosts": "login", "workDir": self.shared, **config})
         return project

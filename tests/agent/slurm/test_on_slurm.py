@@ -15,7 +15,7 @@ import gpuherd
 from gpuherd.core.ssh import multiplexing
 from tests.hosts import Hosts
 from tests.rig import UV_CACHE, Project, mentioning, until
-from tests.slurm import Slurm
+from tests.slurm import STUDENT, Slurm
 from tests.workloads.nmt_rig import write_numbers
 
 pytestmark = pytest.mark.heavy
@@ -355,6 +355,20 @@ def test_jupyter_runs_in_an_allocation_until_it_is_stopped(campus, slurm):
     campus.fab("jupyter", "--stop")
     until(lambda: not slurm.queue())
     assert "tensorboard --logdir runs" in campus.refused("fab", "tensorboard")
+
+
+def test_an_ordinary_user_s_job_spans_two_nodes_saves_when_cancelled_and_resumes(slurm, project):
+    if not os.path.exists("/usr/bin/python3"):
+        pytest.skip("needs a system Python that every user can run")
+    (scratch := slurm.shared / "student").mkdir()
+    os.chown(scratch, STUDENT, STUDENT)
+    slurm.use(project, slurm.student_login(), workDir=scratch)
+    job = project.detach(project.workload("theirs", f"{HOLD}nodes: 2"))
+    until(lambda: project.fab("logs", "--job", job).text.count("holding") == 2)
+    assert f"{STUDENT} 2" in slurm.queue("%U %D")
+    project.fab("cancel")
+    assert project.fab("resume").text.count("saved in 1") == 2
+    assert {path.lstat().st_uid for path in scratch.glob("*/shared/jobs/*")} == {STUDENT}
 
 
 def test_doctor_finds_offline_nodes_and_destroy_cancels_only_this_stacks_jobs(campus, slurm, project):
