@@ -4,9 +4,11 @@ FAULT_ROUNDS=100 pytest tests/faults/test_queue.py -m heavy runs more of the see
 """
 
 import collections
+import fcntl
 import os
 import random
 import signal
+import threading
 import time
 
 import pytest
@@ -140,6 +142,19 @@ def test_a_job_that_loses_the_scheduler_while_it_gets_its_code_waits_for_the_nex
     lab.ok("start")
     until(lambda: not {"queued", "running"} & {*states(lab)})
     assert states(lab) == ["succeeded"] * 3
+
+
+def test_a_start_waits_for_a_node_that_is_shutting_down_for_want_of_sshd(lab):
+    node, root = lab.nodes[0], work_dir(lab.nodes[0])
+    lab.ok("sweep", "true", 1, "cpus: 0")
+    until(lambda: states(lab) == ["succeeded"])
+    guard = node.guard()
+    with disk.locked(root / "batches" / "start.lock") as held:  # Holds up the guard once it has found sshd gone.
+        kill("sshd", lab, random.Random(0))
+        until(lambda: guard.pid in holding(root, "batches/start.lock"))
+        threading.Timer(1, fcntl.flock, [held, fcntl.LOCK_UN]).start()
+        lab.ok("start")
+    assert node.guard() not in (None, guard), "the old guard would turn away the next jobs, and leave none behind it"
 
 
 @pytest.mark.heavy

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Callable
 from urllib.parse import urlsplit
 
-from ..jobs import heartbeat
+from ..jobs import batches, heartbeat
 from ..jobs.queue import unfinished
 from ..protocol import manifest
 from ..protocol.budget import PLATFORMS
@@ -122,6 +122,23 @@ def main(node_folder: str, store: str) -> None:
     os._exit(0)  # A late upload must not hold it up.
 
 
+def _is_abandoned(folder: Path, root: Path) -> bool:
+    """Whether the node has neither sshd nor jobs. If so, it gets neither until this process has ended."""
+    if sshd_of(folder) or any(unfinished(root)):
+        return False
+    with contextlib.suppress(OSError):  # The folder is gone, or the disk is full.
+        if not (lock := disk.try_lock(folder / local_node.POWER_LOCK)):
+            return False
+        with lock:
+            if sshd_of(folder):
+                return False
+            batches.pause(root)
+            if any(unfinished(root)):
+                return False
+            os.dup(lock.fileno())
+    return True
+
+
 def _guard(folder: Path, mirror: Mirror, copies: LedgerCopies) -> Stop | None:
     began = disk.read_json(folder / "sshd.json").get("began") or time.monotonic()
 
@@ -138,7 +155,7 @@ def _guard(folder: Path, mirror: Mirror, copies: LedgerCopies) -> Stop | None:
         accountant = open_books()
     activity = Activity(mirror.root, lambda: [process.pid for process in processes_of(folder)])
     guard = Guard(mirror.root, accountant, activity, mirror, _spot_notice())
-    stop = guard.run(finished=lambda: not sshd_of(folder) and not any(unfinished(mirror.root)))
+    stop = guard.run(finished=lambda: _is_abandoned(folder, mirror.root))
     if folder.exists():
         guard.wind_down(stop or SHUTDOWN)
     return stop

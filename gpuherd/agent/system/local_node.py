@@ -8,6 +8,8 @@ from ..protocol import damage
 from . import disk, processes
 
 MARKER = "GPUHERD_LOCAL_NODE"
+POWER_LOCK = "power.lock"
+"""Held by whoever starts the node's sshd, and by a guard that is shutting the node down for want of one."""
 
 
 def recorded(path: Path, *arguments: str) -> processes.Process | None:

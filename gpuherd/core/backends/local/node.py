@@ -17,7 +17,7 @@ from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.protocol.errors import HerdError, NodeError
 from gpuherd.agent.store import objects
 from gpuherd.agent.system import disk, processes
-from gpuherd.agent.system.local_node import MARKER, processes_of, record, recorded, sshd_of
+from gpuherd.agent.system.local_node import MARKER, POWER_LOCK, processes_of, record, recorded, sshd_of
 from gpuherd.core.home import home_folder, write_atomically
 from gpuherd.core.programs import find_program
 from gpuherd.core.pulumi_state import own_state_identity
@@ -92,8 +92,9 @@ class LocalNode:
         return recorded(self.folder / "guard.json", "agent.guard", f"\0{self.folder}\0")
 
     def start(self) -> None:
-        if not self.sshd():
-            self._start_sshd()
+        with disk.locked(self.folder / POWER_LOCK):
+            if not self.sshd():
+                self._start_sshd()
         self.ensure_guard()
 
     def ensure_guard(self) -> None:
