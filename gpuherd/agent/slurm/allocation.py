@@ -10,6 +10,7 @@ import contextlib
 import json
 import os
 import shutil
+import select
 import signal
 import socket
 import subprocess
@@ -33,6 +34,8 @@ from .referee import Referee
 from .submissions import OPENING, RECORDED, Submission, appears, names_in
 
 _SIGNALLED = Outcome("interrupted", None, "Slurm sent it SIGTERM.", cause="signalled")
+_SIGNAL_SPREAD = 5.0
+"""Seconds that Slurm's SIGTERM is given to reach the script, once it has reached a supervisor."""
 # With these, Lightning and others would wait for srun to start a process for each GPU.
 _TASK_VARIABLES = ("NTASKS", "NPROCS", "NTASKS_PER_NODE", "PROCID", "LOCALID")
 
@@ -64,6 +67,12 @@ class SlurmSupervisor(Supervisor):
             names_in(self.job.folder)
         behind = self.referee.verdict() if self.referee and self.output else None
         return self.job.stop_request() or self.signalled or (behind and (behind, GRACE))
+
+    def _stop(self, step: process_runner.ProcessRunner) -> None:
+        """If Slurm's SIGTERM came after one of ours, it could cut a save short."""
+        if self.peers.trouble and self.peers.trouble.cause == _SIGNALLED.cause:
+            select.select([step], [], [], _SIGNAL_SPREAD)
+        super()._stop(step)
 
     def supervise(self, srun: subprocess.Popen[bytes] | None = None) -> Outcome:
         """Returns when the job is over on every node."""

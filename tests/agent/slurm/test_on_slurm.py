@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 import urllib.error
 import urllib.request
 
@@ -226,6 +227,8 @@ def test_a_scancel_and_too_much_memory_are_named(campus, slurm):
     )
     until(lambda: slow.logs().count("ready") == 2)
     slurm.run("scancel", "--name=victim")
+    slurm.run("scancel", "--name=slow", "--batch", "--signal=TERM")  # Slurm's signal may reach a supervisor first.
+    time.sleep(0.5)
     slurm.run("scancel", "--name=slow")
     until(lambda: not slurm.queue())
     assert [now(campus, job)[key] for key in ("state", "cause")] == ["cancelled", "scancel"]
