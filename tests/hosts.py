@@ -20,6 +20,9 @@ from gpuherd.core.programs import find_program
 from gpuherd.core.ssh.keys import ensure_key
 from tests.rig import Project, until
 
+STUDENT = 54321
+"""The id of an ordinary user. See `Hosts.add_student`."""
+
 
 def free_port():
     with socket.socket() as probe:
@@ -187,6 +190,12 @@ class Hosts:
     def sshd(self, name, *settings, **options):
         self._made.append(Sshd(self.folder / name, *settings, **options))
         return self._made[-1]
+
+    def add_student(self, home, shell="/bin/bash"):
+        """A script for `private_mounts`, under which the user `student` exists."""
+        student = f"student:x:{STUDENT}:{STUDENT}::{home}:{shell}\n"
+        (self.folder / "passwd").write_text(Path("/etc/passwd").read_text() + student)
+        return f"mount --bind {self.folder}/passwd /etc/passwd"
 
     def relay(self, target, delay=0.0):
         self._made.append(Relay(target.port, delay))

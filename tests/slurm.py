@@ -6,18 +6,15 @@ import shutil
 import signal
 import socket
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from gpuherd.agent.system import processes
-from tests.hosts import free_port, private_mounts
+from tests.hosts import STUDENT, free_port, private_mounts
 from tests.rig import until
 
 PROGRAMS = os.environ["PATH"] + os.pathsep + "/usr/sbin"
 ARRAY_SIZE = 4
-STUDENT = 54321
-"""The id of an ordinary user, whom only this Slurm's daemons and logins know."""
 # n3 does not see the shared folder. Jobs in `offline` reach no package index. Those in `urgent` preempt all others.
 _CONF = """
 ClusterName=test
@@ -78,7 +75,7 @@ class Slurm:
         self.marker, self.daemons = f"TEST_SLURM={self.folder}", {}
         self.env = {"PATH": PROGRAMS, "SLURM_CONF": str(self.folder / "slurm.conf"), "TEST_SLURM": str(self.folder)}
         self._configure(array_size)
-        self._hosts, self._with_student = hosts, private_mounts(f"mount --bind {self.folder}/passwd /etc/passwd")
+        self._hosts, self._with_student = hosts, private_mounts(hosts.add_student(hosts.folder / "student/home"))
         apart = private_mounts(f"mount -t tmpfs none '{self.shared}'")
         try:
             self._start_munge()
@@ -103,8 +100,6 @@ class Slurm:
         text = _CONF.format(host=host, port=free_port(), folder=self.folder, array_size=array_size, nodes=nodes)
         (self.folder / "slurm.conf").write_text(text)
         (self.folder / "gres.conf").write_text("NodeName=n[1-2] Name=gpu File=/dev/tty[0-1]\n")
-        student = f"student:x:{STUDENT}:{STUDENT}::{self.folder.parent}/student/home:/bin/bash\n"
-        (self.folder / "passwd").write_text(Path("/etc/passwd").read_text() + student)
         (self.folder / "prolog").write_text(_PROLOG)
         (self.folder / "prolog").chmod(0o755)
         self._put_program("nvidia-smi", _SMI)

@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import yaml
@@ -13,7 +12,7 @@ from pydantic.alias_generators import to_camel
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.core.spec import ClusterSpec
 from gpuherd.provision.project import CONFIG_KEYS, init, pulumi_yaml
-from tests.hosts import private_mounts
+from tests.hosts import STUDENT, private_mounts
 from tests.rig import REPO, UV_CACHE, mentioning
 
 OWN_FILES = {
@@ -91,13 +90,11 @@ def test_the_quickstart_trains_for_an_ordinary_user_with_an_empty_home(hosts):
     if os.getuid() == 0:
         if subprocess.run(["/usr/bin/python3", "-c", "import tomllib"]).returncode:
             pytest.skip("needs a system Python 3.11 that every user can run")
-        users = Path("/etc/passwd").read_text() + f"student:x:54321:54321::{home}:/bin/bash\n"
-        (hosts.folder / "passwd").write_text(users)
-        subprocess.run(["chown", "-R", "54321:54321", home], check=True)
-        become = ["setpriv", "--reuid=54321", "--regid=54321", "--clear-groups"]
+        subprocess.run(["chown", "-R", f"{STUDENT}:{STUDENT}", home], check=True)
+        become = ["setpriv", f"--reuid={STUDENT}", f"--regid={STUDENT}", "--clear-groups"]
         options = {
             "python": "/usr/bin",
-            "before": [*private_mounts(f"mount --bind {hosts.folder}/passwd /etc/passwd"), *become],
+            "before": [*private_mounts(hosts.add_student(home)), *become],
         }
     shown = newcomer(home, "MINUTES=0.1 gpuherd/scripts/quickstart", **options)
     assert all(words in shown for words in ("$ pulumi up", "Test sacreBLEU", "$ pulumi destroy"))

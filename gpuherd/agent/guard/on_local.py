@@ -135,7 +135,7 @@ def _is_abandoned(folder: Path, root: Path) -> bool:
             batches.pause(root)
             if any(unfinished(root)):
                 return False
-            os.dup(lock.fileno())
+            os.dup(lock.fileno())  # Never closed, so the lock is held until the guard exits.
     return True
 
 

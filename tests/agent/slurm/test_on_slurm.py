@@ -14,9 +14,9 @@ import pytest
 
 import gpuherd
 from gpuherd.core.ssh import multiplexing
-from tests.hosts import Hosts
+from tests.hosts import STUDENT, Hosts
 from tests.rig import UV_CACHE, Project, mentioning, until
-from tests.slurm import STUDENT, Slurm
+from tests.slurm import Slurm
 from tests.workloads.nmt_rig import write_numbers
 
 pytestmark = pytest.mark.heavy

@@ -12,7 +12,7 @@ from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.core.backends.hosts import route_to
 from gpuherd.core.ssh import multiplexing
 from gpuherd.core.ssh.keys import ensure_key
-from tests.hosts import private_mounts, use_hosts
+from tests.hosts import STUDENT, private_mounts, use_hosts
 from tests.rig import alive, mentioning, until
 
 TORCHRUN = {
@@ -154,13 +154,12 @@ def test_a_password_is_asked_once_and_never_stored_and_root_is_not_needed(projec
         pytest.skip("needs a system Python that every user can run")
     password, folder = "it's $ecret", hosts.folder
     hashed = project.run("openssl", "passwd", "-6", "-stdin", input=password).stdout.strip()
-    with open("/etc/passwd") as users:
-        (folder / "passwd").write_text(f"{users.read()}student:x:54321:54321::{folder}/lab/home:/bin/sh\n")
+    student = hosts.add_student(folder / "lab/home", "/bin/sh")
     (folder / "shadow").write_text(f"student:{hashed}:20000:0:99999:7:::\n")
-    wrapper = private_mounts(f"mount --bind {folder}/passwd /etc/passwd; mount --bind {folder}/shadow /etc/shadow")
+    wrapper = private_mounts(f"{student}; mount --bind {folder}/shadow /etc/shadow")
     only = ("PasswordAuthentication yes", "PubkeyAuthentication no")
     host = hosts.sshd("lab", *only, variables={"PATH": "/usr/bin:/bin"}, wrapper=wrapper)
-    os.chown(host.home, 54321, 54321)
+    os.chown(host.home, STUDENT, STUDENT)
     use_hosts(project, host.entry("lab", user="student", key=False), "lab,lab")
     assert "no terminal" in project.refused("fab", "jobs", start_new_session=True)
 
