@@ -240,8 +240,8 @@ class Supervisor:
         output = os.open(self.job.folder / log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
         step = ProcessRunner(body, output, self.private["secrets"].values(), self.job.marker)
         os.close(output)
-        self._wait(lambda: self.peers.trouble or _readable(step) or time.monotonic() > deadline, step)
-        if not _readable(step):
+        self._wait(lambda: self.peers.trouble or step.has_ended or time.monotonic() > deadline, step)
+        if not step.has_ended:
             if not self.peers.trouble:
                 remedy = "Raise `timeout` in workload.yaml for new jobs, and go on with: fab resume --timeout 12h"
                 self._fail(_TIMED_OUT, HerdError("The job ran into its timeout.", remedy, "timeout"))
@@ -255,7 +255,7 @@ class Supervisor:
     def _stop(self, step: ProcessRunner) -> None:
         def stopped() -> bool:
             step.stop(self.grace)  # Repeated, since a later request can shorten the grace.
-            return _readable(step)
+            return step.has_ended
 
         worth_a_word = time.monotonic() + 2
         self._wait(lambda: stopped() or time.monotonic() > worth_a_word, step)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import select
 import shutil
 import signal
 import socket
@@ -35,7 +34,7 @@ from .submissions import OPENING, RECORDED, Submission, appears, names_in
 
 _SIGNALLED = Outcome("interrupted", None, "Slurm sent it SIGTERM.", cause="signalled")
 _SIGNAL_SPREAD = 5.0
-"""Seconds that Slurm's SIGTERM is given to reach the script, once it has reached a supervisor."""
+"""Seconds that Slurm's SIGTERM is given to reach all of a job's processes, once it has reached one."""
 # With these, Lightning and others would wait for srun to start a process for each GPU.
 _TASK_VARIABLES = ("NTASKS", "NPROCS", "NTASKS_PER_NODE", "PROCID", "LOCALID")
 
@@ -54,7 +53,7 @@ class SlurmSupervisor(Supervisor):
         self.signalled: tuple[Outcome, float] | None = None
         self.referee: Referee | None = None
         self._listed = time.monotonic()
-        process_runner.sigterm_reaches_all = True
+        process_runner.sigterm_spread = _SIGNAL_SPREAD
         signal.signal(signal.SIGTERM, lambda *_: self.heed(_SIGNALLED, GRACE))
 
     def heed(self, outcome: Outcome, grace: float) -> None:
@@ -70,8 +69,9 @@ class SlurmSupervisor(Supervisor):
 
     def _stop(self, step: process_runner.ProcessRunner) -> None:
         """If Slurm's SIGTERM came after one of ours, it could cut a save short."""
-        if self.peers.trouble and self.peers.trouble.cause == _SIGNALLED.cause:
-            select.select([step], [], [], _SIGNAL_SPREAD)
+        trouble, patience = self.peers.trouble, time.monotonic() + _SIGNAL_SPREAD
+        if trouble and (trouble.cause == _SIGNALLED.cause or trouble.exit_code == 128 + signal.SIGTERM):
+            self._wait(lambda: step.has_ended or time.monotonic() > patience, step)
         super()._stop(step)
 
     def supervise(self, srun: subprocess.Popen[bytes] | None = None) -> Outcome:

@@ -23,8 +23,11 @@ from .graceful_stop import GracefulStop
 
 LEFTOVER_GRACE = 5.0
 """For what a script left in the background when it ended."""
-sigterm_reaches_all = False
-"""Set where a SIGTERM from outside reaches the whole job, as Slurm's does. A second one could cut a save short."""
+sigterm_spread = 0.0
+"""Set where a SIGTERM from outside reaches the whole job, as Slurm's does, to the seconds that this may take.
+
+One of ours beside it could cut a save short.
+"""
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -121,6 +124,10 @@ class ProcessRunner:
     def fileno(self) -> int:
         return self._report
 
+    @property
+    def has_ended(self) -> bool:
+        return bool(select.select([self], [], [], 0)[0])
+
     def stop(self, grace: float = GRACE) -> None:
         with contextlib.suppress(BrokenPipeError):
             os.write(self._orders, struct.pack("d", grace))
@@ -143,7 +150,7 @@ class _Watch:
         self.deadline = float("inf")
         self.stop: GracefulStop | None = None
         self.next_census = 0.0
-        self.all_signalled = False
+        self.silent_until = 0.0
 
     def run(self, step: Callable[[], int | None], report: int) -> None:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
@@ -151,8 +158,8 @@ class _Watch:
         woken, waker = os.pipe()
         os.set_blocking(waker, False)
         signal.set_wakeup_fd(waker)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.signal(signal.SIGTERM, self._on_sigterm)
+        for number in (signal.SIGCHLD, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)
         self.leader = fork(lambda: _begin(step, pipe), keep=[pipe])
         os.close(pipe)
         sources = [printed, woken, self.orders]
@@ -164,6 +171,8 @@ class _Watch:
                     self._write(data)
                 elif source == self.orders:
                     self._allow(struct.unpack("d", data)[0] if data else GRACE)
+                elif source == woken and signal.SIGTERM in data:
+                    self._on_sigterm()
                 if not data:
                     sources.remove(source)
         os.set_blocking(printed, False)
@@ -174,9 +183,9 @@ class _Watch:
         with contextlib.suppress(BrokenPipeError):
             os.write(report, bytes([137 if self.code is None else self.code]))
 
-    def _on_sigterm(self, *_: object) -> None:
-        if sigterm_reaches_all and not self.all_signalled:  # The script's shell may have died of it already.
-            self.all_signalled, self.deadline = True, float("inf")
+    def _on_sigterm(self) -> None:
+        if sigterm_spread and self.silent_until < float("inf"):
+            self.silent_until = self.deadline = float("inf")
         self._allow(GRACE)
 
     def _allow(self, grace: float) -> None:
@@ -191,7 +200,9 @@ class _Watch:
         except ChildProcessError:
             return False
         if self.code is not None and self.deadline == float("inf"):
-            self._allow(LEFTOVER_GRACE)
+            # The script's shell may have died of a signal that is still on its way here.
+            self.silent_until = time.monotonic() + sigterm_spread
+            self._allow(sigterm_spread + LEFTOVER_GRACE)
         return time.monotonic() < self.deadline + 10  # Stuck in a driver, a process survives even SIGKILL.
 
     def _signal(self) -> float:
@@ -200,7 +211,7 @@ class _Watch:
         if now >= self.deadline:
             processes.send(processes.family(None, [os.getpid()]), signal.SIGKILL)
             return 0.1
-        if self.stop is None and self.all_signalled:
+        if self.stop is None and now < self.silent_until:
             return 0.1
         if self.stop is None:
             self.stop = GracefulStop(processes.family(self.marker, [os.getpid()]))

@@ -46,6 +46,16 @@ if rank:
 time.sleep(4)
 pathlib.Path("saved").write_text(f"{len([next(batches) for _ in range(20)]) == 20} {len(asked)}")
 """
+# It plays Slurm too, and signals itself, its shell and the runner in turn.
+COUNTS_SIGNALS = """
+import os, signal, sys, time
+asked = []
+signal.signal(signal.SIGTERM, lambda *_: asked.append(1))
+for pid in (os.getpid(), os.getppid(), int(sys.argv[1])):
+    os.kill(pid, signal.SIGTERM)
+    time.sleep(0.3)
+print(len(asked))
+"""
 # As `docker run --init`: the container is no child of the client, which passes SIGTERM on to its whole group.
 # Everything in it ends with its first process.
 ENGINE = 'until [ -e start ]; do sleep 0.02; done; setsid "$@" & echo $! >first; wait $!; kill -9 -$!; touch over'
@@ -132,3 +142,16 @@ os.killpg(ranks[1].pid, 9)
 """
     (tmp_path / "launcher.py").write_text(launcher)
     assert stopped(tmp_path, "python launcher.py", WITH_A_WORKER.replace("0.3", "1.5"), ranks=2) == "True 1"
+
+
+def test_a_signal_from_outside_that_reaches_the_runner_last_is_not_repeated(tmp_path, monkeypatch):
+    """Slurm signals the deepest process first, so the shell can be dead before the runner knows why."""
+    monkeypatch.setattr(process_runner, "sigterm_spread", 60.0)
+    monkeypatch.setattr(process_runner, "LEFTOVER_GRACE", 0.1)
+    (tmp_path / "train.py").write_text(COUNTS_SIGNALS)
+    command, variables = ["bash", "-c", f"{sys.executable} train.py $PPID; true"], {"PATH": os.defpath}
+    with (tmp_path / "log").open("wb") as log:
+        runner = process_runner.ProcessRunner(
+            lambda: process_runner.become(command, variables, str(tmp_path)), log.fileno()
+        )
+    assert (runner.result(), (tmp_path / "log").read_text()) == (143, "1\n")
