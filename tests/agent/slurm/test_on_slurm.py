@@ -219,20 +219,29 @@ def test_a_running_job_is_watched_entered_cancelled_and_resumed(campus, slurm, t
     assert list(campus.shared.glob(f"jobs/{job.id}*/outputs")) == []
 
 
+def test_a_script_saves_whichever_process_slurm_s_signal_reaches_first(campus, slurm, tmp_path):
+    dies = f"[ $NODE_RANK = 0 ] || {{ echo ready; until [ -e {tmp_path}/go ]; do sleep 0.1; done; kill $$; }}; "
+    script = "nodes: 2\ngpus: 0\nrun: |\n  {}python3 save.py; true"
+    jobs = [
+        campus.api.deploy(campus.workload(name, script.format(before), {"save.py": SLOW_SAVE}))
+        for name, before in (("supervisor", ""), ("rank", dies))
+    ]
+    until(lambda: [job.logs().count("ready") for job in jobs] == [2, 2])
+    slurm.run("scancel", "--name=supervisor", "--batch", "--signal=TERM")
+    (tmp_path / "go").touch()
+    time.sleep(1)
+    slurm.run("scancel", "--user=root")
+    until(lambda: not slurm.queue())
+    assert [job.logs().count("saved") for job in jobs] == [2, 1]
+    assert [now(campus, job)["cause"] for job in jobs] == ["scancel"] * 2
+
+
 def test_a_scancel_and_too_much_memory_are_named(campus, slurm):
     greedy = "login: false\nmemory: 200MB\nrun: python3 -c \"import time; x = b'x' * 500_000_000; time.sleep(600)\""
     hog, job = campus.api.deploy(campus.workload("hog", greedy)), holding(campus, "victim")
-    slow = campus.api.deploy(
-        campus.workload("slow", "nodes: 2\ngpus: 0\nrun: python3 save.py; true", {"save.py": SLOW_SAVE})
-    )
-    until(lambda: slow.logs().count("ready") == 2)
     slurm.run("scancel", "--name=victim")
-    slurm.run("scancel", "--name=slow", "--batch", "--signal=TERM")  # Slurm's signal may reach a supervisor first.
-    time.sleep(0.5)
-    slurm.run("scancel", "--name=slow")
     until(lambda: not slurm.queue())
     assert [now(campus, job)[key] for key in ("state", "cause")] == ["cancelled", "scancel"]
-    assert slow.logs().count("saved") == 2
     said = campus.fab("wait", "--job", hog.id, status=137).text
     assert "used more memory than it had asked Slurm for" in said
     assert "Raise `memory`" in said
