@@ -14,13 +14,12 @@ from gpuherd.agent.jobs.job_folder import Job
 from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.protocol.budget import Limits
 from gpuherd.agent.protocol.damage import Damaged
-from gpuherd.agent.runner import supervisor
-from gpuherd.agent.runner.peers import Leader
 from gpuherd.agent.store import objects
 from gpuherd.agent.system import processes
 from gpuherd.provision.cluster import spending
 from gpuherd.provision.tasks.views.status import show
 from tests.faults.lab import spoil, work_dir
+from tests.lone_job import supervised
 from tests.rig import until
 
 A_DOLLAR_A_SECOND = 3600
@@ -113,16 +112,10 @@ def test_a_silent_guard_is_shown_gets_no_new_job_and_its_last_deadline_holds(lab
     assert lab.ok("job", "wait") == 75 and lab.ok("jobs")[job]["cause"] == "budget"
 
 
-def test_a_queued_job_does_not_start_once_the_guard_is_gone(tmp_path, monkeypatch):
-    monkeypatch.setattr(supervisor, "GUARD_PATIENCE", 0)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-    about = {"id": "j", "workload": "w", "nodes": ["node0"], "submitted": 0, "cluster": "c", "backend": "local"}
-    about |= {"hourly_usd": 1, "timeout": None, "retries": 0, "gpus_asked": 0}
-    job = Job(tmp_path, "j")
+def test_a_queued_job_does_not_start_once_the_guard_is_gone(tmp_path):
     heartbeat.write(tmp_path, heartbeat.Beat(time.monotonic() - 60))
-    with job.claim({"about": about, "rank": 0, "checkout": "w", "code": "", "inputs": {}, "machines": ["m"]}):
-        supervisor.Supervisor(job, Leader([], "", print), {"secrets": {}}, os.pipe()[0]).run()
-    assert (job.state()["state"], job.state()["cause"]) == ("interrupted", "unguarded")
+    ended = supervised(tmp_path, {"hourly_usd": 1})
+    assert (ended["state"], ended["cause"]) == ("interrupted", "unguarded")
 
 
 @pytest.mark.heavy

@@ -184,7 +184,7 @@ class Supervisor:
         peers = self.peers
         if isinstance(peers, Leader):
             if not self.concurrent:
-                self._wait(lambda: not peers.expected or _readable(self.client_gone), self.client_gone)
+                self._wait(lambda: not peers.expected or process_runner.readable(self.client_gone), self.client_gone)
             patience = time.monotonic() + (_JOIN_SECONDS if self.concurrent else 3)
             self._wait(lambda: not peers.expected or time.monotonic() > patience)
             if peers.expected:
@@ -345,7 +345,3 @@ class Supervisor:
         with contextlib.suppress(OSError):
             self.checkout.harvest()
             results.prune_earlier(self.job)
-
-
-def _readable(source: Any) -> bool:
-    return bool(select.select([source], [], [], 0)[0])

@@ -96,6 +96,10 @@ def detach(body: Callable[[], int | None], keep: Iterable[int], errors: str) -> 
     os.waitpid(fork(leave, keep), 0)
 
 
+def readable(descriptor: int) -> bool:
+    return bool(select.select([descriptor], [], [], 0)[0])
+
+
 def exit_code(status: int) -> int:
     """A wait status as a shell reports it."""
     return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
@@ -126,7 +130,7 @@ class ProcessRunner:
 
     @property
     def has_ended(self) -> bool:
-        return bool(select.select([self], [], [], 0)[0])
+        return readable(self._report)
 
     def stop(self, grace: float = GRACE) -> None:
         with contextlib.suppress(BrokenPipeError):

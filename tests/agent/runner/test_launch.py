@@ -1,15 +1,13 @@
 """A job on hosts as they are: their logins, limits and names, and nodes that do or do not talk."""
 
-import os
-import signal
 import socket
 import sys
 from pathlib import Path
 
 import pytest
 
-from gpuherd.agent.jobs.job_folder import Job
-from gpuherd.agent.runner import launch, peers, spanning, supervisor
+from gpuherd.agent.runner import spanning
+from tests.lone_job import supervised
 
 MEET = """
 import os, socket, time
@@ -54,18 +52,11 @@ def test_a_host_whose_python3_is_too_old_is_served_by_the_newer_one_beside_it(la
     assert project.fab("deploy", project.workload("w", "run: wc -c <a", {"a": "1" * 500_000})).stdout == "500000\n"
 
 
-def test_a_job_whose_scheduler_never_comes_back_is_interrupted_and_not_failed(tmp_path, monkeypatch):
-    monkeypatch.setattr(launch, "_SCHEDULER_PATIENCE", 0.3)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-    about = {"id": "j", "workload": "w", "nodes": ["node1"], "submitted": 0, "cluster": "c", "backend": "local"}
-    about |= {"hourly_usd": 0, "timeout": None, "retries": 2, "gpus_asked": 0}
-    request = {"about": about, "rank": 0, "checkout": "w", "code": "0" * 64, "inputs": {}, "machines": ["m"]}
-    job = Job(tmp_path, "j")
-    with socket.socket() as deaf, job.claim({**request, "cards": [], "lane": 0}):
+def test_a_job_whose_scheduler_never_comes_back_is_interrupted_and_not_failed(tmp_path):
+    with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         head = {"addresses": ["127.0.0.1"], "port": deaf.getsockname()[1], "token": "0" * 32}
-        supervisor.Supervisor(job, peers.Leader([], "", print), {"secrets": {}, "head": head}, os.pipe()[0]).run()
-    ended = job.state()
+        ended = supervised(tmp_path, {"nodes": ["node1"], "retries": 2}, {"cards": [], "lane": 0}, {"head": head})
     assert (ended["state"], ended["cause"], len(ended["attempts"])) == ("interrupted", "network", 1)
     assert ended["remedy"] == "Run: fab resume --all"
 
