@@ -25,7 +25,8 @@ from tests.rig import REPO, Project
 
 SHARE, SPEEDUP_GOAL, TIME_GOAL, PLACE_GOAL = 0.25, 3, 0.5, 2
 GRID = {"LR": "3e-4,1e-3,3e-3,1e-2", "DROPOUT": "0.1,0.2,0.3,0.4"}
-NMT = {"SIZE": "small", "STEPS": 3000, "WARMUP_STEPS": 500, "EVAL_STEPS": 200}
+NMT = {"SIZE": "small", "STEPS": 2400, "WARMUP_STEPS": 400, "EVAL_STEPS": 150, "COMPILE": 0}
+"""Not compiled: shares suit a script that waits for the host, and each dropout would be compiled anew."""
 DEBUG_NMT = {"SIZE": "debug", "STEPS": 2400, "WARMUP_STEPS": 200, "EVAL_STEPS": 100, "BEAM": 1}
 SMALL_RUN = """
 import json, os, torch
@@ -86,7 +87,7 @@ def shares(project: Project, debug: bool) -> None:
 
 
 def train_nmt(project: Project, debug: bool) -> list[object]:
-    """The words that deploy it. Each dropout is compiled once here, so that neither sweep pays for that."""
+    """The words that deploy it. A short run fills the cache first, so that neither sweep pays for that."""
     folder = project.root / "workloads" / "train-nmt"
     words: list[object] = [folder, *([f"--input=DATA={os.environ['DATA']}"] if "DATA" in os.environ else [])]
     settings = DEBUG_NMT if debug else NMT
@@ -95,8 +96,8 @@ def train_nmt(project: Project, debug: bool) -> list[object]:
         with (folder / "workload.yaml").open("a") as file:
             file.write("environment: host\n")
         short = flags("--set", settings | {"STEPS": 10, "BEAM": 1})
-        took, _ = deploy(project, "compile", SHARE, debug, *words, *short, f"--sweep=DROPOUT={GRID['DROPOUT']}")
-        report("compiling", seconds=took)
+        took, _ = deploy(project, "cache", SHARE, debug, *words, *short)
+        report("filling the cache", seconds=took)
     return [*words, *flags("--set", settings), *flags("--sweep", GRID)]
 
 
