@@ -85,7 +85,7 @@ UNSENT = Outcome(
     "queued", None, "Slurm takes no more of your jobs for now, so it is submitted as earlier ones end.", cause=SCHEDULER
 )
 _BY_OUTPUT = {
-    "oom.kill|[Ee]xceeded (job|step) memory limit|Out Of Memory": OUT_OF_MEMORY,
+    "oom.kill|[Ee]xceeded (job |step |virtual )?memory limit|Out Of Memory": OUT_OF_MEMORY,
     "DUE TO TIME LIMIT": TIME_LIMIT,
     "DUE TO PREEMPTION": PREEMPTED,
     "DUE TO NODE FAILURE|Node failure on": NODE_FAILED,

@@ -93,6 +93,13 @@ def test_an_accounting_refusal_gets_the_remedy_for_its_limit(said, remedy):
         ("slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00 ***", "scancel"),
         ("slurmstepd: error: Detected 1 oom-kill event(s) in StepId=7.batch cgroup.", "memory"),
         ("", "lost"),
+        # "Exceeded job memory limit" goes by way of the controller, and can come too late to be written.
+        (
+            "slurmstepd-n1: error: StepId=23.batch exceeded memory limit (545 > 200), being killed\n"
+            "slurmstepd-n1: error: *** JOB 23 ON n1 CANCELLED AT 2026-01-01T06:50:13 ***",
+            "memory",
+        ),
+        ("slurmstepd: error: StepId=23.batch exceeded virtual memory limit (545 > 200), being killed", "memory"),
     ],
 )
 def test_a_job_that_slurm_has_forgotten_is_judged_by_its_output(output, cause):
