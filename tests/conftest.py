@@ -9,12 +9,13 @@ from hypothesis import settings
 
 from tests.hosts import hosts, lab, lab_stack  # noqa: F401
 from tests.rehearsal.fixtures import account, aws_project, cloud, cloud_server  # noqa: F401
-from tests.rig import Project
+from tests.rig import REPO, Project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
 gc.set_threshold(100_000)  # Each full collection goes through PyTorch, transformers and the AWS SDKs.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(REPO / "tests/startup"), os.environ.get("PYTHONPATH")]))
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # A shell's background jobs ignore Ctrl-C, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import hashlib
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ from gpuherd.agent.system import processes
 REPO = Path(__file__).resolve().parents[1]
 SHARED = REPO.parent / "shared"
 UV_CACHE = os.environ.get("UV_CACHE_DIR", str(REPO / "build" / "uv-cache"))
+_EMPTY_STACK = {}
 
 
 def until(condition, seconds=120):
@@ -115,8 +117,24 @@ class Project:
         assert "Traceback" not in done.text, done.text
         return done.text
 
-    def configure(self, **config):
+    def _select_stack(self):
+        """Pulumi makes the empty stack of a stock project once. Others get copies, and are spared deriving a key."""
+        state, project_file = self.root / "state", self.folder.resolve() / "Pulumi.yaml"
+        stock = project_file.read_bytes() == (REPO / "Pulumi.yaml").read_bytes()
+        fresh = stock and self.env.get("PULUMI_BACKEND_URL") == state.as_uri() and not any(state.iterdir())
+        selection = f"pulumi/workspaces/gpuherd-{hashlib.sha1(bytes(project_file)).hexdigest()}-workspace.json"
+        if fresh and _EMPTY_STACK:
+            for path, content in {**_EMPTY_STACK, selection: b'{"stack": "test"}'}.items():
+                (self.root / path).parent.mkdir(parents=True, exist_ok=True)
+                (self.root / path).write_bytes(content)
+            return
         self.pulumi("stack", "select", "--create", "test")
+        if fresh and (self.root / selection).exists():
+            files = filter(Path.is_file, [self.folder / "Pulumi.test.yaml", *state.rglob("*")])
+            _EMPTY_STACK.update({path.relative_to(self.root): path.read_bytes() for path in files})
+
+    def configure(self, **config):
+        self._select_stack()
         if config:
             self.pulumi("config", "set-all", *(f"--plaintext={key}={value}" for key, value in config.items()))
 

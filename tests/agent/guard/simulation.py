@@ -122,6 +122,7 @@ class Machine:
 class World:
     def __init__(self, seed, worth, nodes):
         self.random, self.now, self.objects, self.machines = random.Random(seed), 0.0, {}, []
+        self.checked = {}
         self._events, self._order = [], itertools.count()
         self.scheduler_works, self.horizon, self.wall_clock = True, 3 * worth, 0.0
         self.unseen = 0.0

@@ -6,11 +6,23 @@ import pytest
 
 from gpuherd.agent.protocol import budget
 from gpuherd.agent.protocol.budget import Entry, Ledger, Limits
+from gpuherd.agent.store import objects
 from tests.agent.guard.simulation import World, history
+
+READ_INTACT = objects.read_intact
+
+
+def read_once(store, key, shape):
+    """Most looks find what the last one found, and checking that again would take a third of the time."""
+    content = store.get(key)
+    if key not in store.world.checked or store.world.checked[key][0] != content:
+        store.world.checked[key] = content, READ_INTACT(store, key, shape)
+    return store.world.checked[key][1]
 
 
 def overspent(seeds, monkeypatch):
     found = {}
+    monkeypatch.setattr(objects, "read_intact", read_once)
     for seed in seeds:
         world = history(seed)
         monkeypatch.setattr(time, "time", lambda world=world: world.now + world.wall_clock)
