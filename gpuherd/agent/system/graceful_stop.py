@@ -12,7 +12,6 @@ import ctypes
 import os
 import re
 import signal
-from pathlib import Path
 from typing import Iterable
 
 from . import processes
@@ -24,14 +23,8 @@ _WRAPPERS = {"docker", "podman", "docker-init", "tini", "catatonit", "timeout", 
 _PTRACE_DETACH, _PTRACE_SEIZE, _PTRACE_INTERRUPT = 17, 0x4206, 0x4207
 
 
-def _read(process: Process, name: str) -> bytes:
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{process.pid}/{name}").read_bytes()
-    return b""
-
-
 def _name(process: Process) -> str:
-    return os.fsdecode(_read(process, "comm").strip())
+    return os.fsdecode(processes.read(process.pid, "comm").strip())
 
 
 def _is_shell(process: Process) -> bool:
@@ -42,12 +35,12 @@ def _is_shell(process: Process) -> bool:
 
 
 def _handles_sigterm(process: Process) -> bool:
-    caught = re.search(rb"SigCgt:\s*(\w+)", _read(process, "status"))
+    caught = re.search(rb"SigCgt:\s*(\w+)", processes.read(process.pid, "status"))
     return bool(caught and int(caught[1], 16) >> (signal.SIGTERM - 1) & 1) and _name(process) != "pt_data_worker"
 
 
 def _under_torchrun(process: Process) -> bool:
-    return b"\0TORCHELASTIC_RUN_ID=" in b"\0" + _read(process, "environ")
+    return b"\0TORCHELASTIC_RUN_ID=" in b"\0" + processes.read(process.pid, "environ")
 
 
 def _reads_a_pipe(process: Process) -> bool:

@@ -29,22 +29,20 @@ def inspect(pid: int) -> Process | None:
     return Process(pid, int(fields[19]), int(fields[1]), int(fields[2]))
 
 
-def _carries(pid: int, variable: bytes) -> bool:
-    try:
-        with open(f"/proc/{pid}/environ", "rb") as file:
-            return variable in file.read().split(b"\0")
-    except OSError:
-        return False
+def read(pid: int, name: str) -> bytes:
+    """A file of a process in /proc. Empty if the process has ended, or is another user's and the file is private."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
+        return file.read()
+    return b""
 
 
 def with_argument(*words: str) -> list[Process]:
     """The processes that have all these in their command lines, oldest first."""
     found = []
     for pid in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
-            line = file.read()
-            if all(os.fsencode(word) in line for word in words):
-                found.append(inspect(int(pid)))
+        line = read(int(pid), "cmdline")
+        if all(os.fsencode(word) in line for word in words):
+            found.append(inspect(int(pid)))
     return sorted(filter(None, found), key=lambda process: process.started)
 
 
@@ -57,7 +55,7 @@ def family(marker: str | None, roots: Iterable[int] = ()) -> list[Process]:
     table = [found for name in os.listdir("/proc") if name.isdigit() for found in [inspect(int(name))] if found]
     members = set(roots)
     if marker:
-        members.update(process.pid for process in table if _carries(process.pid, os.fsencode(marker)))
+        members.update(each.pid for each in table if os.fsencode(marker) in read(each.pid, "environ").split(b"\0"))
     while True:
         children = {process.pid for process in table if process.parent in members} - members
         if not children:
