@@ -110,8 +110,7 @@ class Folder:
             disk.sync([target.parent])
 
     def delete(self, key: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            (self.path / key).unlink()
+        (self.path / key).unlink(missing_ok=True)
 
     def listing(self, prefix: str) -> dict[str, Item]:
         def failed(path: str, why: str) -> None:

@@ -209,8 +209,7 @@ def remove(path: Path) -> None:
             if path.exists():
                 raise
     else:
-        with contextlib.suppress(FileNotFoundError):
-            path.unlink()
+        path.unlink(missing_ok=True)
 
 
 def need_space(root: Path, size: int, purpose: str) -> None:

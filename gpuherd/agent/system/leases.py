@@ -55,8 +55,7 @@ def take(link: Path, holder: str) -> bool:
 
 def release(link: Path, holder: str) -> None:
     if holder_of(link) == holder:
-        with contextlib.suppress(FileNotFoundError):
-            link.unlink()
+        link.unlink(missing_ok=True)
 
 
 def holder_of(link: Path) -> str:
