@@ -72,10 +72,7 @@ def hash_file(
     """The running hash of a file, or of its first `limit` bytes."""
     running = hashlib.sha256()
     with open(path, "rb", buffering=0) as file:
-        while limit > 0:
-            data = file.read(int(min(CHUNK, limit)))
-            if not data:
-                break
+        while limit > 0 and (data := file.read(int(min(CHUNK, limit)))):
             running.update(data)
             limit -= len(data)
             advance(len(data))

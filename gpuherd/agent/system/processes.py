@@ -56,11 +56,9 @@ def family(marker: str | None, roots: Iterable[int] = ()) -> list[Process]:
     members = set(roots)
     if marker:
         members.update(each.pid for each in table if os.fsencode(marker) in read(each.pid, "environ").split(b"\0"))
-    while True:
-        children = {process.pid for process in table if process.parent in members} - members
-        if not children:
-            return [process for process in table if process.pid in members and process.pid != os.getpid()]
+    while children := {process.pid for process in table if process.parent in members} - members:
         members |= children
+    return [process for process in table if process.pid in members and process.pid != os.getpid()]
 
 
 def is_alive(process: Process) -> bool:
@@ -78,9 +76,7 @@ def send(processes: Iterable[Process], number: int) -> None:
 def kill_all(find: Callable[[], list[Process]], patience: float = 10) -> list[Process]:
     """SIGKILL until `find` comes up empty, which also catches late forks. Returns any that would not die."""
     deadline = time.monotonic() + patience
-    remaining = find()
-    while remaining and time.monotonic() < deadline:
+    while (remaining := find()) and time.monotonic() < deadline:
         send(remaining, signal.SIGKILL)
         time.sleep(0.01)
-        remaining = find()
     return remaining
