@@ -20,16 +20,13 @@ from .objects import Store
 
 MAX_FILES = 100_000
 """Each file is an object of its own, and a request to pay for."""
-
-
-def _from_store(root: Path) -> Path:
-    return root / "inputs-from-store.json"
+_FROM_STORE = "inputs-from-store.json"
 
 
 def take(root: Path, files: dict[str, StoredFile], addresses: dict[str, str]) -> None:
     """Download blobs, given by digest. They are not stored again, so a data set is paid for once."""
     restore.download_files(root, {Path(Blobs(root).path(digest)): entry for digest, entry in files.items()}, addresses)
-    disk.write_json(_from_store(root), {**disk.read_json(_from_store(root)), **dict.fromkeys(files)})
+    disk.write_json(root / _FROM_STORE, {**disk.read_json(root / _FROM_STORE), **dict.fromkeys(files)})
 
 
 class KeptInputs:
@@ -60,14 +57,10 @@ class KeptInputs:
     def _copy(self, key: str) -> None:
         blobs = Blobs(self.root)
         digests = {key, *(entry.content for entry in blobs.entries(key) if entry.is_file)}
-        digests -= disk.read_json(_from_store(self.root)).keys()
+        digests -= disk.read_json(self.root / _FROM_STORE).keys()
         if 0 < len(digests) <= MAX_FILES + 1:
-            listing = {
-                digest: (blobs.path(digest), os.stat(blobs.path(digest))) for digest in digests if self._intact(digest)
-            }
-            FileSet(self.store, store_keys.INPUTS).update(listing, ended=True, trusted=True, add_only=True)
+            listing = {digest: (blobs.path(digest), os.stat(blobs.path(digest))) for digest in digests}
+            # Only unchanged blobs. A job can write to a large input, which is a hard link to its blob.
+            intact = {digest: (path, status) for digest, (path, status) in listing.items() if status.st_mtime == SEALED}
+            FileSet(self.store, store_keys.INPUTS).update(intact, ended=True, trusted=True, add_only=True)
         self._kept.add(key)
-
-    def _intact(self, digest: str) -> bool:
-        """Whether a blob is unchanged. A job can write to a large input, which is a hard link to its blob."""
-        return os.stat(Blobs(self.root).path(digest)).st_mtime == SEALED
