@@ -195,11 +195,9 @@ class Job:
 
     def stop_request(self) -> tuple[Outcome, float] | None:
         asked = disk.read_record(self.folder / "stop.json", StopRequest)
-        return (
-            (Outcome(asked["state"], reason=asked["reason"], cause=asked.get("cause", "")), asked["grace"])
-            if damage.fits(asked, damage.STOP)
-            else None
-        )
+        if not damage.fits(asked, damage.STOP):
+            return None
+        return Outcome(asked["state"], reason=asked["reason"], cause=asked.get("cause", "")), asked["grace"]
 
     def kill(self) -> list[processes.Process]:
         """End whatever is left of the job, and return what would not die."""

@@ -49,13 +49,10 @@ def _is_entry(entry: Any) -> bool:
         numbers = all(type(each) is int for each in (size, modified, entry["mode"], entry["inode"]))
         content = type(entry["target"]) is str if "target" in entry else sum(length for _, length in parts) == size
         named = all(digest.isalnum() for digest, _ in parts)
-        return numbers and content and named and "whole" in entry and _is_partial_sound(entry)
+        partial_is_sound = "partial" not in entry or _is_entry(entry["partial"])
+        return numbers and content and named and "whole" in entry and partial_is_sound
     except (AttributeError, KeyError, TypeError, ValueError):
         return False
-
-
-def _is_partial_sound(entry: Any) -> bool:
-    return "partial" not in entry or _is_entry(entry["partial"])
 
 
 def contents(store: Store, prefix: str) -> dict[str, StoredFile]:
