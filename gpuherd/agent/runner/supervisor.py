@@ -38,21 +38,13 @@ def submit(root: Path, request: JobRequest, private: Secrets) -> Contact:
     """
     job, names = Job(root, request["about"]["id"]), request["about"]["nodes"]
     lock = job.claim(request)
-
-    def share(connection: socket.socket) -> None:
-        process_runner.detach(lambda: inputs.share(root, connection), [connection.fileno()], os.devnull)
-
-    def answer(connection: socket.socket) -> None:
-        process_runner.detach(lambda: handover.answer(root, connection), [connection.fileno()], os.devnull)
-
     with lock:
         peers: Peers
         try:
             if request["rank"]:
                 peers = Follower(names[request["rank"]], private["contact"], names[0])
             else:
-                peers = Leader(names[1:], request["address"], share, answer)
-                peers.lane = request.get("lane")
+                peers = leader_for(root, request)
         except BaseException:
             job.finish(Outcome("failed", 1, "The nodes could not reach each other.", cause="network"), time.time())
             raise
@@ -63,6 +55,18 @@ def submit(root: Path, request: JobRequest, private: Secrets) -> Contact:
     for each in peers.sockets():
         each.close()
     return peers.contact if isinstance(peers, Leader) else {}
+
+
+def leader_for(root: Path, request: JobRequest) -> Leader:
+    """A follower that comes for files or with a question is served by a detached process."""
+
+    def detached(serve: Callable[[Path, socket.socket], None]) -> Callable[[socket.socket], None]:
+        return lambda caller: process_runner.detach(lambda: serve(root, caller), [caller.fileno()], os.devnull)
+
+    followers = request["about"]["nodes"][1:]
+    leader = Leader(followers, request["address"], detached(inputs.share), detached(handover.answer))
+    leader.lane = request.get("lane")
+    return leader
 
 
 @functools.lru_cache(maxsize=None)

@@ -11,12 +11,11 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Callable, TypedDict
+from typing import TypedDict
 
 from ..files.blobs import Blobs
 from ..jobs import results
@@ -24,9 +23,8 @@ from ..jobs.job_folder import Job
 from ..protocol.batches import request_of
 from ..protocol.errors import HerdError, explain
 from ..protocol.records import FINAL, GRACE, Allocation, Attempt, JobRequest, Outcome, Secrets, folder_name
-from ..runner import handover, inputs
 from ..runner.peers import Follower, Leader, Peers
-from ..runner.supervisor import Supervisor
+from ..runner.supervisor import Supervisor, leader_for
 from ..system import disk, leases, process_runner
 from . import batch_script, commands, explanations, requeues, site, slots
 from .referee import Referee
@@ -188,10 +186,7 @@ def _lead(submission: Submission, job: Job, request: JobRequest, first: int) -> 
     job.update(allocation=allocation)
     shutil.copyfile(submission.folder / results.BATCH_SCRIPT, job.folder / results.BATCH_SCRIPT)
     before = requeues.saved_work(job)
-    team = Leader(
-        request["about"]["nodes"][1:], request["address"], _serving(job, inputs.share), _serving(job, handover.answer)
-    )
-    team.lane = request["lane"]
+    team = leader_for(job.root, request)
     supervisor = SlurmSupervisor(job, team, briefing)
     if "stop_early" in request["about"]:
         supervisor.referee = Referee(job, list(submission.places))
@@ -257,10 +252,6 @@ def _refusal(job: Job, briefing: Briefing) -> Outcome | None:
         return False
 
     return None if appears(Path(blobs.path(keys[0])), uploaded) else explanations.PURGED
-
-
-def _serving(job: Job, serve: Callable[[Path, socket.socket], None]) -> Callable[[socket.socket], None]:
-    return lambda caller: process_runner.detach(lambda: serve(job.root, caller), [caller.fileno()], os.devnull)
 
 
 def _start_others(job: Job, briefing: Briefing, leader: Leader) -> subprocess.Popen[bytes]:
