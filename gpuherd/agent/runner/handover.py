@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import socket
 import stat
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Iterator, TypedDict, cast
+from typing import TYPE_CHECKING, Any, Iterator, TypedDict, cast
 
 from ..files.blobs import Blobs
 from ..files.checkout import Checkout
@@ -54,7 +53,7 @@ def unmet(job: Job) -> Outcome | None:
 def resolve(root: Path, job: str, name: str, source: InputSource, leader: Contact | None) -> InputSource:
     """A `job:` input as an upload that the first node has. It is then the same on all nodes, and in all attempts."""
     if leader:
-        with _ask(leader, Question(job=job, name=name, source=source)) as answer:
+        with peers.call(leader, "question", Question(job=job, name=name, source=source)) as (answer, _):
             reply = frames.receive(answer)[0]
         if "error" in reply:
             raise SetupError(*reply["error"])
@@ -126,7 +125,7 @@ def borrow(job: Job, leader: Contact) -> None:
     stamps, draft = {}, job.folder / "borrowing"
     question = Question(job=job.request["about"]["id"], own=list(results.saved(job)))
     try:
-        with _ask(leader, question) as answer, tarfile.open(fileobj=answer, mode="r|") as packed:
+        with peers.call(leader, "question", question) as (answer, _), tarfile.open(fileobj=answer, mode="r|") as packed:
             for member in packed:
                 path, target = member.name, place(member.name)
                 if (
@@ -151,14 +150,6 @@ def borrow(job: Job, leader: Contact) -> None:
         disk.write_json(job.borrowed, stamps)
     if stamps:
         print(f"Took {len(stamps)} saved file{'s' * (len(stamps) > 1)} from the first node", flush=True)
-
-
-@contextlib.contextmanager
-def _ask(leader: Contact, question: Question) -> Iterator[IO[bytes]]:
-    with peers.call(leader, {"question": True}) as (incoming, outgoing):
-        frames.send(outgoing, question)
-        outgoing.flush()
-        yield incoming
 
 
 def answer(root: Path, connection: socket.socket) -> None:

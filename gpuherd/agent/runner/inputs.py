@@ -126,9 +126,7 @@ def _lay_out(folder: Path, files: _Files, most_copied: int) -> None:
 
 
 def _pull(store: Blobs, key: str, leader: Contact) -> None:
-    with peers.call(leader, {"files": True}) as (incoming, outgoing):
-        frames.send(outgoing, {"key": key})
-        outgoing.flush()
+    with peers.call(leader, "files", {"key": key}) as (incoming, outgoing):
         store.add(frames.receive(incoming)[1])
         wanted = store.missing(store.entries(key))
         frames.send(outgoing, wanted)

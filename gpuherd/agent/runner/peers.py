@@ -69,10 +69,12 @@ def dial(contact: Contact, purpose: Mapping[str, object]) -> tuple[socket.socket
 
 
 @contextlib.contextmanager
-def call(contact: Contact, purpose: Mapping[str, object]) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
-    """The streams from and to the leader, for one errand."""
+def call(contact: Contact, errand: str, opening: Mapping[str, object]) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+    """The streams from and to the leader, for one errand, once its `opening` frame is sent."""
     try:
-        with dial(contact, purpose)[0] as line, line.makefile("rb") as incoming, line.makefile("wb") as outgoing:
+        with dial(contact, {errand: True})[0] as line, line.makefile("rb") as incoming, line.makefile("wb") as outgoing:
+            frames.send(outgoing, opening)
+            outgoing.flush()
             yield incoming, outgoing
     except (EOFError, ConnectionError):
         raise Unreachable("The first node stopped sending files.", "Go on from there with: fab resume") from None
