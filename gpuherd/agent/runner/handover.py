@@ -6,7 +6,7 @@ import os
 import socket
 import stat
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterator, TypedDict, cast
+from typing import IO, Any, Iterator, TypedDict, cast
 
 from ..files.blobs import Blobs
 from ..files.checkout import Checkout
@@ -18,9 +18,6 @@ from ..protocol.manifest import Entry
 from ..protocol.records import Contact, InputSource, Outcome
 from ..system import disk
 from . import peers
-
-if TYPE_CHECKING:
-    from tarfile import TarFile
 
 
 class Question(TypedDict, total=False):
@@ -154,8 +151,6 @@ def borrow(job: Job, leader: Contact) -> None:
 
 def answer(root: Path, connection: socket.socket) -> None:
     """The first node's half of `resolve` and `borrow`."""
-    import tarfile
-
     with connection.makefile("rb") as incoming, connection.makefile("wb") as outgoing:
         asked: Question = frames.receive(incoming)[0]
         if "source" in asked:
@@ -165,23 +160,23 @@ def answer(root: Path, connection: socket.socket) -> None:
             except (HerdError, OSError) as error:
                 reply = {"error": [explain(error).cause, explain(error).remedy]}
             frames.send(outgoing, reply)
-            return
-        own = set(asked["own"])
-        with tarfile.open(fileobj=outgoing, mode="w|", bufsize=frames.CHUNK) as packed:
-            for path, (source, status) in results.saved(Job(root, asked["job"])).items():
-                if path not in own and (stat.S_ISLNK(status.st_mode) or os.access(source, os.R_OK)):
-                    _add(packed, path, source, status)
+        else:
+            _send_saved(Job(root, asked["job"]), set(asked["own"]), outgoing)
 
 
-def _add(packed: TarFile, path: str, source: str, status: os.stat_result) -> None:
+def _send_saved(job: Job, own: set[str], outgoing: IO[bytes]) -> None:
     import tarfile
 
-    member = tarfile.TarInfo(path)
-    member.mode, member.mtime = stat.S_IMODE(status.st_mode), status.st_mtime
-    if stat.S_ISLNK(status.st_mode):
-        member.type, member.linkname = tarfile.SYMTYPE, results.link_target(path, source)
-        packed.addfile(member)
-    else:
-        member.size = status.st_size
-        with open(source, "rb") as file:
-            packed.addfile(member, file)
+    with tarfile.open(fileobj=outgoing, mode="w|", bufsize=frames.CHUNK) as packed:
+        for path, (source, status) in results.saved(job).items():
+            if path in own:
+                continue
+            member = tarfile.TarInfo(path)
+            member.mode, member.mtime = stat.S_IMODE(status.st_mode), status.st_mtime
+            if stat.S_ISLNK(status.st_mode):
+                member.type, member.linkname = tarfile.SYMTYPE, results.link_target(path, source)
+                packed.addfile(member)
+            elif os.access(source, os.R_OK):
+                member.size = status.st_size
+                with open(source, "rb") as file:
+                    packed.addfile(member, file)
