@@ -12,7 +12,7 @@ from .environments import containers
 from .environments.builds import Built
 from .files.blobs import Blobs
 from .files.checkout import UNMOVED, Checkout
-from .jobs import batches, job_folder, queue, results
+from .jobs import batches, job_folder, results
 from .jobs.job_folder import Job
 from .jobs.queue import unfinished
 from .protocol.damage import Damaged
@@ -102,7 +102,7 @@ def _queued(root: Path) -> list[JobRequest]:
 def _awaited(root: Path) -> set[str]:
     """The jobs whose outputs a waiting job takes."""
     found = {source["job"] for each in _queued(root) for source in each["inputs"].values() if "job" in source}
-    for job in queue.unfinished(root):
+    for job in unfinished(root):
         with contextlib.suppress(HerdError):
             found.update(source["job"] for source in job.request["inputs"].values() if "job" in source)
     return found

@@ -237,10 +237,10 @@ class Guard:
         grace = min(GRACE, max(outlook.limits.grace, seconds - outlook.limits.saving))
         end, closing = time.monotonic() + seconds, min(5, seconds / 20)
         self.notifier.stopping(outlook, stop.cause, stop.reason)
-        within(min(grace + 2, seconds - closing), lambda: self._end_jobs(stop, grace))
+        within(min(grace + 2, seconds - closing), lambda: end_jobs(self.root, stop, grace))
 
         def turn_away_latecomers() -> float:
-            self._end_jobs(stop, 0)
+            end_jobs(self.root, stop, 0)
             return 0.5
 
         self._repeat(turn_away_latecomers)
@@ -256,9 +256,6 @@ class Guard:
             heartbeat.write(self.root, heartbeat.Beat())
         with self._ledger_lock:
             self.accountant.close(cause, reason)
-
-    def _end_jobs(self, stop: Stop, grace: float) -> None:
-        end_jobs(self.root, stop, grace)
 
     def _save(self) -> None:
         while self.mirror and not self._closed.is_set():

@@ -101,14 +101,11 @@ class Service:
         return folder
 
     def stop(self) -> None:
-        def find() -> list[processes.Process]:
-            return processes.family(f"{MARKER}={self.folder}")
-
         cleanup = disk.read_record(self.folder / "service.json", ServiceRecord).get("cleanup")
         if cleanup:
             with contextlib.suppress(OSError):
                 subprocess.run(cleanup, capture_output=True)
-        processes.kill_all(find)
+        processes.kill_all(lambda: processes.family(f"{MARKER}={self.folder}"))
         disk.remove(self.folder)
 
 

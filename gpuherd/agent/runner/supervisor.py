@@ -16,7 +16,6 @@ from typing import Any, Callable
 from ..files.checkout import Checkout
 from ..jobs import failure_causes, heartbeat, job_folder, neighbours, queue, results
 from ..jobs.job_folder import Job
-from ..jobs.queue import unfinished
 from ..protocol.errors import DISK_FULL, HerdError, SetupError, explain
 from ..protocol.records import GRACE, Attempt, Contact, GpuShare, JobRequest, Outcome, Secrets
 from ..system import disk, process_runner
@@ -218,7 +217,7 @@ class Supervisor:
             )
         )
         self.job.update(state="running", phase="setup", attempt=len(self.attempts), attempts=self.attempts)
-        list(unfinished(self.job.root))  # Ends what a dead job left running.
+        list(queue.unfinished(self.job.root))  # Ends what a dead job left running.
         self._wait(lambda: self.concurrent or self.peers.trouble or not any(queue.booked(self.job.root)))
         with disk.locked(self.checkout.lock):
             self._try(self._set_up)

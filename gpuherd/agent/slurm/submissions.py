@@ -82,7 +82,7 @@ class Submission:
         self.places = {member["id"]: place for place, member in enumerate(self.batch["jobs"])}
 
     @classmethod
-    def create(cls, root: Path, batch: Batch, private: Secrets, options: dict[str, str]) -> Submission:
+    def create(cls, root: Path, batch: Batch, private: Secrets, options: dict[str, str]) -> None:
         """Submit as many of the jobs as Slurm takes. If it takes none, nothing is left of them."""
         about, folder = batch["request"]["about"], root / "slurm" / f"{time.time_ns():x}_{batch['jobs'][0]['id']}"
         largest = commands.largest_array() if len(batch["jobs"]) > 1 else 1
@@ -96,13 +96,11 @@ class Submission:
             disk.write_json(
                 folder / "submission.json", Saved(version=VERSION, batch=batch, options=options, largest=largest)
             )
-            made = cls(root, folder.name)
-            made._send(largest)
+            cls(root, folder.name)._send(largest)
         except (HerdError, OSError):
             if not any(folder.glob("[0-9]*")):
                 disk.remove(folder)
                 raise
-        return cls(root, folder.name)
 
     def parts(self) -> list[Part]:
         names = (re.fullmatch(r"(\d+)-(\d+)", name) for name in names_in(self.folder))
