@@ -179,15 +179,22 @@ class Account:
         return None if genuine else url
 
 
+@contextmanager
+def ignoring(*codes: str) -> Iterator[None]:
+    """As `contextlib.suppress`, for AWS's errors with these codes."""
+    try:
+        yield
+    except AwsError as error:
+        if error.code not in codes:
+            raise
+
+
 def patiently(call: Callable[[], object], *passing: str) -> None:
     """Repeat a call for up to two minutes while it fails with a code that passes, but that boto3 does not retry."""
     for pause in _PAUSES:
-        try:
+        with ignoring(*passing):
             call()
             return
-        except AwsError as error:
-            if error.code not in passing:
-                raise
         time.sleep(pause * random.uniform(0.5, 1))  # Or a class that started together would collide again.
     call()
 

@@ -17,7 +17,7 @@ from gpuherd.agent.protocol import store_keys
 from gpuherd.core import history
 from gpuherd.core.audit_findings import RESULTS, Finding, stored_size
 from gpuherd.core.backends.aws import prices, tags
-from gpuherd.core.backends.aws.account import Account, AwsError, filters
+from gpuherd.core.backends.aws.account import Account, AwsError, filters, ignoring
 from gpuherd.core.backends.aws.bucket import bucket_name, store_address
 from gpuherd.core.backends.aws.instances import await_shutdowns, ended_nodes
 from gpuherd.core.backends.interface import Progress
@@ -186,19 +186,13 @@ class _Region:
         call = partial(self.account.call, "scheduler")
         for group in self.account.pages("scheduler", "list_schedule_groups", "ScheduleGroups", self.name):
             if (name := group["Name"]).startswith(_PREFIX) and group.get("State") != "DELETING":
-                try:
+                with ignoring("ResourceNotFoundException"):  # Deleted since the listing.
                     labels = tags.tags_of(call("list_tags_for_resource", ResourceArn=group["Arn"]))
                     inside = self.account.pages("scheduler", "list_schedules", "Schedules", GroupName=name)
-                except AwsError as error:
-                    if error.code == "ResourceNotFoundException":  # Deleted since the listing.
-                        continue
-                    raise
-                detail, delete = (
-                    ", ".join(each["Name"] for each in inside),
-                    partial(call, "delete_schedule_group", self.name, Name=name),
-                )
-                if tags.CLUSTER in labels:
-                    yield _finding("schedules", name, self.name, labels, detail=detail, delete=delete)
+                    detail = ", ".join(each["Name"] for each in inside)
+                    delete = partial(call, "delete_schedule_group", self.name, Name=name)
+                    if tags.CLUSTER in labels:
+                        yield _finding("schedules", name, self.name, labels, detail=detail, delete=delete)
 
     def network(self) -> Iterator[Finding]:
         for kind, (noun, field) in _FREE.items():
@@ -231,15 +225,10 @@ class _Region:
     def results(self) -> Iterator[Finding]:
         account_id = self.account.identity.account_id
         bucket = {"Bucket": bucket_name(account_id, self.name), "ExpectedBucketOwner": account_id}
-        try:
-            objects = self.account.pages("s3", "list_objects_v2", "Contents", self.name, **bucket)
-        except AwsError as error:
-            if error.code == "NoSuchBucket":
-                return
-            raise
         by_cluster: dict[str, dict[str, int]] = {}
-        for item in objects:
-            by_cluster.setdefault(item["Key"].partition("/")[0], {})[item["Key"]] = item["Size"]
+        with ignoring("NoSuchBucket"):
+            for item in self.account.pages("s3", "list_objects_v2", "Contents", self.name, **bucket):
+                by_cluster.setdefault(item["Key"].partition("/")[0], {})[item["Key"]] = item["Size"]
         for cluster, sizes in by_cluster.items():
             if any(key.startswith(f"{cluster}/{store_keys.RESULTS}") for key in sizes):
                 labels = {tags.CLUSTER: cluster}
@@ -288,11 +277,7 @@ def _roles(account: Account) -> Iterator[Finding]:
 
     for role in account.pages("iam", "list_roles", "Roles"):
         if (name := role["RoleName"]).startswith(_PREFIX):
-            try:
+            with ignoring("NoSuchEntity"):  # Deleted since the listing.
                 labels = tags.tags_of(call("get_role", RoleName=name)["Role"])
-            except AwsError as error:
-                if error.code == "NoSuchEntity":  # Deleted since the listing.
-                    continue
-                raise
-            if tags.CLUSTER in labels:
-                yield _finding("role", name, "global", labels, delete=partial(delete, name))
+                if tags.CLUSTER in labels:
+                    yield _finding("role", name, "global", labels, delete=partial(delete, name))

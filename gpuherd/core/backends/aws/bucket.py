@@ -8,7 +8,7 @@ from typing import Any
 
 from gpuherd.agent.protocol import store_keys
 from gpuherd.core.backends.aws import tags
-from gpuherd.core.backends.aws.account import Account, AwsError, patiently
+from gpuherd.core.backends.aws.account import Account, AwsError, ignoring, patiently
 
 _RULES_BEFORE_PRUNING = 500  # S3 allows 1,000.
 _PASSING = ("OperationAborted", "NoSuchBucket")
@@ -109,12 +109,9 @@ def with_expiry(rules: list[dict[str, Any]], cluster: str, keep_seconds: float |
 def _create(account: Account, name: str) -> None:
     # S3 refuses to be told of its own default region.
     place = {"CreateBucketConfiguration": {"LocationConstraint": account.region}}
-    try:
+    with ignoring("BucketAlreadyOwnedByYou"):
         arguments = {"Bucket": name, **({} if account.region == "us-east-1" else place)}
         patiently(lambda: account.call("s3", "create_bucket", **arguments), "OperationAborted")
-    except AwsError as error:
-        if error.code != "BucketAlreadyOwnedByYou":
-            raise
 
 
 def _lock_down(account: Account, bucket: dict[str, str], labels: dict[str, str]) -> None:

@@ -9,7 +9,7 @@ from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.protocol.errors import NodeError, VersionError
 from gpuherd.agent.protocol.records import decode
 from gpuherd.agent.protocol.store_records import BootRecord
-from gpuherd.core.backends.aws.account import Account, AwsError
+from gpuherd.core.backends.aws.account import Account, ignoring
 from gpuherd.core.backends.aws.bucket import split_address
 from gpuherd.core.backends.aws.inventory import AwsFacts
 from gpuherd.core.backends.interface import Progress
@@ -59,16 +59,14 @@ def verified_host_key(
 
 def _boot_record(account: Account, bucket: dict[str, str], key: str, launched: datetime) -> BootRecord:
     """A node's boot record. Empty until the node has written one since `launched`. Both times are from AWS's clocks."""
-    try:
+    with ignoring("NoSuchKey"):
         reply = account.call("s3", "get_object", **bucket, Key=key)
-    except AwsError as error:
-        if error.code == "NoSuchKey":
-            return {}
-        raise
-    record = decode(BootRecord, json.load(reply["Body"]))
-    if record["version"] > store_keys.VERSION:
-        raise VersionError("A newer gpuherd made this cluster.", "Upgrade gpuherd.")
-    return record if reply["LastModified"] >= launched.replace(microsecond=0) else {}
+        record = decode(BootRecord, json.load(reply["Body"]))
+        if record["version"] > store_keys.VERSION:
+            raise VersionError("A newer gpuherd made this cluster.", "Upgrade gpuherd.")
+        if reply["LastModified"] >= launched.replace(microsecond=0):
+            return record
+    return {}
 
 
 def _unchanged(node: Node, host_key: str) -> str:

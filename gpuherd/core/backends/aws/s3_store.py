@@ -7,7 +7,7 @@ from typing import Any
 from botocore.exceptions import BotoCoreError
 
 from gpuherd.agent.store.objects import Item
-from gpuherd.core.backends.aws.account import Account, AwsError
+from gpuherd.core.backends.aws.account import Account, AwsError, ignoring
 from gpuherd.core.backends.aws.bucket import split_address
 
 _SIGNED_FOR = 6 * 3600
@@ -28,13 +28,11 @@ class Objects:
 
     def get(self, key: str) -> bytes | None:
         try:
-            return bytes(self._call("get_object", Key=self.prefix + key)["Body"].read())
+            with ignoring("NoSuchKey"):
+                return bytes(self._call("get_object", Key=self.prefix + key)["Body"].read())
         except BotoCoreError as error:
             raise AwsError(f"The download of {key} broke off: {error}", "Try again; it goes on from there.") from None
-        except AwsError as error:
-            if error.code != "NoSuchKey":
-                raise
-            return None
+        return None
 
     def put(self, key: str, content: bytes) -> None:
         self._call("put_object", Key=self.prefix + key, Body=content)
@@ -45,18 +43,15 @@ class Objects:
     def listing(self, prefix: str) -> dict[str, Item]:
         found: dict[str, Item] = {}
         more: dict[str, str] = {}
-        while True:
-            try:
+        with ignoring("NoSuchBucket"):
+            while True:
                 page = self._call("list_objects_v2", Prefix=self.prefix + prefix, **more)
-            except AwsError as error:
-                if error.code != "NoSuchBucket":
-                    raise
-                return found
-            for item in page.get("Contents", ()):
-                found[item["Key"].removeprefix(self.prefix)] = Item(item["Size"], item["LastModified"].timestamp())
-            if not page["IsTruncated"]:
-                return found
-            more = {"ContinuationToken": page["NextContinuationToken"]}
+                for item in page.get("Contents", ()):
+                    found[item["Key"].removeprefix(self.prefix)] = Item(item["Size"], item["LastModified"].timestamp())
+                if not page["IsTruncated"]:
+                    break
+                more = {"ContinuationToken": page["NextContinuationToken"]}
+        return found
 
     def now(self) -> float:
         return time.time() - self._clock_error

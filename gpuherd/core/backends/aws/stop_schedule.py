@@ -9,20 +9,17 @@ from gpuherd.agent.protocol.budget import Limits
 from gpuherd.agent.protocol.frames import Message
 from gpuherd.agent.protocol.store_records import ClusterSettings
 from gpuherd.agent.store import objects
-from gpuherd.core.backends.aws.account import Account, AwsError, patiently
+from gpuherd.core.backends.aws.account import Account, AwsError, ignoring, patiently
 from gpuherd.core.backends.aws.s3_store import Objects
 from gpuherd.core.backends.interface import Progress
 
 
 def _call(account: Account, action: str, definition: Message) -> bool:
-    try:
+    with ignoring("ConflictException" if action == "Create" else "ResourceNotFoundException"):
         # Scheduler tries out the role, which may be too new for IAM to have told it of.
         patiently(lambda: account.call("scheduler", f"{action.lower()}_schedule", **definition), "ValidationException")
-    except AwsError as error:
-        if error.code != ("ConflictException" if action == "Create" else "ResourceNotFoundException"):
-            raise
-        return False
-    return True
+        return True
+    return False
 
 
 def arm(store: Objects, limits: Limits, instances: dict[str, str], warn: Progress, *, started: bool) -> None:

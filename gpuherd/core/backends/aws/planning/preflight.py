@@ -7,7 +7,7 @@ from gpuherd.agent.protocol.errors import ConfigError, HerdError
 from gpuherd.core import aws_catalog
 from gpuherd.core.aws_catalog import InstanceType
 from gpuherd.core.backends.aws import bucket, instances, prices
-from gpuherd.core.backends.aws.account import Account, AwsError
+from gpuherd.core.backends.aws.account import Account, AwsError, ignoring
 from gpuherd.core.backends.aws.instances import Rented
 from gpuherd.core.backends.aws.network import Subnet
 from gpuherd.core.backends.aws.planning import gpu_choice, images, quota, reachability
@@ -147,17 +147,12 @@ class Preflight:
         if self.account.partition != "aws":
             return
         with self.checks.topic("account plan"):
-            try:
-                free = self.account.call("freetier", "get_account_plan_state", "us-east-1")["accountPlanType"] == "FREE"
-            except AwsError as error:
-                if error.code != "ResourceNotFoundException":  # Accounts older than the plans have none.
-                    raise
-                free = False
-            if free:
-                raise ConfigError(
-                    "The account is on AWS's free plan, which cannot rent GPUs.",
-                    "Upgrade it to the paid plan in the Billing console.",
-                )
+            with ignoring("ResourceNotFoundException"):  # Accounts older than the plans have none.
+                if self.account.call("freetier", "get_account_plan_state", "us-east-1")["accountPlanType"] == "FREE":
+                    raise ConfigError(
+                        "The account is on AWS's free plan, which cannot rent GPUs.",
+                        "Upgrade it to the paid plan in the Billing console.",
+                    )
             self.checks.note("ok", "paid")
 
     def _gpu(self) -> str | None:

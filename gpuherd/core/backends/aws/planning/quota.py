@@ -12,7 +12,7 @@ from gpuherd.agent.protocol.errors import ConfigError
 from gpuherd.core import aws_catalog
 from gpuherd.core.aws_catalog import InstanceType
 from gpuherd.core.backends.aws import tags
-from gpuherd.core.backends.aws.account import Account, AwsError
+from gpuherd.core.backends.aws.account import Account, AwsError, ignoring
 from gpuherd.core.backends.aws.instances import describe_instances, describe_types, is_spot, rented_nodes
 from gpuherd.core.backends.aws.planning import gpu_choice
 from gpuherd.core.backends.aws.planning.plan import staying
@@ -181,7 +181,7 @@ def request_increase(account: Account, standing: Standing) -> str:
         return f"A request is already open ({earlier}).{more}"
     if earlier and earlier.status == "APPROVED" and earlier.vcpus >= wanted:
         return f"A request was granted ({earlier}) and has yet to take effect."
-    try:
+    with ignoring("ResourceAlreadyExistsException"):
         account.call(
             "service-quotas",
             "request_service_quota_increase",
@@ -189,8 +189,5 @@ def request_increase(account: Account, standing: Standing) -> str:
             QuotaCode=standing.pool.code,
             DesiredValue=float(wanted),
         )
-    except AwsError as error:
-        if error.code != "ResourceAlreadyExistsException":
-            raise
-        return "A request is already open."
-    return f"Asked for {wanted} {standing.pool} vCPUs in {account.region}. Follow it with: fab quota"
+        return f"Asked for {wanted} {standing.pool} vCPUs in {account.region}. Follow it with: fab quota"
+    return "A request is already open."
