@@ -18,7 +18,7 @@ from gpuherd.core import history
 from gpuherd.core.audit_findings import RESULTS, Finding, stored_size
 from gpuherd.core.backends.aws import prices, tags
 from gpuherd.core.backends.aws.account import Account, AwsError, filters, ignoring
-from gpuherd.core.backends.aws.bucket import bucket_name, store_address
+from gpuherd.core.backends.aws.bucket import bucket_arguments, store_address
 from gpuherd.core.backends.aws.instances import await_shutdowns, ended_nodes
 from gpuherd.core.backends.interface import Progress
 from gpuherd.core.units import HOURS_A_MONTH
@@ -88,12 +88,12 @@ class _Region:
         self.margin = prices.regional_margin(name)
 
     def _ec2(self, operation: str, **arguments: Any) -> dict[str, Any]:
-        return self.account.call("ec2", operation, self.name, **arguments)
+        return self.account.call("ec2", operation, **arguments)
 
     def _all(self, noun: str, **wanted: Any) -> list[dict[str, Any]]:
         operation, key = f"describe_{_snake(noun)}", noun
         arguments = {"Filters": filters({name.replace("_", "-"): value for name, value in wanted.items()})}
-        if self.account.client("ec2", self.name).can_paginate(operation):
+        if self.account.client("ec2").can_paginate(operation):
             key = "Reservations" if noun == "Instances" else key
             return self.account.pages("ec2", operation, key, PaginationConfig={"PageSize": _PAGE}, **arguments)
         return list(self._ec2(operation, **arguments)[key])
@@ -184,13 +184,13 @@ class _Region:
     def schedules(self) -> Iterator[Finding]:
         """A cluster's schedules are in a group of its own, and are deleted with it."""
         call = partial(self.account.call, "scheduler")
-        for group in self.account.pages("scheduler", "list_schedule_groups", "ScheduleGroups", self.name):
+        for group in self.account.pages("scheduler", "list_schedule_groups", "ScheduleGroups"):
             if (name := group["Name"]).startswith(_PREFIX) and group.get("State") != "DELETING":
                 with ignoring("ResourceNotFoundException"):  # Deleted since the listing.
                     labels = tags.tags_of(call("list_tags_for_resource", ResourceArn=group["Arn"]))
                     inside = self.account.pages("scheduler", "list_schedules", "Schedules", GroupName=name)
                     detail = ", ".join(each["Name"] for each in inside)
-                    delete = partial(call, "delete_schedule_group", self.name, Name=name)
+                    delete = partial(call, "delete_schedule_group", Name=name)
                     if tags.CLUSTER in labels:
                         yield _finding("schedules", name, self.name, labels, detail=detail, delete=delete)
 
@@ -223,19 +223,16 @@ class _Region:
         ]
 
     def results(self) -> Iterator[Finding]:
-        account_id = self.account.identity.account_id
-        bucket = {"Bucket": bucket_name(account_id, self.name), "ExpectedBucketOwner": account_id}
+        bucket = bucket_arguments(self.account)
         by_cluster: dict[str, dict[str, int]] = {}
         with ignoring("NoSuchBucket"):
-            for item in self.account.pages("s3", "list_objects_v2", "Contents", self.name, **bucket):
+            for item in self.account.pages("s3", "list_objects_v2", "Contents", **bucket):
                 by_cluster.setdefault(item["Key"].partition("/")[0], {})[item["Key"]] = item["Size"]
         for cluster, sizes in by_cluster.items():
             if any(key.startswith(f"{cluster}/{store_keys.RESULTS}") for key in sizes):
                 labels = {tags.CLUSTER: cluster}
                 with suppress(AwsError, ValueError, KeyError):
-                    reply = self.account.call(
-                        "s3", "get_object", self.name, **bucket, Key=f"{cluster}/{store_keys.OWNER}"
-                    )
+                    reply = self.account.call("s3", "get_object", **bucket, Key=f"{cluster}/{store_keys.OWNER}")
                     told = json.load(reply["Body"])
                     labels |= {tags.STACK: told["stack"], tags.OWNER: told["owner"]}
                 size, delete = sum(sizes.values()), partial(self._drop, bucket, cluster, list(sizes))
@@ -253,9 +250,7 @@ class _Region:
         )  # Last, so that a second try still knows whose they are.
         for start in range(0, len(keys), 1000):
             batch = {"Objects": [{"Key": key} for key in keys[start : start + 1000]], "Quiet": True}
-            for problem in self.account.call("s3", "delete_objects", self.name, **bucket, Delete=batch).get(
-                "Errors", ()
-            ):
+            for problem in self.account.call("s3", "delete_objects", **bucket, Delete=batch).get("Errors", ()):
                 raise AwsError(f"Could not delete {problem['Key']}: {problem['Message']}")
         history.forget(cluster)
 
