@@ -138,10 +138,8 @@ class _Region:
         for volume in self._all("Volumes"):
             id_, size = volume["VolumeId"], volume["Size"]
             machine = next((each["InstanceId"] for each in volume.get("Attachments", ())), "")
-            cost, delete = (
-                size * prices.GP3_USD_PER_GB_MONTH * self.margin,
-                partial(self._unless_gone, "Volume", id_, tags.tags_of(volume)),
-            )
+            cost = size * prices.GP3_USD_PER_GB_MONTH * self.margin
+            delete = partial(self._unless_gone, "Volume", id_, tags.tags_of(volume))
             if volume["State"] not in ("deleting", "deleted"):
                 yield from attached(
                     "volume", id_, volume, machine, detail=f"{size} GB", usd_per_month=cost, delete=delete
@@ -236,18 +234,15 @@ class _Region:
                     told = json.load(reply["Body"])
                     labels |= {tags.STACK: told["stack"], tags.OWNER: told["owner"]}
                 size, delete = sum(sizes.values()), partial(self._drop, bucket, cluster, list(sizes))
-                cost, address = (
-                    size / 2**30 * S3_USD_PER_GB_MONTH * self.margin,
-                    store_address(bucket["Bucket"], cluster),
-                )
+                cost = size / 2**30 * S3_USD_PER_GB_MONTH * self.margin
+                address = store_address(bucket["Bucket"], cluster)
                 yield _finding(
                     RESULTS, address, self.name, labels, detail=stored_size(sizes), usd_per_month=cost, delete=delete
                 )
 
     def _drop(self, bucket: dict[str, str], cluster: str, keys: list[str]) -> None:
-        keys.sort(
-            key=lambda key: key.endswith(store_keys.OWNER)
-        )  # Last, so that a second try still knows whose they are.
+        # Last, so that a second try still knows whose they are.
+        keys.sort(key=lambda key: key.endswith(store_keys.OWNER))
         for start in range(0, len(keys), 1000):
             batch = {"Objects": [{"Key": key} for key in keys[start : start + 1000]], "Quiet": True}
             for problem in self.account.call("s3", "delete_objects", **bucket, Delete=batch).get("Errors", ()):

@@ -28,10 +28,8 @@ def arm(store: Objects, limits: Limits, instances: dict[str, str], warn: Progres
     `instances` are by node. Unless they have just been `started`, they may have guards, whose word stands.
     """
     try:
-        settings, moment = (
-            objects.read_record(store, store_keys.SETTINGS, ClusterSettings),
-            open_ledgers(store, limits, instances, started),
-        )
+        settings = objects.read_record(store, store_keys.SETTINGS, ClusterSettings)
+        moment = open_ledgers(store, limits, instances, started)
         if not settings:
             raise AwsError("The cluster's settings are missing from the store.")
         for instance in instances.values():
