@@ -15,6 +15,19 @@ from gpuherd.core.ssh.link import settings
 from .dynamic import Owned, declare_hook
 
 
+def host_node(index: int, host: str, known: dict[str, str], work_dir: str) -> Node:
+    """`host` is as the user wrote it, and `known` what OpenSSH makes of that."""
+    return Node(
+        name=f"node{index}",
+        host=known["hostname"],
+        port=int(known["port"]),
+        user=known["user"],
+        private_address=known["hostname"],
+        id=host,
+        work_dir=work_dir,
+    )
+
+
 class HostsBlueprint:
     def __init__(self, spec: ClusterSpec) -> None:
         if not spec.hosts:
@@ -44,15 +57,7 @@ class HostsBlueprint:
 
     def _inventory(self, cluster: str) -> Inventory:
         nodes = [
-            Node(
-                name=f"node{index}",
-                host=known["hostname"],
-                port=int(known["port"]),
-                user=known["user"],
-                private_address=known["hostname"],
-                id=host,
-                work_dir=self._folder(cluster, index),
-            )
+            host_node(index, host, known, self._folder(cluster, index))
             for index, (host, known) in enumerate(zip(self.spec.hosts, self.settings, strict=True))
         ]
         hourly = (self.spec.hourly_usd or 0) * len(nodes)

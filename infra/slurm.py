@@ -7,11 +7,12 @@ import pulumi
 from gpuherd.agent.protocol.budget import Limits
 from gpuherd.agent.protocol.errors import ConfigError
 from gpuherd.core.backends.hosts import route_to
-from gpuherd.core.inventory import Inventory, Node
+from gpuherd.core.inventory import Inventory
 from gpuherd.core.spec import ClusterSpec
 from gpuherd.core.ssh.link import settings
 
 from .dynamic import Owned
+from .hosts import host_node
 
 
 class SlurmBlueprint:
@@ -41,20 +42,11 @@ class SlurmBlueprint:
         return posixpath.join(self.spec.work_dir, cluster, "shared")
 
     def _inventory(self, cluster: str) -> Inventory:
-        login = Node(
-            name="node0",
-            host=self.known["hostname"],
-            port=int(self.known["port"]),
-            user=self.known["user"],
-            private_address=self.known["hostname"],
-            id=self.host,
-            work_dir=self._folder(cluster),
-        )
         return Inventory(
             backend="slurm",
             hourly_usd=0,
             cluster=cluster,
-            nodes=[login],
+            nodes=[host_node(0, self.host, self.known, self._folder(cluster))],
             limits=Limits("ssh", nodes=1, hourly_usd=0)._asdict(),  # Like a free host, it has no guard.
             slurm={"options": self.spec.slurm_options, "nodes": self.spec.nodes},
         )
