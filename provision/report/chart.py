@@ -12,6 +12,7 @@ from .run import Spans
 WIDTH, HEIGHT, POINTS = 460, 150, 230
 OVERLAY_HEIGHT = 230
 _TIME_UNITS = ((3 * 86400, 86400, "days"), (3 * 3600, 3600, "hours"), (180, 60, "minutes"), (0, 1, "seconds"))
+_Range = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -106,38 +107,15 @@ def overlaid(title: str, front: list[Line], back: list[Line], since: float = 0) 
         low, high = _usual_span([(low, high), *(_span(line, left) for line in back)], (low, high))
     if not high >= low or (since and max((line.x >= left).sum() for line in drawn) < 2):
         return None
-    y_ticks, x_ticks = _ticks(low, high), _ticks(left, right := max(right, left + 1e-9))
-    x_ticks = x_ticks[(left <= x_ticks) & (x_ticks <= right)]
-
-    def across(x: Array) -> Array:
-        return np.round((x - left) / (right - left) * WIDTH, 1)
-
-    def down(y: Array) -> Array:
-        bottom, top = float(y_ticks[0]), float(y_ticks[-1])
-        return np.round(np.clip((top - y) / (top - bottom), -99, 99) * OVERLAY_HEIGHT, 1)
-
-    def path(line: Line) -> tuple[str, str]:
-        start = max(0, int((line.x < left).sum()) - 1)
-        return line.label, _path(across(line.x[start:]), down(line.y[start:]))
-
-    return Chart(
-        title,
-        "step",
-        list(zip(across(x_ticks).tolist(), map(_label, x_ticks), strict=True)),
-        list(zip(down(y_ticks).tolist(), map(_label, y_ticks), strict=True)),
-        [path(line) for line in front],
-        [],
-        [path(line) for line in back],
-        OVERLAY_HEIGHT,
-    )
+    return _lay_out(title, "step", front, back, [], (left, right), (low, high), OVERLAY_HEIGHT)
 
 
-def _span(line: Line, left: float) -> tuple[float, float]:
+def _span(line: Line, left: float) -> _Range:
     y = line.y[(line.x >= left) & np.isfinite(line.y)]
     return float(y.min(initial=np.inf)), float(y.max(initial=-np.inf))
 
 
-def _usual_span(spans: list[tuple[float, float]], first: tuple[float, float]) -> tuple[float, float]:
+def _usual_span(spans: list[_Range], first: _Range) -> _Range:
     """What holds all `spans` but those that lie far outside the `first`."""
     far = max(3 * (first[1] - first[0]), abs(first[0]), abs(first[1]))
     near = [(low, high) for low, high in spans if first[0] - far <= low and high <= first[1] + far] or spans
@@ -150,23 +128,36 @@ def _chart(title: str, x_label: str, lines: list[Line], shaded: Spans, from_zero
         return None
     xs = np.concatenate([*(line.x for line in lines), np.ravel(shaded), [0]])
     ys = np.concatenate([line.y[np.isfinite(line.y)] for line in lines])
-    left, right = xs.min(), max(xs.max(), xs.min() + 1e-9)
-    y_ticks = _ticks(min(ys.min(), 0) if from_zero else ys.min(), max(ys.max(), top) if top else ys.max())
-    low, high = float(y_ticks[0]), float(y_ticks[-1])
+    low, high = min(ys.min(), 0) if from_zero else ys.min(), max(ys.max(), top) if top else ys.max()
+    finite = [Line(line.label, line.x, np.where(np.isfinite(line.y), line.y, np.nan)) for line in lines]
+    return _lay_out(title, x_label, finite, [], shaded, (xs.min(), xs.max()), (low, high), HEIGHT)
+
+
+def _lay_out(
+    title: str, x_label: str, front: list[Line], back: list[Line], shaded: Spans, xs: _Range, ys: _Range, height: int
+) -> Chart:
+    left, right = xs[0], max(xs[1], xs[0] + 1e-9)
+    x_ticks, y_ticks = _ticks(left, right), _ticks(*ys)
+    x_ticks = x_ticks[(left <= x_ticks) & (x_ticks <= right)]
 
     def across(x: Array) -> Array:
-        return np.round((x - float(left)) / float(right - left) * WIDTH, 1)
+        return np.round((x - left) / (right - left) * WIDTH, 1)
 
     def down(y: Array) -> Array:
-        return np.round((high - y) / (high - low) * HEIGHT, 1)
+        bottom, top = float(y_ticks[0]), float(y_ticks[-1])
+        return np.round(np.clip((top - y) / (top - bottom), -99, 99) * height, 1)
 
-    x_ticks = _ticks(left, right)
-    x_ticks = x_ticks[(left <= x_ticks) & (x_ticks <= right)]
+    def path(line: Line) -> tuple[str, str]:
+        start = max(0, int((line.x < left).sum()) - 1)
+        return line.label, _path(across(line.x[start:]), down(line.y[start:]))
+
     return Chart(
         title,
         x_label,
         list(zip(across(x_ticks).tolist(), map(_label, x_ticks), strict=True)),
         list(zip(down(y_ticks).tolist(), map(_label, y_ticks), strict=True)),
-        [(line.label, _path(across(line.x), down(line.y))) for line in lines],
+        [path(line) for line in front],
         [(start, round(end - start, 1)) for start, end in across(np.reshape(shaded, (-1, 2))).tolist() if end > start],
+        [path(line) for line in back],
+        height,
     )
