@@ -1,6 +1,5 @@
 """What held the job back. The first rule that finds enough evidence answers; docs/report.md lists them."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from math import ceil, isfinite, nan
 
@@ -34,14 +33,6 @@ _NOT_YET = Finding(
 )
 
 
-def _mean(values: Iterable[float]) -> float:
-    return mean(np.array(list(values), float))
-
-
-def _most(values: Iterable[float]) -> float:
-    return peak(np.array(list(values), float))
-
-
 def _named(gpus: list[GpuUse]) -> str:
     more = f" and {len(gpus) - 3} more" if len(gpus) > 3 else ""
     return ", ".join(gpu.label for gpu in gpus[:3]) + more
@@ -61,7 +52,7 @@ def judge(job: JobSummary, phases: Phases, usage: Usage) -> Finding:
 def stalled(run: Run, stall: tuple[float, float], before: Finding) -> Finding:
     """The finding for a job that has gone silent. How well a job once ran is beside the point while it hangs."""
     seconds = stall[1] - stall[0]
-    load = _mean(mean(gpu.readings.during([stall])["utilisation"]) for gpu in run.gpus if gpu.in_job)
+    load = mean([mean(gpu.readings.during([stall])["utilisation"]) for gpu in run.gpus if gpu.in_job])
     if run.job.get("neighbours") and load >= IDLE:
         load = nan
     wasted = run.job["hourly_usd"] * seconds / 3600
@@ -100,12 +91,12 @@ class _Case:
 
     @property
     def utilisation(self) -> float:
-        return _mean(gpu.utilisation for gpu in self.working)
+        return mean([gpu.utilisation for gpu in self.working])
 
     @property
     def doubt(self) -> float:
         """How far off the utilisation may be, with few and scattered readings."""
-        return _mean(gpu.utilisation_error for gpu in self.working)
+        return mean([gpu.utilisation_error for gpu in self.working])
 
     @property
     def pauses(self) -> str:
@@ -118,37 +109,37 @@ class _Case:
 
     @property
     def power(self) -> float:
-        return _mean(gpu.power_share for gpu in self.working)
+        return mean([gpu.power_share for gpu in self.working])
 
     @property
     def data_share(self) -> float:
-        return _mean(node.data_share for node in self.nodes)
+        return mean([node.data_share for node in self.nodes])
 
     @property
     def comm_share(self) -> float:
         """That of the node that waited least. What the others wait beyond it is for that node, not for the link."""
-        return -_most(-node.comm_share for node in self.nodes)
+        return -peak([-node.comm_share for node in self.nodes])
 
     def figures(self) -> dict[str, float]:
         figures = {
             "steady_seconds": self.phases.steady,
             "gpu_utilisation_percent": self.utilisation,
             "gpu_power_share": self.power,
-            "gpu_memory_peak_mib": _most(gpu.memory_mib for gpu in self.working),
+            "gpu_memory_peak_mib": peak([gpu.memory_mib for gpu in self.working]),
             "data_wait_share": self.data_share,
             "between_steps_share": self.usage.between_steps,
-            "cpu_percent": _mean(node.cpu for node in self.nodes),
-            "iowait_percent": _mean(node.iowait for node in self.nodes),
-            "job_cores": _mean(node.job_cores for node in self.nodes),
+            "cpu_percent": mean([node.cpu for node in self.nodes]),
+            "iowait_percent": mean([node.iowait for node in self.nodes]),
+            "job_cores": mean([node.job_cores for node in self.nodes]),
         }
         if self.usage.shared_card:
             figures = {f"shared_{name}" if name.startswith("gpu_") else name: each for name, each in figures.items()}
         if len(self.nodes) > 1 or len(self.working) > 1:
             figures["comm_wait_share"] = self.comm_share
         if len(self.nodes) > 1:
-            figures["network_gbps"] = _most(node.net_gbps for node in self.nodes)
-            figures["link_gbps"] = _most(node.link_gbps for node in self.nodes)
-            figures["send_backlog_share"] = _mean(node.backlog_share for node in self.nodes)
+            figures["network_gbps"] = peak([node.net_gbps for node in self.nodes])
+            figures["link_gbps"] = peak([node.link_gbps for node in self.nodes])
+            figures["send_backlog_share"] = mean([node.backlog_share for node in self.nodes])
         return figures
 
     def too_short(self) -> Finding | None:
@@ -202,7 +193,7 @@ class _Case:
 
     def crowded(self) -> Finding | None:
         """A concurrent job that queues for cores. Whatever else it waits for may follow from that."""
-        cores, queued = _mean(node.job_cores for node in self.nodes), _mean(node.job_cpu_wait for node in self.nodes)
+        cores, queued = mean([node.job_cores for node in self.nodes]), mean([node.job_cpu_wait for node in self.nodes])
         if not self.usage.shared_host or not queued > WAITING * max(1, cores + queued) or self.utilisation >= BUSY:
             return None
         return Finding(
@@ -258,7 +249,7 @@ class _Case:
     def slow_gpu(self) -> Finding | None:
         """By telemetry: the others spin inside NCCL, busy but cool, while a few are either at work or starved."""
         spinning = [gpu for gpu in self.working if gpu.utilisation >= 90 and gpu.power_share < SPINNING]
-        usual = _mean(gpu.power_share for gpu in spinning)
+        usual = mean([gpu.power_share for gpu in spinning])
         odd = [gpu for gpu in self.working if gpu.utilisation < LOW or gpu.power_share >= usual + WAITING]
         alike = len({gpu.name for gpu in self.working}) == 1 and not self.usage.shared_card
         if not 0 < len(odd) <= len(spinning) or not alike:
@@ -274,9 +265,9 @@ class _Case:
     def network(self) -> Finding | None:
         if len(self.nodes) < 2:
             return None
-        gbps, link = _most(node.net_gbps for node in self.nodes), _most(node.link_gbps for node in self.nodes)
-        filled = _most(node.net_gbps / node.link_gbps for node in self.nodes if node.link_gbps > 0)
-        backlog = _mean(node.backlog_share for node in self.nodes)
+        gbps, link = peak([node.net_gbps for node in self.nodes]), peak([node.link_gbps for node in self.nodes])
+        filled = peak([node.net_gbps / node.link_gbps for node in self.nodes if node.link_gbps > 0])
+        backlog = mean([node.backlog_share for node in self.nodes])
         traffic = f" Traffic was {brief(gbps)} Gbit/s" if isfinite(gbps) else ""
         traffic += f" on a link that sustains {link:g}." if isfinite(filled) else "." if traffic else ""
         if all(isfinite(node.comm_share) for node in self.nodes):
@@ -316,14 +307,14 @@ class _Case:
             (85, [node.cpu for node in self.nodes], "the CPUs were {:.0f}% busy"),
             (85, [100 * node.job_busiest_thread for node in self.nodes], "one thread used {:.0f}% of a core"),
         ):
-            if _mean(figure) >= limit:
-                return Finding("input", f"{slack}, while {wording.format(_mean(figure))}.", self.feed())
+            if mean(figure) >= limit:
+                return Finding("input", f"{slack}, while {wording.format(mean(figure))}.", self.feed())
         return None
 
     def host_work(self, slack: str) -> Finding | None:
         """The job's own timings clear its data loader, so the GPUs wait for something else that the CPU does."""
         # Not the busiest thread: PyTorch's forward and backward passes take turns on two.
-        if not _mean(node.job_cores for node in self.nodes) >= 0.85 * len(self.working) / len(self.nodes):
+        if not mean([node.job_cores for node in self.nodes]) >= 0.85 * len(self.working) / len(self.nodes):
             return None
         if self.usage.between_steps >= WAITING:
             return Finding("input", f"{slack}, and {self.pauses}.", _FEWER_PAUSES)
@@ -349,11 +340,11 @@ class _Case:
         if self.utilisation - self.doubt < LOW:
             return None
         if len(self.working) > 1:  # Busy may be only waiting, unless the job's timings or the power say otherwise.
-            timed = _most(node.comm_share for node in self.nodes)
+            timed = peak([node.comm_share for node in self.nodes])
             if not (timed < WAITING if isfinite(timed) else all(gpu.power_share >= SPINNING for gpu in self.working)):
                 return None
         power = f", at {self.power:.0%} of the power limit" if isfinite(self.power) else ""
-        memory = _most(gpu.memory_mib / (gpu.memory_total_mib or nan) for gpu in self.working)
+        memory = peak([gpu.memory_mib / (gpu.memory_total_mib or nan) for gpu in self.working])
         advice = "To go faster, add GPUs or make the step itself cheaper: mixed precision, torch.compile."
         if memory < 0.5 and not self.power >= 0.7:
             advice = self.cheaper() or f"Try a larger batch: only {memory:.0%} of GPU memory was used."
@@ -393,9 +384,9 @@ class _Case:
 
     def feed(self) -> str:
         """What to try when the GPUs wait for input."""
-        if _mean(node.iowait for node in self.nodes) >= 15:
+        if mean([node.iowait for node in self.nodes]) >= 15:
             return "Pack the data into a few large files, or keep it in memory or on the node's NVMe disk."
-        if _mean(node.job_cores / node.cores for node in self.nodes) >= 0.75:
+        if mean([node.job_cores / node.cores for node in self.nodes]) >= 0.75:
             return "The cores are all in use. Decode and augment the data ahead of time, or rent more vCPUs."
         advice = "Prepare batches ahead, in more worker processes (num_workers)."
         return self.cheaper() or advice + " Book their cores with `cpus`." * self.usage.shared_host

@@ -3,8 +3,6 @@
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
 from gpuherd.agent.protocol.records import JobSummary
 from gpuherd.core.aws_catalog import LIST_PRICES, TYPES
 from gpuherd.core.units import format_usd
@@ -26,10 +24,9 @@ def cheaper_type(now: str, usage: Usage, gpus: int, part: float = 1, booked_mib:
     """
     if usage.shared_card:  # How much of the GPU's memory it needs is not known.
         return ""
-    memory = peak(np.array([gpu.memory_mib for gpu in usage.gpus if gpu.in_job]))
-    host_memory = booked_mib or peak(np.array([node.memory_mib for node in usage.nodes]))
-    used = [node.job_cores if usage.shared_host else node.cores * node.cpu / 100 for node in usage.nodes]
-    cores = peak(np.array(used))
+    memory = peak([gpu.memory_mib for gpu in usage.gpus if gpu.in_job])
+    host_memory = booked_mib or peak([node.memory_mib for node in usage.nodes])
+    cores = peak([node.job_cores if usage.shared_host else node.cores * node.cpu / 100 for node in usage.nodes])
     fitting = [
         (LIST_PRICES[name], name)
         for name, kind in TYPES.items()

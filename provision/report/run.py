@@ -52,14 +52,14 @@ def inside(times: Array, spans: Spans) -> Mask:
     return found
 
 
-def mean(values: Array) -> float:
+def mean(values: Array | list[float]) -> float:
     """The mean of the known values. NaN if there are none, so that every comparison with it is false."""
-    known = values[np.isfinite(values)]
+    known = np.asarray(values, float)[np.isfinite(values)]
     return float(known.mean()) if len(known) else np.nan
 
 
-def peak(values: Array) -> float:
-    return float(np.fmax.reduce(values, initial=np.nan))
+def peak(values: Array | list[float]) -> float:
+    return float(np.fmax.reduce(np.asarray(values, float), initial=np.nan))
 
 
 @dataclass(frozen=True)
