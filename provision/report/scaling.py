@@ -1,17 +1,14 @@
 """What more machines would buy: estimated from one run, or measured between several."""
 
 from math import isfinite, nan
-from typing import TYPE_CHECKING
 
+from .analysis import Analysis
 from .finding import SHORTEST, brief
-
-if TYPE_CHECKING:
-    from .analysis import Analysis
 
 Row = dict[str, float | str]
 
 
-def outlook(found: "Analysis") -> str:
+def outlook(found: Analysis) -> str:
     verdict, nodes = found.bottleneck.verdict, len(found.usage.nodes)
     waiting = found.bottleneck.evidence.get("comm_wait_share")
     if found.phases.steady < SHORTEST:
@@ -35,7 +32,7 @@ def outlook(found: "Analysis") -> str:
     return "One run cannot tell. Run it briefly on more nodes, then: fab report --job A --job B"
 
 
-def compare(runs: list["Analysis"]) -> tuple[str, list[Row]]:
+def compare(runs: list[Analysis]) -> tuple[str, list[Row]]:
     """What "the same work" means, and a row for each run against the first."""
     first = runs[0]
     if all(run.usage.rate > 0 and run.usage.unit == first.usage.unit for run in runs):
@@ -79,7 +76,7 @@ def compare(runs: list["Analysis"]) -> tuple[str, list[Row]]:
     return basis, rows
 
 
-def _unlike(runs: list["Analysis"]) -> list[str]:
+def _unlike(runs: list[Analysis]) -> list[str]:
     """What sets the runs apart, besides their hardware and their length."""
     jobs = [run.run.job for run in runs]
     if len({job["workload"] for job in jobs}) > 1:
@@ -89,13 +86,13 @@ def _unlike(runs: list["Analysis"]) -> list[str]:
     return sorted(name for name in names if any(each.get(name) != values[0].get(name) for each in values))
 
 
-def _same_job(run: "Analysis", other: "Analysis") -> bool:
+def _same_job(run: Analysis, other: Analysis) -> bool:
     same = all(run.run.job.get(key) == other.run.job.get(key) for key in ("workload", "command", "vars", "inputs"))
     timed = bool(run.run.job.get("vars", {}).get("MINUTES"))
     return same and not timed and run.run.job["state"] == "succeeded" and run.phases.steady >= 1
 
 
-def _workers(run: "Analysis") -> tuple[int, set[str]]:
+def _workers(run: Analysis) -> tuple[int, set[str]]:
     """How many GPUs and of what kinds; with none, how many nodes."""
     job = run.run.job
     names = [gpu.name for gpu in run.usage.gpus if gpu.in_job]

@@ -4,7 +4,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, NoReturn
 
-from gpuherd.agent.protocol.errors import UsageError
+from gpuherd.agent.protocol.errors import HerdError, UsageError
 
 from .connecting import open_nodes, stack_named
 from .decorator import task
@@ -78,8 +78,6 @@ def ssh_config(stack: str = "") -> None:
 @task(workload="Use this workload's environment, files, variables and inputs.", node=_NODE, port=_PORT, stop=_STOP)
 def jupyter(workload: str = "", node: str = "node0", port: int = 0, stop: bool = False, stack: str = "") -> None:
     """Start JupyterLab on a node, and open a tunnel to it."""
-    from gpuherd.agent.protocol.errors import HerdError
-
     from ..interactive import notebooks
     from ..results import download
     from ..workload.definition import load

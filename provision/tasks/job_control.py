@@ -2,7 +2,7 @@
 
 import shlex
 
-from gpuherd.agent.protocol.errors import UsageError
+from gpuherd.agent.protocol.errors import HerdError, UsageError
 
 from .connecting import choose, connect, open_nodes
 from .decorator import task
@@ -80,8 +80,6 @@ def cancel(job: str = "", all: bool = False, stack: str = "", name: str = "") ->
 @task(all="Every job, and the notebook workspace.", code="Its exact code too, in runs/JOB_ID/code.")
 def fetch(job: str = "", all: bool = False, stack: str = "", name: str = "", code: bool = False) -> int:
     """Bring a job's results to runs/JOB_ID, also while it runs."""
-    from gpuherd.agent.protocol.errors import HerdError
-
     status = 0
     with connect(stack=stack) as cluster:
         workspaces = [] if job or name else cluster.fetch_notebooks()
