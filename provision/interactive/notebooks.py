@@ -41,20 +41,16 @@ def start_jupyter(cluster: Cluster, node: str, workload: Workload | None) -> Ser
         {} if package.environment["kind"] in ("rapids", "docker", "dockerfile") else {"extra": ["jupyterlab"]}
     )
     name = f"jupyter-{package.checkout}"
-    return _start(
-        cluster, node, name, replace(package, checkout=name, environment=package.environment | extra), workload
-    )
+    return _start(cluster, node, replace(package, checkout=name, environment=package.environment | extra), workload)
 
 
 def start_tensorboard(cluster: Cluster, node: str) -> ServiceRecord:
     recipe: Recipe = {"kind": "pip", "name": "TensorBoard", "lines": ["tensorboard"], "torch": False}
-    return _start(
-        cluster, node, "tensorboard", Package("tensorboard", _NOTHING, recipe, {}), Workload("", Path(), gpus=0)
-    )
+    return _start(cluster, node, Package("tensorboard", _NOTHING, recipe, {}), Workload("", Path(), gpus=0))
 
 
-def _start(cluster: Cluster, node: str, name: str, package: Package, workload: Workload | None) -> ServiceRecord:
-    workload = workload or Workload("", Path())
+def _start(cluster: Cluster, node: str, package: Package, workload: Workload | None) -> ServiceRecord:
+    name, workload = package.checkout, workload or Workload("", Path())
     secrets = secrets_from_environment(workload.secrets)
     cluster.wake([node])
     link = cluster.link(node)
@@ -62,10 +58,8 @@ def _start(cluster: Cluster, node: str, name: str, package: Package, workload: W
         cluster.sink.say(f"It is already running on {node}, with the files that it started with. --stop ends it.")
         return record
     send_package(package, cluster, [node])
-    request, private = (
-        package.build_request(),
-        Secrets(secrets=secrets, addresses=package.addresses, vars=workload.vars),
-    )
+    request = package.build_request()
+    private = Secrets(secrets=secrets, addresses=package.addresses, vars=workload.vars)
     request["asks"] = {"needs": needs(replace(workload, nodes=1), 1), "slurm_options": workload.slurm}
     with closing(cluster.sink.logs("")) as stream:
         return link.agent(stream.take).start_service(name, request, private, GpuShare(workload.gpus), workload.name)
