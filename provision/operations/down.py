@@ -7,7 +7,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from gpuherd.agent.protocol import store_keys
-from gpuherd.agent.protocol.budget import Ledger
 from gpuherd.agent.protocol.errors import HerdError, UsageError, explain
 from gpuherd.agent.protocol.records import JobRecord, decode
 from gpuherd.agent.protocol.store_records import Roster
@@ -226,11 +225,9 @@ def _is_mirrored(cluster: Cluster, name: str) -> bool:
         return books.limits.platform.leased and not books.limits.leased  # Then no ledger is opened for it.
     if not entry.ledger.boot:
         return True
-    return entry.heard(books.limits) if entry.ledger.running and name in cluster.running else _closed(entry.ledger)
-
-
-def _closed(ledger: Ledger) -> bool:
-    return not ledger.running and ledger.cause != "lost"
+    if entry.ledger.running:
+        return name in cluster.running and entry.heard(books.limits)
+    return entry.ledger.cause != "lost"
 
 
 def _was_fetched(cluster: Cluster, job: str) -> bool:
