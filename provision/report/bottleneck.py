@@ -75,10 +75,6 @@ class _Case:
     usage: Usage
 
     @property
-    def gpus(self) -> list[GpuUse]:
-        return self.usage.gpus
-
-    @property
     def nodes(self) -> list[NodeUse]:
         """Without the figures that may be other jobs' doing."""
         if not self.usage.shared_host:
@@ -87,7 +83,7 @@ class _Case:
 
     @property
     def working(self) -> list[GpuUse]:
-        return [gpu for gpu in self.gpus if gpu.in_job]
+        return [gpu for gpu in self.usage.gpus if gpu.in_job]
 
     @property
     def utilisation(self) -> float:
@@ -152,10 +148,11 @@ class _Case:
         return Finding("unknown", summary, "Let it run for a minute or more.")
 
     def unused(self) -> Finding | None:
-        idle = [gpu for gpu in self.gpus if gpu.utilisation < IDLE and not gpu.power_share > SPINNING]
+        gpus = self.usage.gpus
+        idle = [gpu for gpu in gpus if gpu.utilisation < IDLE and not gpu.power_share > SPINNING]
         if not idle:
             return None
-        everything, loaded = len(idle) == len(self.gpus), any(gpu.memory_mib > 500 for gpu in idle)
+        everything, loaded = len(idle) == len(gpus), any(gpu.memory_mib > 500 for gpu in idle)
         if everything and loaded and self.data_share >= WAITING:
             return None
         if everything and self.maybe_compiling:
@@ -163,14 +160,14 @@ class _Case:
         if everything and loaded and idle[0].readings < _SURELY_IDLE:
             summary = f"The GPUs held memory and read as idle, but there are only {idle[0].readings} readings."
             return Finding("unknown", summary, _LONGER)
-        wasted = self.job["hourly_usd"] * self.phases.steady / 3600 * len(idle) / len(self.gpus)
-        which = f"{len(idle)} of {len(self.gpus)} GPUs" if len(self.gpus) > 1 else "The GPU"
+        wasted = self.job["hourly_usd"] * self.phases.steady / 3600 * len(idle) / len(gpus)
+        which = f"{len(idle)} of {len(gpus)} GPUs" if len(gpus) > 1 else "The GPU"
         summary = f"{which} sat idle for {format_duration(self.phases.steady)}"
         summary += f" ({_named(idle)})" + (f", which cost {format_usd(wasted)}." if wasted else ".")
         if not everything and "needs" in self.job:
             advice = "Start a process for each GPU: torchrun train.py. Or book fewer, with `gpus` in workload.yaml."
         elif not everything:
-            advice = self.cheaper(len(self.gpus) - len(idle)) or "Start a process for each GPU: torchrun train.py"
+            advice = self.cheaper(len(gpus) - len(idle)) or "Start a process for each GPU: torchrun train.py"
         elif loaded and self.usage.shared_card:  # The memory may be a neighbour's.
             advice = "See whether the job hangs or has left its model on the CPU: fab logs"
         elif loaded:

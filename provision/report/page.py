@@ -71,14 +71,11 @@ def _lines(found: Analysis, labels: dict[str, str]) -> list[Line]:
 
 
 def _training(found: Analysis) -> list[Chart | None]:
-    def each_node(role: str) -> list[Line]:
-        curves = {node.name: node.roles.get(role) for node in found.run.nodes}
-        return [Line(name, curve.step, curve.value) for name, curve in curves.items() if curve]
-
     steps = _lines(found, _WAITS)
     if not steps and (loss := found.run.curve("train_loss")):
         steps = [Line("step", loss.step[1:], np.diff(loss.time) / np.maximum(1, np.diff(loss.step)))]
-    waits = each_node("comm_wait")
+    curves = {node.name: node.roles.get("comm_wait") for node in found.run.nodes}
+    waits = [Line(name, curve.step, curve.value) for name, curve in curves.items() if curve]
     return [
         chart.by_step("Loss", _lines(found, {"train_loss": "training", "eval_loss": "validation"}), from_zero=False),
         chart.by_step("BLEU", _lines(found, {"bleu": "validation"})),
