@@ -19,6 +19,10 @@ _LABELS: dict[Verdict, str] = {
 }
 
 
+def _usd(usd: float | None) -> str:
+    return "unknown" if usd is None else format_usd(usd)
+
+
 def _monthly(findings: list[Finding]) -> str:
     known = format_usd(sum(each.usd_per_month or 0 for each in findings))
     return f"{known} or more" if any(each.usd_per_month is None for each in findings) else known
@@ -29,7 +33,7 @@ def _table(judged: list[tuple[Finding, Verdict]]) -> None:
     rows, free = [], dict[tuple[Verdict, str], list[Finding]]()
     for each, verdict in judged:
         if each.billable or each.kind in ("instance", "local node", "results", "schedules"):
-            cost = "unknown" if each.usd_per_month is None else format_usd(each.usd_per_month)
+            cost = _usd(each.usd_per_month)
             rows.append((verdict, each.cluster, each.owner, each.place, f"{each.kind} {each.id}", each.detail, cost))
         else:
             free.setdefault((verdict, each.cluster), []).append(each)
@@ -42,15 +46,7 @@ def _table(judged: list[tuple[Finding, Verdict]]) -> None:
 
 
 def _owners(owners: Sequence[Message]) -> None:
-    rows = [
-        (
-            each["owner"],
-            "unknown" if each["spent_usd"] is None else format_usd(each["spent_usd"]),
-            each["running"],
-            format_usd(each["usd_per_month"]),
-        )
-        for each in owners
-    ]
+    rows = [(each["owner"], _usd(each["spent_usd"]), each["running"], _usd(each["usd_per_month"])) for each in owners]
     console.print_table(["Owner", "Spent so far", "Nodes running", "A month, at this rate"], rows)
 
 
