@@ -13,7 +13,7 @@ from ..jobs import job_folder, results
 from ..jobs.queue import unfinished
 from ..protocol.errors import HerdError
 from ..runner import services
-from ..system import gpus
+from ..system import gpus, processes
 from ..telemetry import readings
 
 CORES = 0.1
@@ -112,15 +112,8 @@ def _status(path: str, field: str) -> object:
     return None
 
 
-def _read(pid: int, name: str) -> bytes:
-    """A file of a process in /proc. Empty if the process has ended, or is another user's and the file is private."""
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/{name}").read_bytes()
-    return b""
-
-
 def _is_agent(pid: int) -> bool:
-    return b"\0gpuherd-agent\0" in _read(pid, "cmdline")
+    return b"\0gpuherd-agent\0" in processes.read(pid, "cmdline")
 
 
 def _is_server(pid: int, parent: int) -> bool:
@@ -128,7 +121,7 @@ def _is_server(pid: int, parent: int) -> bool:
 
     Jupyter and TensorBoard poll for ever. What Jupyter starts, a kernel or a terminal, is the user's work.
     """
-    found = re.search(rf"(?:^|\0){services.MARKER}=([^\0]*)".encode(), _read(pid, "environ"))
+    found = re.search(rf"(?:^|\0){services.MARKER}=([^\0]*)".encode(), processes.read(pid, "environ"))
     return found is not None and (found[1].endswith(b"/tensorboard") or _is_agent(parent))
 
 
@@ -137,10 +130,10 @@ def _usage(pid: int) -> Usage | None:
 
     None for what runs on an idle node too: the kernel's threads, the agent with its telemetry, and the servers.
     """
-    fields = _read(pid, "stat").rpartition(b")")[2].split()
+    fields = processes.read(pid, "stat").rpartition(b")")[2].split()
     if not fields or int(fields[6]) & _KERNEL_THREAD or _is_agent(pid) or _is_server(pid, int(fields[1])):
         return None
-    moved = sum(map(int, re.findall(rb"(?m)^(?:wchar|read_bytes): (\d+)", _read(pid, "io"))))
+    moved = sum(map(int, re.findall(rb"(?m)^(?:wchar|read_bytes): (\d+)", processes.read(pid, "io"))))
     device = int(fields[4])
     terminal = os.minor(device) if os.major(device) == _PSEUDO_TERMINALS else None
     return Usage(sum(map(int, fields[11:15])) / _TICKS, moved, terminal)
