@@ -2,9 +2,7 @@
 
 import hashlib
 import os
-import subprocess
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 from gpuherd.agent.protocol import manifest
@@ -12,6 +10,7 @@ from gpuherd.agent.protocol.records import Experiment, GitState
 
 from .definition import Workload
 from .package import Package
+from .repository import git
 
 
 def describe(workload: Workload, package: Package) -> Experiment:
@@ -45,30 +44,19 @@ def git_state(folder: Path) -> GitState | None:
     """
     if not any((each / ".git").exists() for each in (folder, *folder.parents)):
         return None
-    environment = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}
-    command = [
-        "git",
-        "--no-optional-locks",
-        "status",
-        "--porcelain=v2",
-        "--branch",
-        "--no-ahead-behind",
-        "--untracked-files=normal",
-        "--ignored=matching",
-        "--",
-        ".",
-    ]
-    with suppress(OSError, subprocess.CalledProcessError):
-        said = subprocess.run(
-            command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=True
-        )
-        lines = os.fsdecode(said.stdout).splitlines()
-        if any(line == "! ./" or line.startswith("! ../") for line in lines):  # The repository ignores this folder.
-            return None
-        head = dict(line.split(" ", 2)[1:] for line in lines if line.startswith("# "))
-        return {
-            "commit": None if head["branch.oid"] == "(initial)" else head["branch.oid"],
-            "branch": None if head["branch.head"] == "(detached)" else head["branch.head"],
-            "dirty": any(line[0] not in "#!" for line in lines),
-        }
-    return None
+    options = ("--porcelain=v2", "--branch", "--no-ahead-behind", "--untracked-files=normal", "--ignored=matching")
+    try:
+        said = git(folder, "--no-optional-locks", "status", *options, "--", ".")
+    except OSError:
+        return None
+    if said is None:
+        return None
+    lines = said.splitlines()
+    if any(line == "! ./" or line.startswith("! ../") for line in lines):  # The repository ignores this folder.
+        return None
+    head = dict(line.split(" ", 2)[1:] for line in lines if line.startswith("# "))
+    return {
+        "commit": None if head["branch.oid"] == "(initial)" else head["branch.oid"],
+        "branch": None if head["branch.head"] == "(detached)" else head["branch.head"],
+        "dirty": any(line[0] not in "#!" for line in lines),
+    }
