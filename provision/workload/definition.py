@@ -167,8 +167,9 @@ def for_one_run(workload: Workload, env: Sequence[str], timeout: str, name: str)
 def with_resources(workload: Workload, nodes: str, gpus: str) -> Workload:
     """The workload with `--nodes` and `--gpus`, either of which makes it concurrent."""
     for key, text in (("nodes", nodes), ("gpus", gpus)):
+        read, _ = _READERS[key]
         try:
-            given: dict[str, Any] = {key: _READERS[key](text), "concurrent": True} if text else {}
+            given: dict[str, Any] = {key: read(text), "concurrent": True} if text else {}
         except ValueError as error:
             raise WorkloadError(f"Cannot use --{key}: {error}.", f"For example: --{key} 2, or --{key} all") from None
         workload = replace(workload, **given, stated=workload.stated | given.keys())
@@ -199,12 +200,12 @@ def _read(document: Document, sink: Sink) -> dict[str, Any]:
     for key, value in document.sections(list(_READERS)).items():
         if key != "run" and value in ("null", "~"):
             continue
+        read, example = _READERS[key]
         try:
-            fields[key] = _READERS[key](value)
-        except _BadItem as bad:
-            raise document.error((key, bad.item), f"{key}: {bad}.", f"For example: {_EXAMPLES[key]}") from None
+            fields[key] = read(value)
         except ValueError as error:
-            raise document.error((key,), f"{key}: {error}.", f"For example: {_EXAMPLES[key]}") from None
+            where = (key, error.item) if isinstance(error, _BadItem) else (key,)
+            raise document.error(where, f"{key}: {error}.", f"For example: {example}") from None
     if isinstance(fields.get("gpus"), float) and not fields.setdefault("concurrent", True):
         raise document.error(("concurrent",), "a job with a share of a GPU is concurrent.", "Take this line out.")
     fields["stated"] = frozenset(fields)
@@ -350,45 +351,25 @@ def _environment(value: object) -> str | dict[str, str] | _Project:
     return {kind.lower(): detail.strip()}
 
 
-_READERS: dict[str, Callable[[object], object]] = {
-    "run": _text,
-    "description": _text,
-    "environment": _environment,
-    "setup": _text,
-    "login": _switch,
-    "vars": _variables,
-    "inputs": _variables,
-    "secrets": _names,
-    "nodes": lambda value: "all" if _is(value, "all") else _whole(value, 1),
-    "gpus": _gpus,
-    "concurrent": _switch,
-    "cpus": _amount,
-    "memory": lambda value: parse_size(_text(value)),
-    "timeout": _timeout,
-    "hang_timeout": _timeout,
-    "retries": _whole,
-    "metrics": _metrics,
-    "slurm": slurm_options.parse,
-    "version": lambda value: _whole(value, 1),
+_READERS: dict[str, tuple[Callable[[object], object], str]] = {
+    "run": (_text, "run: python train.py"),
+    "description": (_text, "description: Fine-tune on my data"),
+    "environment": (_environment, 'environment: requirements.txt, or environment: {rapids: "26.10"}'),
+    "setup": (_text, "setup: pip install -e ."),
+    "login": (_switch, "login: true"),
+    "vars": (_variables, "vars: {LR: 3e-4}"),
+    "inputs": (_variables, "inputs: {DATA: ../corpus}"),
+    "secrets": (_names, "secrets: [HF_TOKEN]"),
+    "nodes": (lambda value: "all" if _is(value, "all") else _whole(value, 1), "nodes: 2, or nodes: all"),
+    "gpus": (_gpus, "gpus: 1, gpus: 0.25, gpus: [0, 2] or gpus: all"),
+    "concurrent": (_switch, "concurrent: true"),
+    "cpus": (_amount, "cpus: 4"),
+    "memory": (lambda value: parse_size(_text(value)), "memory: 16GB"),
+    "timeout": (_timeout, "timeout: 12h"),
+    "hang_timeout": (_timeout, "hang_timeout: 45m"),
+    "retries": (_whole, "retries: 2"),
+    "metrics": (_metrics, "metrics: {loss: 'loss ([0-9.]+)'}"),
+    "slurm": (slurm_options.parse, "slurm: partition=gpu constraint=a100"),
+    "version": (lambda value: _whole(value, 1), "version: 1"),
 }
-_EXAMPLES = {
-    "run": "run: python train.py",
-    "description": "description: Fine-tune on my data",
-    "environment": 'environment: requirements.txt, or environment: {rapids: "26.10"}',
-    "setup": "setup: pip install -e .",
-    "login": "login: true",
-    "vars": "vars: {LR: 3e-4}",
-    "inputs": "inputs: {DATA: ../corpus}",
-    "secrets": "secrets: [HF_TOKEN]",
-    "nodes": "nodes: 2, or nodes: all",
-    "gpus": "gpus: 1, gpus: 0.25, gpus: [0, 2] or gpus: all",
-    "concurrent": "concurrent: true",
-    "cpus": "cpus: 4",
-    "memory": "memory: 16GB",
-    "timeout": "timeout: 12h",
-    "hang_timeout": "hang_timeout: 45m",
-    "retries": "retries: 2",
-    "metrics": "metrics: {loss: 'loss ([0-9.]+)'}",
-    "slurm": "slurm: partition=gpu constraint=a100",
-    "version": "version: 1",
-}
+"""For each key of workload.yaml, the function that reads its value, and an example."""
