@@ -156,8 +156,7 @@ def for_one_run(workload: Workload, env: Sequence[str], timeout: str, name: str)
     """The workload with `--env`, `--timeout` and `--name`. Unlike `--set`, `--env` takes any variable's name."""
     if not name.isprintable() or len(name) > 100 or "/" in name:
         raise WorkloadError(f"A job cannot be named {name[:120]!r}.", "Use up to 100 printable characters, and no /.")
-    values = [f"{key}={value}" for key, value in _pairs("--env", env).items()]
-    workload = replace(override(workload, values, (), any_name=True), job_name=name)
+    workload = replace(override(workload, env, (), any_name=True, flag="--env"), job_name=name)
     try:
         return replace(workload, timeout=_timeout(timeout)) if timeout else workload
     except ValueError as error:
