@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from gpuherd.agent.protocol.errors import JobError
 from gpuherd.agent.protocol.records import FINAL, InputSource
-from gpuherd.agent.store import file_set
 
 from ..cluster.nodes import Cluster
 from ..results import stored
@@ -69,6 +68,4 @@ def stage(cluster: Cluster, node: str, sources: dict[str, InputSource], concurre
                 f"If you have fetched them: --input {name}=runs/{first['id']}/{first['nodes'][0]}/outputs",
             )
         files = {path: entry for path, entry in copy.files.items() if path.startswith(("outputs/", "files/"))}
-        parts = {digest for entry in files.values() for digest, _ in entry["parts"]}
-        addresses = {digest: copy.store.address(file_set.part_key(copy.prefix, digest)) for digest in parts}
-        cluster.link(node).agent().stage(first["id"], files, addresses)
+        cluster.link(node).agent().stage(first["id"], files, stored.addresses(copy.store, copy.prefix, files))

@@ -196,7 +196,7 @@ def _restore(cluster: Cluster, job: JobRecord, names: list[str], lacking: list[s
         files, addresses = dict(code[0]), dict(code[1])
         if copy := copies.get(link.name):
             files |= {f"jobs/{job['id']}/{path}": entry for path, entry in copy.files.items()}
-            addresses |= _addresses(copy.store, copy.prefix, copy.files)
+            addresses |= stored.addresses(copy.store, copy.prefix, copy.files)
         stale = f"as mirrored {copy.age} ago" if copy else "with nothing: it was lost before its first mirror"
         cluster.sink.say(
             f"Restoring the job on {link.name}" + ("" if copy and copy.record["complete"] else f", {stale}")
@@ -205,11 +205,6 @@ def _restore(cluster: Cluster, job: JobRecord, names: list[str], lacking: list[s
         link.agent().restore(job["id"], own, state, files, addresses)
 
     cluster.each(restore, lacking)
-
-
-def _addresses(store: ReadableStore, prefix: str, files: dict[str, StoredFile]) -> dict[str, str]:
-    digests = {digest for entry in files.values() for digest, _ in entry["parts"]}
-    return {digest: store.address(file_set.part_key(prefix, digest)) for digest in digests}
 
 
 def _code(store: ReadableStore, prefix: str, request: JobRequest) -> tuple[dict[str, StoredFile], dict[str, str]]:
@@ -223,7 +218,7 @@ def _code(store: ReadableStore, prefix: str, request: JobRequest) -> tuple[dict[
         files = {f"blobs/{digest}": kept[digest] for digest in needed}
     except KeyError:
         raise JobError(f"The code of job {job} is no longer in the store.", "Start anew: fab deploy") from None
-    return files, _addresses(store, prefix, files)
+    return files, stored.addresses(store, prefix, files)
 
 
 def _send_inputs(

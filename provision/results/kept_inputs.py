@@ -17,6 +17,7 @@ from gpuherd.core.units import format_size
 
 from ..cluster.destroyed import remember
 from ..cluster.nodes import Cluster
+from . import stored
 
 
 class Usage(TypedDict):
@@ -50,10 +51,7 @@ def give(cluster: Cluster, link: Link, digests: set[str]) -> set[str]:
                 cluster.sink.say(
                     f"Taking {format_size(sum(each['stamp'][0] for each in files.values()))} of inputs from the store"
                 )
-                parts = {part for each in files.values() for part, _ in each["parts"]}
-                link.agent().take_inputs(
-                    files, {part: store.address(file_set.part_key(store_keys.INPUTS, part)) for part in parts}
-                )
+                link.agent().take_inputs(files, stored.addresses(store, store_keys.INPUTS, files))
                 digests = digests - files.keys()
         if not digests:
             break

@@ -155,6 +155,14 @@ def read_part(store: ReadableStore, prefix: str, digest: str, whose: str) -> byt
     return data
 
 
+def addresses(store: ReadableStore, prefix: str, files: dict[str, StoredFile]) -> dict[str, str]:
+    """Where a node can download each part of these files, by digest."""
+    from gpuherd.agent.store.file_set import part_key
+
+    digests = {digest for entry in files.values() for digest, _ in entry["parts"]}
+    return {digest: store.address(part_key(prefix, digest)) for digest in digests}
+
+
 def _frame(
     put: Put, path: str, entry: StoredFile, offset: int, pieces: Iterator[bytes | StoreError]
 ) -> StoreError | None:
