@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple, TypedDict
+from typing import TypedDict
 
 from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.protocol.errors import HerdError
@@ -27,18 +27,13 @@ class Usage(TypedDict):
     """When the first of them does."""
 
 
-class _Kept(NamedTuple):
-    inventory: Inventory
-    store: ReadableStore
-
-
-def _stores(cluster: Cluster) -> Iterator[_Kept]:
+def _stores(cluster: Cluster) -> Iterator[tuple[Inventory, ReadableStore]]:
     """Those that the cluster's nodes can reach, newest first. One that does not answer only costs an upload."""
     known = remember(cluster)
     for inventory in (each.inventory for each in reversed(history.of_stack(known.project, known.stack))):
         with suppress(HerdError):
             if inventory.backend == cluster.inventory.backend and (store := backend_for(inventory).store()):
-                yield _Kept(inventory, store)
+                yield inventory, store
 
 
 def give(cluster: Cluster, link: Link, digests: set[str]) -> set[str]:

@@ -41,7 +41,8 @@ def recipe(file: Path, workload: Workload, entries: list[Entry], sink: Sink) -> 
     extras, groups = _choice(toml, content, workload)
     if is_poetry(toml, content):
         return _poetry(toml, content, extras, groups, workload, entries)
-    top, project, settings = relative(file.parent, workload.folder), content.get("project", {}), _uv(content)
+    project, settings = content.get("project", {}), content.get("tool", {}).get("uv", {})
+    top = relative(file.parent, workload.folder)
     own = below(entries, top)
     locks = [entry for entry in own if entry.path.removeprefix(f"{top}/") == "uv.lock"]
     if not locks and file.with_name("uv.lock").exists():
@@ -78,11 +79,6 @@ def recipe(file: Path, workload: Workload, entries: list[Entry], sink: Sink) -> 
         sink.warn("uv.lock may be behind pyproject.toml, so the node brings its copy up to date. Run: uv lock")
         found["relock"] = True
     return found
-
-
-def _uv(content: Table) -> Table:
-    settings: Table = content.get("tool", {}).get("uv", {})
-    return settings
 
 
 def _choice(file: Path, content: Table, workload: Workload) -> tuple[list[str], list[str]]:
