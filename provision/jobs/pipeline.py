@@ -16,21 +16,14 @@ def with_full_ids(cluster: Cluster, workload: Workload) -> Workload:
 
     The user may give the end of an id, or a job's name, which stands for its latest job.
     """
-    places = {
-        name: place.removeprefix("job:").partition("/")
-        for name, place in workload.inputs.items()
-        if place.startswith("job:")
-    }
-    known = find.records(cluster) if places else []
-    full = {}
-    for name, (word, slash, path) in places.items():
-        if not word or ".." in path.split("/") or path.startswith("/"):
-            raise JobError(
-                f"Input {name}: cannot use {workload.inputs[name]}.", "Write job:ID, or job:ID/PATH in its outputs."
-            )
-        first = find.pick(known, word)
-        full[name] = f"job:{first['id']}{slash}{path}"
-    return replace(workload, inputs={**workload.inputs, **full})
+    known, full = find.records(cluster), dict(workload.inputs)
+    for name, place in workload.inputs.items():
+        if place.startswith("job:"):
+            word, slash, path = place.removeprefix("job:").partition("/")
+            if not word or ".." in path.split("/") or path.startswith("/"):
+                raise JobError(f"Input {name}: cannot use {place}.", "Write job:ID, or job:ID/PATH in its outputs.")
+            full[name] = f"job:{find.pick(known, word)['id']}{slash}{path}"
+    return replace(workload, inputs=full)
 
 
 def stage(cluster: Cluster, node: str, sources: dict[str, InputSource], concurrent: bool = False) -> None:
