@@ -5,6 +5,7 @@ import re
 import shlex
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from gpuherd.agent.protocol import manifest
@@ -15,7 +16,7 @@ from gpuherd.core.home import home_folder
 from ..cluster.nodes import Cluster
 from ..results.code import read_code
 from ..workload import inputs
-from ..workload.definition import Workload, override
+from ..workload.definition import of_job, override
 from ..workload.package import Package
 from ..workload.scan import Tree
 from . import pipeline, queue, submit
@@ -30,16 +31,7 @@ def rerun(
     `folder` is the job's in runs/, with its code. `places` say where its inputs lie now, if they have moved.
     """
     request, entries = read_code(folder)
-    before = Workload(
-        job["workload"],
-        Path(job["source"]),
-        job["command"],
-        vars=job["vars"],
-        inputs=job["inputs"],
-        secrets=tuple(job["secrets"]),
-        nodes=len(job["nodes"]),
-        base=cluster.stack.base,
-    )
+    before = replace(of_job(job), inputs=job["inputs"], nodes=len(job["nodes"]), base=cluster.stack.base)
     now = override(before, settings, places, sink=cluster.sink)
     if now.inputs.keys() != before.inputs.keys():
         raise JobError("A rerun has the same inputs, and only their paths can be given.", "For others, use: fab deploy")

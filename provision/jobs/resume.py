@@ -26,7 +26,7 @@ from ..cluster.nodes import Cluster
 from ..progress import Meter
 from ..results import kept_inputs, stored, stored_queue
 from ..workload import inputs, provenance
-from ..workload.definition import Workload, for_one_run, load, override
+from ..workload.definition import Workload, for_one_run, load, of_job, override
 from ..workload.package import pack
 from . import find, pipeline, queue, submit
 from .upload import send_package, send_tree
@@ -73,11 +73,7 @@ def _resume_alike(
             f"Job {job['id']} ran on {len(names)} nodes; the cluster has {len(cluster.names)}.",
             f"Run: pulumi config set nodes {len(names)} && pulumi up",
         )
-    before = Workload(
-        job["workload"], Path(job["source"]), job["command"], vars=job["vars"], secrets=tuple(job["secrets"])
-    )
-    if code:
-        before = _with_new_code(cluster, job, code)
+    before = _with_new_code(cluster, job, code) if code else of_job(job)
     limit = for_one_run(replace(before, timeout=before.timeout or job["timeout"]), (), timeout, "").timeout
     values = override(before, settings, (), sink=cluster.sink).vars
     secrets = submit.secrets_from_environment(before.secrets)

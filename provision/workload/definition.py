@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from gpuherd.agent.protocol.errors import WorkloadError
-from gpuherd.agent.protocol.records import StopEarly
+from gpuherd.agent.protocol.records import JobDescription, StopEarly
 from gpuherd.core import slurm_options
 from gpuherd.core.errors import suggest
 from gpuherd.core.units import parse_duration, parse_size
@@ -121,6 +121,13 @@ def load(
             cause, "Write a line like `run: python train.py` in it, or pass --command 'python train.py'."
         )
     return override(workload, settings, inputs, any_name=not file, sink=sink)
+
+
+def of_job(job: JobDescription) -> Workload:
+    """The command, values and secrets that a job ran with."""
+    return Workload(
+        job["workload"], Path(job["source"]), job["command"], vars=job["vars"], secrets=tuple(job["secrets"])
+    )
 
 
 def override(
