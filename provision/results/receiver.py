@@ -11,7 +11,7 @@ import stat
 import time
 import unicodedata
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -45,9 +45,9 @@ def _part(folder: Path, path: str) -> str:
     return f"{folder}/{path}" if only_grows(path) else f"{_notes(folder)}/{manifest.digest(os.fsencode(path))}"
 
 
-def _recall(folder: Path, lines: Iterable[str]) -> tuple[Stamps, Stamps]:
+def _recall(folder: Path) -> tuple[Stamps, Stamps]:
     have, begun = {}, {}
-    for line in lines:
+    for line in _lines(folder):
         with contextlib.suppress(ValueError, TypeError, OSError, RecursionError):
             path, (size, modified), whole = json.loads(line)
             if not isinstance(path, str):
@@ -71,7 +71,7 @@ def _is_torn(status: os.stat_result, stamp: list[int]) -> bool:
 
 def received(folder: Path) -> Stamps:
     """The stamps of the files that have arrived whole in a node's folder, and are still there."""
-    return _recall(folder, _lines(folder))[0]
+    return _recall(folder)[0]
 
 
 def all_there(folder: Path) -> bool | None:
@@ -89,12 +89,9 @@ def receive(folder: Path, source: Source, meter: Meter) -> Left:
     """Returns what the sender has and this folder lacks, with the reasons. One such file holds up no other."""
     notes = _notes(folder)
     with disk.locked(notes / "lock"), (notes / "ledger").open("a") as ledger:
-        have, begun = _recall(folder, _lines(folder))
-        receiver = _Receiver(folder, meter, ledger, have)
-        try:
+        have, begun = _recall(folder)
+        with contextlib.closing(_Receiver(folder, meter, ledger, have)) as receiver:
             source(receiver.take, have, begun)
-        finally:
-            receiver.close()
     return receiver.left
 
 
