@@ -169,12 +169,10 @@ class Stack:
         kept, stamp = self._kept_outputs, _state_stamp(self.folder)
         with suppress(FileNotFoundError, ValueError):
             seen, _, text = kept.read_text().partition("\n")
-            if (
-                stamp
-                and seen == stamp
-                and (not stamp.startswith(_REMOTE) or _still_good(kept, json.loads(text)["inventory"]))
-            ):
-                return dict(json.loads(text))
+            if stamp and seen == stamp:
+                outputs = dict(json.loads(text))
+                if not stamp.startswith(_REMOTE) or _still_good(kept, outputs["inventory"]):
+                    return outputs
         inventory = json.loads(self.pulumi("stack", "output", "--json")).get("inventory")
         if stamp:
             write_atomically(kept, f"{stamp}\n{json.dumps({'inventory': inventory})}")

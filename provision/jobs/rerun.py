@@ -72,10 +72,8 @@ def rerun(
 def _same_input(
     cluster: Cluster, folder: Path, job: JobRecord, request: JobRequest, name: str, place: str
 ) -> inputs.Input:
-    old, remedy = (
-        request["inputs"][name],
-        f"Say where the original is: fab rerun --job {shlex.quote(str(folder))} --input {name}=PATH",
-    )
+    old = request["inputs"][name]
+    remedy = f"Say where the original is: fab rerun --job {shlex.quote(str(folder))} --input {name}=PATH"
     path, member = place, old.get("member") or os.path.basename(old.get("path", ""))
     if member and os.path.isfile(place) and os.path.basename(place) != member:  # A file's name is part of its digest.
         path = str(home_folder("cache", "renamed", manifest.digest(os.fsencode(place))) / os.path.basename(member))
@@ -112,8 +110,6 @@ def pinned(recipe: Recipe, packages: list[str]) -> Recipe:
     if recipe["kind"] == "project":
         return {**recipe, "python": python[0], "bare": [*recipe["bare"], *versions]}
     recipe["constraints"] = list(dict.fromkeys([*recipe.get("constraints", ()), *versions]))
-    return (
-        {**recipe, "packages": [*recipe["packages"], *conda]}
-        if recipe["kind"] == "conda"
-        else {**recipe, "python": python[0]}
-    )
+    if recipe["kind"] == "conda":
+        return {**recipe, "packages": [*recipe["packages"], *conda]}
+    return {**recipe, "python": python[0]}

@@ -130,10 +130,8 @@ def _never_run(cluster: Cluster, job: JobRecord) -> JobRequest:
 def _with_new_code(cluster: Cluster, job: JobRecord, code: str) -> Workload:
     """The workload as the folder has it now, with the job's own values, inputs and `--command`."""
     own_file = cluster.stack.base / Path(code).expanduser() / job.get("workload_file", "")
-    word, command = (
-        str(own_file) if own_file.is_file() else code,
-        "" if job.get("own_command", True) else job["command"],
-    )
+    word = str(own_file) if own_file.is_file() else code
+    command = "" if job.get("own_command", True) else job["command"]
     new = load(word, command=command, to_run=False, base=cluster.stack.base, sink=cluster.sink)
     for name in sorted(new.inputs.keys() - job["inputs"].keys() - job["vars"].keys()):
         raise JobError(
