@@ -164,13 +164,14 @@ class Server:
 
     def withdraw(self, ids: list[str], state: str, reason: str) -> list[str]:
         """End those that wait in the queue, and return them. The others then have a folder, for `cancel` to find."""
-        ended = batches.withdraw(self.root, set(ids), Outcome(state, reason=reason, cause="requested"), time.time())
+        outcome = Outcome(state, reason=reason, cause="requested")
+        ended = batches.withdraw(self.root, set(ids), outcome, time.time())
         patience = time.monotonic() + 5
         while time.monotonic() < patience and any(
             job["state"] == "queued" for job in batches.records(self.root, set(ids))
         ):
             self._nap(0.05)
-            ended += batches.withdraw(self.root, set(ids), Outcome(state, reason=reason), time.time())
+            ended += batches.withdraw(self.root, set(ids), outcome, time.time())
         return ended
 
     def await_start(self, job: str, to_start: bool) -> JobRecord | None:
