@@ -28,7 +28,7 @@ class Sweep(list[Job]):
 
     @property
     def name(self) -> str:
-        return self[0].record.get("name") or ""
+        return (self[0].record.get("name") or "") if self else ""
 
     def wait(self, changed: Callable[[], object] = lambda: None) -> int:
         """Wait until each job has ended or needs the user, and return the highest exit status.

@@ -41,6 +41,10 @@ def test_a_job_runs_from_any_folder_and_nothing_is_printed(cluster, herd, tmp_pa
     assert [path.name for path in tmp_path.iterdir() if path.name != "private home"] == []
 
 
+def test_a_sweep_of_no_jobs_has_no_name(herd):
+    assert gpuherd.Sweep(herd.sessions, []).name == ""
+
+
 def test_a_job_is_cancelled_from_another_thread_and_resumed(cluster, herd):
     job = herd.deploy(cluster.workload("slow", 'run: test "$ATTEMPT" = 2 || { echo begun; sleep 600; }\nnodes: 1'))
     with ThreadPoolExecutor() as pool:
