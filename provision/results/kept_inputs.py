@@ -30,7 +30,8 @@ class Usage(TypedDict):
 def _stores(cluster: Cluster) -> Iterator[tuple[Inventory, ReadableStore]]:
     """Those that the cluster's nodes can reach, newest first. One that does not answer only costs an upload."""
     known = remember(cluster)
-    for inventory in (each.inventory for each in reversed(history.of_stack(known.project, known.stack))):
+    past = history.of_stack(known.project, known.stack, cluster.stack.folder)
+    for inventory in (each.inventory for each in reversed(past)):
         with suppress(HerdError):
             if inventory.backend == cluster.inventory.backend and (store := backend_for(inventory).store()):
                 yield inventory, store

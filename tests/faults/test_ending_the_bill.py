@@ -16,7 +16,7 @@ from gpuherd.core.backends.local.backend import LocalBackend
 from gpuherd.provision.cluster import locks
 from gpuherd.provision.results import download
 from tests.faults.lab import spoil
-from tests.rig import REPO, Project
+from tests.rig import REPO, Project, until
 
 FIRST, ROUNDS = int(os.environ.get("FAULT_FIRST", 0)), int(os.environ.get("FAULT_ROUNDS", 1))
 
@@ -69,6 +69,10 @@ def test_down_gets_past_a_move_a_dead_lock_and_a_closed_pipe_but_breaks_no_live_
     elsewhere = {"env": {"PULUMI_BACKEND_URL": project.root.as_uri()}, "cwd": project.root}
     (found,) = project.json("-r", project.folder, "audit", status=None, **elsewhere)["found"]
     assert found["verdict"] == "live"
+    reads = project.workload("reads", 'run: cat "$DATA"\ninputs: {DATA: ../data.txt}')
+    (reads.parent / "data.txt").write_text("kept")
+    project.fab("deploy", reads)
+    until(lambda: "of inputs from" in project.fab("cost").stdout)
 
     project.folder = project.folder.rename(project.root / "moved")
     assert project.json("status")["nodes"][0]["state"] == "running"
