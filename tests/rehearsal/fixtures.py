@@ -39,10 +39,16 @@ def account(cloud):
 
 
 @pytest.fixture
-def aws_project(cloud, tmp_path):
-    """It needs no destroy: the next test starts from an empty cloud."""
+def aws_project(cloud, tmp_path, request):
+    """It needs no destroy: the next test starts from an empty cloud.
+
+    Writing the state after every step takes most of Pulumi's time, so it is written once a run, unless the test is
+    marked `checkpoints`.
+    """
     project = Project(tmp_path)
     project.env = cloud.environment(project.env)
+    if not request.node.get_closest_marker("checkpoints"):
+        project.env |= {"PULUMI_EXPERIMENTAL": "true", "PULUMI_SKIP_CHECKPOINTS": "true"}
     if os.environ.get("GPUHERD_REAL_PLUGIN"):
         (tmp_path / "pulumi").mkdir()
         (tmp_path / "pulumi" / "plugins").symlink_to(os.path.expanduser("~/.pulumi/plugins"))

@@ -42,6 +42,7 @@ def agent_in(archive):
 
 
 @pytest.mark.heavy
+@pytest.mark.checkpoints
 def test_no_node_is_replaced_and_its_user_data_can_boot_today_s_agent(aws_project, cloud, release, tmp_path):
     project = aws_project
     with release.driving(project):

@@ -104,6 +104,7 @@ def test_it_finds_and_deletes_what_a_deleted_state_left_and_nothing_else(aws_pro
 
 
 @pytest.mark.heavy
+@pytest.mark.checkpoints
 def test_it_finds_what_a_killed_up_left(aws_project, cloud):
     aws_project.configure(nodes=8)
     up = aws_project.spawn("pulumi", "up", "--yes", "--skip-preview", "--parallel=1", start_new_session=True)

@@ -90,6 +90,7 @@ def test_up_gives_back_half_a_cluster_and_settles_in_the_next_zone(aws_project, 
 
 
 @pytest.mark.heavy
+@pytest.mark.checkpoints
 def test_the_node_that_a_failed_first_up_left_running_has_its_stop_and_is_named(aws_project, cloud):
     # The program is still waiting out these refusals when Pulumi kills it.
     cloud.arrange(capacity={"*": 1}, errors={"scheduler:CreateSchedule": ["ValidationException"] * 3})
