@@ -106,11 +106,15 @@ def is_destroyed(cluster: Cluster) -> bool:
     return isinstance(cluster.backend, Destroyed)
 
 
+def known_clusters(cluster: Cluster) -> list[Inventory]:
+    """The stack's clusters that this machine has used, this one included, oldest first."""
+    known = remember(cluster)
+    return [each.inventory for each in history.of_stack(known.project, known.stack, cluster.stack.folder)]
+
+
 def earlier_clusters(cluster: Cluster) -> list[Inventory]:
     """The stack's other clusters that this machine has used, oldest first."""
-    known = remember(cluster)
-    past = [each.inventory for each in history.of_stack(known.project, known.stack, cluster.stack.folder)]
-    return [inventory for inventory in past if inventory.cluster != cluster.inventory.cluster]
+    return [inventory for inventory in known_clusters(cluster) if inventory.cluster != cluster.inventory.cluster]
 
 
 def remember(cluster: Cluster) -> history.KnownCluster:

@@ -9,13 +9,12 @@ from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.manifest import Manifest
 from gpuherd.agent.protocol.store_records import StoredFile
 from gpuherd.agent.store import file_set
-from gpuherd.core import history
 from gpuherd.core.backends.interface import ReadableStore, backend_for
 from gpuherd.core.inventory import Inventory
 from gpuherd.core.ssh.link import Link
 from gpuherd.core.units import format_size
 
-from ..cluster.destroyed import remember
+from ..cluster.destroyed import known_clusters
 from ..cluster.nodes import Cluster
 from . import stored
 
@@ -29,9 +28,7 @@ class Usage(TypedDict):
 
 def _stores(cluster: Cluster) -> Iterator[tuple[Inventory, ReadableStore]]:
     """Those that the cluster's nodes can reach, newest first. One that does not answer only costs an upload."""
-    known = remember(cluster)
-    past = history.of_stack(known.project, known.stack, cluster.stack.folder)
-    for inventory in (each.inventory for each in reversed(past)):
+    for inventory in reversed(known_clusters(cluster)):
         with suppress(HerdError):
             if inventory.backend == cluster.inventory.backend and (store := backend_for(inventory).store()):
                 yield inventory, store
