@@ -2,8 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from . import moved
-
 if TYPE_CHECKING:
     from .provision.api import Cluster, HerdError, Job, LogStream, Sink, Sweep, connect
 else:
@@ -17,5 +15,3 @@ else:
 
 
 __all__ = ["Cluster", "HerdError", "Job", "LogStream", "Sink", "Sweep", "connect"]
-
-moved.install()

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from gpuherd import moved
 from gpuherd.core.ssh.agent_bundle import bundle
 from tests.rig import REPO
 
@@ -89,16 +88,6 @@ def test_the_agent_imports_only_itself_and_the_standard_library():
         name.split(".")[0] for module, path in MODULES.items() if module.startswith("agent") for name in imported(path)
     }
     assert names - sys.stdlib_module_names == {"typing_extensions"}  # Only for the type checker.
-
-
-def test_no_code_of_ours_uses_a_moved_name():
-    gone = {f"gpuherd.{key.replace(':', '.')}" for key in moved.MOVED}
-    used = [(module, name) for module in MODULES for name in imports_of(module)]
-    others = [path for top in ("tests", "scripts", "benchmarks") for path in (REPO / top).rglob("*.py")]
-    used += [(path, name) for path in others if "release" not in path.parts for name in imported(path)]
-    present = {f"gpuherd.{module}".removesuffix(".__init__") for module in MODULES}
-    stale = [(user, name) for user, name in used if name not in present and (name in gone or (folder_of(name) in gone))]
-    assert stale == []
 
 
 def test_only_the_tasks_print_or_exit():

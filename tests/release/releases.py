@@ -66,17 +66,6 @@ class Release:
         module, function = self.pyproject["project"]["scripts"]["gpuherd"].split(":")
         project.run(sys.executable, "-c", f"import {module}; {module}.{function}()", "init", ".", env=self.env)
 
-    def guards_read(self, project, store):
-        """The budget and the ledgers' nodes, as this release's guards read them from a store in a folder."""
-        script = """
-import pathlib, sys
-from gpuherd.agent import accountant, stores
-store = stores.Folder(pathlib.Path(sys.argv[1]))
-nodes = sorted(entry.ledger.node for entry in accountant.read_ledgers(store).values())
-print(f"{accountant.read_limits(store).budget:g}", *nodes)
-"""
-        return project.run(sys.executable, "-c", script, store, env=self.env).stdout.split()
-
 
 def python_files(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*.py")}

@@ -60,7 +60,6 @@ def test_no_node_is_replaced_and_its_user_data_can_boot_today_s_agent(aws_projec
     assert nodes(cloud) == before
     assert key_paths(inventory) <= key_paths(project.inventory()) and quota_keys <= key_paths(project.json("quota"))
     store = download(cloud, inventory["store"], tmp_path / "store")
-    assert release.guards_read(project, store)[0] == "50"
     old, new = (json.loads((folder / "config/cluster.json").read_text()) for folder in (first, store))
     assert old.items() <= new.items()
 
