@@ -112,11 +112,10 @@ def _walk_code(top: Path, prefix: str, skipped: set[str], repositories: list[str
         path = prefix + item.name
         if path in skipped or item.name == ".git":
             continue
-        if item.is_symlink():
-            if Path(os.path.realpath(item.path)).is_relative_to(top):
-                yield path, item.stat(follow_symlinks=False)
-            else:
-                sink.warn(f"{path} is a link to somewhere outside the folder, and is left out. Pass it as --input.")
+        if item.is_symlink() and Path(os.path.realpath(item.path)).is_relative_to(top):
+            yield path, item.stat(follow_symlinks=False)
+        elif item.is_symlink() and not _can_follow(Path(item.path)):
+            sink.warn(f"{path} is a link that leads nowhere or in a circle, and is left out.")
         elif item.is_file():
             yield path, item.stat()
         elif item.is_dir() and not (_RESULTS.search(item.path) or is_cache(item.path)):
@@ -125,6 +124,12 @@ def _walk_code(top: Path, prefix: str, skipped: set[str], repositories: list[str
                 yield from _folders_in(top, f"{path}/", skipped)
             else:
                 yield from _walk_code(top, f"{path}/", skipped, repositories, sink)
+
+
+def _can_follow(link: Path) -> bool:
+    """Whether a link leads to something that exists and does not hold any folder on the way to the link."""
+    target = os.path.realpath(link)
+    return os.path.exists(target) and not any(above.resolve().is_relative_to(target) for above in link.parents)
 
 
 def _folders_in(top: Path, prefix: str, skipped: set[str]) -> Iterator[Found]:

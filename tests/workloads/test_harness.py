@@ -1,16 +1,18 @@
-"""The harness that the training workloads share: its copies, and how ranks keep one model."""
+"""The harness that the training workloads share: how it is shipped, and how ranks keep one model."""
 
 import os
 import shutil
 import socket
 import subprocess
 import sys
+import zipfile
 from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from uv import find_uv_bin
 
 from tests.rig import REPO
 from tests.workloads.nmt_rig import modules
@@ -25,24 +27,18 @@ def bert():
         yield loaded
 
 
-def sources(folder):
-    return {path.name: path.read_text() for path in folder.glob("harness/*.py")}
-
-
-@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda folder: folder.name)
-def test_each_workload_holds_the_harness_as_it_is(workload):
-    assert "trainer.py" in sources(workload)
-    assert sources(workload) == sources(REPO / "workloads"), "Run scripts/copy-harness"
-
-
-def test_the_script_mends_a_copy_that_has_drifted(tmp_path):
-    shutil.copytree(REPO / "workloads" / "harness", tmp_path / "workloads" / "harness")
-    (stale := tmp_path / "workloads" / "mine" / "harness").mkdir(parents=True)
-    for name in "run.py", "removed.py":
-        (stale / name).write_text("old")
-    (tmp_path / "scripts").mkdir()
-    subprocess.run([shutil.copy(REPO / "scripts" / "copy-harness", tmp_path / "scripts")], check=True)
-    assert sources(stale.parent) == sources(REPO / "workloads")
+@pytest.mark.heavy
+def test_a_wheel_holds_the_harness_in_each_workload(tmp_path):
+    source = tmp_path / "source"
+    for name in "gpuherd", "infra", "provision", "workloads":
+        shutil.copytree(REPO / name, source / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in "pyproject.toml", "README.md":
+        shutil.copy(REPO / name, source)
+    subprocess.run([find_uv_bin(), "build", "--quiet", "--wheel", "--python", sys.executable], cwd=source, check=True)
+    with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
+        for workload in WORKLOADS:
+            packed = wheel.read(f"gpuherd/workloads/{workload.name}/harness/trainer.py")
+            assert packed == (REPO / "workloads/harness/trainer.py").read_bytes()
 
 
 @pytest.fixture(scope="module")

@@ -59,13 +59,22 @@ def test_results_and_virtual_environments_stay_home_and_a_runs_folder_of_ones_ow
     assert sent(write(tmp_path / "w", files)) == ["runs/sweep.sh"]
 
 
-def test_a_link_out_of_the_folder_is_left_with_a_warning(tmp_path, caplog):
+def test_a_link_to_a_folder_above_is_left_with_a_warning(tmp_path, caplog):
     folder = write(tmp_path / "w", {"real": ""})
     (folder / "near").symlink_to(folder / "real")
     (folder / "far").symlink_to(tmp_path)
     os.mkfifo(folder / "pipe")
     assert {entry.path: entry.content for entry in scan_code(folder).entries if not entry.is_file} == {"near": "real"}
     assert "far is a link" in caplog.text
+
+
+def test_a_link_out_of_the_folder_sends_what_it_points_to(tmp_path):
+    folder, common = write(tmp_path / "w", {"run.py": ""}), write(tmp_path / "common", {"a.py": "1"})
+    (folder / "common").symlink_to("../common")
+    (folder / "b.py").symlink_to(common / "a.py")
+    (folder / "gone").symlink_to("../gone")
+    (common / "circle").symlink_to(common)
+    assert sent(folder) == ["b.py", "common/a.py", "run.py"]
 
 
 def test_an_input_follows_links_but_not_in_circles(tmp_path):
