@@ -37,6 +37,7 @@ class GpuCluster(pulumi.ComponentResource):
             spec = spec if isinstance(spec, ClusterSpec) else ClusterSpec.from_config(spec or {})
             blueprint = _blueprint(name, spec)
         except HerdError as error:
+            error.address(pulumi.get_stack())
             # Only RunError both hides the traceback and stops the engine from deleting what exists.
             raise pulumi.RunError(str(error)) from None
         super().__init__("gpuherd:index:GpuCluster", name, None, opts)

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 
+from gpuherd.agent.protocol.advice import addressed
 from gpuherd.agent.protocol.replies import LogFrame
 
 logger = logging.getLogger("gpuherd")
@@ -44,6 +45,25 @@ class Sink:
 
 
 QUIET = Sink()
+
+
+class StackSink(Sink):
+    """Passes progress on, with the commands that it suggests aimed at one stack."""
+
+    def __init__(self, sink: Sink, stack: str) -> None:
+        self.sink, self.stack = sink, stack
+
+    def say(self, text: str) -> None:
+        self.sink.say(addressed(text, self.stack))
+
+    def warn(self, text: str) -> None:
+        self.sink.warn(addressed(text, self.stack))
+
+    def transfer(self, verb: str, done: int, total: int, seconds: float) -> None:
+        self.sink.transfer(verb, done, total, seconds)
+
+    def logs(self, label: str) -> LogStream:
+        return self.sink.logs(label)
 
 
 class Meter:

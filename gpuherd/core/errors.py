@@ -18,10 +18,13 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 @contextmanager
-def explained() -> Iterator[None]:
-    """Turns trouble with this machine's files into a HerdError."""
+def explained(stack: str = "") -> Iterator[None]:
+    """Turns trouble with this machine's files into a HerdError, and aims the advice of any HerdError at `stack`."""
     try:
         yield
+    except HerdError as error:
+        error.address(stack)
+        raise
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise HerdError("This machine's disk is full.", "Free some space and try again.", "disk-full") from None

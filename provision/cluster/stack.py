@@ -21,7 +21,7 @@ from gpuherd.core.inventory import Inventory
 from gpuherd.core.programs import find_program
 from gpuherd.core.pulumi_state import current_login, pulumi_environment, pulumi_home, resources_in, state_folder
 
-from ..progress import QUIET, Sink
+from ..progress import QUIET, Sink, StackSink
 
 if TYPE_CHECKING:
     from gpuherd.agent.protocol.store_records import Hook
@@ -58,6 +58,10 @@ class Stack:
     sink: Sink = QUIET
     keep_connections: bool = False
     """Leave logins open for a few minutes, for the next command."""
+
+    def __post_init__(self) -> None:
+        if self.given:
+            object.__setattr__(self, "sink", StackSink(self.sink, self.given))
 
     @property
     def runs(self) -> Path:

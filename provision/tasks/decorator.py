@@ -16,6 +16,7 @@ from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.core.errors import explained
 
 from . import fabric_flags, parse_errors, user_errors
+from .views import console
 
 parse_errors.install()
 fabric_flags.install()
@@ -70,8 +71,9 @@ def _call(body: Body, arguments: dict[str, Any]) -> int | None:
     gc.set_threshold(100_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A user's text, in a locale that cannot show it.
+    stack = arguments.get("stack") or ""
     try:
-        with explained():
+        with explained(stack), console.about(stack):
             return body(**arguments)
     except HerdError as error:
         raise Exit(f"Error: {error}", 1) from None

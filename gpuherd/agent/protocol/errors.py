@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import errno
 
+from .advice import addressed, fab
+
 
 class HerdError(Exception):
     """A failure that the user can act on: what went wrong and what to do about it, and a `code` for programs."""
@@ -16,6 +18,10 @@ class HerdError(Exception):
 
     def __str__(self) -> str:
         return f"{self.cause}\n{self.remedy}" if self.remedy else self.cause
+
+    def address(self, stack: str) -> None:
+        """Aim the commands that it suggests at that stack."""
+        self.cause, self.remedy = self.args = addressed(self.cause, stack), addressed(self.remedy, stack)
 
 
 class ConfigError(HerdError):
@@ -58,12 +64,12 @@ class UsageError(HerdError):
     code = "usage"
 
 
-DISK_FULL = HerdError("The disk is full.", "Free space with: fab clean", "disk-full")
+DISK_FULL = HerdError("The disk is full.", f"Free space with: {fab('clean')}", "disk-full")
 
 
 def explain(error: OSError | HerdError) -> HerdError:
     if isinstance(error, HerdError):
         return error
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return DISK_FULL
+        return HerdError(DISK_FULL.cause, DISK_FULL.remedy, DISK_FULL.code)
     return HerdError(f"{error.filename}: {error.strerror}." if error.filename else f"{error}.", code="system")

@@ -48,7 +48,7 @@ def download(address: str, target: Path, purpose: str) -> None:
             elif error.code < http.client.INTERNAL_SERVER_ERROR:
                 break
         except (OSError, http.client.HTTPException) as error:
-            if isinstance(error, OSError) and explain(error) is DISK_FULL:
+            if isinstance(error, OSError) and explain(error).code == DISK_FULL.code:
                 raise
             complaint = getattr(error, "reason", error)
         else:

@@ -5,8 +5,11 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
+
+from gpuherd.agent.protocol.advice import addressed
 
 if TYPE_CHECKING:
     from gpuherd.core.checks import Check
@@ -14,13 +17,31 @@ if TYPE_CHECKING:
 _lock = threading.Lock()
 _MOST_FOLDED = 100
 """Rows. Rich folds cells to fit the screen, but takes a millisecond for each row."""
+_stack = ""
+"""The `--stack` of the task that is running."""
+
+
+@contextmanager
+def about(stack: str) -> Iterator[None]:
+    """While a task runs, the commands that its messages suggest are aimed at its stack."""
+    global _stack
+    before, _stack = _stack, stack
+    try:
+        yield
+    finally:
+        _stack = before
+
+
+def show(text: str) -> None:
+    """A line of a task's result that may suggest a command."""
+    print(addressed(text, _stack))
 
 
 def say(text: str, end: str = "\n") -> None:
     """A line of progress. On a terminal it replaces any meter that was showing."""
     with _lock:
         try:
-            sys.stderr.write(("\r\033[K" if sys.stderr.isatty() else "") + text + end)
+            sys.stderr.write(("\r\033[K" if sys.stderr.isatty() else "") + addressed(text, _stack) + end)
             sys.stderr.flush()
         except BrokenPipeError:  # As in `fab down 2>&1 | head -1`. The work must go on with nobody reading.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
@@ -70,6 +91,6 @@ def _printable(letter: str) -> str:
 
 def print_checks(checks: Iterable["Check"]) -> None:
     for check in checks:
-        print(f"{check.status:<5} {check.name}: {check.detail}")
+        show(f"{check.status:<5} {check.name}: {check.detail}")
         if check.remedy and check.status != "ok":
-            print(f"      {check.remedy}")
+            show(f"      {check.remedy}")
