@@ -26,13 +26,11 @@ def was_reclaimed(cluster: Cluster, job: JobRecord) -> bool:
 
     With a notice or without. A node that the cap, idleness or its owner ended is not rented again.
     """
-    from gpuherd.agent.guard.loop import SPOT_REASON
-
     if job["state"] != "interrupted" or not job.get("spot"):
         return False
     causes = _last_causes(cluster)
     lost = any(cluster.live[name].state == "gone" and causes[name] in ("", "lost", "spot") for name in job["nodes"])
-    return lost or job.get("cause") == "spot" or job["reason"] == SPOT_REASON  # The first release gave no cause.
+    return lost or job.get("cause") == "spot"
 
 
 def rent_and_resume(cluster: Cluster, job: JobRecord) -> JobDescription:

@@ -208,13 +208,12 @@ def _check_nothing_is_unheard_of(cluster: Cluster, known: set[str]) -> None:
 
 
 def _roster(cluster: Cluster, store: objects.Store, name: str) -> list[str]:
-    """The jobs on a node's disk. A guard that has never run has written none, nor has one of the first release."""
+    """The jobs on a node's disk. A guard that has never run has written none."""
     if roster := objects.read(store, store_keys.roster(name)):
         return decode(Roster, roster).get("jobs", [])
-    entry, settings = spending.read(cluster).latest(name), objects.read(store, store_keys.SETTINGS)
-    released = "state" not in settings and store.listing(store_keys.LEDGERS) and store.get(store_keys.LIMITS)
-    if entry and entry.ledger.boot and not released:
-        raise HerdError(f"The store has lost its list of the jobs on {name}.", f"Run: fab start{cluster.stack.flag}")
+    entry = spending.read(cluster).latest(name)
+    if entry and entry.ledger.boot:
+        raise HerdError(f"The store has no list of the jobs on {name}.", f"Run: fab start{cluster.stack.flag}")
     return []
 
 

@@ -112,8 +112,10 @@ def test_a_silent_guard_is_shown_gets_no_new_job_and_its_last_deadline_holds(lab
     assert lab.ok("job", "wait") == 75 and lab.ok("jobs")[job]["cause"] == "budget"
 
 
-def test_a_queued_job_does_not_start_once_the_guard_is_gone(tmp_path):
-    heartbeat.write(tmp_path, heartbeat.Beat(time.monotonic() - 60))
+@pytest.mark.parametrize("ever_beat", [True, False])
+def test_a_queued_job_does_not_start_without_a_guard(tmp_path, ever_beat):
+    if ever_beat:
+        heartbeat.write(tmp_path, heartbeat.Beat(time.monotonic() - 60))
     ended = supervised(tmp_path, {"hourly_usd": 1})
     assert (ended["state"], ended["cause"]) == ("interrupted", "unguarded")
 

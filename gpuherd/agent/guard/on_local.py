@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Callable
 from urllib.parse import urlsplit
 
-from ..jobs import batches, heartbeat
+from ..jobs import batches
 from ..jobs.queue import unfinished
 from ..protocol import manifest
 from ..protocol.budget import PLATFORMS
@@ -101,8 +101,6 @@ def take_over(node_folder: str, store: str) -> None:
 def main(node_folder: str, store: str) -> None:
     folder = Path(node_folder)
     mirror, copies = mirror_of(folder, Path(store)), LedgerCopies(folder / COPIES_FILE)
-    if heartbeat.read(mirror.root) is None:
-        heartbeat.write(mirror.root, heartbeat.Beat())
     standby = _Standby(folder, store)
     with contextlib.suppress(OSError):
         local_node.record(folder / "guard.json", os.getpid())

@@ -35,11 +35,9 @@ def write(root: Path, beat: Beat) -> None:
             file.write(_LAYOUT.pack(*beat))
 
 
-def read(root: Path) -> Beat | None:
-    """None on a node whose guard is of the first release, or that has never had one."""
+def read(root: Path) -> Beat:
+    """The last beat. A node with none that can be read has no guard on duty."""
     try:
         return Beat(*_LAYOUT.unpack_from((root / _NAME).read_bytes()))
-    except FileNotFoundError:
-        return None
     except (OSError, struct.error):
         return Beat()
