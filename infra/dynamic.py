@@ -13,7 +13,7 @@ from typing import Any
 import pulumi
 from pulumi import dynamic
 
-from gpuherd.agent.protocol import store_keys
+from gpuherd.agent.protocol import advice, store_keys
 from gpuherd.agent.protocol.errors import HerdError, VersionError
 from gpuherd.agent.store import objects
 from gpuherd.agent.store.objects import Folder
@@ -107,12 +107,13 @@ def _refusal(kind: str, old: Properties, new: Properties) -> str:
     if kind == "identity" and old["backend"] != new["backend"]:
         return (
             f"This stack's cluster is up on the {old['backend']} backend. To change to {new['backend']}, "
-            "run `pulumi destroy` first, or use another stack: pulumi stack init NAME"
+            f"first run: {advice.pulumi('destroy', stack=new['stack'])}. "
+            f"Or use another stack: {advice.pulumi('stack', 'init', 'NAME')}"
         )
     if kind == "host" and old["machine"] != new["machine"] and new["machine"] in old["machines"]:
         return (
             f"{new['host']} would become another node, and lose its jobs. "
-            "Add and remove hosts only at the end of the list, or run `fab down` first."
+            "Add and remove hosts only at the end of the list, or take the cluster down first."
         )
     return ""
 

@@ -5,6 +5,7 @@ from functools import partial
 
 import pulumi
 
+from gpuherd.agent.protocol.advice import remove_config, set_config
 from gpuherd.agent.protocol.errors import ConfigError
 from gpuherd.core.backends.hosts import route_to
 from gpuherd.core.inventory import Inventory, Node
@@ -31,11 +32,11 @@ def host_node(index: int, host: str, known: dict[str, str], work_dir: str) -> No
 class HostsBlueprint:
     def __init__(self, spec: ClusterSpec) -> None:
         if not spec.hosts:
-            raise ConfigError("The ssh backend needs hosts.", "Run: pulumi config set hosts user@host")
+            raise ConfigError("The ssh backend needs hosts.", f"Run: {set_config('hosts', 'user@host')}")
         if "nodes" in spec.model_fields_set and not spec.preset and spec.nodes != len(spec.hosts):
             raise ConfigError(
                 f"Config nodes is {spec.nodes}, but hosts names {len(spec.hosts)}.",
-                "Run: pulumi config rm nodes",
+                f"Run: {remove_config('nodes')}",
             )
         self.spec = spec
         self.settings = [dict(settings(route_to(host))) for host in spec.hosts]

@@ -4,6 +4,7 @@ import posixpath
 
 import pulumi
 
+from gpuherd.agent.protocol.advice import fab, remove_config, set_config
 from gpuherd.agent.protocol.budget import Limits
 from gpuherd.agent.protocol.errors import ConfigError
 from gpuherd.core.backends.hosts import route_to
@@ -19,17 +20,17 @@ class SlurmBlueprint:
     def __init__(self, spec: ClusterSpec) -> None:
         if len(spec.hosts) != 1:
             raise ConfigError(
-                "The slurm backend needs one host: the login node.", "Run: pulumi config set hosts login.example.edu"
+                "The slurm backend needs one host: the login node.", f"Run: {set_config('hosts', 'login.example.edu')}"
             )
         for key, value, instead in (
-            ("hourlyUsd", spec.hourly_usd, "fab cost gives GPU-hours."),
+            ("hourlyUsd", spec.hourly_usd, f"For GPU-hours, see: {fab('cost')}."),
             ("idleTimeout", spec.idle_timeout, "`hang_timeout` in workload.yaml ends a job that does nothing."),
             ("notify", spec.notify, "For Slurm's own mail, add mail-type=END,FAIL to slurmOptions."),
         ):
             if value:
                 raise ConfigError(
                     f"Config {key} needs a guard, and on Slurm no process stays to be one.",
-                    f"{instead} Run: pulumi config rm {key}",
+                    f"{instead} Run: {remove_config(key)}",
                 )
         self.spec, self.host = spec, spec.hosts[0]
         self.known = dict(settings(route_to(self.host)))

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import ConfigError
 from gpuherd.core.errors import suggest
 
@@ -132,7 +133,7 @@ def check_type_name(name: str) -> str:
 
 def nearest_type(name: str) -> str:
     hint = suggest(name, TYPES)
-    return f"{hint if hint.startswith('Did') else 'A type is named like g5.xlarge.'} List them with: fab prices"
+    return f"{hint if hint.startswith('Did') else 'A type is named like g5.xlarge.'} List them with: {fab('prices')}"
 
 
 IMAGE_FAMILIES = {

@@ -27,7 +27,7 @@ def hook_in(resources: list[dict[str, Any]]) -> Hook | None:
 
 def send_test(url: str, stack: str) -> None:
     now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-    text = f"{stack}: This is a test from fab doctor."
+    text = f"{stack}: This is a test from `fab doctor`."
     event = webhook.Event(
         event="test", stack=stack, name="doctor", id="", state="test", time=now, seconds=None, cost_usd=0, text=text
     )

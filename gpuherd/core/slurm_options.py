@@ -4,6 +4,8 @@ import json
 import re
 import shlex
 
+from gpuherd.agent.protocol.advice import fab, set_config
+
 Options = dict[str, str]
 """Long names without their dashes. A switch has an empty value."""
 
@@ -39,8 +41,8 @@ _NEED_A_VALUE = {
     *("reservation", "signal", "time-min", "tmp", "wckey", "wrap"),
 }
 _OURS = {
-    "nodes": "write `nodes` in workload.yaml, or run: pulumi config set nodes 2",
-    "array": "use fab deploy --sweep",
+    "nodes": f"write `nodes` in workload.yaml, or run: {set_config('nodes', 2)}",
+    "array": f"use {fab('deploy', sweep='NAME=a,b')}",
     "wrap": "write `run` in workload.yaml",
     "clusters": "set `hosts` to that cluster's login node",
     **dict.fromkeys(("ntasks", "ntasks-per-node"), "the script runs once on each node, and torchrun starts the rest"),

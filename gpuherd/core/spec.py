@@ -21,6 +21,7 @@ from pydantic import (
 from pydantic.alias_generators import to_camel
 from pydantic_core import ErrorDetails
 
+from gpuherd.agent.protocol.advice import pulumi, remove_config, set_config
 from gpuherd.agent.protocol.errors import ConfigError
 from gpuherd.core.aws_catalog import IMAGE_FAMILIES, REGION_NAME, check_type_name, parse_gpu
 from gpuherd.core.errors import suggest
@@ -102,7 +103,9 @@ def _hook(value: object) -> object:
     with suppress(ValueError):
         if re.fullmatch(r"https?://[!-~]+", str(url)) and urlsplit(str(url)).hostname and urlsplit(str(url)).port != 0:
             return url
-    raise ConfigError("Config notify is not an https:// or http:// address.", "Run: pulumi config set --secret notify")
+    raise ConfigError(
+        "Config notify is not an https:// or http:// address.", f"Run: {pulumi('config', 'set', '--secret', 'notify')}"
+    )
 
 
 def _image_choice(value: str) -> str:
@@ -202,7 +205,9 @@ class ClusterSpec(BaseModel):
         if _folded(values.get("backend", "aws")) == "aws":
             values.setdefault("idleTimeout", "30m")
         if explicit.get("gpu") and not _is_none(explicit["gpu"]) and "instanceType" in explicit:
-            raise ConfigError("Config gpu and instanceType cannot both be set.", "Run: pulumi config rm instanceType")
+            raise ConfigError(
+                "Config gpu and instanceType cannot both be set.", f"Run: {remove_config('instanceType')}"
+            )
         return values
 
     @model_validator(mode="after")
@@ -211,7 +216,7 @@ class ClusterSpec(BaseModel):
         for key in filter(bound.get, bound if self.fallback_regions else ()):
             raise ConfigError(
                 f"Config {key} holds in one region only, so it cannot go with fallbackRegions.",
-                f"Run: pulumi config rm {key}. Or: pulumi config rm fallbackRegions",
+                f"Run: {remove_config(key)}. Or: {remove_config('fallbackRegions')}",
             )
         return self
 
@@ -223,7 +228,7 @@ class ClusterSpec(BaseModel):
         for key in sorted(given.keys() - keys.keys()):
             raise ConfigError(
                 f"Unknown config key {key!r}.",
-                f"{suggest(key, keys)} Remove it with: pulumi config rm {key}",
+                f"{suggest(key, keys)} Remove it with: {remove_config(key)}",
             )
         try:
             return cls.model_validate({key: value for key, value in given.items() if value != ""})
@@ -235,7 +240,7 @@ class ClusterSpec(BaseModel):
                 hint = suggest(str(problem["input"]), get_args(keys[key].annotation)) + " "
             raise ConfigError(
                 f"Config {key} cannot be {given.get(key)!r}: {plain_message(problem)}.",
-                f"{hint}Change it with: pulumi config set {key} VALUE",
+                f"{hint}Change it with: {set_config(key, 'VALUE')}",
             ) from None
 
 

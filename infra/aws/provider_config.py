@@ -5,6 +5,7 @@ from typing import Any
 import pulumi
 import pulumi_aws as aws
 
+from gpuherd.agent.protocol.advice import remove_config, set_config
 from gpuherd.agent.protocol.errors import ConfigError
 from gpuherd.core.spec import ClusterSpec
 
@@ -23,7 +24,7 @@ class ProviderConfig:
         for key in filter(self._config.get, _OTHER_CREDENTIALS):
             raise ConfigError(
                 f"gpuherd cannot use aws:{key}, since fab must reach the same account as Pulumi.",
-                f"Put it in an AWS profile and set aws:profile. Then run: pulumi config rm aws:{key}",
+                f"Put it in an AWS profile and set aws:profile. Then run: {remove_config(f'aws:{key}')}",
             )
         self.region, self.profile = self._config.get("region"), self._config.get("profile")
         ignored = self._object("ignoreTags", dict, "keys", "keyPrefixes")
@@ -41,7 +42,7 @@ class ProviderConfig:
         if not isinstance(value, kind) or (isinstance(value, dict) and value.keys() - fields):
             raise ConfigError(
                 f"Config aws:{key} cannot be {self._config.get(key)!r}.",
-                f"Write it like this: pulumi config set aws:{key} '{_EXAMPLES[key]}'",
+                f"Write it like this: {set_config(f'aws:{key}', _EXAMPLES[key])}",
             )
         return value
 

@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from gpuherd.agent.protocol.advice import fab, pulumi
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.core import history
 from gpuherd.core.backends.interface import Backend, LiveNode, Progress, ReadableStore, backend_for
@@ -34,7 +35,7 @@ class Destroyed(Backend):
         raise NoCluster("The cluster has been destroyed.", self.unreachable_remedy(node))
 
     def unreachable_remedy(self, node: Node) -> str:
-        return "Run: pulumi up"
+        return f"Run: {pulumi('up')}"
 
     def stop(self, progress: Progress) -> None:
         progress("The cluster has been destroyed.")
@@ -51,13 +52,15 @@ def open_cluster(stack: Stack) -> Cluster:
         past = history.of_stack(stack.project, name, stack.folder)
         if not name and len({each.stack for each in past}) == 1 and not project_file(Path(past[-1].folder)):
             # Pulumi remembers the selected stack by the project's path.
-            stack.sink.say(f"The project has moved. To select its stack again: pulumi stack select {past[-1].stack}")
+            stack.sink.say(
+                f"The project has moved. To select its stack again: {pulumi('stack', 'select', past[-1].stack)}"
+            )
             return open_cluster(replace(stack, given=past[-1].stack))
         for path in history.damaged():
-            stack.sink.warn(f"{path} is damaged, so the results of that cluster cannot be found. See: fab audit")
+            stack.sink.warn(f"{path} is damaged, so the results of that cluster cannot be found. See: {fab('audit')}")
         if name and past and past[-1].inventory.is_borrowed:
             places = ", ".join(f"{node.id}:{node.work_dir}" for node in past[-1].inventory.nodes)
-            remedy = f"Any results are still on the hosts, for scp: {places}. For a new cluster, run: pulumi up"
+            remedy = f"Any results are still on the hosts, for scp: {places}. For a new cluster, run: {pulumi('up')}"
             raise NoCluster(error.cause, remedy) from None
         known = [each for each in past if each.inventory.store]
         if isinstance(error, HalfUp) and known:
@@ -70,10 +73,12 @@ def open_cluster(stack: Stack) -> Cluster:
     if not (names := remaining(cluster.backend)):
         cluster.backend = Destroyed(cluster.inventory)
         return cluster
-    still, flag = f"the cluster {cluster.inventory.cluster} still has {', '.join(names)}", f"--stack {known[-1].stack}"
+    still, owner = f"the cluster {cluster.inventory.cluster} still has {', '.join(names)}", known[-1].stack
     if not name:
-        raise NoStack(f"No stack is selected, but {still}.", f"See it with: fab status {flag}")
-    stack.sink.warn(f"The stack lists no nodes, but {still}. To end the charges: fab down --force {flag}")
+        raise NoStack(f"No stack is selected, but {still}.", f"See it with: {fab('status', stack=owner)}")
+    stack.sink.warn(
+        f"The stack lists no nodes, but {still}. To end the charges: {fab('down', force=True, stack=owner)}"
+    )
     return cluster
 
 

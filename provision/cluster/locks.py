@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from gpuherd.agent.protocol.advice import pulumi
 from gpuherd.agent.protocol.errors import PulumiError
 from gpuherd.agent.system import disk, processes
 from gpuherd.core.home import home_folder
@@ -116,6 +117,6 @@ def update(folder: Path, name: str, attempt: Callable[[], str]) -> str:
         holders = ", ".join({f"{user}@{host} (pid {pid})" for user, host, pid in _HOLDER.findall(complaint)})
         raise Locked(
             f"The stack is locked by {holders or 'another update'}, which may still be at work.",
-            f"Wait for it. If you know that it has ended, run: pulumi cancel --stack {name}",
+            f"Wait for it. If you know that it has ended, run: {pulumi('cancel', stack=name)}",
         )
     return complaint

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Self, TypeVar
 
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.core.backends.interface import LiveNode, backend_for
 from gpuherd.core.errors import suggest
@@ -90,11 +91,9 @@ class Cluster:
         """The node with its present address, provided that it runs."""
         found = self.live[self.known(name)]
         if found.state != "running":
-            remedy = "fab up" if found.state == "gone" else "fab start"
+            remedy = fab("up" if found.state == "gone" else "start")
             why = f": {found.reason.rstrip('.')}" if found.reason else ""
-            raise HerdError(
-                f"{found.node.name} is {found.state}{why}.", f"Run: {remedy}{self.stack.flag}", "not-running"
-            )
+            raise HerdError(f"{found.node.name} is {found.state}{why}.", f"Run: {remedy}", "not-running")
         return found.node
 
     def link(self, name: str) -> Link:

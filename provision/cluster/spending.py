@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from gpuherd.agent.guard.ledger_copies import LedgerCopies
 from gpuherd.agent.guard.ledgers import close_ledgers, read_ledgers
 from gpuherd.agent.protocol import budget, store_keys
+from gpuherd.agent.protocol.advice import fab, pulumi, reconfigure
 from gpuherd.agent.protocol.budget import Entry, Ledger, Limits
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.records import JobDescription, decode
@@ -77,7 +78,7 @@ def read(cluster: "Cluster", just_stopped: bool = False) -> Spending:
 
 
 def raise_it(cluster: "Cluster") -> str:
-    return f"pulumi config set budget DOLLARS{cluster.stack.flag} && pulumi up{cluster.stack.flag}"
+    return reconfigure("budget", "DOLLARS")
 
 
 def check_start(cluster: "Cluster") -> None:
@@ -94,7 +95,7 @@ def check_start(cluster: "Cluster") -> None:
         raise HerdError(
             f"The cluster cannot start: its ${limits.budget:g} budget is used up. {format_usd(found.spent)} is spent, "
             "and the rest would not pay for a start and a stop.",
-            f"Raise it with: {raise_it(cluster)}\nThe results need no running node: fab fetch{cluster.stack.flag}",
+            f"Raise it with: {raise_it(cluster)}\nThe results need no running node: {fab('fetch')}",
             "budget",
         )
 
@@ -108,11 +109,11 @@ def check_guarded(cluster: "Cluster", names: list[str]) -> None:
     while silent := list(filter(read(cluster).is_silent, names)):
         off = [each.node.name for each in cluster.backend.live_nodes() if each.state != "running"]
         if time.monotonic() > deadline or set(off) & set(silent):
-            flag, node = cluster.stack.flag, cluster.live[silent[0]].node
+            node = cluster.live[silent[0]].node
             log = f"{node.id}/guard.log" if limits.backend == "local" else "journalctl -u gpuherd-guard, on the node"
             raise HerdError(
                 f"No job was started: the guard of {', '.join(silent)} is silent, so nothing would cap the bill.",
-                f"Its log is {log}. If the store has lost the limits: pulumi up --refresh{flag}",
+                f"Its log is {log}. If the store has lost the limits: {pulumi('up', refresh=True)}",
                 "unguarded",
             )
         time.sleep(pause)

@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from gpuherd.agent.protocol.advice import fab, pulumi, set_config
 from gpuherd.agent.protocol.errors import HerdError, PulumiError
 from gpuherd.core import history
 from gpuherd.core.backends.aws.stack_state import nodes_in
@@ -105,18 +106,20 @@ class Stack:
         if re.search("no stack (named|selected)|no current stack|stack .* not found", complaint):
             listing = self._run(Stack("", self.base).command("--non-interactive", "stack", "ls", "--json"))
             names = [stack["name"] for stack in json.loads(listing.stdout or "[]")]
-            make = f"pulumi stack init {self.given or 'dev'} && pulumi up"
+            make = f"{pulumi('stack', 'init', self.given or 'dev')} && {pulumi('up')}"
             if self.given:
                 remedy = f"{suggest(self.given, names)} To make it, run: {make}"
                 return NoStack(f"There is no stack named {self.given!r}.", remedy.strip())
-            remedy = f"Run: pulumi stack select {names[0]}" if names else f"Run: {make}"
-            free = "" if names else "\nThat rents on AWS. To try it for free, first: pulumi config set backend local"
+            remedy = f"Run: {pulumi('stack', 'select', names[0])}" if names else f"Run: {make}"
+            free = "" if names else f"\nThat rents on AWS. To try it for free, first: {set_config('backend', 'local')}"
             return NoStack("No stack is selected.", remedy + free)
         if "PULUMI_ACCESS_TOKEN" in complaint:
-            return PulumiError("Pulumi is not logged in.", "To keep state on this machine, run: pulumi login --local")
+            return PulumiError(
+                "Pulumi is not logged in.", f"To keep state on this machine, run: {pulumi('login', local=True)}"
+            )
         if "passphrase" in complaint:
             return PulumiError(f"Pulumi cannot open the stack: {complaint}", "Set PULUMI_CONFIG_PASSPHRASE.")
-        return PulumiError(f"Pulumi failed: {complaint}", f"Check the stack with: pulumi stack{self.flag}")
+        return PulumiError(f"Pulumi failed: {complaint}", f"Check the stack with: {pulumi('stack')}")
 
     def spec(self, secrets: bool = False) -> "ClusterSpec":
         """The config as it stands, which can be ahead of the last `pulumi up`. Secret keys count only if asked for."""
@@ -152,9 +155,9 @@ class Stack:
         if rented := nodes_in(resources_in(json.loads(self.pulumi("stack", "export"))["deployment"])):
             raise HalfUp(
                 f"The last `pulumi up` did not finish, but it rented {', '.join(rented)}, and the charges go on.",
-                f"Finish it with: fab up{self.flag}\nOr end the charges with: fab down{self.flag}",
+                f"Finish it with: {fab('up')}\nOr end the charges with: {fab('down')}",
             )
-        raise NoCluster("The cluster is down: this stack has no nodes.", f"Run: pulumi up{self.flag}")
+        raise NoCluster("The cluster is down: this stack has no nodes.", f"Run: {pulumi('up')}")
 
     @property
     def _kept_outputs(self) -> Path:

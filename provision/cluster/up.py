@@ -12,6 +12,7 @@ from pulumi import automation
 
 from gpuherd.agent.guard.ledgers import close_ledgers, read_limits
 from gpuherd.agent.protocol import store_keys
+from gpuherd.agent.protocol.advice import fab, pulumi, set_config
 from gpuherd.agent.protocol.errors import ConfigError, HerdError, PulumiError
 from gpuherd.core.backends.aws import tags
 from gpuherd.core.backends.aws.account import REMEDIES, Account, remedy_for
@@ -93,7 +94,7 @@ def bring_up(
             return
     raise PulumiError(
         "\n".join(["No region could supply the nodes.", *shortages]),
-        "Try again later, or see where you have quota: fab quota --regions",
+        f"Try again later, or see where you have quota: {fab('quota', regions=True)}",
         SHORTAGE,
     )
 
@@ -135,10 +136,10 @@ def _rent(
     if held := nodes_in(_resources(stack)):
         raise PulumiError(
             f"{cause} The stack still has {', '.join(held)}, which costs money and fixes the zone and type.",
-            "Try again later. To give it up and try the others: fab down && fab up",
+            f"Try again later. To give it up and try the others: {fab('down')} && {fab('up')}",
             SHORTAGE,
         )
-    more = "pulumi config set fallbackTypes TYPE,TYPE. Or: pulumi config set fallbackRegions REGION,REGION"
+    more = f"{set_config('fallbackTypes', 'TYPE,TYPE')}. Or: {set_config('fallbackRegions', 'REGION,REGION')}"
     raise PulumiError(cause, f"Try again later, or run: {more}", SHORTAGE)
 
 
@@ -225,7 +226,7 @@ def _destroy(stack: automation.Stack, urns: list[str] | None) -> None:
     if failure := _update(stack, lambda: stack.destroy(target=urns, color="never")):
         raise PulumiError(
             f"Could not undo the failed attempt, and nodes may be running: {_explained(failure).cause}",
-            "Run: pulumi destroy",
+            f"Run: {pulumi('destroy')}",
         )
 
 
@@ -233,7 +234,7 @@ def _explained(failure: str, code: str = "") -> HerdError:
     errors = re.findall(r"^\s*(?:stderr: )?(?:error:|\*) (.+)", failure, re.MULTILINE)
     first = next((line for line in errors if not line.endswith("occurred:")), "see above")
     remedy = remedy_for(failure) or next((text for text in REMEDIES.values() if text in failure), "")
-    return PulumiError(f"pulumi up failed: {first}", remedy or "Check the account with: fab doctor", code)
+    return PulumiError(f"`pulumi up` failed: {first}", remedy or f"Check the account with: {fab('doctor')}", code)
 
 
 def _memory(plan: Plan) -> Path:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpuherd.agent.protocol import manifest
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import NodeError, UsageError
 from gpuherd.agent.protocol.records import GpuShare, Recipe, Secrets
 from gpuherd.agent.protocol.replies import ServiceRecord
@@ -120,7 +121,9 @@ def tunnel(
                 if kept:  # The port is the kept connection's.
                     subprocess.run([command[0], "-O", "cancel", *command[1:-1]], capture_output=True)
         if state == "new":
-            raise UsageError(f"No tunnel to {node}: {line.decode(errors='replace').strip()}", "Check with: fab doctor")
+            raise UsageError(
+                f"No tunnel to {node}: {line.decode(errors='replace').strip()}", f"Check with: {fab('doctor')}"
+            )
         if state == "open":
             cluster.sink.say(f"The tunnel dropped; the server on {node} goes on. Trying again")
         state = "down"

@@ -4,6 +4,7 @@ import os
 import shlex
 from contextlib import closing
 
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import JobError
 from gpuherd.agent.protocol.records import GpuShare, JobRecord, Secrets
 from gpuherd.core.ssh.link import Link, settings, ssh_command
@@ -67,11 +68,13 @@ def job_shell_command(cluster: Cluster, job: JobRecord, name: str, terminal: boo
     from ..jobs import queue
 
     if not job["nodes"]:
-        raise JobError(f"Job {job['id']} has not started.", f"See: fab jobs{cluster.stack.flag}")
+        raise JobError(f"Job {job['id']} has not started.", f"See: {fab('jobs')}")
     cluster.wake([name])
     link, plan = cluster.link(name), None
     if name not in job["nodes"] or not link.agent().holds(job["id"]):
-        raise JobError(f"Job {job['id']} is not on {name}.", f"Get its files with: fab fetch --code --job {job['id']}")
+        raise JobError(
+            f"Job {job['id']} is not on {name}.", f"Get its files with: {fab('fetch', code=True, job=job['id'])}"
+        )
     if job["phase"] not in ("running", "stopping"):
         request = link.agent().request(job["id"])
         request["checkout"] += "-shell"

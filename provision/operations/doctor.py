@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator
 
+from gpuherd.agent.protocol.advice import fab, pulumi
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.replies import NodeFacts
 from gpuherd.core.checks import Check
@@ -46,7 +47,7 @@ def examine(stack: Stack, notify: bool = False) -> Iterator[Check]:
         spec = spec.model_copy(update={"region": cluster.inventory.region}) if cluster else spec
         yield from checklist(spec, cluster.inventory.cluster if cluster else None, stack.aws_profile())
     if cluster is None:
-        yield Check("nodes", "ok", f"none yet; they come with: pulumi up{stack.flag}", "")
+        yield Check("nodes", "ok", f"none yet; they come with: {pulumi('up')}", "")
         return
     with cluster:
         yield from _nodes(cluster)
@@ -54,7 +55,7 @@ def examine(stack: Stack, notify: bool = False) -> Iterator[Check]:
 
 def _test_message(stack: Stack, url: str) -> Check:
     if not url:
-        return Check("notify", "fail", "No hook is set.", "Run: pulumi config set --secret notify")
+        return Check("notify", "fail", "No hook is set.", f"Run: {pulumi('config', 'set', '--secret', 'notify')}")
     try:
         send_test(url, f"{stack.project}/{stack.name}")
     except HerdError as error:
@@ -104,4 +105,6 @@ def judge(node: str, facts: NodeFacts) -> Iterator[Check]:
     memory = facts["memory_bytes"]
     yield check("memory", memory >= _MEMORY_BYTES, format_size(memory), "Below 16 GB, larger data sets may not fit.")
     free = facts["disk_free_bytes"]
-    yield check("disk", free >= _DISK_BYTES, f"{format_size(free)} free", "PyTorch alone takes 7 GB. Run: fab clean")
+    yield check(
+        "disk", free >= _DISK_BYTES, f"{format_size(free)} free", f"PyTorch alone takes 7 GB. Run: {fab('clean')}"
+    )

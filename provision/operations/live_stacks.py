@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from gpuherd.agent.protocol.advice import fab, pulumi
 from gpuherd.agent.protocol.errors import HerdError, PulumiError
 from gpuherd.core import history
 from gpuherd.core.programs import find_program
@@ -24,7 +25,9 @@ from ..cluster.stack import Stack
 
 KeptAt = Callable[[str], str | None]
 """The `state_identity` that a cluster notes in its store. Empty if it notes none, None if it has no settings there."""
-_ELSEWHERE = "Its state may be kept elsewhere, as on another machine. If not: fab audit --delete --cluster ID"
+_ELSEWHERE = (
+    f"Its state may be kept elsewhere, as on another machine. If not: {fab('audit', delete=True, cluster='ID')}"
+)
 
 
 def live_clusters(
@@ -57,7 +60,7 @@ def live_clusters(
     for cluster in stacks.keys() - live.keys() - unasked.keys():
         asked = {state_identity(*place) for place, clusters in places.items() if cluster in clusters}
         if begun.get(cluster):
-            unasked[cluster] = "Its first `up` may be running. If it is not, run: fab down --force"
+            unasked[cluster] = f"Its first `up` may be running. If it is not, run: {fab('down', force=True)}"
         elif cluster not in begun and not _was_looked_for_at_home(cluster, kept_at(cluster), asked):
             unasked[cluster] = _ELSEWHERE
     return live, {cluster: why for cluster, why in unasked.items() if cluster not in live}
@@ -91,9 +94,9 @@ def _ask(login: str, folder: Path, wanted: dict[str, str], begun: dict[str, bool
     if not wanted or ((state := state_folder(login, folder)) and not state.exists()):
         return {}
     if not login:
-        raise PulumiError("Pulumi is not logged in. If the state is lost for good, run: pulumi login --local")
+        raise PulumiError(f"Pulumi is not logged in. If the state is lost for good, run: {pulumi('login', local=True)}")
 
-    def pulumi(*words: str) -> Any:
+    def ask_pulumi(*words: str) -> Any:
         done = subprocess.run(
             [find_program("pulumi"), "--non-interactive", *words],
             cwd=folder,
@@ -108,13 +111,13 @@ def _ask(login: str, folder: Path, wanted: dict[str, str], begun: dict[str, bool
 
     live: dict[str, set[str]] = {}
     projects, names = ({stack.rpartition("/")[part] for stack in wanted.values()} for part in (0, 2))
-    listed = [stack["name"].split("/") for stack in pulumi("stack", "ls", "--all", "--json")]
+    listed = [stack["name"].split("/") for stack in ask_pulumi("stack", "ls", "--all", "--json")]
     for parts in sorted(listed, key=lambda parts: parts[-1] not in names):
         # Only a stack of another project is listed with three parts.
         related = names & {"", parts[-1]} or len(parts) < 3 or parts[1] in projects
         if related and wanted.keys() - live.keys():
             updating = locks.may_be_updating(login, folder, parts[-1])
-            resources = resources_in(pulumi("stack", "export", "--stack", "/".join(parts))["deployment"])
+            resources = resources_in(ask_pulumi("stack", "export", "--stack", "/".join(parts))["deployment"])
             begun |= dict.fromkeys(_identities(resources), updating)
             for resource in resources:
                 # An `up` that never finished leaves no inventory, and fab cannot use or even see such a cluster.

@@ -1,5 +1,6 @@
 """Stop and start a cluster's nodes."""
 
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import HerdError, JobError
 from gpuherd.core.errors import explained
 from gpuherd.core.units import HOURS_A_MONTH, format_usd
@@ -10,7 +11,7 @@ from ..jobs import find, queue
 
 
 def stop(cluster: Cluster, force: bool) -> None:
-    forced = f"fab stop --force{cluster.stack.flag}"
+    forced = fab("stop", force=True)
     cluster.backend.check_stoppable()
     try:
         busy = [job["id"] for job in find.unfinished(find.on_nodes(cluster))] if cluster.running else []
@@ -19,7 +20,7 @@ def stop(cluster: Cluster, force: bool) -> None:
             busy, force = [job["id"] for job in find.unfinished(find.on_nodes(cluster))], True
         if busy and force:
             cluster.sink.say(f"Giving {find.in_short(busy)} up to 60 seconds to save")
-            find.cancel(cluster, busy, "interrupted", "The cluster was stopped with fab stop.")
+            find.cancel(cluster, busy, "interrupted", "The cluster was stopped with `fab stop`.")
     except HerdError as error:
         if not force:
             raise JobError(
@@ -35,7 +36,7 @@ def stop(cluster: Cluster, force: bool) -> None:
         spending.read(cluster, just_stopped=True)
     if disk := cluster.inventory.guarded.disk_hourly_usd:
         monthly = format_usd(disk * HOURS_A_MONTH * len(cluster.names))
-        cluster.sink.say(f"The disks go on costing {monthly} a month. To end that: fab down{cluster.stack.flag}")
+        cluster.sink.say(f"The disks go on costing {monthly} a month. To end that: {fab('down')}")
 
 
 def start(cluster: Cluster) -> None:

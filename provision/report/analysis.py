@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from math import isfinite
 
+from gpuherd.agent.protocol.advice import addressed, fab
+
 from . import bottleneck, phases, training, usage
 from .cheaper import Share, smaller_share
 from .finding import SHORTEST, Finding, brief, step_time
@@ -18,6 +20,8 @@ class Analysis:
     usage: Usage
     bottleneck: Finding
     training: Finding
+    stack: str = ""
+    """The stack at which its advice is aimed."""
 
     @property
     def speed(self) -> str:
@@ -34,13 +38,15 @@ class Analysis:
         return smaller_share(self.run.job, self.usage) if judged else None
 
 
-def analyse(run: Run) -> Analysis:
+def analyse(run: Run, stack: str = "") -> Analysis:
     times = phases.split(run)
     figures = usage.measure(run, times)
     held_back = bottleneck.judge(run.job, times, figures)
     if times.stall:
         held_back = bottleneck.stalled(run, times.stall, held_back)
-    return Analysis(run, times, figures, _unless_failed(run, held_back), _unless_failed(run, training.judge(run)))
+    findings = [_unless_failed(run, each) for each in (held_back, training.judge(run))]
+    held_back, learning = (replace(each, advice=addressed(each.advice, stack, run.job["id"])) for each in findings)
+    return Analysis(run, times, figures, held_back, learning, stack)
 
 
 def _unless_failed(run: Run, finding: Finding) -> Finding:
@@ -50,4 +56,4 @@ def _unless_failed(run: Run, finding: Finding) -> Finding:
     """
     if run.job["state"] != "failed" or finding.verdict != "unknown":
         return finding
-    return replace(finding, advice=f"See why it failed: fab logs --job {run.job['id']}")
+    return replace(finding, advice=f"See why it failed: {fab('logs', job=run.job['id'])}")

@@ -5,6 +5,7 @@ from math import ceil, isfinite, nan
 
 import numpy as np
 
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.records import JobSummary
 from gpuherd.core.units import format_duration, format_usd
 
@@ -63,7 +64,7 @@ def stalled(run: Run, stall: tuple[float, float], before: Finding) -> Finding:
     return Finding(
         "unused" if load < IDLE else "unknown",
         f"{summary} Before that: {before.summary}",
-        "Unless it has gone on to other work, it hangs. See where: fab logs",
+        f"Unless it has gone on to other work, it hangs. See where: {fab('logs')}",
         {**before.evidence, "stalled_seconds": seconds},
     )
 
@@ -142,7 +143,11 @@ class _Case:
         if self.phases.steady >= SHORTEST:
             return None
         if "needs" in self.job and not self.job["attempts"]:
-            again = "Report once it runs: fab jobs" if self.job["state"] == "queued" else "Start it with: fab resume"
+            again = (
+                f"Report once it runs: {fab('jobs')}"
+                if self.job["state"] == "queued"
+                else f"Start it with: {fab('resume')}"
+            )
             return Finding("unknown", "The job has not started.", again)
         summary = f"Too short to judge: {int(self.phases.steady)}s of steady running."
         return Finding("unknown", summary, "Let it run for a minute or more.")
@@ -169,9 +174,9 @@ class _Case:
         elif not everything:
             advice = self.cheaper(len(gpus) - len(idle)) or "Start a process for each GPU: torchrun train.py"
         elif loaded and self.usage.shared_card:  # The memory may be a neighbour's.
-            advice = "See whether the job hangs or has left its model on the CPU: fab logs"
+            advice = f"See whether the job hangs or has left its model on the CPU: {fab('logs')}"
         elif loaded:
-            advice = "The job holds GPU memory but does no work. See where it hangs: fab logs"
+            advice = f"The job holds GPU memory but does no work. See where it hangs: {fab('logs')}"
         else:
             advice = "Move the model and its batches to the GPU, or run this job on a machine with none."
         return Finding("unused", summary, advice, {"idle_gpus": len(idle), "idle_cost_usd": wasted})
@@ -184,7 +189,9 @@ class _Case:
             "thermal",
             f"Heat slowed {_named(hot)} for {worst.hot_share:.0%} of the time, "
             f"at up to {brief(worst.temperature_c)} °C and a mean clock of {brief(worst.sm_mhz)} MHz.",
-            "Get other hardware: fab stop && fab start" if "instance_type" in self.job else "Check the card's cooling.",
+            f"Get other hardware: {fab('stop')} && {fab('start')}"
+            if "instance_type" in self.job
+            else "Check the card's cooling.",
             {"hot_share": worst.hot_share, "temperature_c": worst.temperature_c, "sm_mhz": worst.sm_mhz},
         )
 
@@ -199,7 +206,7 @@ class _Case:
             "on a node that it shares with other jobs.",
             f"Book the cores that it wants, so that fewer jobs run beside it: `cpus: {ceil(cores + queued)}`"
             if ceil(cores + queued) > self.job["needs"]["cpus"]
-            else "Other work takes the cores that it booked. Look for it with: fab top",
+            else f"Other work takes the cores that it booked. Look for it with: {fab('top')}",
             {"job_cpu_wait": queued},
         )
 
@@ -223,7 +230,7 @@ class _Case:
         last = self.usage.last_share[slow.name]
         if not (gap >= WAITING and last >= 0.8 and own_work(slow) >= 1.33 * own_work(usual)):
             return None
-        advice = f"Look on {slow.name} for a larger share of the work, or for another program: fab top"
+        advice = f"Look on {slow.name} for a larger share of the work, or for another program: {fab('top')}"
         if slow.data_share - usual.data_share >= gap / 2:
             advice = f"{slow.name} waits {slow.data_share:.0%} of a step for its data. Check its disk and its loader."
         return Finding(
@@ -354,7 +361,7 @@ class _Case:
         elif self.usage.logs_times and self.phases.steady < LONG_IDLE:
             advice = _LONGER
         if not self.working and self.job.get("gpus"):
-            summary, advice = "There are no GPU readings.", "Check that nvidia-smi answers: fab run nvidia-smi"
+            summary, advice = "There are no GPU readings.", f"Check that nvidia-smi answers: {fab('run', 'nvidia-smi')}"
         elif not self.working and len(self.nodes) > 1 and self.comm_share >= WAITING:
             summary = f"The job had no GPU. Its nodes waited {self.comm_share:.0%} of a step for each other, "
             summary += "but that may be a short step or a busy machine as much as the link."

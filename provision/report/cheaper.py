@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.records import JobSummary
 from gpuherd.core.aws_catalog import LIST_PRICES, TYPES
 from gpuherd.core.units import format_usd
@@ -41,7 +42,8 @@ def cheaper_type(now: str, usage: Usage, gpus: int, part: float = 1, booked_mib:
     paid = format_usd(part * LIST_PRICES[now]) + (f" for {part:.0%} of this node" if part < 1 else "")
     return (
         f"Try {name}, at {format_usd(price)} an hour instead of {paid}: the job's "
-        f"{memory / 1024:.1f} GiB fit its {TYPES[name].gpu_name}. Compare the two with: fab report --job A --job B"
+        f"{memory / 1024:.1f} GiB fit its {TYPES[name].gpu_name}. "
+        f"Compare the two with: {fab('report', '--job', 'A', '--job', 'B')}"
     )
 
 

@@ -5,6 +5,7 @@ import stat
 from collections.abc import Sequence
 from pathlib import Path
 
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.damage import Damaged
 from gpuherd.agent.protocol.errors import HerdError, VersionError
 from gpuherd.agent.protocol.records import FINAL, JobRecord, JobSummary, decode
@@ -29,7 +30,7 @@ def read_job(folder: Path) -> JobSummary:
     if job.get("version", 1) != download.JOB_JSON_VERSION:
         raise VersionError(f"{path} has version {job['version']}, which this gpuherd cannot read.", "Upgrade gpuherd.")
     if _NEEDED - set(job):
-        raise HerdError(f"{path} is damaged.", f"Get it again with: fab fetch --job {folder.name}")
+        raise HerdError(f"{path} is damaged.", f"Get it again with: {fab('fetch', job=folder.name)}")
     return decode(JobSummary, job)
 
 

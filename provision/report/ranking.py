@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import UsageError
 from gpuherd.agent.protocol.records import JobDescription, JobSummary
 from gpuherd.core.errors import suggest
@@ -239,7 +240,7 @@ def rank(runs: list[Entrant], asked: str = "") -> Ranking:
     usable = list(dict.fromkeys([*saved, *(curve.tag for run in sample for curve in run.curves)]))
     known = list(dict.fromkeys([*usable, *(name for run in runs for name in run.results)]))
     if not known and not any(run.job["attempts"] or run.job["state"] == "succeeded" for run in runs):
-        raise UsageError("None of these runs has started.", "See why: fab jobs")
+        raise UsageError("None of these runs has started.", f"See why: {fab('jobs')}")
     if not known:
         raise UsageError(
             "None of these runs has a metric.", "Write $OUTPUT_DIR/metrics.json, or log curves as docs/report.md says."

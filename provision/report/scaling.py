@@ -2,6 +2,8 @@
 
 from math import isfinite, nan
 
+from gpuherd.agent.protocol.advice import fab
+
 from .analysis import Analysis
 from .finding import SHORTEST, brief
 
@@ -29,7 +31,8 @@ def outlook(found: Analysis) -> str:
         return "Little: each node would have more to send over the same link."
     if verdict == "input":
         return "More nodes would wait just as these do. Mend the input first."
-    return "One run cannot tell. Run it briefly on more nodes, then: fab report --job A --job B"
+    both = fab("report", "--job", found.run.job["id"], "--job", "OTHER", stack=found.stack)
+    return f"One run cannot tell. Run it briefly on more nodes, then: {both}"
 
 
 def compare(runs: list[Analysis]) -> tuple[str, list[Row]]:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.records import JobSummary
 from gpuherd.core.units import format_usd
 
@@ -22,10 +23,11 @@ def line(folder: Path, job: JobSummary) -> str:
     from .analysis import analyse
     from .run import load
 
+    report = fab("report", job=job["id"])
     try:
         found = analyse(load(folder))
     except Exception:  # Whatever a job has left in its files, the deploy must end with the job's own status.
-        return f"Verdict: unknown, since the results could not be read. {cost} For the reason: fab report"
+        return f"Verdict: unknown, since the results could not be read. {cost} For the reason: {report}"
     why = "" if found.bottleneck.verdict == "unknown" else f" ({found.bottleneck.summary.split('. ')[0].rstrip('.')})"
     verdicts = f"bottleneck {found.bottleneck.verdict}{why}, training {found.training.verdict}"
-    return f"Verdict: {verdicts}. {cost} More: fab report"
+    return f"Verdict: {verdicts}. {cost} More: {report}"

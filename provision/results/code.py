@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from gpuherd.agent.protocol import manifest
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import HerdError, JobError, VersionError
 from gpuherd.agent.protocol.manifest import Entry, Manifest
 from gpuherd.agent.protocol.records import JobDescription, JobRequest
@@ -34,7 +35,9 @@ class SavedCode(TypedDict):
 def fetch_code(cluster: Cluster, job: JobDescription) -> Path:
     """Fetch the code from the job's first node, or else the store. A copy that has been edited since is set aside."""
     if not job["nodes"]:
-        raise JobError(f"Job {job['id']} has not started, so no node has its code.", "To start it: fab resume")
+        raise JobError(
+            f"Job {job['id']} has not started, so no node has its code.", f"To start it: {fab('resume', job=job['id'])}"
+        )
     folder = cluster.stack.runs / job["id"]
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".code") as scratch:
@@ -123,7 +126,7 @@ def edited(top: Path, entries: list[Entry]) -> list[str]:
 
 def read_code(folder: Path) -> tuple[JobRequest, Manifest]:
     """What `fetch_code` left in a job's folder, provided that it is unchanged."""
-    again = f"Whoever ran the job gets it with: fab fetch --code --job {folder.name}"
+    again = f"Whoever ran the job gets it with: {fab('fetch', code=True, job=folder.name)}"
     saved = disk.read_record(folder / "code.json", SavedCode)
     if saved.get("version", VERSION) > VERSION:
         raise VersionError(f"A newer gpuherd wrote {folder / 'code.json'}.", "Upgrade gpuherd.")

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from gpuherd.agent.jobs.results import Left
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.damage import Damaged
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.frames import Message
@@ -99,8 +100,7 @@ def _account_for(left: Left, whose: str, cluster: Cluster, settled: bool) -> Non
     if not settled:
         cluster.sink.warn(cause)
         return
-    flag = cluster.stack.flag
-    raise Incomplete(cause, f"Put that right (fab ssh{flag} leads to the node), and run: fab fetch --all{flag}")
+    raise Incomplete(cause, f"To put that right on the node: {fab('ssh')}. Then run: {fab('fetch', all=True)}")
 
 
 def _short(path: str) -> str:
@@ -127,7 +127,7 @@ def _from_store(cluster: Cluster, job: JobRecord, name: str, meter: Meter, why: 
     state = next((found.state for found in cluster.backend.live_nodes() if here and found.node.name == name), "gone")
     if why.code == "not-on-node":  # It was replaced, or the deploy never reached it.
         state = "gone"
-    on_disk, start = state != "gone", f"fab start{cluster.stack.flag}"
+    on_disk, start = state != "gone", fab("start")
     if copy:
         try:
             left = receive(folder, copy.send, meter)

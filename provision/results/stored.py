@@ -10,6 +10,7 @@ from functools import cached_property
 from gpuherd.agent.jobs import log_tail
 from gpuherd.agent.jobs.results import Left, Put, only_grows
 from gpuherd.agent.protocol import damage, manifest, store_keys
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import HerdError, StoreError
 from gpuherd.agent.protocol.records import FINAL, Attempt, JobDescription, JobRecord, JobState, decode, record_of
 from gpuherd.agent.protocol.replies import FileFrame, Stamps
@@ -296,7 +297,9 @@ def _precedence(copy: StoredCopy) -> tuple[bool, float, int, str]:
 
 def check_here(cluster: Cluster, job: JobDescription) -> None:
     if job["cluster"] != cluster.inventory.cluster:
-        raise StoreError(f"Job {job['id']} ran on an earlier cluster, and left nothing in the store.", "See: fab jobs")
+        raise StoreError(
+            f"Job {job['id']} ran on an earlier cluster, and left nothing in the store.", f"See: {fab('jobs')}"
+        )
 
 
 def node_runs(cluster: Cluster, node: str) -> bool:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict, astuple
 from typing import TYPE_CHECKING
 
+from gpuherd.agent.protocol.advice import fab, set_config
 from gpuherd.agent.protocol.errors import HerdError, UsageError
 
 from .connecting import stack_named
@@ -48,7 +49,7 @@ def quota(stack: str = "", request: bool = False, json: bool = False, regions: b
     from gpuherd.core.backends.aws.planning import quota as quotas
 
     if request and regions:
-        raise UsageError("--request asks in the stack's region only.", "Run: pulumi config set region REGION")
+        raise UsageError("--request asks in the stack's region only.", f"Run: {set_config('region', 'REGION')}")
     spec, profile, cluster = _settings(stack)
     account = Account(spec.region, profile)
     if regions:
@@ -82,7 +83,7 @@ def quota(stack: str = "", request: bool = False, json: bool = False, regions: b
         [(each.pool, each.pool.code, each.limit, each.in_use, each.needed or "", each.request) for each in standings],
     )
     if not request and any(not each.enough and not (each.request and each.request.open) for each in standings):
-        console.say("That is too few for this stack. Run: fab quota --request")
+        console.say(f"That is too few for this stack. Run: {fab('quota', request=True)}")
 
 
 def _show_rooms(account: "Account", spec: "ClusterSpec", cluster: str | None, json: bool) -> None:
@@ -97,14 +98,16 @@ def _show_rooms(account: "Account", spec: "ClusterSpec", cluster: str | None, js
         [(*astuple(room)[:-2], room.problem or ("yes" if room.can_launch else "no")) for room in found],
     )
     if usable := [room.region for room in found if room.can_launch and room.region != account.region]:
-        console.say(f"To let `fab up` go there if need be: pulumi config set fallbackRegions {','.join(usable[:3])}")
+        console.say(f"To let `fab up` go there if need be: {set_config('fallbackRegions', ','.join(usable[:3]))}")
     elif not any(room.can_launch for room in found):
-        console.say("No region has the quota for this stack. Run: fab quota --request")
+        console.say(f"No region has the quota for this stack. Run: {fab('quota', request=True)}")
 
 
 def _number(flag: str, text: str) -> float:
     if not re.fullmatch(r"\d+(\.\d+)?", digits := text.lower().removesuffix("gb").strip()):
-        raise UsageError(f"--{flag} takes a number, not {text!r}.", "For example: fab prices --gpus 4 --gpu-memory 24")
+        raise UsageError(
+            f"--{flag} takes a number, not {text!r}.", f"For example: {fab('prices', gpus=4, gpu_memory=24)}"
+        )
     return float(digits)
 
 
@@ -182,4 +185,4 @@ def up(stack: str = "", yes: bool = False) -> None:
     opened = open_stack(target.folder, target.name, pulumi_environment())
     bring_up(opened, spec, target.aws_profile(), console.say, agree)
     nodes = len(target.inventory().nodes)
-    print(f"{nodes} {'node is' if nodes == 1 else 'nodes are'} up. Next: fab deploy gpu-check{target.flag}")
+    console.show(f"{nodes} {'node is' if nodes == 1 else 'nodes are'} up. Next: {fab('deploy', 'gpu-check')}")

@@ -2,6 +2,7 @@
 
 import sys
 
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import UsageError
 
 from .connecting import open_nodes, stack_named
@@ -72,9 +73,9 @@ def down(yes: bool = False, force: bool = False, stack: str = "") -> int:
     from .views.audit import show
 
     try:
-        done, region = take_down(target := stack_named(stack), (lambda _: None) if yes else _ask, force)
+        done, region = take_down(stack_named(stack), (lambda _: None) if yes else _ask, force)
     except KeyboardInterrupt:
-        console.say(f"\nInterrupted, so the charges may go on. To finish: fab down{target.flag}")
+        console.say(f"\nInterrupted, so the charges may go on. To finish: {fab('down')}")
         raise
     show(done)
     # Many accounts forbid most regions. What matters here is the one that the cluster was in.

@@ -4,6 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from gpuherd.agent.protocol.advice import fab, pulumi, set_config
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.core.programs import install_missing
 
@@ -26,4 +27,7 @@ def main() -> None:
             f"Error: {error.filename}: {error.strerror}.\nThe project and the Python environment must be writable."
         )
     print(f"\nTo try it for free, run these in {folder.resolve()}:")
-    print("  pulumi stack init trial\n  pulumi config set backend local\n  pulumi up\n  fab deploy gpu-check")
+    print(
+        f"  {pulumi('stack', 'init', 'trial')}\n  {set_config('backend', 'local')}\n"
+        f"  {pulumi('up')}\n  {fab('deploy', 'gpu-check')}"
+    )

@@ -4,6 +4,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, NoReturn
 
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import HerdError, UsageError
 
 from .connecting import open_nodes, stack_named
@@ -72,7 +73,7 @@ def ssh_config(stack: str = "") -> None:
     write_atomically(saved, text)
     print(text, end="")
     console.say(f"\nSaved. Make this the first line of ~/.ssh/config:\n  Include {ssh_quote(saved)}")
-    console.say("Run fab ssh-config again when a node's address has changed.")
+    console.say(f"When a node's address has changed, run this again: {fab('ssh-config')}")
 
 
 @task(workload="Use this workload's environment, files, variables and inputs.", node=_NODE, port=_PORT, stop=_STOP)
@@ -94,7 +95,7 @@ def jupyter(workload: str = "", node: str = "node0", port: int = 0, stop: bool =
                 address = f"http://127.0.0.1:{here}/lab?token={server['token']}"
                 notebooks.tunnel(cluster, node, here, server["port"], lambda: _announce("JupyterLab", address), host)
         except KeyboardInterrupt:
-            console.say(f"\nJupyterLab goes on. End it with: fab jupyter --stop{cluster.stack.flag}")
+            console.say(f"\nJupyterLab goes on. End it with: {fab('jupyter', stop=True)}")
         try:
             for folder in download.fetch_workspace(cluster):
                 console.say(f"Notebooks: {folder}")
@@ -124,7 +125,7 @@ def tunnel(port: str, node: str = "node0", stack: str = "") -> None:
     from ..interactive import notebooks
 
     if not (port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 65536):
-        raise UsageError(f"{port!r} is no port.", "Give a number from 1 to 65535, like: fab tunnel 7860")
+        raise UsageError(f"{port!r} is no port.", f"Give a number from 1 to 65535, like: {fab('tunnel', 7860)}")
     with open_nodes(stack) as cluster:
         node, here = cluster.known(node), notebooks.local_port(0, int(port))
         notebooks.tunnel(
@@ -143,7 +144,7 @@ def clean(cache: bool = False, unfetched: bool = False, stack: str = "") -> None
     from ..operations.clean import clean as clean_nodes
 
     with open_nodes(stack) as cluster:
-        print(*clean_nodes(cluster, cache, unfetched), sep="\n")
+        console.show("\n".join(clean_nodes(cluster, cache, unfetched)))
 
 
 @task(notify="Send a test message to the stack's notify hook.")
@@ -159,5 +160,5 @@ def doctor(json: bool = False, stack: str = "", notify: bool = False) -> int:
         if not json:
             console.print_checks([check])
     if json:
-        console.print_json([asdict(check) for check in checks])
+        console.print_json([asdict(check) | {"remedy": console.aimed(check.remedy)} for check in checks])
     return int(any(check.status == "fail" for check in checks))

@@ -5,6 +5,7 @@ from typing import Any
 
 from invoke.parser.parser import ParseMachine
 
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.core.errors import suggest
 
 _INSTEAD = {"config": "--follow"}
@@ -30,7 +31,7 @@ def advice(message: str, task: str, flags: list[str], tasks: list[str]) -> str:
         return message
     word = unknown[1]
     if task == "run":
-        return "Nothing was run. Quote the command as one word, like: fab run 'nvidia-smi -L'"
+        return f"Nothing was run. Quote the command as one word, like: {fab('run', 'nvidia-smi -L')}"
     if word.startswith("-"):
         return f"fab {task} has no option {word}. {suggest(word, flags)}"
     likely = "--set" if "=" in word else "--node" if word.startswith("node") else "--job"

@@ -32,7 +32,7 @@ def report(job: Sequence[str] = (), json: bool = False, stack: str = "") -> None
     from .views.report import show, show_comparison
 
     folders = locate(stack_named(stack), job)
-    runs = [analyse(load(folder)) for folder in folders]
+    runs = [analyse(load(folder), stack) for folder in folders]
     pages = [page.write(run, runs, folder) for run, folder in zip(runs, folders, strict=True)]
     if len(runs) > 1 and json:
         console.print_json(summary.comparison_json(runs, pages))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import WorkloadError
 from gpuherd.agent.protocol.records import JobDescription, StopEarly
 from gpuherd.core import slurm_options
@@ -79,11 +80,13 @@ def locate(word: str, base: Path = Path()) -> Path:
         return path.resolve()
     if path.is_file():
         raise WorkloadError(
-            f"{word} is a file, and a workload is a folder.", "Run: fab deploy FOLDER --command 'SCRIPT'"
+            f"{word} is a file, and a workload is a folder.", f"Run: {fab('deploy', 'FOLDER', command='SCRIPT')}"
         )
     nearby = [str(file.parent) for name in FILE_NAMES for file in path.parent.glob(f"*/{name}")]
     nearby += [str(Path(word).with_name(file.name)) for file in path.parent.glob("*.y*ml")] if path.suffix else []
-    raise WorkloadError(f"There is no workload {word!r}.", f"{suggest(word, [*bundled(), *nearby])} See: fab workloads")
+    raise WorkloadError(
+        f"There is no workload {word!r}.", f"{suggest(word, [*bundled(), *nearby])} See: {fab('workloads')}"
+    )
 
 
 def _is_yaml(path: Path) -> bool:

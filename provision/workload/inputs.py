@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from gpuherd.agent.protocol import manifest
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import WorkloadError
 from gpuherd.agent.protocol.records import InputSource
 from gpuherd.core.errors import suggest
@@ -111,7 +112,7 @@ def _from_s3(name: str, place: str, profile: str | None, sink: Sink) -> Input:
     if session.get_credentials().token:
         sink.warn(
             f"Input {name} can be downloaded only while your AWS login lasts, often an hour. "
-            "If the job starts later than that, it fails; then run: fab resume"
+            f"If the job starts later than that, it fails; then run: {fab('resume')}"
         )
     identity = manifest.digest(repr([place, [(each, objects[each]) for each in paths.values()]]).encode())
     addresses = {

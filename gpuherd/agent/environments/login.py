@@ -11,6 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from ..protocol.advice import fab
 from ..protocol.errors import SetupError
 
 _OF_THAT_SHELL = {"_", "PWD", "OLDPWD", "SHLVL", "PS1", "PROMPT_COMMAND", "TERM", "COLUMNS", "LINES", "LC_CTYPE"}
@@ -50,5 +51,5 @@ def variables(root: Path, patience: float = 60) -> dict[str, str]:
                 return {name: found[name] for name in found.keys() - _OF_THAT_SHELL if found[name] != os.getenv(name)}
     raise SetupError(
         f"`login: true`: a login to {shell} on the node ended or hung before it ran a command.",
-        "Try it with fab ssh, and make the profile skip that part when there is no terminal.",
+        f"Try it with {fab('ssh')}, and make the profile skip that part when there is no terminal.",
     )

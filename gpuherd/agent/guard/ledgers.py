@@ -6,6 +6,7 @@ import contextlib
 from typing import Callable, Iterable, NamedTuple, Protocol
 
 from ..protocol import budget, damage, store_keys
+from ..protocol.advice import fab, pulumi
 from ..protocol.budget import FOREVER, Entry, Ledger, Limits
 from ..protocol.errors import StoreError
 from ..protocol.records import decode
@@ -55,7 +56,9 @@ def read_limits(store: Store, copies: LedgerCopies | None = None) -> Limits:
     with contextlib.suppress(damage.Damaged):
         copies.limits = objects.read_intact(store, store_keys.LIMITS, damage.LIMITS) or copies.limits
     if not copies.limits:
-        raise StoreError("The cluster's limits are missing from the store, or damaged.", "Run: pulumi up --refresh")
+        raise StoreError(
+            "The cluster's limits are missing from the store, or damaged.", f"Run: {pulumi('up', refresh=True)}"
+        )
     return decode(Limits, copies.limits)
 
 
@@ -75,7 +78,8 @@ def read_ledgers(
     for key in (key for key in damaged if strict and key not in found):
         raise damage.Damaged(
             f"{key} in the store is damaged, and there is no copy here, so the spend is unknown.",
-            "If its node runs, try again in a minute. Otherwise delete it, which forgets that spend, or run: fab down",
+            "If its node runs, try again in a minute. "
+            f"Otherwise delete it, which forgets that spend, or run: {fab('down')}",
         )
     return found
 

@@ -14,6 +14,7 @@ from ..files.blobs import Blobs
 from ..files.checkout import Checkout
 from ..jobs import batches, results
 from ..jobs.job_folder import MARKER, Job
+from ..protocol.advice import fab
 from ..protocol.errors import HerdError, explain
 from ..protocol.records import GRACE, BuildRequest, Contact, GpuShare, LaunchPlan, Secrets
 from ..system import disk, gpus, scratch
@@ -55,7 +56,7 @@ def _outlast_schedulers(job: Job, private: Secrets, share: GpuShare | None) -> L
     for _ in range(3 if private.get("head") else 0):
         with contextlib.suppress(peers.Unreachable):
             return make_ready(job.root, job.request, private, job.id, share)
-        print("Waiting for the queue's scheduler. If it does not come back by itself, run: fab start", flush=True)
+        print(f"Waiting for the queue's scheduler. If it does not come back by itself, run: {fab('start')}", flush=True)
         private = {**private, "head": _await_scheduler(job.root)}
         if "holder" in private:
             private["holder"] = private["head"]
@@ -69,7 +70,9 @@ def _await_scheduler(root: Path) -> Contact:
         with contextlib.suppress(peers.Unreachable, OSError, KeyError), peers.dial(contact, {})[0]:
             return contact
         time.sleep(0.2)
-    raise peers.Unreachable("The queue's scheduler went away before the job had its files.", "Run: fab resume --all")
+    raise peers.Unreachable(
+        "The queue's scheduler went away before the job had its files.", f"Run: {fab('resume', all=True)}"
+    )
 
 
 def borrow(job: Job, leader: Contact) -> int:

@@ -13,6 +13,7 @@ import time
 from typing import IO, Callable, Iterator, Mapping, TypedDict, cast
 
 from ..protocol import frames
+from ..protocol.advice import fab
 from ..protocol.errors import NodeError
 from ..protocol.records import Contact, GpuShare, Outcome, Record, decode
 
@@ -77,7 +78,7 @@ def call(contact: Contact, errand: str, opening: Mapping[str, object]) -> Iterat
             outgoing.flush()
             yield incoming, outgoing
     except (EOFError, ConnectionError):
-        raise Unreachable("The first node stopped sending files.", "Go on from there with: fab resume") from None
+        raise Unreachable("The first node stopped sending files.", f"Go on from there with: {fab('resume')}") from None
 
 
 def listen(address: str) -> tuple[socket.socket, Contact]:

@@ -12,11 +12,12 @@ import urllib.request
 from pathlib import Path
 
 from ..protocol import frames
+from ..protocol.advice import fab
 from ..protocol.errors import DISK_FULL, SetupError, explain
 from . import disk
 
 EXPIRED = "The download address has expired; it lasts no longer than the AWS login that signed it."
-SIGN_ANEW = "Nothing is lost. Log in again if need be, and run: fab resume"
+SIGN_ANEW = f"Nothing is lost. Log in again if need be, and run: {fab('resume')}"
 
 
 def has_expired(error: BaseException) -> bool:

@@ -16,6 +16,7 @@ import termios
 import threading
 from pathlib import Path
 
+from gpuherd.agent.protocol.advice import pulumi
 from gpuherd.agent.protocol.errors import HerdError, NodeError
 from gpuherd.agent.protocol.manifest import digest
 from gpuherd.core.home import home_folder
@@ -174,5 +175,5 @@ def explain(name: str, route: Route, said: str) -> HerdError | None:
         return Denied(f"{name} asks for a password, and there is no terminal to ask on.", remedy)
     remedy = f"Check the user and the key; this has to work: {by_hand}"
     if not route.own_config:
-        remedy = "The node does not know this machine's key. Run: pulumi up"
+        remedy = f"The node does not know this machine's key. Run: {pulumi('up')}"
     return Denied(f"{name} refused the login: {denied[0]}.", remedy)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.frames import Message
 from gpuherd.core.audit_findings import Finding, Verdict
 from gpuherd.core.units import format_usd
@@ -67,4 +68,5 @@ def show(done: Audit, owners: Sequence[Message] = ()) -> None:
         where = "in what could be searched" if done.problems else "in any region" if done.searched_aws else "here"
         print(f"Nothing billable is left without a stack {where}.")
     if orphans:
-        print("Delete the orphans with: fab audit --delete" + " --running" * any(each.running for each in orphans))
+        running = any(each.running for each in orphans)
+        console.show(f"Delete the orphans with: {fab('audit', delete=True, running=running)}")

@@ -32,16 +32,21 @@ def about(stack: str) -> Iterator[None]:
         _stack = before
 
 
+def aimed(text: str) -> str:
+    """The text with its commands aimed at the task's stack."""
+    return addressed(text, _stack)
+
+
 def show(text: str) -> None:
     """A line of a task's result that may suggest a command."""
-    print(addressed(text, _stack))
+    print(aimed(text))
 
 
 def say(text: str, end: str = "\n") -> None:
     """A line of progress. On a terminal it replaces any meter that was showing."""
     with _lock:
         try:
-            sys.stderr.write(("\r\033[K" if sys.stderr.isatty() else "") + addressed(text, _stack) + end)
+            sys.stderr.write(("\r\033[K" if sys.stderr.isatty() else "") + aimed(text) + end)
             sys.stderr.flush()
         except BrokenPipeError:  # As in `fab down 2>&1 | head -1`. The work must go on with nobody reading.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())

@@ -1,5 +1,6 @@
 """What `fab cost` prints."""
 
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.batches import shown_state
 from gpuherd.agent.protocol.frames import Message
 from gpuherd.core.units import format_duration, format_size, format_usd
@@ -18,7 +19,7 @@ def _show_gpu_hours(found: Message) -> None:
     rows = _rows(found, "gpu_hours")
     rows.append(("Total", "", sum(row[2] for row in rows), found["gpu_hours"]))
     table = [(name, what, format_duration(seconds), f"{hours:.3f}") for name, what, seconds, hours in rows]
-    print(f"Cluster {found['cluster']}")
+    console.show(f"Cluster {found['cluster']}")
     console.print_table(["", "", "Node time", "GPU-hours"], table)
 
 
@@ -30,18 +31,26 @@ def show(found: Message) -> None:
     rows.append(("Idle", "booting, waiting and stopping", found["idle_node_seconds"], found["idle_usd"]))
     budget = "no budget" if found["budget_usd"] is None else f"of the ${found['budget_usd']:g} budget"
     rows.append(("Total", budget, sum(row[2] for row in rows), found["spent_usd"]))
-    print(f"Cluster {found['cluster']}" + (", destroyed" if found["destroyed"] else ""))
+    console.show(f"Cluster {found['cluster']}" + (", destroyed" if found["destroyed"] else ""))
     table = [(name, what, format_duration(seconds), format_usd(usd)) for name, what, seconds, usd in rows]
     console.print_table(["", "", "Node time", "Cost"], table)
     for kept in found["stored_inputs"]:
-        until = f"until {expiry(kept)}" if kept["expires"] else "until deleted with: fab audit --delete --results"
-        print(f"The store keeps {format_size(kept['bytes'])} of inputs from {kept['cluster']} {until}")
+        until = (
+            f"until {expiry(kept)}"
+            if kept["expires"]
+            else f"until deleted with: {fab('audit', delete=True, results=True)}"
+        )
+        console.show(f"The store keeps {format_size(kept['bytes'])} of inputs from {kept['cluster']} {until}")
     if monthly := found["disk_usd_per_month"]:
-        print(f"Disks of stopped nodes have cost {format_usd(found['stopped_disks_usd'])} more, outside the budget.")
+        console.show(
+            f"Disks of stopped nodes have cost {format_usd(found['stopped_disks_usd'])} more, outside the budget."
+        )
         if stopped := found["stopped_nodes"]:
-            print(
+            console.show(
                 f"Those of {', '.join(stopped)} go on costing {format_usd(monthly * len(stopped))} a month, "
-                "which the cap cannot stop. To end that: fab down"
+                f"which the cap cannot stop. To end that: {fab('down')}"
             )
         elif not found["destroyed"]:
-            print(f"Once a node stops, its disk goes on costing {format_usd(monthly)} a month until: fab down")
+            console.show(
+                f"Once a node stops, its disk goes on costing {format_usd(monthly)} a month until: {fab('down')}"
+            )

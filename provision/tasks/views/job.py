@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 from gpuherd.agent.jobs import results as node_results
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.batches import shown_state
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.records import JobRecord
@@ -29,28 +30,25 @@ def follow_or_detach(job: Job | Sweep, detach: bool) -> int:
         return max(follow_or_detach(each, detach) for each in job)
     if not detach:
         return wait_and_show(job, show_logs=True)
-    flag = job.sessions.stack.flag
     if job.record.get("spot"):
         console.warn(
             "If AWS takes a spot node back, the job saves and stops, and with --detach nothing will rent another or "
-            f"resume it. Then run: fab up{flag} && fab resume{flag}"
+            f"resume it. Then run: {fab('up')} && {fab('resume', job=job.id)}"
         )
-    console.say(f"Follow it with: fab logs --follow --job {job.id}{flag}")
+    console.say(f"Follow it with: {fab('logs', follow=True, job=job.id)}")
     print(job.id)
     return 0
 
 
 def wait_and_show(handle: Job, show_logs: bool) -> int:
     """Wait for the job, fetch its results and return its exit status. Ctrl-C leaves it running."""
-    flag, folder = handle.sessions.stack.flag, handle.sessions.stack.runs / handle.id
-    flags = f" --job {handle.id}{flag}"
+    folder, fetch = handle.sessions.stack.runs / handle.id, fab("fetch", job=handle.id)
     try:
         status, job = handle.wait(show_logs, fetch_next=True), handle.record
     except KeyboardInterrupt:
-        console.say(
-            f"\nThe job goes on.\n  Follow it: fab logs --follow{flags}\n  Wait for its results: fab wait{flags}"
-        )
-        console.say(f"  Cancel it: fab cancel{flags}")
+        console.say(f"\nThe job goes on.\n  Follow it: {fab('logs', follow=True, job=handle.id)}")
+        console.say(f"  Wait for its results: {fab('wait', job=handle.id)}")
+        console.say(f"  Cancel it: {fab('cancel', job=handle.id)}")
         raise
     if not has_run(job):
         console.say(describe(job))
@@ -58,10 +56,10 @@ def wait_and_show(handle: Job, show_logs: bool) -> int:
     try:
         handle.fetch(refresh=False)
     except HerdError as error:
-        console.warn(f"Some results have not arrived. {error.cause} Later, run: fab fetch{flags}")
+        console.warn(f"Some results have not arrived. {error.cause} Later, run: {fetch}")
         status = status or 1
     except KeyboardInterrupt:
-        console.say(f"\nThe job has ended. For the rest of its results, run: fab fetch{flags}")
+        console.say(f"\nThe job has ended. For the rest of its results, run: {fetch}")
         raise
     if job["state"] == "failed" and (len(job["nodes"]) > 1 or not show_logs):
         _show_last_words(job, folder)
@@ -69,8 +67,8 @@ def wait_and_show(handle: Job, show_logs: bool) -> int:
     # What went wrong is what the user should see last.
     console.say("\n".join([*closing, describe(job)] if job["exit_code"] != 0 else [describe(job), *closing]))
     if job["state"] == "interrupted":
-        renew = f"fab up{flag} && " if job.get("spot") else ""
-        console.say(f"Go on with: {renew}fab resume{flags}")
+        renew = f"{fab('up')} && " if job.get("spot") else ""
+        console.say(f"Go on with: {renew}{fab('resume', job=handle.id)}")
     return status
 
 

@@ -4,6 +4,7 @@ import shlex
 import time
 from collections.abc import Mapping, Sequence
 
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.batches import SCHEDULER, STALLED, shown_state
 from gpuherd.agent.protocol.records import JobRecord
 from gpuherd.core.units import format_duration
@@ -40,7 +41,7 @@ def scheduler_news(jobs: Sequence[JobRecord]) -> list[str]:
 
 def show(jobs: list[KeptJob], has_store: bool) -> None:
     if not jobs:
-        console.say("There are no jobs yet. Start one with: fab deploy WORKLOAD")
+        console.say(f"There are no jobs yet. Start one with: {fab('deploy', 'WORKLOAD')}")
         return
     kinds = {(job["workload"], job.get("workload_file")) for job in jobs}
     varied = {

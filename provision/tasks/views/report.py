@@ -33,7 +33,7 @@ def show(found: Analysis, page: Path) -> None:
     ]
     for label, text in lines:
         if text:
-            print(f"{label:<11} {''.join(letter if letter.isprintable() else '?' for letter in text)}")
+            console.show(f"{label:<11} {''.join(letter if letter.isprintable() else '?' for letter in text)}")
 
 
 def show_comparison(runs: list[Analysis], pages: list[Path]) -> None:

@@ -1,5 +1,6 @@
 """What `fab status` prints."""
 
+from gpuherd.agent.protocol.advice import fab, pulumi
 from gpuherd.agent.protocol.batches import shown_state
 from gpuherd.agent.protocol.frames import Message
 from gpuherd.core.units import format_duration, format_usd
@@ -41,37 +42,37 @@ def _money(found: Message) -> str:
 def show(found: Message) -> None:
     title = f"Cluster {found['cluster']} ({found['backend']})"
     if found["destroyed"]:
-        print(f"{title} is down: it has been destroyed. For a new one, run: pulumi up")
+        console.show(f"{title} is down: it has been destroyed. For a new one, run: {pulumi('up')}")
     else:
-        print(f"{title}, ${found['hourly_usd']:.2f} an hour while it runs")
+        console.show(f"{title}, ${found['hourly_usd']:.2f} an hour while it runs")
         rows = [(one["name"], one["state"], f"{one['host']}:{one['port']}", one["reason"]) for one in found["nodes"]]
         console.print_table(["Node", "State", "Address", ""], rows)
     if silent := [one["name"] for one in found["nodes"] if one["guard_silent"]]:
-        print(
+        console.show(
             f"The guard of {', '.join(silent)} is silent, so no results are mirrored and the spend may be higher. "
-            "Unless the node has just started, run: fab stop --force && fab start"
+            f"Unless the node has just started, run: {fab('stop', force=True)} && {fab('start')}"
         )
     if found["hourly_usd"] or found["spent_usd"]:
-        print(_money(found))
+        console.show(_money(found))
     if found["idle_timeout"] and found["nodes"]:
-        print(f"Idle limit: {format_duration(found['idle_timeout'])}")
+        console.show(f"Idle limit: {format_duration(found['idle_timeout'])}")
     queued = [job for job in found["jobs"] if job["state"] == "queued"][_SHOWN:]
     unlisted = {job["id"] for job in queued}
     for job in (job for job in found["jobs"] if job["id"] not in unlisted):
         kept = f"; {_kept(job)}" if job["nodes"] else ""
-        print(f"Job {job['id']} ({job['workload']}) is {shown_state(job)}{_where(job)}{kept}")
+        console.show(f"Job {job['id']} ({job['workload']}) is {shown_state(job)}{_where(job)}{kept}")
         if since := job.get("hung_since"):
-            print(probably_hung(job["id"], since))
+            console.show(probably_hung(job["id"], since))
     if queued:
-        print(f"{len(queued):,} more are queued. See: fab jobs")
+        console.show(f"{len(queued):,} more are queued. See: {fab('jobs')}")
     for line in [*stalls(found["jobs"]), *scheduler_news(found["jobs"])]:
-        print(line)
+        console.show(line)
     unfetched = found["unfetched"]
     for job in unfetched[:_SHOWN]:  # The oldest, which expire first.
-        print(f"Not fetched: {job['id']} ({job['workload']}, {shown_state(job)}); {_kept(job)}")
+        console.show(f"Not fetched: {job['id']} ({job['workload']}, {shown_state(job)}); {_kept(job)}")
     if len(unfetched) > _SHOWN:
-        print(f"Not fetched: {len(unfetched) - _SHOWN} more. See: fab jobs")
+        console.show(f"Not fetched: {len(unfetched) - _SHOWN} more. See: {fab('jobs')}")
     for notebooks in found["unfetched_notebooks"]:
-        print(f"Not fetched: the notebooks of {notebooks['folder']}; {_kept(notebooks)}")
+        console.show(f"Not fetched: the notebooks of {notebooks['folder']}; {_kept(notebooks)}")
     if unfetched or found["unfetched_notebooks"]:
-        print("Bring them home with: fab fetch --all")
+        console.show(f"Bring them home with: {fab('fetch', all=True)}")

@@ -1,11 +1,11 @@
 """Follow a sweep on the terminal: a live table in place of logs, and at the end which run won."""
 
 import contextlib
-import shlex
 import sys
 from collections.abc import Callable, Iterator
 
 from gpuherd.agent.jobs import results
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.batches import shown_state
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.records import FINAL, JobRecord
@@ -30,25 +30,27 @@ def is_sweep(jobs: Sweep) -> bool:
 def follow_or_detach(sweep: Sweep, detach: bool) -> int:
     if not detach:
         return wait_and_show(sweep)
-    console.say(f"Follow them with: fab wait{_flags(sweep)}")
+    console.say(f"Follow them with: {fab('wait', name=_name(sweep))}")
     print(*(job.id for job in sweep), sep="\n")
     return 0
 
 
-def _flags(sweep: Sweep) -> str:
+def _name(sweep: Sweep) -> str:
+    """What `--name` takes to pick these jobs."""
     named = len({job.record.get("name") for job in sweep}) == 1 and sweep.name
-    return (f" --name {shlex.quote(sweep.name)}" if named else " --name NAME") + sweep.sessions.stack.flag
+    return sweep.name if named else "NAME"
 
 
 def wait_and_show(sweep: Sweep) -> int:
     """Wait for the jobs, fetch each as it ends, and return the highest exit status. Ctrl-C leaves them running."""
-    flags = _flags(sweep)
+    name = _name(sweep)
     try:
         with _live() as draw:
             follower = _Follower(sweep, draw)
             status = sweep.wait(follower.update)
     except KeyboardInterrupt:
-        console.say(f"\nThe jobs go on.\n  Wait for them: fab wait{flags}\n  Cancel them: fab cancel{flags}")
+        console.say(f"\nThe jobs go on.\n  Wait for them: {fab('wait', name=name)}")
+        console.say(f"  Cancel them: {fab('cancel', name=name)}")
         raise
     jobs = [job.record for job in sweep]
     _show_ranking(sweep)
@@ -57,17 +59,17 @@ def wait_and_show(sweep: Sweep) -> int:
     if saved := watch.saved_by_stopping(jobs):
         worth = f", or {format_usd(saved[1])}" if saved[1] else ""
         console.say(f"Stopping early saved about {format_duration(saved[0])} of running{worth}.")
-    console.say(f"Results: {sweep.sessions.stack.runs}\nCurves and seeds: fab compare{flags}")
+    console.say(f"Results: {sweep.sessions.stack.runs}\nCurves and seeds: {fab('compare', name=name)}")
     if failed := next((job for job in jobs if job["state"] == "failed"), None):
         console.say(f"The first failure: {failed['reason']} {failed['remedy']}".strip())
         with contextlib.suppress(OSError, IndexError):
             log = results.tail(sweep.sessions.stack.runs / failed["id"] / "node0/log.txt")
             console.say(f"Its last line: {log.decode(errors='replace').strip().splitlines()[-1][:200]}")
-        console.say(f"Its log: fab logs --job {failed['id']}{sweep.sessions.stack.flag}")
+        console.say(f"Its log: {fab('logs', job=failed['id'])}")
     if lines := stalls(jobs):
         console.say("\n".join(lines))
     if status and not any(job.get("cause") == "held" for job in jobs):
-        console.say(f"To run what did not succeed: fab resume{flags}")
+        console.say(f"To run what did not succeed: {fab('resume', name=name)}")
     return status or int(follower.unfetched)
 
 
@@ -103,7 +105,7 @@ class _Follower:
                 job.fetch(refresh=False)
         except HerdError as error:
             self.unfetched = True
-            console.warn(f"Some results have not arrived. {error.cause} Later, run: fab fetch --job {job.id}")
+            console.warn(f"Some results have not arrived. {error.cause} Later, run: {fab('fetch', job=job.id)}")
 
     def _row(self, job: JobRecord) -> list[str]:
         done = download.summary(job)

@@ -9,6 +9,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.batches import shown_state
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.frames import Message
@@ -18,6 +19,7 @@ from gpuherd.core.units import format_duration, format_size, format_usd
 from ...cluster.nodes import Cluster
 from ...interactive.top import STALE, budget_end, snapshot
 from ...report.finding import brief
+from . import console
 from .job_list import values
 
 REFRESH = 2.0
@@ -61,8 +63,8 @@ def _state(job: Message) -> str:
 
 
 def _waiting(view: Message) -> str:
-    stalled = f" ({view['stalled']:,} of them for you: fab jobs)" if view.get("stalled") else ""
-    return f"{view['waiting']:,} waiting{stalled}" if view.get("waiting") else ""
+    stalled = f" ({view['stalled']:,} of them for you: {fab('jobs')})" if view.get("stalled") else ""
+    return f"{view['waiting']:,} waiting{console.aimed(stalled)}" if view.get("waiting") else ""
 
 
 def _ends(jobs: list[Message]) -> dict[str, str]:
@@ -123,7 +125,8 @@ def _headlines(view: Message) -> list[RenderableType]:
     spent += f" at {format_usd(view['hourly_usd'])}/h"
     heard = any(node["host"] for node in view["nodes"])
     if view["state"] in FINAL:
-        left = "these are its last readings" if heard else "for its curves: fab report"
+        curves = console.aimed(f"for its curves: {fab('report', job=view['id'])}")
+        left = "these are its last readings" if heard else curves
     return [
         Text.assemble((title, "bold"), f"   {_waiting(view)}".rstrip()),
         Text("   ".join(part for part in doing if part) or ("no steps logged" if heard else "")),

@@ -18,6 +18,7 @@ from botocore import exceptions
 from botocore.config import Config
 from botocore.parsers import ResponseParserError
 
+from gpuherd.agent.protocol.advice import fab, set_config
 from gpuherd.agent.protocol.errors import ConfigError, HerdError
 from gpuherd.core.aws_catalog import REGION_NAME
 from gpuherd.core.errors import suggest
@@ -39,11 +40,11 @@ REMEDIES = {
         f"Check this machine's clock, and that the region is enabled for the account. {_LOG_IN}",
     ),
     "InsufficientInstanceCapacity": "The zone is sold out of this type. Try again in a few minutes.",
-    "VcpuLimitExceeded": "Run: fab quota --request",
-    "MaxSpotInstanceCountExceeded": "Run: fab quota --request",
+    "VcpuLimitExceeded": f"Run: {fab('quota', request=True)}",
+    "MaxSpotInstanceCountExceeded": f"Run: {fab('quota', request=True)}",
     "PendingVerification": "AWS is still reviewing the account. Wait for its email, or ask AWS Support.",
     "OptInRequired": "Finish activating the account in the AWS console; it needs a payment method.",
-    "VpcLimitExceeded": "Delete an unused VPC, or run: pulumi config set subnetId SUBNET",
+    "VpcLimitExceeded": f"Delete an unused VPC, or run: {set_config('subnetId', 'SUBNET')}",
     **dict.fromkeys(
         ("Client.InternalError", "InvalidKMSKey"),
         "If the account encrypts disks with a KMS key of its own, ask for kms:CreateGrant, kms:Decrypt, "
@@ -135,7 +136,7 @@ class Account:
     def unknown_region(self) -> HerdError:
         return HerdError(
             f"There is no AWS region {self.region!r}.",
-            f"{suggest(self.region, self.known_regions())} Change it with: pulumi config set region REGION",
+            f"{suggest(self.region, self.known_regions())} Change it with: {set_config('region', 'REGION')}",
         )
 
     def client(self, service: str, region: str | None = None) -> Any:
@@ -220,7 +221,7 @@ def _plainly(aim: str) -> Iterator[None]:
     except exceptions.NoCredentialsError:
         raise AwsError(
             "No AWS credentials were found.",
-            f"{_LOG_IN} To try gpuherd without an account: pulumi config set backend local",
+            f"{_LOG_IN} To try gpuherd without an account: {set_config('backend', 'local')}",
             "no-credentials",
         ) from None
     except exceptions.ProfileNotFound as error:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
+from gpuherd.agent.protocol.advice import fab, pulumi, reconfigure, set_config
 from gpuherd.agent.protocol.errors import HerdError, NodeError
 from gpuherd.agent.protocol.records import Hardware
 from gpuherd.core.backends.aws import network, stop_schedule, tags
@@ -68,13 +69,13 @@ class AwsBackend(Backend):
         if stand_in := self.account.stand_in:
             raise NodeError(
                 f"{node.name} is not a real machine: the AWS endpoint is a stand-in ({stand_in}).",
-                "A rehearsal runs no jobs. Try them for free with: pulumi config set backend local",
+                f"A rehearsal runs no jobs. Try them for free with: {set_config('backend', 'local')}",
             )
         options = {"ProxyCommand": self._ssm_command(node)} if self.facts.access == "ssm" else {}
         if node.id not in self._launched:
             self._describe()
         if node.id not in self._launched:
-            raise NodeError(f"{node.name} has been terminated.", "Rent it again with: fab up")
+            raise NodeError(f"{node.name} has been terminated.", f"Rent it again with: {fab('up')}")
         host_key = verified_host_key(self.account, self.inventory, node, self._launched[node.id], progress)
         return pinned_route(node, node.id, host_key, **options)
 
@@ -87,7 +88,7 @@ class AwsBackend(Backend):
         return shlex.join(words).replace("%", "%%")
 
     def unreachable_remedy(self, node: Node) -> str:
-        restart = "If the node has hung, run: fab stop --force && fab start"
+        restart = f"If the node has hung, run: {fab('stop', force=True)} && {fab('start')}"
         if self.facts.access == "ssm":
             return f"Check that you may call ssm:StartSession. {restart}"
         if not self.facts.public:
@@ -97,13 +98,13 @@ class AwsBackend(Backend):
         except HerdError:
             return "This machine seems to be offline. The job goes on meanwhile."
         if network.admits(self.facts.allow_from, address):
-            return f"If port 22 is blocked, run: pulumi config set access ssm && pulumi up. {restart}"
+            return f"If port 22 is blocked, run: {reconfigure('access', 'ssm')}. {restart}"
         allowed = ", ".join(self.facts.allow_from)
         if self.facts.follows_caller:
-            return f"Your address has changed to {address}, and SSH is open to {allowed} only. Run: pulumi up"
+            return f"Your address has changed to {address}, and SSH is open to {allowed} only. Run: {pulumi('up')}"
         return (
             f"Your address is {address}, and allowFrom admits only {allowed}. "
-            f"Run: pulumi config set allowFrom {','.join([*self.facts.allow_from, address])} && pulumi up"
+            f"Run: {reconfigure('allowFrom', ','.join([*self.facts.allow_from, address]))}"
         )
 
     def store(self) -> Objects:
@@ -119,7 +120,7 @@ class AwsBackend(Backend):
         ):
             raise NodeError(
                 "Spot nodes cannot be stopped, only terminated, and that deletes their disks.",
-                "To fetch the results and end the charges, run: fab down",
+                f"To fetch the results and end the charges, run: {fab('down')}",
             )
 
     def stop(self, progress: Progress) -> None:
@@ -131,7 +132,9 @@ class AwsBackend(Backend):
     def start(self, progress: Progress) -> None:
         states = self._settled_twice(progress)
         if gone := [node.name for node in self.inventory.nodes if node.id in states["gone"]]:
-            raise NodeError(f"Cannot start what has been terminated: {', '.join(gone)}.", "Rent anew with: fab up")
+            raise NodeError(
+                f"Cannot start what has been terminated: {', '.join(gone)}.", f"Rent anew with: {fab('up')}"
+            )
         if states["stopped"]:
             before = {live.node.id: self._last_run(live) for live in self.live_nodes()}
             self.account.call("ec2", "start_instances", InstanceIds=states["stopped"])
@@ -166,7 +169,7 @@ class AwsBackend(Backend):
             stopped = [live for live in nodes if before and live.state == "stopped" and live.node.id in moved]
             for live in stopped:
                 if live.node.id in back:  # Once could be a reading from before the start.
-                    remedy = remedy_for(live.reason) or "See: fab status"
+                    remedy = remedy_for(live.reason) or f"See: {fab('status')}"
                     raise NodeError(f"{live.node.name} stopped again: {live.reason or 'EC2 gave no reason'}.", remedy)
             back = {live.node.id for live in stopped}
             waiting = ", ".join(

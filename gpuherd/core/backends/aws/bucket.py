@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from gpuherd.agent.protocol import store_keys
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.core.backends.aws import tags
 from gpuherd.core.backends.aws.account import Account, AwsError, ignoring, patiently
 
@@ -70,7 +71,10 @@ def prepare_store(account: Account, cluster: str, keep_seconds: float | None, la
         if own:
             return f"Stored results go on expiring after {own[0]} days, since keepResults could not be changed. {error}"
         if keep_seconds is not None:
-            return f"Stored results will not expire; delete them with: fab audit --delete --results. {error.cause}"
+            return (
+                f"Stored results will not expire; delete them with: {fab('audit', delete=True, results=True)}. "
+                f"{error.cause}"
+            )
     return ""
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from botocore.httpsession import get_cert_path
 
+from gpuherd.agent.protocol.advice import remove_config, set_config
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.core.backends.aws.account import Account, AwsError, filters
 
@@ -30,7 +31,7 @@ def caller_address() -> str:
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise HerdError(
             f"Could not learn this machine's public address from {url}: {error}",
-            "Run: pulumi config set allowFrom ADDRESS. Or open no port: pulumi config set access ssm",
+            f"Run: {set_config('allowFrom', 'ADDRESS')}. Or open no port: {set_config('access', 'ssm')}",
         ) from None
 
 
@@ -71,7 +72,7 @@ def describe_subnet(account: Account, subnet_id: str) -> Subnet:
         if error.code.startswith("InvalidSubnet"):
             raise HerdError(
                 f"{account.region} has no subnet {subnet_id} that you can see.",
-                "Check region and subnetId. For a network of the cluster's own: pulumi config rm subnetId",
+                f"Check region and subnetId. For a network of the cluster's own: {remove_config('subnetId')}",
             ) from None
         raise
     in_vpc = filters({"vpc-id": subnet["VpcId"]})

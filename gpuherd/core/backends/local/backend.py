@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpuherd.agent.guard import ledger_copies
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import NodeError
 from gpuherd.agent.protocol.records import Hardware
 from gpuherd.agent.store.objects import Folder
@@ -37,7 +38,7 @@ class LocalBackend(Backend):
         return replace(route, home=str(server.home), identity="")
 
     def unreachable_remedy(self, node: Node) -> str:
-        return f"Its log is {node.id}/sshd.log. Restart it with: fab stop --force && fab start"
+        return f"Its log is {node.id}/sshd.log. Restart it with: {fab('stop', force=True)} && {fab('start')}"
 
     def stop(self, progress: Progress) -> None:
         for server in self._servers():  # All at once, since a job's ranks save together.
@@ -47,7 +48,7 @@ class LocalBackend(Backend):
 
     def start(self, progress: Progress) -> None:
         if gone := [server.folder.name for server in self._servers() if not server.folder.exists()]:
-            raise NodeError(f"Cannot start what is gone: {', '.join(gone)}.", "Run: fab up")
+            raise NodeError(f"Cannot start what is gone: {', '.join(gone)}.", f"Run: {fab('up')}")
         for server in self._servers():
             server.start()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import ConfigError
 from gpuherd.core.aws_catalog import InstanceType, parse_gpu
 from gpuherd.core.backends.aws import instances, network, prices
@@ -37,7 +38,7 @@ def choose(
         lacking.append(machine.name)
     if lacking:
         return lacking[0], f"{lacking[0]} is the cheapest type with {wanted}. Your quota has room for none."
-    raise ConfigError(f"No instance type has {wanted}.", f"See where there is one: fab prices --gpu {spec.gpu}")
+    raise ConfigError(f"No instance type has {wanted}.", f"See where there is one: {fab('prices', gpu=spec.gpu)}")
 
 
 def _offered(account: Account, machine: InstanceType, zone: str | None) -> bool:

@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from gpuherd.agent.protocol.advice import set_config
 from gpuherd.agent.protocol.errors import ConfigError
 from gpuherd.core.aws_catalog import IMAGE_FAMILIES
 from gpuherd.core.backends.aws.account import Account, AwsError, filters
@@ -50,7 +51,7 @@ def find_image(account: Account, choice: str, architecture: str) -> Image:
     """The image that the `ami` key stands for today."""
     found = _newest(account, choice, architecture) if choice in IMAGE_FAMILIES else describe_image(account, choice)
     if found is None:
-        remedy = "An AMI id holds in one region only. For the default image: pulumi config set ami base"
+        remedy = f"An AMI id holds in one region only. For the default image: {set_config('ami', 'base')}"
         if choice in IMAGE_FAMILIES:
             remedy = f"Choose another region or instanceType, or set ami to the id of an {architecture} image."
         raise ConfigError(f"{account.region} has no {architecture} image {choice!r}.", remedy)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gpuherd.agent.protocol.advice import set_config
 from gpuherd.agent.protocol.errors import ConfigError
 from gpuherd.core.aws_catalog import TYPES, InstanceType
 from gpuherd.core.backends.aws.account import Identity
@@ -97,6 +98,6 @@ def choose_disk(spec: ClusterSpec, image: Image, kept: Sequence[Rented]) -> int:
         why = "the nodes' disks cannot shrink from" if present > spec.disk_gb else "the image alone needs"
         raise ConfigError(
             f"diskGb is {spec.disk_gb}, but {why} {least} GB.",
-            f"Run: pulumi config set diskGb {least if present else least + _ROOM_GB}",
+            f"Run: {set_config('diskGb', least if present else least + _ROOM_GB)}",
         )
     return spec.disk_gb

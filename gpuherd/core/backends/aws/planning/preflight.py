@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from gpuherd.agent.protocol.advice import fab, pulumi, remove_config, set_config
 from gpuherd.agent.protocol.errors import ConfigError, HerdError
 from gpuherd.core import aws_catalog
 from gpuherd.core.aws_catalog import InstanceType
@@ -33,7 +34,7 @@ def account_for(
     if region not in (None, origin.region) and origin.region not in fallbacks:
         raise ConfigError(
             f"The cluster is in {origin.region} and cannot move to {region}.",
-            f"Run pulumi destroy first, or: pulumi config set region {origin.region}",
+            f"First run: {pulumi('destroy')}. Or: {set_config('region', origin.region)}",
         )
     account = Account(origin.region, profile)
     account.check_usable()
@@ -131,14 +132,14 @@ class Preflight:
                 self._rented = instances.rented_nodes(self.account, self.own_cluster)
                 if ending := ", ".join(sorted(instances.ended_nodes(self.account, self.own_cluster).values())):
                     detail = f"EC2 is shutting down {ending}, and until that is over `pulumi up` rents no other."
-                    self.checks.note("warn", detail, "To wait for it and rent anew: fab up")
+                    self.checks.note("warn", detail, f"To wait for it and rent anew: {fab('up')}")
             self.kept = staying(self.spec, self._rented)
             if leaving := sorted(node.name for node in self._rented if node not in self.kept):
                 keys = sorted({key for node in self._rented for key in replacing_keys(self.spec, node)}) or ["nodes"]
                 self.checks.note(
                     "warn",
                     f"Changing {' and '.join(keys)} deletes {', '.join(leaving)}, disk included.",
-                    "First bring home what you need: fab fetch --all",
+                    f"First bring home what you need: {fab('fetch', all=True)}",
                 )
             return True
         return False
@@ -168,7 +169,7 @@ class Preflight:
             if aws_catalog.family(name) in aws_catalog.RETIRED:
                 raise ConfigError(
                     f"{name} is retired: no current Deep Learning AMI has a driver for its GPU.",
-                    "Choose a newer type, such as g5.xlarge or g5.12xlarge. List them with: fab prices",
+                    f"Choose a newer type, such as g5.xlarge or g5.12xlarge. List them with: {fab('prices')}",
                 )
             sliced = aws_catalog.family(name) in aws_catalog.FRACTIONAL
             if sliced and self.spec.ami in aws_catalog.IMAGE_FAMILIES and not self.kept:
@@ -178,7 +179,7 @@ class Preflight:
                 )
             machine = instances.describe_types(self.account, name).get(name)
             if machine is None:
-                elsewhere = "Choose another region, or a type from: fab prices"
+                elsewhere = f"Choose another region, or a type from: {fab('prices')}"
                 raise ConfigError(
                     f"{self.account.region} has no instance type {name}.",
                     elsewhere if name in aws_catalog.TYPES else aws_catalog.nearest_type(name),
@@ -186,7 +187,7 @@ class Preflight:
             if self.spec.efa and not machine.efa:
                 raise ConfigError(
                     f"{name} has no Elastic Fabric Adapter.",
-                    "Choose a size of 8xlarge or more, or run: pulumi config set efa false",
+                    f"Choose a size of 8xlarge or more, or run: {set_config('efa', 'false')}",
                 )
             self.checks.note("ok" if machine.gpus else "warn", str(machine))
             if any(node.instance_type != name for node in self.kept):
@@ -211,7 +212,7 @@ class Preflight:
                 self.checks.note("ok", detail)
             else:  # With every node rented already, a new budget or address must still go through.
                 rented = sum(node.instance_type == machine.name for node in self.kept) == self.spec.nodes
-                self.checks.note("warn" if rented else "fail", detail, "Run: fab quota --request")
+                self.checks.note("warn" if rented else "fail", detail, f"Run: {fab('quota', request=True)}")
 
     def _zones(self, machine: InstanceType, subnet: Subnet | None, attempt: str | None) -> list[str]:
         demands = {"subnetId": subnet and subnet.zone, "zone": self.spec.zone}
@@ -220,11 +221,11 @@ class Preflight:
             if len(set(filter(None, demands.values()))) > 1:
                 raise ConfigError(
                     f"{self.spec.subnet_id} is in {fixed}, not {self.spec.zone}.",
-                    "Run: pulumi config rm zone",
+                    f"Run: {remove_config('zone')}",
                 )
             if fixed and not fixed.startswith(self.account.region):
                 raise ConfigError(
-                    f"{fixed} is no zone of {self.account.region}.", "Set region too, or run: pulumi config rm zone"
+                    f"{fixed} is no zone of {self.account.region}.", f"Set region too, or run: {remove_config('zone')}"
                 )
             offering = instances.zones_offering(self.account, machine.name)
             if not offering:
@@ -236,7 +237,7 @@ class Preflight:
                 key = "subnetId" if subnet else "zone"
                 raise ConfigError(
                     f"{fixed} does not offer {machine.name}; {', '.join(offering)} do.",
-                    f"Choose one with: pulumi config set {key} VALUE",
+                    f"Choose one with: {set_config(key, 'VALUE')}",
                 )
             if self.spec.spot and not fixed:
                 spot = prices.spot_prices(self.account, [machine.name]).get(machine.name, {})
@@ -267,7 +268,7 @@ class Preflight:
                 if image and image.architecture not in (None, machine.architecture):
                     raise ConfigError(
                         f"The nodes' disks are for {image.architecture}, which {machine.name} cannot run.",
-                        "Run pulumi destroy first.",
+                        f"First run: {pulumi('destroy')}",
                     )
             image = image or images.find_image(self.account, self.spec.ami, machine.architecture)
             if image.architecture:

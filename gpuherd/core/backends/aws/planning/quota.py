@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import ConfigError
 from gpuherd.core import aws_catalog
 from gpuherd.core.aws_catalog import InstanceType
@@ -189,5 +190,5 @@ def request_increase(account: Account, standing: Standing) -> str:
             QuotaCode=standing.pool.code,
             DesiredValue=float(wanted),
         )
-        return f"Asked for {wanted} {standing.pool} vCPUs in {account.region}. Follow it with: fab quota"
+        return f"Asked for {wanted} {standing.pool} vCPUs in {account.region}. Follow it with: {fab('quota')}"
     return "A request is already open."

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from gpuherd.agent.protocol.advice import remove_config, set_config
 from gpuherd.agent.protocol.budget import worth_starting
 from gpuherd.core.backends.aws import prices
 from gpuherd.core.backends.aws.account import Account
@@ -11,7 +12,7 @@ from gpuherd.core.limits import limits_for
 from gpuherd.core.spec import ClusterSpec
 from gpuherd.core.units import format_hours
 
-_SET_BUDGET = "pulumi config set budget DOLLARS"
+_SET_BUDGET = set_config("budget", "DOLLARS")
 
 
 def quote(
@@ -23,7 +24,7 @@ def quote(
     price = NodePrice.of(found[0] if found else 0.0, disk_gb, public, account.region)
     if found is None:
         detail = f"The price of {kind} is unknown, so no budget can be kept."
-        remedy = "Allow pricing:GetProducts, or run: pulumi config set hourlyUsd DOLLARS"
+        remedy = f"Allow pricing:GetProducts, or run: {set_config('hourlyUsd', 'DOLLARS')}"
         return price, [Check("price", "warn" if spec.budget is None else "fail", detail, remedy)]
     hourly = price.running * spec.nodes
     detail = (
@@ -52,7 +53,7 @@ def _doubts(spec: ClusterSpec, kind: str, listed: float) -> Iterator[Check]:
     """
     if spec.hourly_usd is None or spec.budget is None:
         return
-    remedy = "To go by the list price: pulumi config rm hourlyUsd"
+    remedy = f"To go by the list price: {remove_config('hourlyUsd')}"
     if not spec.hourly_usd:
         yield Check("price", "fail", f"hourlyUsd is 0, but {kind} is not free, so no budget can be kept.", remedy)
     elif spec.hourly_usd < 0.8 * listed:

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Sequence
 
+from gpuherd.agent.protocol.advice import remove_config, set_config
 from gpuherd.agent.protocol.errors import ConfigError
 from gpuherd.core.backends.aws import network
 from gpuherd.core.backends.aws.account import Account
@@ -26,7 +27,7 @@ def check_network(
         if not kept and network.public_access_blocked(account):
             raise ConfigError(
                 f"VPC Block Public Access is on in {account.region}, so a new VPC would reach nothing.",
-                "Ask the account's administrator for a subnet, and run: pulumi config set subnetId SUBNET",
+                f"Ask the account's administrator for a subnet, and run: {set_config('subnetId', 'SUBNET')}",
             )
         vpcs = account.pages("ec2", "describe_vpcs", "Vpcs")
         others = sum(
@@ -38,7 +39,7 @@ def check_network(
         if others >= allowed:
             raise ConfigError(
                 f"No VPC is left: {account.region} has {others} of the {allowed} allowed.",
-                "Delete an unused one, or run: pulumi config set subnetId SUBNET",
+                f"Delete an unused one, or run: {set_config('subnetId', 'SUBNET')}",
             )
         checks.note("ok", f"a VPC of its own; {others} of {allowed} are taken")
     return None
@@ -83,20 +84,20 @@ def check_access(checks: Checklist, spec: ClusterSpec, subnet: Subnet | None, ne
         if subnet and not subnet.public and not spec.allow_from:
             raise ConfigError(
                 f"{subnet.id} is private, so SSH cannot reach it from your public address.",
-                "Run: pulumi config set access ssm. Over a VPN, name its range in allowFrom.",
+                f"Run: {set_config('access', 'ssm')}. Over a VPN, name its range in allowFrom.",
             )
         sources = spec.allow_from or (f"{network.caller_address()}/32",)
         if wide := [source for source in sources if int(source.partition("/")[2]) < 8]:
             checks.note(
                 "warn",
                 f"allowFrom {wide[0]} opens SSH to the internet at large.",
-                "To admit only this machine: pulumi config rm allowFrom",
+                f"To admit only this machine: {remove_config('allowFrom')}",
             )
         elif spec.allow_from and (subnet is None or subnet.public) and (own := network.shut_out(sources)):
             checks.note(
                 "warn",
                 f"allowFrom does not cover this machine's public address, {own}.",
-                "To admit only this machine: pulumi config rm allowFrom",
+                f"To admit only this machine: {remove_config('allowFrom')}",
             )
         else:
             checks.note("ok", f"SSH from {', '.join(sources)}")
