@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import subprocess
@@ -9,9 +10,22 @@ import pytest
 from tests.release.releases import RELEASES, Release
 
 
-@pytest.fixture(scope="session", params=RELEASES, ids=lambda commit: commit[:7])
-def release(request, tmp_path_factory):
-    return Release(request.param, tmp_path_factory.mktemp("release"))
+def pytest_generate_tests(metafunc):
+    """A test runs with every release, or with those that its module lists as `RELEASES`."""
+    if "release" in metafunc.fixturenames:
+        commits = getattr(metafunc.module, "RELEASES", RELEASES)
+        metafunc.parametrize("release", commits, indirect=True, ids=lambda commit: commit[:7], scope="module")
+
+
+@pytest.fixture(scope="session")
+def checked_out(tmp_path_factory):
+    """Gives the `Release` of a commit, which is taken out of git once."""
+    return functools.cache(lambda commit: Release(commit, tmp_path_factory.mktemp("release")))
+
+
+@pytest.fixture(scope="module")
+def release(request, checked_out):
+    return checked_out(request.param)
 
 
 def _describe(folder, env):
@@ -22,7 +36,7 @@ def _describe(folder, env):
     return json.loads(done.stdout)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def released(release, tmp_path_factory):
     """The release's interface, as `interface.py` describes it."""
     return _describe(tmp_path_factory.mktemp("interface"), release.env)

@@ -1,7 +1,10 @@
 """The released commits, each taken out of git so that tests can make things with it and go on with today's code."""
 
+import base64
 import compileall
 import contextlib
+import inspect
+import json
 import os
 import subprocess
 import sys
@@ -13,7 +16,16 @@ from tests.rig import REPO
 
 RELEASES = [
     "72560d228c3944edf87ac8e98e807ce243b9ad30",
+    "27d6d39070be31f140c933ccfef0935e89bcd98f",
 ]
+SINCE_SWEEPS = RELEASES[1:]
+"""Those that have a lasting queue, Slurm, `fab rerun` and the Python API."""
+_PROGRAM = """\
+import json, sys, gpuherd
+{source}
+with gpuherd.connect() as cluster:
+    print(json.dumps({name}(cluster, *sys.argv[1:])))
+"""
 
 
 class Release:
@@ -52,12 +64,20 @@ class Release:
     @contextlib.contextmanager
     def driving(self, project):
         """Within this, the project's commands run the release's code."""
-        today = project.env
-        project.env = {**today, **self.env}
+        today = {name: project.env[name] for name in self.env}
+        project.env.update(self.env)
         try:
             yield
         finally:
-            project.env = today
+            project.env.update(today)
+
+    def call(self, project, function, *arguments):
+        """Run a function in a program of its own with the release's code, and return what it returns, through JSON.
+
+        It is given `gpuherd.connect()` and the arguments. It sees nothing else of its module.
+        """
+        program = _PROGRAM.format(source=inspect.getsource(function), name=function.__name__)
+        return json.loads(project.run(sys.executable, "-c", program, *arguments, env=self.env).stdout)
 
     def init(self, project):
         """Replace the project's files with those of the released `gpuherd init`."""
@@ -80,3 +100,31 @@ def key_paths(value, prefix=""):
             path for key, item in value.items() for path in (f"{prefix}.{key}", *key_paths(item, f"{prefix}.{key}"))
         }
     return set()
+
+
+def json_keys(project, tasks, job):
+    """The keys that each task with --json prints. `quota` needs an AWS stack."""
+    return {
+        name: key_paths(project.json(name, *["--job", job] * ("job" in task["flags"]), status=None))
+        for name, task in tasks.items()
+        if "json" in task["flags"] and name != "quota"
+    }
+
+
+def _own_resources(project):
+    """The stack's nodes, limits and identity, by URN."""
+    resources = json.loads(project.pulumi("stack", "export").stdout)["deployment"]["resources"]
+    return {each["urn"]: each for each in resources if "__provider" in each.get("outputs", {})}
+
+
+def update_in_place(project, released, today):
+    """Run today's `pulumi up` on a local stack of a release, and check that it replaces and drops nothing."""
+    inventory, made = project.inventory(), _own_resources(project)
+    # The released Pulumi.yaml does not declare the keys that came later.
+    project.configure(budget=200, **dict.fromkeys(set(today["config"]) - set(released["config"]), ""))
+    project.pulumi("up", "--yes", "--skip-preview", "--refresh")
+    now = _own_resources(project)
+    assert {urn: now[urn]["id"] for urn in made} == {urn: each["id"] for urn, each in made.items()}
+    for each in (*made.values(), *now.values()):
+        assert b"gpuherd.infra.dynamic" in base64.b64decode(each["outputs"]["__provider"])
+    assert key_paths(inventory) <= key_paths(project.inventory())

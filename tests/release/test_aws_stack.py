@@ -54,7 +54,7 @@ def test_no_node_is_replaced_and_its_user_data_can_boot_today_s_agent(aws_projec
 
     project.configure(budget=50)
     steps = json.loads(project.pulumi("preview", "--json", "--show-sames").stdout)["steps"]
-    planned = [step["op"] for step in steps if "aws:ec2/instance:Instance::" in step["urn"]]
+    planned = [step["op"] for step in steps if "aws:ec2/instance:Instance::" in step["urn"] and step["op"] != "refresh"]
     assert len(planned) == 2 and set(planned) <= {"same", "update"}
     project.pulumi("up", "--yes", "--skip-preview")
     assert nodes(cloud) == before

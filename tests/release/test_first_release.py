@@ -1,15 +1,15 @@
-"""Today's code takes over a project, a GPUHERD_HOME, stopped nodes and a results store that a release made."""
+"""Today's code takes over a project, a GPUHERD_HOME, stopped nodes and a results store that the first release made."""
 
-import base64
-import json
 import shutil
 
 import pytest
 
-from tests.release.releases import key_paths
+from tests.release import releases
+from tests.release.releases import json_keys, key_paths, update_in_place
 from tests.rig import mentioning, until
 
 pytestmark = pytest.mark.heavy
+RELEASES = releases.RELEASES[:1]
 # Each node notes in DIARY when the job begins and ends there. It ends once GATE exists.
 WORKLOAD = """\
 vars: {LABEL: "", GATE: /, DIARY: /dev/null, FAIL_ONCE: ""}
@@ -30,21 +30,6 @@ def saved(project, job, rank=0):
     return (project.folder / "runs" / job / f"node{rank}/outputs/saved").read_text().splitlines()
 
 
-def json_keys(project, tasks, job):
-    """The keys that each task with --json prints. `quota` needs an AWS stack."""
-    return {
-        name: key_paths(project.json(name, *["--job", job] * ("job" in task["flags"]), status=None))
-        for name, task in tasks.items()
-        if "json" in task["flags"] and name != "quota"
-    }
-
-
-def own_resources(project):
-    """The stack's nodes, limits and identity, by URN."""
-    resources = json.loads(project.pulumi("stack", "export").stdout)["deployment"]["resources"]
-    return {each["urn"]: each for each in resources if "__provider" in each.get("outputs", {})}
-
-
 def test_a_stopped_cluster_with_its_jobs_is_carried_on(project, release, released, today):
     workload, gate, diary = project.workload("diary", WORKLOAD), project.root / "gate", project.root / "diary"
 
@@ -60,8 +45,7 @@ def test_a_stopped_cluster_with_its_jobs_is_carried_on(project, release, release
         running = queue("running", f"GATE={gate}", f"DIARY={diary}")
         until(lambda: diary.exists() and diary.read_text().count("running begins") == 2)
         released_keys = json_keys(project, released["tasks"], finished)
-        inventory, made = project.inventory(), own_resources(project)
-        project.fab("stop")
+        project.fab("stop", "--force")
     key = (project.home / "keys/id_ed25519").read_bytes()
 
     listed = [(job["id"], job["state"], job["fetched"]) for job in project.json("jobs")]
@@ -71,20 +55,14 @@ def test_a_stopped_cluster_with_its_jobs_is_carried_on(project, release, release
         (running, "interrupted", False),
     ]
 
-    # The released Pulumi.yaml does not declare the keys that came later.
-    project.configure(budget=200, **dict.fromkeys(set(today["config"]) - set(released["config"]), ""))
-    project.pulumi("up", "--yes", "--skip-preview", "--refresh")
-    now = own_resources(project)
-    assert {urn: now[urn]["id"] for urn in made} == {urn: each["id"] for urn, each in made.items()}
-    for each in (*made.values(), *now.values()):
-        assert b"gpuherd.infra.dynamic" in base64.b64decode(each["outputs"]["__provider"])
-    assert key_paths(inventory) <= key_paths(project.inventory())
-
+    update_in_place(project, released, today)
     project.fab("start")
+    project.fab("resume", "--job", running, "--detach")
+    until(lambda: diary.read_text().count("running begins") == 4)
     keys = json_keys(project, released["tasks"], finished)
     assert {name: was - keys[name] for name, was in released_keys.items()} == {name: set() for name in keys}
     gate.touch()
-    project.fab("resume", "--job", running)
+    project.fab("wait", "--job", running)
     assert job_keys <= key_paths(project.last_job())
     project.fab("resume", "--job", failed)
     project.fab("fetch", "--all")
