@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import UsageError
 
 from .connecting import connect, open_nodes, stack_named
@@ -127,11 +128,18 @@ def bootstrap(workload: str, stack: str = "") -> None:
     console.say(f"The environment of {loaded.name} is ready")
 
 
-@task()
-def workloads(json: bool = False, stack: str = "") -> None:
-    """List the bundled workloads and their variables."""
+@task(copy="Copy this bundled workload, whole, to a folder of its name here.")
+def workloads(copy: str = "", json: bool = False, stack: str = "") -> None:
+    """List the bundled workloads and their variables, or copy one to change it."""
+    from ..workload.bundled import copy_bundled
     from ..workload.definition import bundled, load
 
+    if copy:
+        folder = f"./{copy_bundled(copy)}"
+        console.say(f"Copied to {folder}. To run it: {fab('deploy', folder)}")
+        if json:
+            console.print_json({"name": copy, "path": folder})
+        return
     found = [load(str(folder)) for folder in bundled().values()]
     if json:
         console.print_json(
@@ -143,4 +151,4 @@ def workloads(json: bool = False, stack: str = "") -> None:
     else:
         rows = [(one.name, one.description, " ".join(one.vars)) for one in found]
         console.print_table(["Workload", "What it does", "Variables"], rows)
-        console.say(f"To change one, copy its folder from {found[0].folder.parent} and deploy the copy.")
+        console.say("To change one, take a copy with `fab workloads --copy NAME` and deploy that.")
