@@ -36,7 +36,7 @@ def values(name: str, count: int) -> str:
 
 def booking(project: Project) -> None:
     took = seconds(lambda: project.fab("deploy", project.workload("timed", TIMED), values("N", 48)))
-    runs = sorted(json.loads(path.read_text()) for path in project.folder.glob("runs/*/node0/outputs/times.json"))
+    runs = sorted(json.loads(path.read_text()) for path in project.folder.glob("runs/20*/node0/outputs/times.json"))
     gaps = [after[1] - before[2] for before, after in itertools.pairwise(runs) if before[0] == after[0]]
     span = max(ended for _, _, ended in runs) - min(began for _, began, _ in runs)
     busy = sum(ended - began for _, began, ended in runs) / CARDS

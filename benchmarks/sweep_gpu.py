@@ -52,7 +52,7 @@ def deploy(project: Project, name: str, gpus: float, debug: bool, *words: object
     """The seconds that `fab deploy` took, and its runs. With `debug` they book cores instead of a card."""
     booking = ("--nodes", 1) if debug else ("--gpus", gpus)
     took = seconds(lambda: project.fab("deploy", *words, "--name", name, *booking))
-    found = (Entrant(folders.read_job(path.parent), path.parent) for path in project.folder.glob("runs/*/job.json"))
+    found = (Entrant(folders.read_job(path.parent), path.parent) for path in project.folder.glob("runs/20*/job.json"))
     return took, sorted((run for run in found if run.job["name"] == name), key=lambda run: run.job["submitted"])
 
 

@@ -158,7 +158,7 @@ class Project:
 
     def last_run(self):
         """The newest folder in runs/."""
-        return max((self.folder / "runs").glob("*/job.json"), key=lambda path: path.parent.name).parent
+        return max((self.folder / "runs").glob("20*/job.json"), key=lambda path: path.parent.name).parent
 
     def last_job(self):
         return json.loads((self.last_run() / "job.json").read_text())

@@ -89,8 +89,8 @@ class Machine:
             "upload": list(work_dir(node).glob("blobs/*")),
             "books": [*lab.store.glob("config/*"), *lab.store.glob("nodes/*/*"), *lab.home.glob("ledgers/*")],
             "store": list(lab.store.glob("results/**/*")),
-            "home": [lab.home / "version", *lab.runs.glob("*/job.json"), *lab.runs.glob("*/.fetched/**/*")],
-            "results": [] if self.cleaned else list(lab.runs.glob("*/node*/*/*")),
+            "home": [lab.home / "version", *lab.runs.glob("20*/job.json"), *lab.runs.glob("20*/.fetched/**/*")],
+            "results": [] if self.cleaned else list(lab.runs.glob("20*/node*/*/*")),
         }
         area, how = self.dice.choice([*areas, "job", "store"]), self.dice.choice(["torn", "emptied", "removed"])
         files = sorted(path for path in areas[area] if path.is_file() and not path.name.endswith("lock"))

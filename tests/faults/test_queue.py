@@ -180,7 +180,7 @@ def test_each_run_happens_exactly_once_whatever_is_killed(labs, seed):
     assert len({*witnessed(lab)}) == len(witnessed(lab))
     assert {runs[str(n)] for n in range(count) if str(n) not in hit} <= {1}
     lab.ok("down")
-    assert sorted(int(path.read_text()) for path in lab.runs.glob("*/node0/outputs/result")) == [*range(count)]
+    assert sorted(int(path.read_text()) for path in lab.runs.glob("20*/node0/outputs/result")) == [*range(count)]
 
 
 @pytest.mark.heavy

@@ -98,7 +98,7 @@ def test_the_quickstart_trains_for_an_ordinary_user_with_an_empty_home(hosts):
         }
     shown = newcomer(home, "MINUTES=0.1 gpuherd/scripts/quickstart", **options)
     assert all(words in shown for words in ("$ pulumi up", "Test sacreBLEU", "$ pulumi destroy"))
-    assert len(list(clone.glob("runs/*/node0/outputs/hypotheses.txt"))) == 1
+    assert len(list(clone.glob("runs/20*/node0/outputs/hypotheses.txt"))) == 1
 
 
 @pytest.mark.heavy
@@ -124,7 +124,7 @@ def test_from_a_wheel_the_three_commands_train_in_the_users_own_repository(tmp_p
         fab deploy train-nmt --input DATA=../corpus --set STEPS=3; fab report
     """
     assert "Test sacreBLEU" in newcomer(home, script)
-    assert len(list(home.glob("mine/runs/*/report.html"))) == 1
+    assert len(list(home.glob("mine/runs/20*/report.html"))) == 1
     assert {path: (home / "mine" / path).read_text() for path in OWN_FILES} == OWN_FILES
 
 

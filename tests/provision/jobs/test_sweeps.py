@@ -235,7 +235,7 @@ def test_on_a_host_of_ones_own_a_sweep_shares_an_environment_and_leaves_no_proce
     project = lab(host.entry("lab"))
     folder = project.workload("w", "cpus: 0\nrun: echo $N", {"requirements.txt": "# none\n"})
     project.fab("deploy", folder, "--sweep=N=a,b,c")
-    runs = sorted(project.folder.glob("runs/*/node0"))
+    runs = sorted(project.folder.glob("runs/20*/node0"))
     assert [(run / "log.txt").read_text() for run in runs] == ["a\n", "b\n", "c\n"]
     assert sum("Building the environment" in (run / "setup.txt").read_text() for run in runs) == 1
     until(lambda: not any("gpuherd" in line for line in mentioning(str(host.home)).values()))
