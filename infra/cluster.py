@@ -8,7 +8,7 @@ from typing import Any
 import pulumi
 
 from gpuherd.agent.protocol.errors import HerdError
-from gpuherd.core import history
+from gpuherd.core import history, stack_file
 from gpuherd.core.inventory import Inventory
 from gpuherd.core.spec import ClusterSpec
 
@@ -35,6 +35,8 @@ class GpuCluster(pulumi.ComponentResource):
     ) -> None:
         try:
             spec = spec if isinstance(spec, ClusterSpec) else ClusterSpec.from_config(spec or {})
+            if spec.notify:
+                stack_file.protect_notify(Path.cwd(), pulumi.get_stack())
             blueprint = _blueprint(name, spec)
         except HerdError as error:
             error.address(pulumi.get_stack())

@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from gpuherd.agent.protocol.errors import UsageError
+from gpuherd.core import stack_file
 
 CONFIG_KEYS = {
     "backend": "aws (default), local, ssh or slurm",
@@ -100,6 +101,20 @@ def _project_name(folder: Path) -> str:
     return f"{label}-gpus-{os.urandom(2).hex()}"
 
 
+def _keep_out_of_git(folder: Path, patterns: list[str]) -> list[str]:
+    """Results and a stack's config are private. A .gitignore that is there stays as it is. Returns lines to show."""
+    path = folder / ".gitignore"
+    if not os.path.lexists(path):
+        path.write_text("".join(f"{line}\n" for line in [*patterns, "__pycache__/"]), encoding="utf-8")
+        return [f"Wrote {path}"]
+    missing = [each for each in patterns if each not in path.read_text(errors="replace")]
+    if not missing:
+        return [f"Kept {path}"]
+    for pattern in missing:
+        stack_file.exclude(folder, pattern)
+    return [f"Kept {path}. Add this line to it yourself: {pattern}" for pattern in missing]
+
+
 def init(folder: Path) -> list[str]:
     """Write the files that are missing. Returns a line about each."""
     for other in folder.glob("Pulumi.y*ml"):
@@ -118,7 +133,6 @@ def init(folder: Path) -> list[str]:
         "gpuherd_stack.py": (_PROGRAM, ""),
         "fabfile.py": (_FABFILE, _TASKS),
         "fabric.yaml": (f"# gpuherd leaves SSH config to OpenSSH.\n{_NO_SSH_CONFIG}\n", _NO_SSH_CONFIG),
-        ".gitignore": (f"{results}\n__pycache__/\n", results),
     }
     folder.mkdir(parents=True, exist_ok=True)
     report = []
@@ -130,4 +144,5 @@ def init(folder: Path) -> list[str]:
             report.append(f"Kept {path}")
         else:
             report.append(f"Kept {path}. Add this line to it yourself: {needed}")
+    report += _keep_out_of_git(folder, [results, stack_file.PATTERN])
     return report + [f"Add {what} to Pulumi.yaml yourself. {why}" for why, what in missing_settings(folder)]

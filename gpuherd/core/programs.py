@@ -15,7 +15,7 @@ from gpuherd.core.pulumi_state import current_login, has_encrypted_login, pulumi
 # Program -> conda-forge packages. Pulumi's are static and need none of their declared dependencies.
 _PACKAGES = {"pulumi": ("pulumi-core", "pulumi-sdk-python"), "ssh": ("openssh",), "sshd": ("openssh",)}
 _LAUNCHER = "#!/bin/sh\n# Written by gpuherd.\n"
-# An empty passphrase spares a prompt. Only a stack with `notify` has a secret for a real one to protect.
+# An empty passphrase spares a prompt. The one secret, `notify`, is in a file that is kept out of git.
 _EMPTY_PASSPHRASE = (
     '[ -n "$PULUMI_CONFIG_PASSPHRASE_FILE" ] || export PULUMI_CONFIG_PASSPHRASE="$PULUMI_CONFIG_PASSPHRASE"\n'
 )
