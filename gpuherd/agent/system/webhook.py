@@ -45,7 +45,9 @@ def _body(url: str, event: Event) -> tuple[str, bytes]:
     payload: dict[str, object] = {"text": html.escape(unmentioned, quote=False), "mrkdwn": False}
     if re.match(r"/api(/v\d+)?/webhooks/", parts.path) and "discord" in host:
         payload = {"content": re.sub(r"([\\*_~`|<>\[\]])", r"\\\1", unmentioned), "allowed_mentions": {"parse": []}}
-    elif not host.endswith("slack.com"):  # Mattermost, Google Chat and others read `text` as Slack does.
+    elif host == "chat.googleapis.com":  # It refuses a field that it does not know.
+        payload = {"text": payload["text"]}
+    elif not host.endswith("slack.com"):  # Mattermost and others read `text` as Slack does.
         payload = {"version": VERSION, **event, **payload, "allowed_mentions": {"parse": []}}
     return "application/json", json.dumps(payload).encode()
 

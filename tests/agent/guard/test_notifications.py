@@ -41,6 +41,7 @@ def test_a_name_stays_text_and_mentions_nobody_on_each_service():
         "content": "Job \\<!channel\\> @\u200beveryone \\<@\u200bU1\\> \\*a\\* \\[b\\](c): failed",
         "allowed_mentions": {"parse": []},
     }
+    assert json.loads(body("https://chat.googleapis.com/v1/spaces/a/messages?key=b")) == {"text": slack["text"]}
     assert body("https://ntfy.sh/topic") == EVENT["text"]
     assert (plain["name"], plain["text"]) == (NAME, slack["text"])
 
