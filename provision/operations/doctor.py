@@ -1,6 +1,5 @@
 """Everything that has to be in order, as a checklist: this machine, the stack, the account and each node."""
 
-import shutil
 from collections.abc import Iterator
 
 from gpuherd.agent.protocol.advice import fab, pulumi
@@ -26,8 +25,6 @@ def examine(stack: Stack, notify: bool = False) -> Iterator[Check]:
     try:
         for program in ("pulumi", "ssh"):
             yield Check(program, "ok", find_program(program), "")
-        if not shutil.which("git"):
-            yield Check("git", "warn", "not installed, so .gitignore files are not heeded", "Install git.")
         spec = stack.spec(secrets=notify)
     except HerdError as error:
         yield Check("set-up", "fail", error.cause, error.remedy)

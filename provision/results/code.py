@@ -19,7 +19,9 @@ from gpuherd.agent.store import file_set
 from gpuherd.agent.system import disk
 
 from ..cluster.nodes import Cluster
+from ..workload.secret_files import blanked
 from . import stored
+from .download import private_folder
 
 VERSION = 1
 
@@ -38,8 +40,7 @@ def fetch_code(cluster: Cluster, job: JobDescription) -> Path:
         raise JobError(
             f"Job {job['id']} has not started, so no node has its code.", f"To start it: {fab('resume', job=job['id'])}"
         )
-    folder = cluster.stack.runs / job["id"]
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = private_folder(cluster.stack.runs, job["id"])
     with tempfile.TemporaryDirectory(dir=folder, prefix=".code") as scratch:
 
         def keep(digest: str, data: bytes) -> None:
@@ -55,7 +56,7 @@ def fetch_code(cluster: Cluster, job: JobDescription) -> Path:
             for path in Path(scratch).iterdir():
                 path.unlink()
             request = _from_store(cluster, job, keep, error)
-        entries = list(Manifest(Path(scratch, request["code"]).read_bytes()))
+        entries = [blanked(entry) for entry in Manifest(Path(scratch, request["code"]).read_bytes())]
         _lay_out(Path(scratch, "code"), entries)
         if (folder / "code").exists() and edited(folder / "code", entries):
             aside = tempfile.mkdtemp(dir=folder, prefix="code.old-")
@@ -86,9 +87,7 @@ def _from_store(
 
     keep(top, packed := get(top))
     with ThreadPoolExecutor(file_set.THREADS) as pool:
-        list(
-            pool.map(lambda each: keep(each, get(each)), {entry.content for entry in Manifest(packed) if entry.is_file})
-        )
+        list(pool.map(lambda each: keep(each, get(each)), Manifest(packed).keepable() - {top}))
     return copy.record["request"]
 
 
@@ -97,11 +96,13 @@ def _lay_out(top: Path, entries: list[Entry]) -> None:
     top.mkdir()
     for entry in sorted(entries, key=lambda entry: stat.S_ISLNK(entry.mode)):
         target = _inside(top, entry)
+        if entry.is_secret:
+            continue
         if stat.S_ISLNK(entry.mode):
             target.symlink_to(entry.content)
         elif entry.is_file:
             shutil.copyfile(top.parent / os.path.basename(entry.content), target)
-            target.chmod(entry.mode & 0o755)
+            target.chmod(entry.mode & 0o700)  # A manifest does not say which files were private.
             os.utime(target, (entry.mtime, entry.mtime))
         else:
             target.mkdir(parents=True, exist_ok=True)
@@ -121,7 +122,8 @@ def edited(top: Path, entries: list[Entry]) -> list[str]:
     def same(path: Path, entry: Entry) -> bool:
         return path.is_file() and manifest.name_of(manifest.hash_file(str(path))) == entry.content
 
-    return [entry.path for entry in entries if entry.is_file and not same(_inside(top, entry), entry)]
+    kept = (entry for entry in entries if entry.is_file and not entry.is_secret)
+    return [entry.path for entry in kept if not same(_inside(top, entry), entry)]
 
 
 def read_code(folder: Path) -> tuple[JobRequest, Manifest]:

@@ -49,14 +49,20 @@ def summary(job: JobRecord) -> JobSummary:
     return {**job, "version": JOB_JSON_VERSION, "seconds": seconds, "cost_usd": usd}
 
 
+def private_folder(runs: Path, name: str) -> Path:
+    """A folder in runs/ that only its owner can enter, unless the owner has opened it to others since."""
+    runs.mkdir(mode=0o700, parents=True, exist_ok=True)
+    (runs / name).mkdir(mode=0o700, exist_ok=True)
+    return runs / name
+
+
 def fetch(cluster: Cluster, job: JobRecord) -> Path:
     """Bring a job's results home.
 
     Whatever can be had arrives, even if a file or a node cannot, which is then the error.
     """
-    folder, meter = cluster.stack.runs / job["id"], Meter("Fetched", cluster.sink)
+    folder, meter = private_folder(cluster.stack.runs, job["id"]), Meter("Fetched", cluster.sink)
     mark = folder / ".fetched" / "attempts"
-    folder.mkdir(parents=True, exist_ok=True)
     if job.get("cause") != Damaged.code or not (folder / "job.json").exists():
         (folder / ".job.json").write_text(json.dumps(summary(job), indent=2) + "\n")
         with contextlib.suppress(FileNotFoundError):  # Another fab, fetching the same job, has just done so.
@@ -156,6 +162,7 @@ def fetch_workspace(cluster: Cluster, strict: bool = False) -> list[Path]:
     left: Left = {}
 
     def take(target: Path, source: Source) -> None:
+        private_folder(cluster.stack.runs, target.relative_to(cluster.stack.runs).parts[0])
         missed = receive(target, source, meter)
         left.update({f"{target.name}/{path}": why for path, why in missed.items() if target.parent == folder})
 

@@ -175,7 +175,7 @@ class _Receiver:
         """A small file that replaces none takes the short way, since a job can have very many."""
         target, header = f"{self.folder}/{path}", self._header
         try:
-            file = os.open(target, _WRITE | os.O_EXCL, 0o666 | (header["mode"] & stat.S_IXUSR))
+            file = os.open(target, _WRITE | os.O_EXCL, _permissions(header["mode"]))
         except FileExistsError:
             return False
         try:
@@ -192,7 +192,8 @@ class _Receiver:
 
     def _begin(self, path: str) -> None:
         self._make_way(path)
-        self._file = open(os.open(_part(self.folder, path), _WRITE, 0o666), "wb")  # noqa: SIM115
+        descriptor = os.open(_part(self.folder, path), _WRITE, _permissions(self._header["mode"]))
+        self._file = open(descriptor, "wb")  # noqa: SIM115
         self._file.truncate(self._file.seek(self._header["offset"]))
         self._note(False)
         self.ledger.flush()
@@ -256,6 +257,11 @@ def _fold(path: str) -> str:
     """Equal for the names that macOS and Windows take for one."""
     folded = unicodedata.normalize("NFC", path).casefold()
     return path if folded == path else folded  # The same string, not a copy of it.
+
+
+def _permissions(on_node: int) -> int:
+    """Those of a new file, before the umask. A file that was its owner's alone on the node stays so."""
+    return (0o666 if on_node & 0o077 else 0o600) | (on_node & stat.S_IXUSR)
 
 
 def _set_aside(path: Path) -> None:

@@ -8,11 +8,11 @@ import os
 import stat
 import time
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from gpuherd.agent.protocol import manifest
+from gpuherd.agent.protocol import credentials, manifest
 from gpuherd.agent.protocol.manifest import Entry, Manifest
 from gpuherd.core.home import home_folder, write_atomically
 
@@ -20,17 +20,26 @@ from ..progress import QUIET, Meter, Sink
 
 Found = tuple[str, os.stat_result]
 Row = list[Any]
-"""Path, mode, size, modification time, change time, and a file's digest if it is known."""
+"""Path, mode, size, modification time, change time, a file's digest if it is known, and whether it holds secrets."""
+_ROW_VERSION = b"2"
 _SETTLING_NS = 2 * 10**9
 """A file can change again within one tick of a coarse clock, so the digest of a younger one is not kept."""
 
 
-def describe(folder: Path, key: Path, found: Iterable[Found], with_times: bool, sink: Sink = QUIET) -> Manifest:
+def describe(
+    folder: Path,
+    key: Path,
+    found: Iterable[Found],
+    with_times: bool,
+    sink: Sink = QUIET,
+    is_public: Callable[[Path], bool] = lambda file: False,
+) -> Manifest:
     """The manifest of these files.
 
     `found` comes depth first and by name. It is gone through to its end before any file is read.
+    `is_public` is asked about each file that looks like a secret.
     """
-    kept = home_folder("cache", "digests") / manifest.digest(os.fsencode(key))
+    kept = home_folder("cache", "digests") / manifest.digest(_ROW_VERSION + os.fsencode(key))
     meter, settled, worth_keeping = Meter("Reading", sink), time.time_ns() - _SETTLING_NS, False
 
     def listed() -> Iterator[Row]:
@@ -44,15 +53,27 @@ def describe(folder: Path, key: Path, found: Iterable[Found], with_times: bool, 
     def read(rows: Iterable[Row]) -> Iterator[Row]:
         for row in rows:
             if stat.S_ISREG(row[1]) and not row[5]:
-                digest = manifest.name_of(manifest.hash_file(f"{folder}/{row[0]}", advance=meter.advance))
-                row[4:] = row[4] if row[4] < settled else None, digest
+                row[4:] = row[4] if row[4] < settled else None, *_examine(f"{folder}/{row[0]}", row[2], meter)
             yield row
 
     rows: Iterable[Row] = read(manifest.unpack(manifest.pack(listed())))
     if worth_keeping:
         write_atomically(kept, packed := manifest.pack(rows))
         rows = manifest.unpack(packed)
-    return Manifest(manifest.pack(_entry(folder, row, with_times) for row in rows))
+    return Manifest(manifest.pack(_entry(folder, row, with_times, is_public) for row in rows))
+
+
+def _examine(path: str, size: int, meter: Meter) -> tuple[str, bool]:
+    """A file's digest, and whether it holds secrets."""
+    content = bytearray()
+
+    def look(data: bytes) -> None:
+        meter.advance(len(data))
+        if size <= credentials.LARGEST_KEY_FILE:
+            content.extend(data)
+
+    digest = manifest.name_of(manifest.hash_file(path, look=look))
+    return digest, credentials.is_secret_file(path, bytes(content))
 
 
 def _kept_rows(kept: Path) -> Iterator[Row]:
@@ -70,15 +91,17 @@ def _recall(found: Iterable[Found], known: Iterator[Row]) -> Iterator[Row]:
         while old and old[0] != path and old[0].split("/") < path.split("/"):
             old = next(known, None)
         row = [path, status.st_mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-        yield old if old and old[:5] == row else [*row, ""]
+        yield old if old and old[:5] == row else [*row, "", False]
         if old and old[0] == path:
             old = next(known, None)
 
 
-def _entry(folder: Path, row: Row, with_times: bool) -> Entry:
-    path, mode, size, mtime, _, digest = row
+def _entry(folder: Path, row: Row, with_times: bool, is_public: Callable[[Path], bool]) -> Entry:
+    path, mode, size, mtime, _, digest, holds_secrets = row
     if stat.S_ISREG(mode):
         mode = stat.S_IFREG | (0o755 if mode & stat.S_IXUSR else 0o644)
+        if holds_secrets and not is_public(folder / path):
+            mode = manifest.SECRET_MODE
         return Entry(path, digest, size, mode, mtime // 10**9 if with_times else 0)
     if stat.S_ISDIR(mode):
         return Entry(path, "", 0, stat.S_IFDIR | 0o755, 0)

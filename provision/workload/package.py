@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass, field
 
-from gpuherd.agent.protocol import manifest
+from gpuherd.agent.protocol import credentials, manifest
 from gpuherd.agent.protocol.records import BuildOptions, BuildRequest, JobDescription, JobRequest, Recipe
 
 from ..progress import QUIET, Sink
@@ -42,11 +42,18 @@ class Package:
         }
 
 
+def _file_with_credential(workload: Workload) -> list[str]:
+    """workload.yaml, if a credential is written in it. No job needs the file, so it then stays on this machine."""
+    if workload.file and any(credentials.found_in((workload.folder / workload.file).read_text("utf-8", "replace"))):
+        return [workload.file]
+    return []
+
+
 def pack(
     workload: Workload, with_inputs: bool = True, sink: Sink = QUIET, profile: inputs.AwsProfile = lambda: None
 ) -> Package:
     places = {name: inputs.inside(place, workload.folder) for name, place in workload.inputs.items()}
-    code = scan_code(workload.folder, filter(None, places.values()), sink)
+    code = scan_code(workload.folder, [*filter(None, places.values()), *_file_with_credential(workload)], sink)
     environment = recipe_for(workload, code.entries, sink)
     found = {
         name: inputs.resolve(name, workload.inputs[name], workload.folder, sink, profile)

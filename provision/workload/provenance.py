@@ -28,11 +28,11 @@ def describe(workload: Workload, package: Package) -> Experiment:
 
 
 def code_digest(entries: Iterable[manifest.Entry]) -> str:
-    """A digest of names, contents and modes. Times are left out, so that two checkouts of one commit agree."""
+    """A digest of names, contents and modes. Times and secrets are left out, so that two checkouts agree."""
     files = "".join(
         f"{path}\0{content}\0{mode}\0"
         for path, content, _, mode, _ in entries
-        if content and "/.git/" not in f"/{path}"
+        if content and mode != manifest.SECRET_MODE and "/.git/" not in f"/{path}"
     )
     return manifest.name_of(hashlib.sha256(os.fsencode(files)))
 

@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from gpuherd.agent.protocol import manifest
+from gpuherd.agent.protocol import credentials, manifest
 from gpuherd.agent.protocol.manifest import Entry
 from gpuherd.core.home import home_folder
 
@@ -31,6 +31,14 @@ def git(folder: Path, *words: str, feed: Iterable[str] = (), **variables: str) -
         ["git", *words], cwd=folder, env=environment | variables, input=os.fsencode("".join(feed)), capture_output=True
     )
     return None if done.returncode else os.fsdecode(done.stdout)
+
+
+def is_committed(file: Path) -> bool:
+    """Whether the present commit has this file just as it is, so that whoever has the repository has the file."""
+    if not shutil.which("git"):
+        return False
+    committed = git(file.parent, "rev-parse", "--verify", "--quiet", f"HEAD:./{file.name}")
+    return bool(committed) and committed == git(file.parent, "hash-object", "--", file.name)
 
 
 def snapshot(folder: Path) -> Path | None:
@@ -54,7 +62,7 @@ def snapshot(folder: Path) -> Path | None:
     changes = git(folder, *differing, GIT_OPTIONAL_LOCKS="0") or ""
     remotes = git(folder, "config", "--local", "--get-regexp", r"^remote\..*\.url$") or ""
     shelf = home_folder("cache", "git", manifest.digest(os.fsencode(folder)))
-    made = shelf / manifest.digest(os.fsencode(repr([1, home, head, branch, tags, changes, remotes])))
+    made = shelf / manifest.digest(os.fsencode(repr([2, home, head, branch, tags, changes, remotes])))
     if not made.exists():
         for old in shelf.iterdir():
             with contextlib.suppress(FileNotFoundError):
@@ -127,8 +135,11 @@ def _write(folder: Path, target: Path, head: str, branch: str, tags: str, change
 
 
 def _small(folder: Path, paths: list[str]) -> Iterator[str]:
+    """Those of the staged files whose text goes into the `.git`."""
     for path in (each.rstrip("\0") for each in paths):
-        if (folder / path).is_file() and (folder / path).stat().st_size <= MAX_CHANGED_BYTES:
+        file = folder / path
+        is_small = file.is_file() and file.stat().st_size <= MAX_CHANGED_BYTES
+        if is_small and not credentials.is_secret_file(path, file.read_bytes()):
             yield f"{path}\n"
 
 

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -34,9 +35,13 @@ class Tree:
     """Some of what git's rules left out, the shortest paths first."""
     repositories: dict[str, Path] = field(default_factory=dict)
     """The `.git` made for each repository, by its path in the tree."""
+    elsewhere: dict[str, Path] = field(default_factory=dict)
+    """The files that do not lie in `folder`, by their paths in the tree."""
 
     def source(self, path: str) -> str:
         """Where an entry is on this machine."""
+        if path in self.elsewhere:
+            return str(self.elsewhere[path])
         above, git_folder, rest = path.rpartition(".git/")
         made = self.repositories.get(above + git_folder)
         return f"{made}/{rest}" if made else f"{self.folder}/{path}"
@@ -44,13 +49,13 @@ class Tree:
 
 def scan_code(folder: Path, leave_out: Iterable[str] = (), sink: Sink = QUIET) -> Tree:
     """What git would keep, less results, virtual environments and the relative paths in `leave_out`."""
-    ignored, leave_out = _ignored(folder, "", sink), set(leave_out)
+    ignored, leave_out = _ignored(folder, ""), set(leave_out)
     skipped = ignored | leave_out
     if home().is_relative_to(folder):
         skipped.add(home().relative_to(folder).as_posix())
     tops = [""]
     found = _limit_code(folder, _walk_code(folder, "", skipped, tops, sink))
-    entries = describe(folder, folder, found, with_times=True, sink=sink)
+    entries = describe(folder, folder, found, with_times=True, sink=sink, is_public=repository.is_committed)
     made = {top: each for top in tops if (each := repository.snapshot(folder / top))}
     if made:
         added = (entry for top, each in made.items() for entry in repository.entries(each, top))
@@ -72,29 +77,36 @@ def scan_input(path: Path, sink: Sink = QUIET) -> Tree:
     return Tree(folder, describe(folder, path, found, with_times=False, sink=sink))
 
 
-def _ignored(folder: Path, prefix: str, sink: Sink) -> set[str]:
-    """The paths that git ignores. git itself is asked, so that every rule means exactly what it means there.
+def _ignored(folder: Path, prefix: str) -> set[str]:
+    """The paths that git ignores. A folder that no rule names, but that holds only ignored files, ends in a slash."""
+    paths = _ask_git(folder) if shutil.which("git") else None
+    if paths is None:
+        from .ignore_rules import ignored_in
 
-    A folder that no rule names, but that holds only ignored files, ends in a slash.
-    """
+        paths = ignored_in(folder)
+    return {prefix + path for path in paths}
+
+
+def _ask_git(folder: Path) -> set[str] | None:
+    """git itself is asked, so that every rule means exactly what it means there. None if it will not say."""
     place: tuple[str, ...] = ()
     listing = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
-    try:
-        output = git(folder, *listing)
-    except FileNotFoundError:
-        sink.warn("git is not installed, so .gitignore files are not heeded.")
-        return set()
+    output = git(folder, *listing)
+    if output is None and any((each / ".git").exists() for each in (folder, *folder.parents)):
+        return None  # It does not trust a repository that belongs to another account.
     if output is None or output.startswith(("./", "../")):  # In no repository, or itself ignored by the one around it.
         empty = home_folder("cache", "empty.git")
         if not (empty / "objects").exists():
             git(empty, "init", "--bare", "--template=")
         place = (f"--git-dir={empty}", "--work-tree=.")
-        output = git(folder, *place, *listing) or ""
+        output = git(folder, *place, *listing)
+    if output is None:
+        return None
     paths = set(output.split("\0")) - {""}
     folders = [f"./{path[:-1]}\0" for path in paths if path.endswith("/")]
     named = (git(folder, *place, "check-ignore", "-z", "--stdin", feed=folders) or "") if folders else ""
     by_rule = {f"{path[2:]}/" for path in named.split("\0")}
-    return {prefix + (path[:-1] if path in by_rule else path) for path in paths}
+    return {path[:-1] if path in by_rule else path for path in paths}
 
 
 def _by_name(folder: str) -> Iterator[os.DirEntry[str]]:
@@ -107,7 +119,7 @@ def _by_name(folder: str) -> Iterator[os.DirEntry[str]]:
 def _walk_code(top: Path, prefix: str, skipped: set[str], repositories: list[str], sink: Sink) -> Iterator[Found]:
     if prefix and os.path.lexists(f"{top}/{prefix}.git"):
         repositories.append(prefix)
-        skipped = skipped | _ignored(top / prefix, prefix, sink)
+        skipped = skipped | _ignored(top / prefix, prefix)
     for item in _by_name(f"{top}/{prefix}"):
         path = prefix + item.name
         if path in skipped or item.name == ".git":

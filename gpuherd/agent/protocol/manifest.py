@@ -12,6 +12,8 @@ from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 from .frames import CHUNK
 
 _BATCH, _PIECE = 500, 1 << 15
+SECRET_MODE = stat.S_IFREG | 0o600
+"""That of a file such as `.env` or a private key. All other files have mode 644 or 755."""
 
 
 class Entry(NamedTuple):
@@ -27,6 +29,11 @@ class Entry(NamedTuple):
     def is_file(self) -> bool:
         return stat.S_ISREG(self.mode)
 
+    @property
+    def is_secret(self) -> bool:
+        """Such a file reaches the job, and neither the store nor anyone who fetches the code."""
+        return self.mode == SECRET_MODE
+
 
 class Manifest:
     """Entries, each folder before its contents. They stay packed, since a data set can have a million."""
@@ -37,6 +44,10 @@ class Manifest:
 
     def __iter__(self) -> Iterator[Entry]:
         return map(Entry._make, unpack(self.packed))
+
+    def keepable(self) -> set[str]:
+        """The blobs that may leave a node: this manifest, and each of its files that is no secret."""
+        return {self.digest, *(entry.content for entry in self if entry.is_file and not entry.is_secret)}
 
 
 def pack(rows: Iterable[Sequence[Any]]) -> bytes:
@@ -67,13 +78,13 @@ def digest(data: bytes) -> str:
 
 
 def hash_file(
-    path: str, limit: float = float("inf"), advance: Callable[[int], object] = lambda size: None
+    path: str, limit: float = float("inf"), look: Callable[[bytes], object] = lambda data: None
 ) -> hashlib._Hash:
-    """The running hash of a file, or of its first `limit` bytes."""
+    """The running hash of a file, or of its first `limit` bytes. `look` is shown each piece."""
     running = hashlib.sha256()
     with open(path, "rb", buffering=0) as file:
         while limit > 0 and (data := file.read(int(min(CHUNK, limit)))):
             running.update(data)
             limit -= len(data)
-            advance(len(data))
+            look(data)
     return running
