@@ -79,7 +79,7 @@ def ssh_config(stack: str = "") -> None:
 @task(workload="Use this workload's environment, files, variables and inputs.", node=_NODE, port=_PORT, stop=_STOP)
 def jupyter(workload: str = "", node: str = "node0", port: int = 0, stop: bool = False, stack: str = "") -> None:
     """Start JupyterLab on a node, and open a tunnel to it."""
-    from ..interactive import notebooks
+    from ..interactive import notebooks, tunnel
     from ..results import download
     from ..workload.definition import load
 
@@ -89,11 +89,10 @@ def jupyter(workload: str = "", node: str = "node0", port: int = 0, stop: bool =
             if stop:
                 console.say("Stopped" if notebooks.stop(cluster, "jupyter") else "JupyterLab was not running")
             else:
-                node, here = cluster.known(node), notebooks.local_port(port, 8888)
+                node, here = cluster.known(node), tunnel.listen(port, 8888)
                 server = notebooks.start_jupyter(cluster, node, loaded)
-                host = server.get("host", "127.0.0.1")
-                address = f"http://127.0.0.1:{here}/lab?token={server['token']}"
-                notebooks.tunnel(cluster, node, here, server["port"], lambda: _announce("JupyterLab", address), host)
+                address = f"{tunnel.address_of(here)}lab?token={server['token']}"
+                tunnel.keep_open(cluster, node, here, server, lambda: _announce("JupyterLab", address))
         except KeyboardInterrupt:
             console.say(f"\nJupyterLab goes on. End it with: {fab('jupyter', stop=True)}")
         try:
@@ -106,31 +105,29 @@ def jupyter(workload: str = "", node: str = "node0", port: int = 0, stop: bool =
 @task(node=_NODE, port=_PORT, stop=_STOP)
 def tensorboard(node: str = "node0", port: int = 0, stop: bool = False, stack: str = "") -> None:
     """Start TensorBoard for all jobs on a node, and open a tunnel to it."""
-    from ..interactive import notebooks
+    from ..interactive import notebooks, tunnel
 
     with open_nodes(stack) as cluster:
         if stop:
             console.say("Stopped" if notebooks.stop(cluster, "tensorboard") else "TensorBoard was not running")
             return
-        node, here = cluster.known(node), notebooks.local_port(port, 6006)
+        node, here = cluster.known(node), tunnel.listen(port, 6006)
         server = notebooks.start_tensorboard(cluster, node)
-        notebooks.tunnel(
-            cluster, node, here, server["port"], lambda: _announce("TensorBoard", f"http://127.0.0.1:{here}/")
-        )
+        address = f"{tunnel.address_of(here)}{server['token']}/"
+        tunnel.keep_open(cluster, node, here, server, lambda: _announce("TensorBoard", address))
 
 
 @task(port="The server's port on the node. Here it gets the same one if that is free.", node=_NODE)
 def tunnel(port: str, node: str = "node0", stack: str = "") -> None:
     """Open a tunnel to a server on a node, such as one that a job has started."""
-    from ..interactive import notebooks
+    from ..interactive import tunnel
 
     if not (port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 65536):
         raise UsageError(f"{port!r} is no port.", f"Give a number from 1 to 65535, like: {fab('tunnel', 7860)}")
     with open_nodes(stack) as cluster:
-        node, here = cluster.known(node), notebooks.local_port(0, int(port))
-        notebooks.tunnel(
-            cluster, node, here, int(port), lambda: _announce(f"Port {port} of {node}", f"http://127.0.0.1:{here}/")
-        )
+        node, here = cluster.known(node), tunnel.listen(0, int(port))
+        address = tunnel.address_of(here)
+        tunnel.keep_open(cluster, node, here, {"port": int(port)}, lambda: _announce(f"Port {port} of {node}", address))
 
 
 def _announce(name: str, address: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shlex
 import shutil
 import socket
 import stat
@@ -21,6 +22,28 @@ from ..protocol.replies import ServiceRecord
 from ..system import disk, process_runner, processes, scratch
 
 MARKER = "GPUHERD_SERVICE"
+# Every account can read a command line, so the token comes from the environment. The fast loader is a second server,
+# which asks for nothing, and TensorBoard notes its address in TMPDIR for all to read.
+_TENSORBOARD = """export TMPDIR="$GPUHERD_SERVICE"
+exec python -c '
+import os, sys
+from tensorboard.main import run_main
+sys.argv += ["--path_prefix", "/" + os.environ["TENSORBOARD_TOKEN"]]
+run_main()' --logdir . --load_fast false --host 127.0.0.1"""
+# Anyone could read a kernel's output from its ports, so kernels get sockets in a private folder. A socket's path has
+# to be short, which it is by way of a descriptor.
+_JUPYTER = """tools={tools}
+export JUPYTER_CONFIG_DIR="$tools/jupyter_config_dir" JUPYTER_DATA_DIR="$tools/jupyter_data_dir"
+export IPYTHONDIR="$tools/ipythondir" JUPYTER_RUNTIME_DIR=/proc/$$/fd/9/runtime
+mkdir -p "$JUPYTER_DATA_DIR"
+exec 9< "$JUPYTER_DATA_DIR"
+exec jupyter lab --no-browser --allow-root --ServerApp.port_retries=0 --LabApp.news_url=None \\
+  --KernelManager.transport=ipc"""
+
+
+def jupyter_script(root: Path, options: str) -> str:
+    """A script that becomes JupyterLab, with its own files in our folder. It takes its token from `JUPYTER_TOKEN`."""
+    return f"{_JUPYTER.format(tools=shlex.quote(str(root / 'tools')))} {options}"
 
 
 class Service:
@@ -73,17 +96,12 @@ class Service:
     def _become(self, plan: LaunchPlan, variables: dict[str, str], record: ServiceRecord) -> NoReturn:
         variables = {**variables, MARKER: str(self.folder)}
         if self.name == "tensorboard":
-            script = f"exec tensorboard --logdir . --host 127.0.0.1 --port {record['port']}"
+            script = f"{_TENSORBOARD} --port {record['port']}"
             folder = self._gather_logs()
+            variables.update(TENSORBOARD_TOKEN=record["token"])
         else:
-            script = (
-                f"exec jupyter lab --no-browser --allow-root --ip 127.0.0.1 --port {record['port']} "
-                "--ServerApp.port_retries=0 --LabApp.news_url=None"
-            )
+            script = jupyter_script(self.root, f"--ip 127.0.0.1 --port {record['port']}")
             folder = self.root / "workspace"
-            # Jupyter's own files stay in our folder as well.
-            for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR"):
-                variables[name] = str(self.root / "tools" / name.lower())
             variables.update(JUPYTER_TOKEN=record["token"], CACHE_DIR=str(scratch.cache(self.root)))
         (self.folder / "run.sh").write_text(script + "\n")
         plan = {**plan, "folder": str(folder)}

@@ -8,6 +8,7 @@ import urllib.request
 import pytest
 
 from tests.browser import browser_page
+from tests.neighbour import listening
 from tests.rig import UV_CACHE, mentioning, until
 
 pytestmark = pytest.mark.heavy
@@ -60,6 +61,9 @@ def test_a_notebook_runs_in_the_workloads_environment_outlives_the_link_and_come
         page.goto(f"{base}/lab/tree/study/a.ipynb?token={token}")
         page.get_by_text("| Idle").wait_for()
         run_cell(page, "import os, six; kept = 6 * 7; print(os.environ['WORD'], six.__version__)", "hello 1.15.0")
+        run_cell(
+            page, "import ipykernel; print('over', ipykernel.get_connection_info(unpack=True)['transport'])", "over ipc"
+        )
         page.keyboard.press("Control+s")
         until(lambda: any("kept" in path.read_text() for path in host.home.glob(".gpuherd/*/*/workspace/*/a.ipynb")))
         relay.cut()
@@ -96,6 +100,10 @@ def test_tensorboard_shows_a_jobs_curve(project):
     client, address = open_tunnel(project, "tensorboard")
     try:
         until(lambda: b"planted_curve" in urllib.request.urlopen(f"{address}data/plugin/scalars/tags").read())
+        base, token, _ = address.rsplit("/", 2)
+        assert status_of(f"{base}/data/plugin/scalars/tags") == 404
+        assert not any(token in line for line in mentioning(token).values())
+        assert len(listening(mentioning(token))) == 1, "there is no data server beside it"
         with browser_page() as page:
             page.goto(address)
             page.get_by_text("planted_curve").first.wait_for()

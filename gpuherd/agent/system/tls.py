@@ -1,0 +1,41 @@
+"""TLS between machines. A node's key comes over SSH, and its callers are told the one certificate to trust.
+
+`ssl` is imported where it is used, since a job on one node never needs it.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import ssl
+
+KEY_FILE = "tls.pem"
+"""In a node's folder: its private key, and then its certificate."""
+_CERTIFICATE = "-----BEGIN CERTIFICATE-----"
+
+
+def certificate(root: Path) -> str:
+    return _CERTIFICATE + (root / KEY_FILE).read_text().partition(_CERTIFICATE)[2]
+
+
+def server_context(root: Path) -> ssl.SSLContext:
+    import ssl
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    context.num_tickets = 0  # A ticket would make the caller's socket readable with no message in it.
+    context.load_cert_chain(root / KEY_FILE)
+    return context
+
+
+def client_context(trusted: str) -> ssl.SSLContext:
+    """It accepts the holder of that certificate, at whatever address, and nobody else."""
+    import ssl
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    context.check_hostname = False
+    context.load_verify_locations(cadata=trusted)
+    return context
