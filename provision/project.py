@@ -77,7 +77,7 @@ def pulumi_yaml(name: str, virtualenv: str, main: str = "") -> str:
     return "\n".join(lines) + "\n"
 
 
-def missing_settings(folder: Path, aws: bool = True) -> list[tuple[str, str]]:
+def missing_settings(folder: Path) -> list[tuple[str, str]]:
     """What a project file from an earlier release lacks: pairs of why it matters and what to add."""
     try:
         project = yaml.safe_load(next(folder.glob("Pulumi.y*ml")).read_bytes())
@@ -87,7 +87,7 @@ def missing_settings(folder: Path, aws: bool = True) -> list[tuple[str, str]]:
     missing = []
     if "toolchain" not in (runtime or {}):
         missing.append((_WHY_PIP, "`toolchain: pip` under runtime's options"))
-    if aws and "refresh" not in (project.get("options") or {}):
+    if "refresh" not in (project.get("options") or {}):
         missing.append((_WHY_REFRESH, "the line `options: {refresh: always}`"))
     return missing
 

@@ -1,8 +1,8 @@
 """Things that exist somewhere because of a cluster, as an audit finds them, and whose they are."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
 
 from gpuherd.agent.protocol import store_keys
 from gpuherd.core.units import format_size
@@ -32,6 +32,36 @@ class Finding:
     @property
     def billable(self) -> bool:
         return self.usd_per_month != 0
+
+
+class OwnerSpend(Protocol):
+    """What one owner's clusters have cost so far, the destroyed ones included."""
+
+    @property
+    def owner(self) -> str: ...
+
+    @property
+    def clusters(self) -> int: ...
+
+    @property
+    def spent_usd(self) -> float: ...
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a backend found of any stack's clusters. The default is that of one which leaves nothing behind."""
+
+    findings: list[Finding] = field(default_factory=list)
+    extent: str = ""
+    """Where it has searched, to end a sentence with, such as `in any region`. Empty if nowhere."""
+    problems: dict[str, list[str]] = field(default_factory=dict)
+    """For each place that could not be searched in full, why not."""
+    caller: str = ""
+    """The caller's name among the owners. Empty where all findings are the caller's."""
+    kept_at: Callable[[str], str | None] = lambda cluster: None
+    """Gives the `state_identity` that a cluster notes in its store: empty if it notes none, None if it has no store."""
+    spending: Callable[[], Sequence[OwnerSpend]] | None = None
+    """Sums up what each owner has spent, where several share an account."""
 
 
 def stored_size(sizes: Mapping[str, int]) -> str:

@@ -2,15 +2,15 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from gpuherd.agent.protocol.advice import fab, pulumi
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.core import history
-from gpuherd.core.backends.interface import Backend, LiveNode, Progress, ReadableStore, backend_for
-from gpuherd.core.inventory import Inventory, Node
+from gpuherd.core.backends.interface import Backend, LiveNode
+from gpuherd.core.inventory import Inventory
 from gpuherd.core.pulumi_state import project_file
-from gpuherd.core.ssh.route import Route
 
 from .nodes import Cluster
 from .stack import HalfUp, NoCluster, NoStack, Stack
@@ -22,25 +22,12 @@ class Unknown(HerdError):
     code = "unknown"
 
 
-class Destroyed(Backend):
-    """What is left of a cluster whose backend has said that its nodes are gone: its store."""
+class Destroyed(Cluster):
+    """A cluster whose backend has said that its nodes are gone. What is left of it is its store."""
 
-    def live_nodes(self) -> list[LiveNode]:
-        return [LiveNode(node, "gone", "the cluster was destroyed") for node in self.inventory.nodes]
-
-    def store(self) -> ReadableStore | None:
-        return backend_for(self.inventory).store()
-
-    def route(self, node: Node, progress: Progress) -> Route:
-        raise NoCluster("The cluster has been destroyed.", self.unreachable_remedy(node))
-
-    def unreachable_remedy(self, node: Node) -> str:
-        return f"Run: {pulumi('up')}"
-
-    def stop(self, progress: Progress) -> None:
-        progress("The cluster has been destroyed.")
-
-    start = stop
+    @cached_property
+    def live(self) -> dict[str, LiveNode]:
+        return {node.name: LiveNode(node, "gone", "the cluster was destroyed") for node in self.inventory.nodes}
 
 
 def open_cluster(stack: Stack) -> Cluster:
@@ -71,8 +58,7 @@ def open_cluster(stack: Stack) -> Cluster:
             raise
     cluster = Cluster(stack, known[-1].inventory)
     if not (names := remaining(cluster.backend)):
-        cluster.backend = Destroyed(cluster.inventory)
-        return cluster
+        return Destroyed(stack, cluster.inventory)
     still, owner = f"the cluster {cluster.inventory.cluster} still has {', '.join(names)}", known[-1].stack
     if not name:
         raise NoStack(f"No stack is selected, but {still}.", f"See it with: {fab('status', stack=owner)}")
@@ -87,10 +73,9 @@ def remaining(backend: Backend) -> list[str]:
     try:
         return [found.node.name for found in backend.live_nodes() if found.state != "gone"]
     except HerdError as error:
-        where = f"the EC2 console of {backend.inventory.region}"
         raise Unknown(
             f"Whether the cluster {backend.inventory.cluster} still exists is unknown. {error.cause}",
-            f"{error.remedy}\nThen look with `fab audit`, or in {where}.".strip(),
+            f"{error.remedy}\nThen look with `fab audit`, or in {backend.console()}.".strip(),
         ) from None
 
 
@@ -108,7 +93,7 @@ def last_known(stack: Stack) -> history.KnownCluster | None:
 
 
 def is_destroyed(cluster: Cluster) -> bool:
-    return isinstance(cluster.backend, Destroyed)
+    return isinstance(cluster, Destroyed)
 
 
 def known_clusters(cluster: Cluster) -> list[Inventory]:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from gpuherd.agent.protocol.advice import fab, pulumi, set_config
 from gpuherd.agent.protocol.errors import HerdError, PulumiError
 from gpuherd.core import history
-from gpuherd.core.backends.aws.stack_state import nodes_in
+from gpuherd.core.backends.interface import Resources, backends_in
 from gpuherd.core.errors import suggest
 from gpuherd.core.home import home_folder, write_atomically
 from gpuherd.core.inventory import Inventory
@@ -149,10 +149,14 @@ class Stack:
         except (yaml.YAMLError, KeyError, TypeError):
             raise PulumiError(f"{file} is damaged, or has no `name`.", "Put a good copy there.") from None
 
+    def resources(self) -> Resources:
+        return resources_in(json.loads(self.pulumi("stack", "export"))["deployment"])
+
     def inventory(self) -> Inventory:
         if output := self._outputs().get("inventory"):
             return Inventory.from_output(output)
-        if rented := nodes_in(resources_in(json.loads(self.pulumi("stack", "export"))["deployment"])):
+        resources = self.resources()
+        if rented := [name for kind in backends_in(resources) for name in kind.rented_in(resources)]:
             raise HalfUp(
                 f"The last `pulumi up` did not finish, but it rented {', '.join(rented)}, and the charges go on.",
                 f"Finish it with: {fab('up')}\nOr end the charges with: {fab('down')}",

@@ -1,15 +1,12 @@
 """Find what still exists, say whose it is and what it costs, and delete what the caller has orphaned."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
-from functools import partial
+from dataclasses import dataclass, field, fields, replace
 
-from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.frames import Message
-from gpuherd.agent.store import objects
-from gpuherd.core.audit_findings import RESULTS, Finding, Verdict, judge
-from gpuherd.core.backends.local import audit as local
+from gpuherd.core.audit_findings import RESULTS, Finding, Survey, Verdict, judge
+from gpuherd.core.backends.interface import all_backends, backend_named
 
 from ..cluster.stack import Stack
 from ..progress import QUIET, Sink
@@ -24,9 +21,12 @@ class Audit:
     judged: list[tuple[Finding, Verdict]]
     in_use: set[str]
     """The clusters that are live, or may be."""
-    problems: dict[str, list[str]]
-    """Why a place could not be searched in full."""
-    searched_aws: bool
+    surveys: list[Survey] = field(default_factory=list)
+
+    @property
+    def problems(self) -> dict[str, list[str]]:
+        """For each place that could not be searched in full, why not."""
+        return {place: causes for survey in self.surveys for place, causes in survey.problems.items()}
 
     @property
     def leaks(self) -> list[Finding]:
@@ -37,79 +37,33 @@ class Audit:
         return LEAK if self.leaks else INCOMPLETE if self.problems else 0
 
 
-def _aws_settings(stack: Stack) -> tuple[bool, str | None, str | None]:
-    """Whether the stack is for AWS, its region and its profile. An audit needs neither a stack nor Pulumi."""
-    try:
-        spec = stack.spec()
-        return spec.backend == "aws", spec.region, stack.aws_profile()
-    except HerdError as error:
-        if stack.given:
-            stack.sink.warn(f"{error.cause} Going by the default AWS profile.")
-        return True, None, None
+def audit(stack: Stack, backend: str = "", results: bool = True, abandoned: str = "") -> Audit:
+    """Search every backend, or the one that is named.
 
-
-def _kept_at(found: list[Finding], profile: str | None, cluster: str) -> str | None:
-    """See `KeptAt`."""
-    places = {each.place for each in found if each.cluster == cluster} - {"global"}
-    if "local" in places:
-        return local.kept_at(cluster)
-    from gpuherd.core.backends.aws.account import Account
-    from gpuherd.core.backends.aws.bucket import bucket_name, store_address
-    from gpuherd.core.backends.aws.s3_store import Objects
-
-    for region in sorted(places):
-        try:
-            owner = (account := Account(region, profile)).identity.account_id
-            store = Objects(account, store_address(bucket_name(owner, region), cluster), owner)
-            if settings := objects.read_intact(store, store_keys.SETTINGS):
-                return str(settings.get("state", ""))
-        except HerdError as error:
-            if error.code != "NoSuchBucket":
-                return ""
-    return None
-
-
-def audit(stack: Stack, with_aws: bool = True, results: bool = True, abandoned: str = "") -> Audit:
-    """`abandoned` is a cluster whose state the caller knows to be nowhere else."""
-    caller, searched, profile = "you", False, None
+    `abandoned` is a cluster whose state the caller knows to be nowhere else.
+    """
+    kinds = [backend_named(backend)] if backend else all_backends()
+    surveys = [kind.survey(stack, results) for kind in kinds]
+    caller = next((survey.caller for survey in surveys if survey.caller), "you")
     found: list[Finding] = []
-    problems: dict[str, list[str]] = {}
-    if with_aws:
-        from gpuherd.core.backends.aws.account import Account
-        from gpuherd.core.backends.aws.audit import survey
-
-        needed, region, profile = _aws_settings(stack)
-        try:
-            account = Account(region, profile)
-            caller = account.identity.owner
-            found, problems = survey(account, results, stack.sink.say)
-            searched = True
-        except HerdError as error:
-            if not needed and error.code == "no-credentials":
-                stack.sink.say("There are no AWS credentials, so only this machine is searched.")
-            else:
-                problems = {"AWS": [" ".join(str(error).split())]}
-    found += local.survey(caller)
+    for survey in surveys:
+        found += [each if survey.caller else replace(each, owner=caller) for each in survey.findings]
+    found_by = {each.cluster: survey for survey in surveys for each in survey.findings}
     own = {each.cluster: each.stack for each in found if each.cluster and each.owner == caller}
-    live, unasked = live_clusters(own, stack.base, partial(_kept_at, found, profile))
+    live, unasked = live_clusters(own, stack.base, lambda cluster: found_by[cluster].kept_at(cluster))
     unasked.pop(abandoned, None)
     for why in set(unasked.values()):
         stack.sink.warn(
             f"Cannot tell whether a stack holds {', '.join(c for c in unasked if unasked[c] == why)}. {why}"
         )
     judged = [(each, judge(each, caller, live, unasked)) for each in found]
-    return Audit(caller, judged, {*live, *unasked}, problems, searched)
+    return Audit(caller, judged, {*live, *unasked}, surveys)
 
 
-def spend_by_owner(stack: Stack, done: Audit) -> list[Message]:
-    """For each owner in the AWS account: what has been spent so far, and what the findings cost now."""
-    if not done.searched_aws:
-        return []
-    from gpuherd.core.backends.aws.account import Account
-    from gpuherd.core.backends.aws.spend import by_owner
-
-    spends = {each.owner: each for each in by_owner(Account(*_aws_settings(stack)[1:]), stack.sink.warn)}
-    found = [each for each, _ in done.judged if each.owner and each.place != "local"]
+def spend_by_owner(done: Audit) -> list[Message]:
+    """For each owner in an account that several share: what has been spent so far, and what the findings cost now."""
+    spends = {each.owner: each for survey in done.surveys if survey.spending for each in survey.spending()}
+    found = [each for survey in done.surveys if survey.spending for each in survey.findings if each.owner]
     return [
         {
             "owner": owner,
@@ -123,7 +77,7 @@ def spend_by_owner(stack: Stack, done: Audit) -> list[Message]:
 
 
 def as_json(done: Audit) -> Message:
-    names = [field.name for field in fields(Finding) if field.name not in ("delete", "machine")]
+    names = [each.name for each in fields(Finding) if each.name not in ("delete", "machine")]
     found = [{**{name: getattr(each, name) for name in names}, "verdict": verdict} for each, verdict in done.judged]
     return {"found": found, "leaks": len(done.leaks), "unsearched": done.problems}
 

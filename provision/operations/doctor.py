@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from gpuherd.agent.protocol.advice import fab, pulumi
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.replies import NodeFacts
+from gpuherd.core.backends.interface import backend_named
 from gpuherd.core.checks import Check
 from gpuherd.core.notify import send_test
 from gpuherd.core.programs import find_program
@@ -32,17 +33,13 @@ def examine(stack: Stack, notify: bool = False) -> Iterator[Check]:
     yield Check("config", "ok", f"stack {stack.name}, backend {spec.backend}", "")
     if notify:
         yield _test_message(stack, spec.notify.get_secret_value() if spec.notify else "")
-    for why, what in missing_settings(stack.folder, spec.backend == "aws"):
+    for why, what in missing_settings(stack.folder):
         yield Check("Pulumi.yaml", "warn", f"It lacks {what}. {why}", "Add it.")
     try:
         cluster = Cluster(stack)
     except NoCluster:
         cluster = None
-    if spec.backend == "aws":
-        from gpuherd.core.backends.aws.planning.preflight import checklist
-
-        spec = spec.model_copy(update={"region": cluster.inventory.region}) if cluster else spec
-        yield from checklist(spec, cluster.inventory.cluster if cluster else None, stack.aws_profile())
+    yield from backend_named(spec.backend).preflight(stack, spec, cluster.inventory if cluster else None)
     if cluster is None:
         yield Check("nodes", "ok", f"none yet; they come with: {pulumi('up')}", "")
         return

@@ -1,6 +1,5 @@
 """End a cluster with nothing lost: let its job save, fetch what is not home yet, destroy it, and ask the backend."""
 
-import json
 import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,10 +12,9 @@ from gpuherd.agent.protocol.store_records import Roster
 from gpuherd.agent.store import objects
 from gpuherd.agent.system import disk
 from gpuherd.core.audit_findings import RESULTS
-from gpuherd.core.backends.aws.stack_state import origin_of
-from gpuherd.core.backends.interface import backend_for
+from gpuherd.core.backends.interface import backend_for, backends_in
 from gpuherd.core.inventory import Inventory
-from gpuherd.core.pulumi_state import pulumi_environment, resources_in
+from gpuherd.core.pulumi_state import pulumi_environment
 from gpuherd.core.ssh import login
 
 from ..cluster import locks, spending
@@ -49,10 +47,10 @@ def take_down(stack: Stack, agree: Agree, force: bool = False) -> tuple[audit.Au
     failures: list[HerdError] = []
     with _unless_forced(stack, force, "", failures):
         destroy(stack)
-    with_aws = (inventory.backend if inventory else _backend_of(stack)) == "aws"
-    done = audit.audit(stack, with_aws, results=False)
+    backend = inventory.backend if inventory else _backend_of(stack)
+    done = audit.audit(stack, backend, results=False)
     if force and _delete_directly(stack, done, held, inventory):
-        done = audit.audit(stack, with_aws, results=False)
+        done = audit.audit(stack, backend, results=False)
     _confirm(stack, inventory, bool(failures))
     return done, inventory.region if inventory else None
 
@@ -98,9 +96,10 @@ def _find(stack: Stack, agree: Agree, force: bool) -> Cluster | None:
 
 
 def _backend_of(stack: Stack) -> str:
+    """The backend that the config names. Empty if it cannot be read."""
     with suppress(HerdError):
         return stack.spec().backend
-    return "aws"
+    return ""
 
 
 def _delete_directly(stack: Stack, done: audit.Audit, held: set[str], inventory: Inventory | None) -> bool:
@@ -237,12 +236,9 @@ def _was_fetched(cluster: Cluster, job: str) -> bool:
 
 def destroy(stack: Stack) -> None:
     command = stack.command("--non-interactive", "destroy", "--yes", "--skip-preview", "--suppress-outputs")
-    if origin := origin_of(resources_in(json.loads(stack.pulumi("stack", "export"))["deployment"])):
-        from gpuherd.core.backends.aws.account import Account
-
-        # EC2 forgets nodes that ended, and only a refresh takes that well. In another account it would drop them all.
-        Account(origin.region, origin.profile).must_be(origin.account_id)
-        command.append("--refresh")
+    resources = stack.resources()
+    for kind in backends_in(resources):
+        command += kind.destroy_options(resources)
     # Through us, Pulumi can use the password that was given for one of the user's hosts.
     environment = pulumi_environment() | login.if_answering()
 

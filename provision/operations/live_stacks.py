@@ -24,7 +24,7 @@ from ..cluster import locks
 from ..cluster.stack import Stack
 
 KeptAt = Callable[[str], str | None]
-"""The `state_identity` that a cluster notes in its store. Empty if it notes none, None if it has no settings there."""
+"""See `Survey.kept_at`."""
 _ELSEWHERE = (
     f"Its state may be kept elsewhere, as on another machine. If not: {fab('audit', delete=True, cluster='ID')}"
 )
@@ -78,7 +78,7 @@ def _was_looked_for_at_home(cluster: str, kept_at: str | None, asked: set[str]) 
 
 def held_by(stack: Stack) -> set[str]:
     """The ids of the stack's clusters, also of one whose first `up` never finished."""
-    return _identities(resources_in(json.loads(stack.pulumi("stack", "export"))["deployment"]))
+    return _identities(stack.resources())
 
 
 def _identities(resources: list[dict[str, Any]]) -> set[str]:

@@ -59,7 +59,7 @@ def audit(
         done = library.audit(target, abandoned=cluster)
     elif delete:
         console.say("There is nothing to delete.")
-    owners = library.spend_by_owner(target, done)
+    owners = library.spend_by_owner(done)
     console.print_json({**library.as_json(done), "owners": owners}) if json else show(done, owners)
     return done.status
 

@@ -5,13 +5,21 @@ import re
 import time
 from dataclasses import replace
 from pathlib import PurePosixPath
+from typing import TYPE_CHECKING
 
+from gpuherd.agent.protocol.advice import set_config
 from gpuherd.agent.protocol.errors import ConfigError
-from gpuherd.core.backends.interface import Backend, LiveNode, Progress
-from gpuherd.core.inventory import Node
+from gpuherd.core.audit_findings import Survey
+from gpuherd.core.backends.interface import Backend, LiveNode, Progress, Resources, StackSettings
+from gpuherd.core.checks import Check
+from gpuherd.core.inventory import Inventory, Node
 from gpuherd.core.ssh import login
 from gpuherd.core.ssh.link import Link, settings
 from gpuherd.core.ssh.route import FAST_CIPHER, Route
+
+if TYPE_CHECKING:
+    from gpuherd.core.spec import ClusterSpec
+
 
 _FORGET_SECONDS = 3600
 _HOST = re.compile(
@@ -62,6 +70,26 @@ def leave(host: str, work_dir: str, kind: type[Link] = Link) -> list[str]:
 
 
 class HostsBackend(Backend):
+    @classmethod
+    def preflight(cls, stack: StackSettings, spec: "ClusterSpec", inventory: Inventory | None) -> list[Check]:
+        try:
+            for host in spec.hosts:
+                route_to(host)
+        except ConfigError as error:
+            return [Check("hosts", "fail", error.cause, error.remedy)]
+        if not spec.hosts:
+            return [Check("hosts", "fail", "No host is named.", f"Run: {set_config('hosts', 'HOST')}")]
+        return []
+
+    @classmethod
+    def rented_in(cls, resources: Resources) -> list[str]:
+        return []
+
+    @classmethod
+    def survey(cls, stack: StackSettings, results: bool) -> Survey:
+        """Nothing on the user's own hosts is charged for, and there is no list of them to search."""
+        return Survey()
+
     def live_nodes(self) -> list[LiveNode]:
         return [LiveNode(node, "running") for node in self.inventory.nodes]
 

@@ -1,19 +1,51 @@
-"""A backend's live operations. This interface is all that tasks know about where nodes come from."""
+"""All that the rest of gpuherd knows about where nodes come from.
+
+What a backend has to decide is abstract, so that a new one cannot lack it unnoticed. What the agent has to know of it
+is in `Platform`.
+"""
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from gpuherd.agent.protocol.records import Hardware
 from gpuherd.agent.store.objects import Store
+from gpuherd.core.audit_findings import Survey
+from gpuherd.core.checks import Check
 from gpuherd.core.inventory import Inventory, Node
 from gpuherd.core.ssh.link import Link
 from gpuherd.core.ssh.route import Route
 
+if TYPE_CHECKING:
+    from gpuherd.core.spec import ClusterSpec
+
 Progress = Callable[[str], None]
+Resources = list[dict[str, Any]]
+"""The resources in a Pulumi stack's state."""
+
+
+class Messages(Protocol):
+    def say(self, text: str) -> None: ...
+
+    def warn(self, text: str) -> None: ...
+
+
+class StackSettings(Protocol):
+    """What a backend may ask of the stack that a command is for. The methods run Pulumi, and so take time."""
+
+    @property
+    def given(self) -> str:
+        """The stack's name, if the user gave one."""
+
+    @property
+    def sink(self) -> Messages: ...
+
+    def spec(self) -> "ClusterSpec": ...
+
+    def aws_profile(self) -> str | None: ...
 
 
 class ReadableStore(Store, Protocol):
@@ -33,8 +65,30 @@ class LiveNode:
 
 
 class Backend(ABC):
+    """One cluster's nodes. The class methods are for when there may be no cluster: before it, and after it."""
+
     def __init__(self, inventory: Inventory) -> None:
         self.inventory = inventory
+
+    @classmethod
+    @abstractmethod
+    def preflight(cls, stack: StackSettings, spec: "ClusterSpec", inventory: Inventory | None) -> Iterable[Check]:
+        """What `pulumi up` would check before it makes anything. `inventory` is the stack's, if its cluster is up."""
+
+    @classmethod
+    @abstractmethod
+    def rented_in(cls, resources: Resources) -> list[str]:
+        """The names of this backend's nodes in a stack's state that cost money, even if the `up` never finished."""
+
+    @classmethod
+    def destroy_options(cls, resources: Resources) -> list[str]:
+        """What `pulumi destroy` needs for this backend's part of a stack. Raises if it must not run."""
+        return []
+
+    @classmethod
+    @abstractmethod
+    def survey(cls, stack: StackSettings, results: bool) -> Survey:
+        """Search, without Pulumi, for all that clusters have left. With `results`, also for what they have stored."""
 
     @abstractmethod
     def live_nodes(self) -> list[LiveNode]:
@@ -68,6 +122,14 @@ class Backend(ABC):
         """
         return None
 
+    def guard_log(self, node: Node) -> str:
+        """Where a user finds the log of a guard that is always on."""
+        return f"the system log of {node.name}"
+
+    def console(self) -> str:
+        """Where a user can see, without gpuherd, whether the nodes exist."""
+        return "the list of your machines"
+
     def check_stoppable(self) -> None:  # noqa: B027
         """Raise if `stop` would refuse, so that no job is interrupted for nothing."""
 
@@ -96,16 +158,38 @@ class Backend(ABC):
         return {}
 
 
-# By name, so that a task on a local cluster never pays for importing boto3.
+class _Registration(NamedTuple):
+    """Where a backend is. It is loaded on first use, so that a task on a local cluster never pays for boto3."""
+
+    module: str
+    attribute: str
+    provider: str | None
+    """The Pulumi provider of its resources, unless all of them are gpuherd's own."""
+
+
 _BACKENDS = {
-    "aws": ("gpuherd.core.backends.aws.backend", "AwsBackend"),
-    "local": ("gpuherd.core.backends.local.backend", "LocalBackend"),
-    "ssh": ("gpuherd.core.backends.hosts", "HostsBackend"),
-    "slurm": ("gpuherd.core.backends.slurm", "SlurmBackend"),
+    "aws": _Registration("gpuherd.core.backends.aws.backend", "AwsBackend", provider="aws"),
+    "local": _Registration("gpuherd.core.backends.local.backend", "LocalBackend", provider=None),
+    "ssh": _Registration("gpuherd.core.backends.hosts", "HostsBackend", provider=None),
+    "slurm": _Registration("gpuherd.core.backends.slurm", "SlurmBackend", provider=None),
 }
 
 
+def backend_named(name: str) -> type[Backend]:
+    entry = _BACKENDS[name]
+    kind: type[Backend] = getattr(importlib.import_module(entry.module), entry.attribute)
+    return kind
+
+
+def all_backends() -> list[type[Backend]]:
+    return [backend_named(name) for name in _BACKENDS]
+
+
+def backends_in(resources: Resources) -> list[type[Backend]]:
+    """The backends whose Pulumi provider has resources in a stack's state."""
+    providers = {each["type"].partition(":")[0] for each in resources}
+    return [backend_named(name) for name, entry in _BACKENDS.items() if entry.provider in providers]
+
+
 def backend_for(inventory: Inventory) -> Backend:
-    module, name = _BACKENDS[inventory.backend]
-    backend: Backend = getattr(importlib.import_module(module), name)(inventory)
-    return backend
+    return backend_named(inventory.backend)(inventory)

@@ -64,9 +64,10 @@ def show(done: Audit, owners: Sequence[Message] = ()) -> None:
     orphans = [each for each, verdict in done.judged if verdict == "orphan"]
     if done.leaks:
         print(f"{_monthly(done.leaks)} a month goes on things that no live stack is known to hold.")
-    else:
-        where = "in what could be searched" if done.problems else "in any region" if done.searched_aws else "here"
-        print(f"Nothing billable is left without a stack {where}.")
+    elif done.problems:
+        print("Nothing billable is left without a stack in what could be searched.")
+    elif extents := [survey.extent for survey in done.surveys if survey.extent]:
+        print(f"Nothing billable is left without a stack {' or '.join(extents)}.")
     if orphans:
         running = any(each.running for each in orphans)
         console.show(f"Delete the orphans with: {fab('audit', delete=True, running=running)}")

@@ -57,7 +57,7 @@ def test_running_nodes_and_results_each_need_their_own_flag(running, results, ex
         finding("instance", "theirs", owner="colleague"),
         finding("volume", "unasked"),
     ]
-    done = Audit("me", [(each, judge(each, "me", LIVE, {"unasked"})) for each in found], {"up", "unasked"}, {}, True)
+    done = Audit("me", [(each, judge(each, "me", LIVE, {"unasked"})) for each in found], {"up", "unasked"})
     assert [each.id for each in deletable(done, running, results)] == expected
 
 

@@ -14,13 +14,17 @@ from functools import partial
 from typing import Any
 
 from gpuherd.agent.protocol import store_keys
+from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.agent.store import objects
 from gpuherd.core import history
-from gpuherd.core.audit_findings import RESULTS, Finding, stored_size
+from gpuherd.core.audit_findings import RESULTS, Finding, Survey, stored_size
 from gpuherd.core.backends.aws import prices, tags
 from gpuherd.core.backends.aws.account import Account, AwsError, filters, ignoring
-from gpuherd.core.backends.aws.bucket import bucket_arguments, store_address
+from gpuherd.core.backends.aws.bucket import bucket_arguments, bucket_name, store_address
 from gpuherd.core.backends.aws.instances import await_shutdowns, ended_nodes
-from gpuherd.core.backends.interface import Progress
+from gpuherd.core.backends.aws.s3_store import Objects
+from gpuherd.core.backends.aws.spend import by_owner
+from gpuherd.core.backends.interface import Progress, StackSettings
 from gpuherd.core.units import HOURS_A_MONTH
 
 S3_USD_PER_GB_MONTH = 0.023
@@ -41,6 +45,49 @@ _FREE = {
     "internet gateway": ("InternetGateway", "InternetGatewayId"),
     "vpc": ("Vpc", "VpcId"),
 }
+
+
+def survey_for(stack: StackSettings, results: bool) -> Survey:
+    """Search the account that the stack's config names, or the default one: an audit needs no stack and no Pulumi."""
+    needed, region, profile = True, None, None
+    try:
+        spec = stack.spec()
+        needed, region, profile = spec.backend == "aws", spec.region, stack.aws_profile()
+    except HerdError as error:
+        if stack.given:
+            stack.sink.warn(f"{error.cause} Going by the default AWS profile.")
+    try:
+        account = Account(region, profile)
+        caller = account.identity.owner
+        found, problems = survey(account, results, stack.sink.say)
+    except HerdError as error:
+        if needed or error.code != "no-credentials":
+            return Survey(problems={"AWS": [" ".join(str(error).split())]})
+        stack.sink.say("There are no AWS credentials, so only this machine is searched.")
+        return Survey()
+    return Survey(
+        found,
+        "in any region",
+        problems,
+        caller,
+        kept_at=partial(_kept_at, account, found),
+        spending=partial(by_owner, account, stack.sink.warn),
+    )
+
+
+def _kept_at(account: Account, found: list[Finding], cluster: str) -> str | None:
+    """See `Survey.kept_at`."""
+    regions = {each.place for each in found if each.cluster == cluster} - {"global"}
+    for region in sorted(regions):
+        try:
+            owner = account.identity.account_id
+            store = Objects(account.in_region(region), store_address(bucket_name(owner, region), cluster), owner)
+            if settings := objects.read_intact(store, store_keys.SETTINGS):
+                return str(settings.get("state", ""))
+        except HerdError as error:
+            if error.code != "NoSuchBucket":
+                return ""
+    return None
 
 
 def survey(

@@ -6,11 +6,12 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpuherd.agent.protocol.advice import fab, pulumi, reconfigure, set_config
 from gpuherd.agent.protocol.errors import HerdError, NodeError
 from gpuherd.agent.protocol.records import Hardware
+from gpuherd.core.audit_findings import Survey
 from gpuherd.core.backends.aws import network, stop_schedule, tags
 from gpuherd.core.backends.aws.account import Account, remedy_for
 from gpuherd.core.backends.aws.bandwidth import BASELINE_GBPS
@@ -18,9 +19,15 @@ from gpuherd.core.backends.aws.host_keys import verified_host_key
 from gpuherd.core.backends.aws.instances import describe_instances, is_spot
 from gpuherd.core.backends.aws.inventory import AwsFacts
 from gpuherd.core.backends.aws.s3_store import Objects
-from gpuherd.core.backends.interface import Backend, LiveNode, Progress
+from gpuherd.core.backends.aws.stack_state import nodes_in, origin_of
+from gpuherd.core.backends.interface import Backend, LiveNode, Progress, Resources, StackSettings
+from gpuherd.core.checks import Check
 from gpuherd.core.inventory import Inventory, Node
 from gpuherd.core.ssh.route import Route, pinned_route
+
+if TYPE_CHECKING:
+    from gpuherd.core.spec import ClusterSpec
+
 
 SSM_PROGRAMS = ("aws", "session-manager-plugin")
 SSM_REMEDY = "Install the AWS CLI and its Session Manager plugin."
@@ -41,6 +48,32 @@ class AwsBackend(Backend):
         self.facts = AwsFacts.of(inventory)
         self.account = Account(inventory.region, self.facts.profile)
         self._launched: dict[str, datetime] = {}
+
+    @classmethod
+    def preflight(cls, stack: StackSettings, spec: "ClusterSpec", inventory: Inventory | None) -> list[Check]:
+        from gpuherd.core.backends.aws.planning.preflight import checklist
+
+        if inventory is None:
+            return checklist(spec, None, stack.aws_profile())
+        return checklist(spec.model_copy(update={"region": inventory.region}), inventory.cluster, stack.aws_profile())
+
+    @classmethod
+    def rented_in(cls, resources: Resources) -> list[str]:
+        return nodes_in(resources)
+
+    @classmethod
+    def destroy_options(cls, resources: Resources) -> list[str]:
+        """EC2 forgets ended nodes, which only a refresh takes well. In another account it would drop them all."""
+        if not (origin := origin_of(resources)):
+            return []
+        Account(origin.region, origin.profile).must_be(origin.account_id)
+        return ["--refresh"]
+
+    @classmethod
+    def survey(cls, stack: StackSettings, results: bool) -> Survey:
+        from gpuherd.core.backends.aws.audit import survey_for
+
+        return survey_for(stack, results)
 
     def _describe(self) -> dict[str, dict[str, Any]]:
         """The cluster's instances, by tag, since asking by id fails outright once EC2 has forgotten one of them."""
@@ -106,6 +139,12 @@ class AwsBackend(Backend):
             f"Your address is {address}, and allowFrom admits only {allowed}. "
             f"Run: {reconfigure('allowFrom', ','.join([*self.facts.allow_from, address]))}"
         )
+
+    def guard_log(self, node: Node) -> str:
+        return "journalctl -u gpuherd-guard, on the node"
+
+    def console(self) -> str:
+        return f"the EC2 console of {self.inventory.region}"
 
     def store(self) -> Objects:
         return Objects(self.account, str(self.inventory.store), self.facts.account_id)

@@ -16,8 +16,8 @@ from gpuherd.core.home import home_folder
 from gpuherd.core.units import HOURS_A_MONTH
 
 
-def survey(owner: str) -> list[Finding]:
-    """Find the local nodes and stored results. All of it is the caller's, and is given as `owner`'s."""
+def survey() -> list[Finding]:
+    """Find the local nodes and stored results. They name no owner, since all are the caller's."""
     found = []
     for folder in sorted(home_folder("local").glob("*/node*")):
         node, cluster = LocalNode(folder), folder.parent.name
@@ -30,10 +30,9 @@ def survey(owner: str) -> list[Finding]:
                 "local",
                 cluster,
                 _stack(cluster),
-                owner,
-                "running" if running else "stopped",
-                running,
-                hourly * HOURS_A_MONTH * running,
+                detail="running" if running else "stopped",
+                running=running,
+                usd_per_month=hourly * HOURS_A_MONTH * running,
                 machine=str(folder),
                 delete=partial(node.destroy, force=True),
             )
@@ -45,7 +44,7 @@ def survey(owner: str) -> list[Finding]:
         if items:
             size, name = stored_size({key: item.size for key, item in items.items()}), folder.name
             found.append(
-                Finding(RESULTS, name, "local", name, _stack(name), owner, size, delete=partial(_drop, folder))
+                Finding(RESULTS, name, "local", name, _stack(name), detail=size, delete=partial(_drop, folder))
             )
     return found
 

@@ -3,19 +3,43 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gpuherd.agent.guard import ledger_copies
 from gpuherd.agent.protocol.advice import fab
-from gpuherd.agent.protocol.errors import NodeError
+from gpuherd.agent.protocol.errors import HerdError, NodeError
 from gpuherd.agent.protocol.records import Hardware
 from gpuherd.agent.store.objects import Folder
-from gpuherd.core.backends.interface import Backend, LiveNode, Progress
-from gpuherd.core.backends.local.node import LocalNode
-from gpuherd.core.inventory import Node
+from gpuherd.core.audit_findings import Survey
+from gpuherd.core.backends.interface import Backend, LiveNode, Progress, Resources, StackSettings
+from gpuherd.core.backends.local.node import LocalNode, check_machine
+from gpuherd.core.checks import Check
+from gpuherd.core.inventory import Inventory, Node
 from gpuherd.core.ssh.route import Route, pinned_route
+
+if TYPE_CHECKING:
+    from gpuherd.core.spec import ClusterSpec
 
 
 class LocalBackend(Backend):
+    @classmethod
+    def preflight(cls, stack: StackSettings, spec: "ClusterSpec", inventory: Inventory | None) -> list[Check]:
+        try:
+            check_machine()
+        except HerdError as error:
+            return [Check("local nodes", "fail", error.cause, error.remedy)]
+        return []
+
+    @classmethod
+    def rented_in(cls, resources: Resources) -> list[str]:
+        return []
+
+    @classmethod
+    def survey(cls, stack: StackSettings, results: bool) -> Survey:
+        from gpuherd.core.backends.local import audit
+
+        return Survey(audit.survey(), "here", kept_at=audit.kept_at)
+
     def _servers(self) -> list[LocalNode]:
         return [LocalNode(Path(node.id)) for node in self.inventory.nodes]
 
@@ -39,6 +63,9 @@ class LocalBackend(Backend):
 
     def unreachable_remedy(self, node: Node) -> str:
         return f"Its log is {node.id}/sshd.log. Restart it with: {fab('stop', force=True)} && {fab('start')}"
+
+    def guard_log(self, node: Node) -> str:
+        return f"{node.id}/guard.log"
 
     def stop(self, progress: Progress) -> None:
         for server in self._servers():  # All at once, since a job's ranks save together.
