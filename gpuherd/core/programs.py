@@ -43,6 +43,7 @@ def install_missing(say: Callable[[str], object] = lambda text: None) -> None:
     untouched = _logged_in() and not pulumi.startswith(str(_tools()))
     _launcher("pulumi", pulumi, "" if untouched else _EMPTY_PASSPHRASE + _FOLLOW_HOME)
     if not _logged_in():
+        (Path.home() / ".pulumi").mkdir(mode=0o700, exist_ok=True)  # Pulumi would let every account read the state.
         settings = {**os.environ, "PULUMI_SKIP_UPDATE_CHECK": "true", "PULUMI_HOME": str(pulumi_home())}
         subprocess.run([pulumi, "login", f"file://{Path.home()}"], env=settings, check=True)
     if sys.platform == "linux":

@@ -1,15 +1,17 @@
-"""Keep `Pulumi.STACK.yaml` out of git. It holds `notify`, which the empty passphrase hides from nobody."""
+"""Keep `Pulumi.STACK.yaml` and the stack's state private. They hold `notify`, under an empty passphrase."""
 
+import contextlib
 import os
 import re
 import shlex
 import shutil
+import stat
 import subprocess
 from pathlib import Path
 
 from gpuherd.agent.protocol.advice import pulumi
 from gpuherd.agent.protocol.errors import ConfigError
-from gpuherd.core.pulumi_state import project_file
+from gpuherd.core.pulumi_state import current_login, project_file, state_folder
 
 PATTERN = "Pulumi.*.yaml"
 
@@ -42,6 +44,9 @@ def protect_notify(folder: Path, stack: str) -> None:
     file = project and project.with_name(f"Pulumi.{stack}{project.suffix}")
     if not (file and file.exists() and _is_readable(file.read_text("utf-8", "replace"))):
         return
+    _close_to_readers(file)
+    if state := state_folder(current_login(folder), folder):
+        _close_to_readers(state / ".pulumi")
     exclude(file.parent, f"Pulumi.*{file.suffix}")
     if _git(file.parent, "ls-files", "--", file.name):
         raise ConfigError(
@@ -50,6 +55,16 @@ def protect_notify(folder: Path, stack: str) -> None:
             "Or keep it in git, set notify with --secret, and choose a passphrase: "
             f"{pulumi('stack', 'change-secrets-provider', 'passphrase')}",
         )
+
+
+def _close_to_readers(path: Path) -> None:
+    """Shut out the accounts that can only read it. Those that can write to it share the stack."""
+    with contextlib.suppress(FileNotFoundError, PermissionError):  # It is another sharer's, then.
+        mode = stat.S_IMODE(path.stat().st_mode)
+        for write, everything in ((stat.S_IWGRP, stat.S_IRWXG), (stat.S_IWOTH, stat.S_IRWXO)):
+            if not mode & write:
+                mode &= ~everything
+        path.chmod(mode)
 
 
 def _is_readable(text: str) -> bool:

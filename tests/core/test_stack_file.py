@@ -19,6 +19,7 @@ def added(folder):
 @pytest.fixture
 def repository(tmp_path, monkeypatch):
     monkeypatch.setenv("PULUMI_CONFIG_PASSPHRASE", "")
+    monkeypatch.setenv("PULUMI_BACKEND_URL", tmp_path.as_uri())
     monkeypatch.delenv("PULUMI_CONFIG_PASSPHRASE_FILE", raising=False)
     (folder := tmp_path / "repository/gpus[1]").mkdir(parents=True)
     subprocess.run(["git", "init", "-q"], cwd=folder.parent, check=True)
@@ -40,6 +41,16 @@ def test_in_an_older_project_the_file_is_left_out_once_it_has_a_hook(repository)
     (repository / "Pulumi.yaml").touch()
     protect_notify(repository, "dev")
     assert added(repository) == ["Pulumi.yaml"]
+
+
+@pytest.mark.parametrize(("before", "after"), [(0o755, 0o700), (0o2775, 0o2770)])
+def test_only_those_who_share_the_state_can_read_it(repository, tmp_path, before, after):
+    (repository / "Pulumi.yaml").touch()
+    (tmp_path / ".pulumi").mkdir()
+    (tmp_path / ".pulumi").chmod(before)
+    protect_notify(repository, "dev")
+    assert (tmp_path / ".pulumi").stat().st_mode & 0o7777 == after
+    assert not (repository / "Pulumi.dev.yaml").stat().st_mode & 0o007
 
 
 def test_a_tracked_file_needs_a_passphrase(repository, monkeypatch):
