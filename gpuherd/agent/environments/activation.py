@@ -18,7 +18,7 @@ from ..protocol.manifest import Entry
 from ..protocol.records import LaunchPlan, Recipe
 from ..system import gpus, process_runner
 from ..system.gpus import Gpu
-from . import containers
+from . import containers, host_layer
 from .variables import host_path as host_path
 from .variables import inside, wrapper
 
@@ -71,6 +71,8 @@ def provide(
             checkout.update(list({entry.path: entry for entry in [*added, *entries]}.values()))
         own = inside(checkout.root, prefix, checkout.folder / recipe.get("folder", ""), recipe["kind"] == "host")
         plan.update({"variables": {**recipe.get("variables", {}), **own}, "wrapper": wrapper(prefix)})
+    elif layer := host_layer.provide(checkout, path):
+        plan["variables"].update(PATH=f"{layer}/bin{os.pathsep}{path}", VIRTUAL_ENV=str(layer), UV_LINK_MODE="copy")
     plan["variables"].update(CUDA_VISIBLE_DEVICES=gpus.as_visible(cards), CUDA_DEVICE_ORDER="PCI_BUS_ID")
     if check and cards and (recipe.get("torch", True) or _imports_torch(checkout, entries)):
         _check_torch(checkout.root, plan, cards)

@@ -8,14 +8,16 @@ import re
 from collections import Counter
 from pathlib import Path
 
+from ..protocol.errors import SetupError
 from ..protocol.package_names import name_in
 from ..protocol.records import Recipe
 from ..system import disk
 from ..system.gpus import Gpu
-from . import cuda
+from . import cuda, host_layer
 from .install import CUDA_PARTS, install, listed
 from .install import Site as Site
 from .installers import Failed
+from .variables import host_path
 
 _WITHOUT_RAPIDS = ["pandas", "pyarrow", "networkx", "scipy", "dask[distributed,dataframe]", "jupyterlab"]
 _SETTLED_PYTHON = "<3.14"
@@ -43,17 +45,13 @@ def build(site: Site, recipe: Recipe) -> None:
 
 def _over_host(site: Site, recipe: Recipe) -> None:
     """An empty environment that sees the node's own packages, so that more can be added without touching those."""
-    where = "import sys, site; print(sys.executable, *site.getsitepackages(), site.getusersitepackages(), sep='\\n')"
-    python, *folders = site.tools.run(recipe["python"], "-c", where, quiet=True).splitlines()
-    _make_venv(site, python)
-    lines = "".join(f"import site; site.addsitedir({folder!r})\n" for folder in folders)
-    (next(site.prefix.glob("lib/*/site-packages")) / "host.pth").write_text(lines)
-    _seed(site, "pip")
-    for name in ("torchrun", "accelerate", "deepspeed"):  # The node's own would start ranks that see nothing added.
-        for script in (Path(python).with_name(name), Path.home() / ".local/bin" / name):
-            if script.is_file():
-                (site.prefix / "bin" / name).write_text(f'#!/bin/sh\nexec "${{0%/*}}/python" "{script}" "$@"\n')
-                (site.prefix / "bin" / name).chmod(0o755)
+    path = host_path(site.prefix.parents[1])
+    host = host_layer.ask(path, site.folder)
+    if host is None:
+        raise SetupError("The node's own Python does not work.", "Name the packages in a requirements.txt.")
+    host_layer.make(site.prefix, host, path)
+    if not host["has_pip"]:
+        _seed(site, "pip")
 
 
 def _pip(site: Site, recipe: Recipe) -> None:

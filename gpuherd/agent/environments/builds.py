@@ -18,7 +18,7 @@ from ..protocol.manifest import Entry
 from ..protocol.records import Recipe
 from ..system import disk
 from ..system.gpus import Gpu
-from . import accelerate, copies, cuda, purges, sources, variables
+from . import accelerate, copies, cuda, originals, sources, variables
 from .sources import OwnPackage
 
 if TYPE_CHECKING:
@@ -59,6 +59,7 @@ class Built(TypedDict, total=False):
     added: list[Entry]
     """What the build left among the sources, such as compiled extensions. Every job needs it."""
     edition: str
+    fingerprint: str
     own: list[OwnPackage]
     setup: str
     """A digest of the files that `setup` may have used."""
@@ -74,6 +75,10 @@ def provide(recipe: Recipe, checkout: Checkout, entries: list[Entry], cards: lis
     prefix = checkout.root / "envs" / manifest.digest(json.dumps(identity, sort_keys=True).encode())[:16]
     record = prefix.with_suffix(".json")
     with disk.locked(prefix.with_suffix(".lock"), lambda: print("Waiting for another build of it", flush=True)):
+        copy = copies.place_for(checkout)
+        current = copies.is_current(prefix, disk.read_record(record, Built).get("edition", ""), copy)
+        if not current:
+            originals.check(prefix)
         built = disk.read_record(record, Built)
         edited = [each for each in built.get("own", ()) if each["digest"] != sources.digest_of(each, entries)]
         usable = (
@@ -81,14 +86,16 @@ def provide(recipe: Recipe, checkout: Checkout, entries: list[Entry], cards: lis
             and (not built["python"] or (prefix / "bin" / "python").exists())
             and built["setup"] == sources.setup_digest(recipe.get("setup", ""), entries)
             and not any(each["name"] in built["from_setup"] for each in edited)
-            and purges.is_whole(prefix)
         )
         if edited or not usable:
-            built = _make(recipe, prefix, checkout, entries, cards, built if usable else {}, edited)
-            purges.note(prefix)
-            disk.write_json(record, built)
+            originals.check_others(prefix)
+            built, current = _make(recipe, prefix, checkout, entries, cards, built if usable else {}, edited), False
             checkout.update(entries)
-        return copies.provide(prefix, built["edition"], checkout), [Entry(*fields) for fields in built["added"]]
+        if not current:
+            if "fingerprint" not in built:
+                disk.write_json(record, {**built, "fingerprint": originals.fingerprint(prefix)})
+            copies.make(prefix, built["edition"], copy)
+        return copy, [Entry(*fields) for fields in built["added"]]
 
 
 def _make(
@@ -106,6 +113,8 @@ def _make(
     site = Site(
         Installers(checkout.root), prefix, checkout.folder / recipe.get("folder", ""), cuda.torch_backend(cards)
     )
+    if recipe.get("setup"):  # It may patch a package, which must not reach the installers' caches.
+        site.tools.variables.update(UV_LINK_MODE="copy", MAMBA_ALWAYS_COPY="true")
     sources.outdate_cached_builds(checkout.folder, entries)
     began = time.monotonic()
     try:
@@ -148,6 +157,9 @@ def _run_setup(site: Site, recipe: Recipe, checkout: Checkout, entries: list[Ent
     from .installers import Failed
 
     print("Running `setup`", flush=True)
+    for path, status in disk.walk(site.prefix):  # A cache's file is read-only once a large environment has shared it.
+        if stat.S_ISREG(status.st_mode) and not status.st_mode & stat.S_IWUSR:
+            os.chmod(site.prefix / path, status.st_mode | stat.S_IWUSR)
     earlier = sources.own_packages(site.prefix, checkout.folder, entries)
     (checkout.root / "cache").mkdir(exist_ok=True)
     inside = variables.inside(checkout.root, site.prefix, site.folder, recipe["kind"] == "host")
@@ -167,6 +179,7 @@ def _rebuild(site: Site, recipe: Recipe, checkout: Checkout, before: Built, edit
     print(f"Rebuilding {', '.join(sorted(names))}, whose files have changed", flush=True)
     # Should this be cut short, the same packages are built again, whatever the files are by then.
     own = [{**each, "digest": ""} if each["name"] in names else each for each in before["own"]]
+    before.pop("fingerprint", None)
     disk.write_json(site.prefix.with_suffix(".json"), {**before, "own": own})
     for each in edited:
         line = f"{'-e ' if each['editable'] else ''}{(checkout.folder / each['folder']).as_uri()}"

@@ -1,7 +1,7 @@
 """A workload's own copy of a built environment, so that what one job installs reaches no other.
 
-The copy is made of hard links, which is safe since installers replace files and never write into them. It serves the
-next job too, unless a package has come or gone.
+A small one is really copied. A large one is made of read-only hard links, which installers replace and never write
+into. The copy serves the next job too, unless anything in it has changed.
 """
 
 from __future__ import annotations
@@ -13,9 +13,13 @@ import stat
 from pathlib import Path
 from typing import TypedDict
 
+from ..files import sharing
 from ..files.checkout import Checkout
 from ..protocol import manifest
+from ..protocol.advice import fab
+from ..protocol.errors import HerdError
 from ..system import disk
+from . import originals
 
 _WRITTEN_IN_PLACE = (".pth", "/history", "pyvenv.cfg")
 
@@ -23,7 +27,10 @@ _WRITTEN_IN_PLACE = (".pth", "/history", "pyvenv.cfg")
 class Copy(TypedDict, total=False):
     original: str
     edition: str
-    packages: str
+    fingerprint: str
+    shared: bool
+    spoiling: str
+    """The original's last, when the copy was made."""
 
 
 def place_for(checkout: Checkout) -> Path:
@@ -31,46 +38,61 @@ def place_for(checkout: Checkout) -> Path:
     return checkout.root / "envs" / manifest.digest(os.fsencode(f"copy for {checkout.folder.name}"))[:16]
 
 
-def provide(original: Path, edition: str, checkout: Checkout) -> Path:
-    """The caller holds the locks of both."""
-    copy = place_for(checkout)
-    record = copy.with_suffix(".copy")
+def is_current(original: Path, edition: str, copy: Path) -> bool:
+    """Whether the copy is of that build and as it was made. Then no file that it shares has been written to."""
+    noted = disk.read_record(copy.with_suffix(".copy"), Copy)
+    if (noted.get("original"), noted.get("edition")) != (original.name, edition) or "fingerprint" not in noted:
+        return False
+    return noted["fingerprint"] == sharing.fingerprint(originals.files_of(copy), own=not noted["shared"])
 
-    def unchanged(other: Path) -> bool:
-        noted = disk.read_record(other.with_suffix(".copy"), Copy)
-        return noted == Copy(original=original.name, edition=edition, packages=_packages(other))
 
-    if unchanged(copy):
-        return copy
-    used = next(filter(unchanged, (each.with_suffix("") for each in copy.parent.glob("*.copy"))), original)
-    disk.remove(record)
-    draft = copy.with_suffix(".draft")
-    disk.remove(draft)
-    _link_tree(original, draft, copy, used)
+def make(original: Path, edition: str, copy: Path) -> None:
+    """The caller holds the locks of the original and of the copy's checkout."""
+    record, draft = copy.with_suffix(".copy"), copy.with_suffix(".draft")
+    others = (each.with_suffix("") for each in copy.parent.glob("*.copy") if each != record)
+    used = next((other for other in others if is_current(original, edition, other)), original)
+    for path in (record, draft):
+        disk.remove(path)
+    shared = _copy_tree(original, draft, copy, used)
     disk.remove(copy)
     draft.rename(copy)
-    disk.write_json(record, Copy(original=original.name, edition=edition, packages=_packages(copy)))
-    return copy
+    fingerprint = sharing.fingerprint(originals.files_of(copy), own=not shared)
+    spoiling = originals.last_spoiling(original)
+    disk.write_json(
+        record, Copy(original=original.name, edition=edition, fingerprint=fingerprint, shared=shared, spoiling=spoiling)
+    )
 
 
-def _packages(prefix: Path) -> str:
-    """Changes with every install or removal, and takes a millisecond to tell."""
-    seen = []
-    for folder in (prefix / "bin", prefix / "conda-meta", *prefix.glob("lib/python*/site-packages")):
-        with contextlib.suppress(OSError), os.scandir(folder) as items:
-            for item in items:
-                # A package's folder changes as Python caches its bytecode.
-                settled = not item.is_dir(follow_symlinks=False) or item.name.endswith("-info")
-                if item.name != "__pycache__":
-                    seen.append(f"{item.name} {settled and item.stat(follow_symlinks=False).st_mtime_ns}")
-    return manifest.digest(os.fsencode(repr(sorted(seen))))
+def spoiled(checkout: Checkout) -> HerdError | None:
+    """Whether a file that the checkout's copy shares has been written to since the copy was made."""
+    copy = place_for(checkout)
+    noted = disk.read_record(copy.with_suffix(".copy"), Copy)
+    if not noted.get("shared"):
+        return None
+    original = copy.with_name(noted["original"])
+    if is_current(original, noted["edition"], copy):
+        return None
+    with disk.locked(original.with_suffix(".lock")):
+        originals.check(original)
+    if originals.last_spoiling(original) == noted["spoiling"]:  # The job has only replaced files, as pip does.
+        return None
+    return HerdError(
+        "The environment is too large to copy for each job, and this job or another wrote to one of its shared files.",
+        f"Patch packages in `setup` in workload.yaml. The next job gets a new environment: {fab('resume')}",
+        "spoiled",
+    )
 
 
-def _link_tree(original: Path, draft: Path, copy: Path, used: Path) -> None:
-    """`used`, which has the same files, lends its bytecode. PyTorch's takes seconds to make."""
+def _copy_tree(original: Path, draft: Path, copy: Path, used: Path) -> bool:
+    """Returns whether the copy shares files. `used` lends its bytecode, since PyTorch's takes seconds to make."""
     draft.mkdir()
     old, new = os.fsencode(original), os.fsencode(copy)
-    for path, status in disk.walk(original, lambda path: path != "src" and not path.endswith("__pycache__")):
+    found = list(originals.files_of(original))
+    cloned = sharing.can_clone(str(original.with_suffix(".json")), draft)
+    own = cloned or sharing.is_cheap(draft, len(found), sum(status.st_size for _, status in found))
+    if not own:
+        original.with_suffix(".shared").touch()
+    for path, status in found:
         source, target = f"{original}/{path}", f"{draft}/{path}"
         if stat.S_ISDIR(status.st_mode):
             os.makedirs(target, exist_ok=True)
@@ -80,9 +102,15 @@ def _link_tree(original: Path, draft: Path, copy: Path, used: Path) -> None:
             os.symlink(os.readlink(source).replace(str(original), str(copy)), target)
         elif path.startswith("bin/") and status.st_size < 1 << 20 and old in (text := Path(source).read_bytes()):
             Path(target).write_bytes(text.replace(old, new))
-            shutil.copymode(source, target)
-        elif stat.S_ISREG(status.st_mode) and (path.endswith(_WRITTEN_IN_PLACE) or not disk.link(source, target)):
-            shutil.copy2(source, target)
+            os.chmod(target, status.st_mode | stat.S_IWUSR)
+        elif stat.S_ISREG(status.st_mode) and (
+            own or path.endswith(_WRITTEN_IN_PLACE) or not sharing.link(source, target)
+        ):
+            if not (cloned and sharing.clone(source, target)):
+                shutil.copyfile(source, target)
+            os.chmod(target, status.st_mode | stat.S_IWUSR)
+            os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+    return not own
 
 
 def _borrow(source: str, target: str) -> None:

@@ -47,7 +47,7 @@ def host_path(root: Path) -> str:
         return path
     alias = root / "tools" / "alias" / "python"
     if not os.access(alias, os.X_OK):
-        _write_program(alias, '#!/bin/sh\nexec python3 "$@"\n')
+        write_program(alias, '#!/bin/sh\nexec python3 "$@"\n')
     return f"{path}{os.pathsep}{alias.parent}"
 
 
@@ -66,6 +66,7 @@ def inside(root: Path, prefix: Path, folder: Path, over_host: bool) -> dict[str,
         "PATH": os.pathsep.join([str(prefix / "bin"), *path]),
         "LD_LIBRARY_PATH": ":".join(libraries) or None,
         "PYTHONNOUSERSITE": "1",
+        "UV_LINK_MODE": "copy",  # Or an edit to what the script has installed would reach uv's cache.
     }
     if (prefix / "conda-meta").exists():
         return {**found, "CONDA_PREFIX": str(prefix)}
@@ -89,10 +90,10 @@ def add_commands(prefix: Path, uv: str | None, micromamba: str | None) -> None:
     (prefix / "bin").mkdir(exist_ok=True)
     for name, text in programs.items():
         if not os.path.lexists(prefix / "bin" / name):
-            _write_program(prefix / "bin" / name, text)
+            write_program(prefix / "bin" / name, text)
 
 
-def _write_program(path: Path, text: str) -> None:
+def write_program(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8")
     path.chmod(0o755)

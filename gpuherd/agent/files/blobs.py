@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import time
 from pathlib import Path
 from typing import IO, Callable, Iterable, TypedDict
 
@@ -14,7 +15,18 @@ from ..protocol.frames import Message
 from ..system import disk
 
 SEALED = 1_000_000_000
-"""The modification time of a verified blob. Inputs are hard links to blobs, so a job can write to one."""
+"""The earliest modification time that marks a blob as verified."""
+_SEALS = 1 << 24
+
+
+def seal_of(digest: str) -> int:
+    """The modification time of a verified blob. It depends on the content, so that not even `cp -p` hides a write."""
+    return SEALED + int(digest[:6], 16)
+
+
+def is_sealed(status: os.stat_result) -> bool:
+    """Whether a file has the time of some blob, and so is nothing that a job wrote."""
+    return SEALED <= status.st_mtime < SEALED + _SEALS
 
 
 class BlobHeader(TypedDict):
@@ -28,6 +40,8 @@ class Blobs:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.folder = f"{root}/blobs"
+        self.spoiled = f"{self.folder}/spoiled"
+        """Holds a file DIGEST.TIME for each time that a blob was found written to, with the bytes if they differ."""
         os.makedirs(self.folder, exist_ok=True)
         self._unsynced: list[str] = []
 
@@ -35,18 +49,38 @@ class Blobs:
         return f"{self.folder}/{digest}"
 
     def has(self, digest: str, size: int) -> bool:
+        """Whether the blob is here and right. One that has been written to is noted as spoiled."""
         path = self.path(digest)
         try:
             status = os.stat(path)
+            if status.st_size == size and status.st_mtime == seal_of(digest):
+                return True
+            intact = manifest.name_of(manifest.hash_file(path)) == digest
+            note = Path(self.spoiled, f"{digest}.{time.time_ns():x}")
+            note.parent.mkdir(exist_ok=True)
+            if not intact:
+                os.replace(path, note)
+                return False
+            if status.st_mtime != SEALED:  # Or it comes from the store. Else a job may have read other bytes meanwhile.
+                note.touch()
+            os.utime(path, (seal_of(digest),) * 2)
         except FileNotFoundError:
             return False
-        if status.st_size == size and status.st_mtime == SEALED:
-            return True
-        if manifest.name_of(manifest.hash_file(path)) == digest:
-            os.utime(path, (SEALED, SEALED))
-            return True
-        os.unlink(path)
-        return False
+        return True
+
+    def spoilings(self) -> set[str]:
+        """The names in `spoiled`."""
+        with contextlib.suppress(FileNotFoundError):
+            return set(os.listdir(self.spoiled))
+        return set()
+
+    def inodes(self) -> set[int]:
+        """Of the blobs, spoiled or not."""
+        found: set[int] = set()
+        for folder in (self.folder, self.spoiled):  # In the order in which a blob moves.
+            with contextlib.suppress(FileNotFoundError), os.scandir(folder) as items:
+                found.update(item.inode() for item in items)
+        return found
 
     def missing(self, entries: Iterable[manifest.Entry]) -> dict[str, int]:
         """The digests to send, each with the offset to start from. Refuses if they will not fit."""
@@ -81,6 +115,11 @@ class Blobs:
             self._seal(shutil.copyfile(path, f"{self.path(digest)}.{os.getpid()}"), digest)
         return digest
 
+    def adopt(self, path: str, digest: str) -> None:
+        """Move in a file whose digest the caller has just taken."""
+        if not self.has(digest, os.stat(path).st_size):
+            self._seal(path, digest)
+
     def entries(self, digest: str) -> manifest.Manifest:
         """A manifest, which is a blob itself."""
         try:
@@ -90,6 +129,11 @@ class Blobs:
         if found.digest != digest:
             raise SetupError(f"The list of the job's files, {self.path(digest)}, is damaged.", "Deploy again.")
         return found
+
+    def of_tree(self, digest: str) -> dict[str, int]:
+        """The size of each blob that a tree consists of, by digest. Its manifest is one of them."""
+        entries = self.entries(digest)
+        return {digest: len(entries.packed), **{entry.content: entry.size for entry in entries if entry.is_file}}
 
     def sync(self) -> None:
         """Make what has arrived outlast a power cut, before anything is built on it."""
@@ -127,7 +171,7 @@ class Blobs:
         return arrived
 
     def _seal(self, draft: str, digest: str) -> None:
-        os.utime(draft, (SEALED, SEALED))
+        os.utime(draft, (seal_of(digest),) * 2)
         os.replace(draft, self.path(digest))
         self._unsynced.append(self.path(digest))
 

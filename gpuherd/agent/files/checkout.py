@@ -18,9 +18,11 @@ from pathlib import Path
 from typing import Iterator
 
 from ..protocol import damage
+from ..protocol.advice import fab
+from ..protocol.errors import SetupError
 from ..protocol.manifest import Entry
 from ..system import disk
-from .blobs import SEALED, Blobs
+from .blobs import Blobs, is_sealed
 
 CACHES = frozenset({"__pycache__", ".cache", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".ipynb_checkpoints"})
 UNMOVED = "unmoved"
@@ -96,8 +98,15 @@ class Checkout:
         found = disk.walk(
             top, lambda path: not is_cache(f"{top}/{path}"), lambda path, why: failed(f"{link}/{path}", why)
         )
+        shared: set[int] = set()
         for path, status in itertools.islice(found, most):
-            if (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)) and status.st_mtime != SEALED:
+            if not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)) or is_sealed(status):
+                continue
+            if status.st_nlink > 1 and not shared:
+                downloads = Path(os.readlink(top)).with_suffix("")
+                shared = {inode for each in (self.root, downloads) if each.exists() for inode in Blobs(each).inodes()}
+            # Any job that shares a blob may be the one that wrote to it.
+            if status.st_nlink == 1 or status.st_ino not in shared:
                 yield f"{link}/{path}", status
 
     def harvest(self) -> None:
@@ -170,6 +179,8 @@ def place(target: str, entry: Entry, blobs: Blobs) -> None:
         os.symlink(entry.content, target)
         return
     if entry.is_file:
+        if not blobs.has(entry.content, entry.size):
+            raise SetupError(f"{entry.path} is no longer on the node as it was sent.", f"Run: {fab('deploy')}")
         shutil.copyfile(blobs.path(entry.content), target)
         os.utime(target, (entry.mtime, entry.mtime))
     else:

@@ -22,6 +22,16 @@ _BY_MESSAGE = {
         "The GPU ran out of memory.", "Lower the batch size, or use a larger GPU.", "gpu-memory"
     ),
     r"\\r['\u2019]|\^M: bad interpreter|required file not found|\r: (invalid option|No such file)": _CRLF,
+    r"Permission denied\W.*/inputs/[0-9a-f]{32}\.|/inputs/[0-9a-f]{32}\.[0-9a-f]{8}/.*Permission denied": HerdError(
+        "The files of a large input are shared between jobs, and so are read-only.",
+        "Have the script save to $OUTPUT_DIR, or delete the file before it writes one of that name.",
+        "read-only",
+    ),
+    r"Permission denied\W.*/envs/[0-9a-f]{16}/|/envs/[0-9a-f]{16}/.*Permission denied": HerdError(
+        "The files of a large environment are shared between jobs, and so are read-only.",
+        "Patch packages in `setup` in workload.yaml.",
+        "read-only",
+    ),
     r"Python\.h: No such file": HerdError(
         "The node's Python has no headers.", "Install python3-dev there, or use an environment.yml.", "environment"
     ),

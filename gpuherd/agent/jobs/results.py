@@ -121,6 +121,16 @@ def saved(job: Job, left: Left | None = None) -> Listing:
     return found
 
 
+def noted_code(job: Job) -> str | None:
+    """The code that the job's saved files were written over."""
+    return disk.read_json(job.folder / "code.json").get("code")
+
+
+def note_code(job: Job, code: str) -> None:
+    if noted_code(job) != code:
+        disk.write_json(job.folder / "code.json", {"code": code})
+
+
 def _earlier(job: Job, left: Left | None = None) -> Listing:
     return files_in(job.folder / "earlier", "earlier/", left=left)
 

@@ -7,18 +7,18 @@ import os
 import shlex
 import time
 from pathlib import Path
-from typing import Callable, NoReturn
+from typing import Callable, NoReturn, cast
 
-from ..environments import accelerate, activation, containers, login, packages
+from ..environments import accelerate, activation, containers, copies, login, packages
 from ..files.blobs import Blobs
 from ..files.checkout import Checkout
 from ..jobs import batches, results
 from ..jobs.job_folder import MARKER, Job
 from ..protocol.advice import fab
 from ..protocol.errors import HerdError, explain
-from ..protocol.records import GRACE, BuildRequest, Contact, GpuShare, LaunchPlan, Secrets
+from ..protocol.records import GRACE, BuildRequest, Contact, GpuShare, JobRequest, LaunchPlan, Secrets
 from ..system import disk, gpus, scratch
-from . import handover, inputs, peers, spanning
+from . import handover, inputs, peers, same_inputs, spanning
 
 _SCHEDULER_PATIENCE = 120.0
 """Seconds for which a set-up waits for a scheduler, while its node is paid for."""
@@ -29,12 +29,15 @@ def prepare(job: Job, private: Secrets, attempt: int, share: GpuShare | None = N
 
     def ready() -> LaunchPlan:
         plan = _outlast_schedulers(job, private, share)
+        same_inputs.check(job, plan)
         if attempt > 1:
             from ..store.restore import mend
 
             for warning in mend(job, attempt - 1):
                 print(f"Warning: {warning}", flush=True)
             results.keep_earlier(job, attempt - 1)
+            same_inputs.give_way_to_new_code(job)
+        results.note_code(job, job.request["code"])
         Checkout(job.root, job.request["checkout"]).hand_to(job.folder)
         (job.folder / results.PACKAGES).write_text("".join(f"{line}\n" for line in packages.installed(job.root, plan)))
         script = job.request["about"]["command"]
@@ -75,6 +78,13 @@ def _await_scheduler(root: Path) -> Contact:
     )
 
 
+def spoiled(job: Job) -> HerdError | None:
+    """After the script: whether bytes that it shared with other jobs have changed. Then it must not succeed."""
+    checkout = Checkout(job.root, job.request["checkout"])
+    found = [inputs.spoiled(job.root, name, job.request["checkout"]) for name in job.request["inputs"]]
+    return next(filter(None, [*found, copies.spoiled(checkout)]), None)
+
+
 def borrow(job: Job, leader: Contact) -> int:
     def done() -> LaunchPlan:
         handover.borrow(job, leader)
@@ -112,9 +122,12 @@ def make_ready(
     request = {**request, "inputs": {**request["inputs"], **handed}}
     checkout = Checkout(root, request["checkout"])
     checkout.harvest()  # A job that died may have left files in its inputs.
-    entries, paths = list(Blobs(root).entries(request["code"])), {}
+    entries, paths, versions = list(Blobs(root).entries(request["code"])), {}, {}
+    deploy = str(cast(JobRequest, request)["about"]["submitted"]) if "about" in request else ""
     for name, source in request["inputs"].items():
-        paths[name] = inputs.obtain(root, name, source, private, request["checkout"])
+        paths[name], version = inputs.obtain(root, name, source, private, request["checkout"], deploy)
+        if version:
+            versions[name] = version
         entries += inputs.links(name, source, paths[name])
     venvs, cards_are_here = request.get("venvs", ()), not request.get("elsewhere")
     plan = activation.provide(request["environment"], checkout, entries, cards, venvs, cards_are_here)
@@ -125,7 +138,7 @@ def make_ready(
     return {
         **plan,
         "inputs": paths,
-        "handed": {name: each["key"] for name, each in handed.items()},
+        "handed": versions,
         "gpus": [card.record for card in cards],
     }
 

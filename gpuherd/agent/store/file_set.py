@@ -14,6 +14,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Iterable, Iterator, List
 
+from ..files.blobs import Blobs
 from ..jobs.results import Left, Listing, link_target, only_grows, stamp
 from ..protocol import damage, manifest
 from ..protocol.store_records import StoredFile
@@ -91,6 +92,7 @@ class FileSet:
         self._parts = {key.rpartition("/")[2] for key in stored}
         self._since = min((item.modified for item in stored.values()), default=store.now())
         self._unsaved = not self.files
+        self._by_digest = False
 
     @property
     def size(self) -> int:
@@ -141,6 +143,17 @@ class FileSet:
             self.store.delete(part_key(self.prefix, digest))
             self._parts.discard(digest)
         return complete
+
+    def add_blobs(self, blobs: Blobs, sizes: dict[str, int]) -> bool:
+        """Store blobs under their digests, and say whether all are there now. None is stored with other content."""
+        listing: Listing = {}
+        for digest, size in sizes.items():
+            with contextlib.suppress(FileNotFoundError):
+                status = os.stat(blobs.path(digest))
+                if blobs.has(digest, size):
+                    listing[digest] = blobs.path(digest), status
+        self._by_digest = True
+        return self.update(listing, ended=True, trusted=True, add_only=True) and len(listing) == len(sizes)
 
     def _save(self) -> None:
         if self._unsaved:
@@ -198,6 +211,8 @@ class FileSet:
         entry = {**entry, "parts": [*kept, *sent], "whole": at_rest()}
         if sum(length for _, length in entry["parts"]) != size or (replaces_whole and not entry["whole"]):
             return None
+        if self._by_digest and not (entry["whole"] and _has_digest(descriptor, entry["parts"], path)):
+            return None
         if old and not trusted and partial_writes.cut_short(old, entry["inode"], size):
             return {**old, "partial": entry}
         return entry
@@ -221,6 +236,12 @@ class FileSet:
 def _digests(entry: StoredFile) -> Iterator[str]:
     for version in (entry, entry.get("partial", StoredFile())):
         yield from (digest for digest, _ in version.get("parts", ()))
+
+
+def _has_digest(descriptor: int, parts: list[Part], digest: str) -> bool:
+    if len(parts) == 1:
+        return bool(parts[0][0] == digest)
+    return manifest.name_of(manifest.hash_file(f"/proc/self/fd/{descriptor}")) == digest
 
 
 def _begins_with(descriptor: int, parts: Iterable[Part]) -> bool:

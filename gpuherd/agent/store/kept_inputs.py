@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
 from pathlib import Path
 
-from ..files.blobs import SEALED, Blobs
+from ..files.blobs import Blobs
 from ..jobs import batches
 from ..jobs.job_folder import Job
 from ..protocol import store_keys
 from ..protocol.errors import HerdError
 from ..protocol.store_records import StoredFile
 from ..system import disk
-from . import restore
+from . import file_set, objects, restore
 from .file_set import FileSet
 from .objects import Store
 
@@ -24,9 +23,20 @@ _FROM_STORE = "inputs-from-store.json"
 
 
 def take(root: Path, files: dict[str, StoredFile], addresses: dict[str, str]) -> None:
-    """Download blobs, given by digest. They are not stored again, so a data set is paid for once."""
-    restore.download_files(root, {Path(Blobs(root).path(digest)): entry for digest, entry in files.items()}, addresses)
-    disk.write_json(root / _FROM_STORE, {**disk.read_json(root / _FROM_STORE), **dict.fromkeys(files)})
+    """Download blobs, given by digest. Those that are right are not stored again, so a data set is paid for once."""
+    blobs = Blobs(root)
+    restore.download_files(root, {Path(blobs.path(digest)): entry for digest, entry in files.items()}, addresses)
+    right = [digest for digest, entry in files.items() if blobs.has(digest, entry["stamp"][0])]
+    disk.write_json(root / _FROM_STORE, {**disk.read_json(root / _FROM_STORE), **dict.fromkeys(right)})
+
+
+def take_back(root: Path, digests: set[str]) -> None:
+    """Fetch those of these blobs that the node's own store has, if it has one and can reach it."""
+    with contextlib.suppress(HerdError, OSError):
+        if store := objects.of_node(root):
+            kept, blobs = file_set.read_index(store, store_keys.INPUTS), Blobs(root)
+            files = {Path(blobs.path(digest)): kept[digest] for digest in digests & kept.keys()}
+            restore.copy_files(root, files, store, store_keys.INPUTS)
 
 
 class KeptInputs:
@@ -49,18 +59,15 @@ class KeptInputs:
                     batch = batches.BatchFile(self.root, name).batch if name in queued else None
                     request = batch["request"] if batch else Job(self.root, name).request
                     # Only the first node writes this file set, and it has the inputs of concurrent jobs too.
-                    for source in () if request["rank"] or "lane" in request else request["inputs"].values():
-                        if source["kind"] == "upload" and source["key"] not in self._kept:
-                            self._copy(source["key"])
+                    sources = () if request["rank"] or "lane" in request else request["inputs"].values()
+                    for key in {source["key"] for source in sources if source["kind"] == "upload"} - self._kept:
+                        self._copy(key)
                     self._seen.add(name)
 
     def _copy(self, key: str) -> None:
+        """An input that lacks a blob is tried again with the next job that has it, which has brought the blob."""
         blobs = Blobs(self.root)
-        digests = {key, *(entry.content for entry in blobs.entries(key) if entry.is_file)}
-        digests -= disk.read_json(self.root / _FROM_STORE).keys()
-        if 0 < len(digests) <= MAX_FILES + 1:
-            listing = {digest: (blobs.path(digest), os.stat(blobs.path(digest))) for digest in digests}
-            # Only unchanged blobs. A job can write to a large input, which is a hard link to its blob.
-            intact = {digest: (path, status) for digest, (path, status) in listing.items() if status.st_mtime == SEALED}
-            FileSet(self.store, store_keys.INPUTS).update(intact, ended=True, trusted=True, add_only=True)
-        self._kept.add(key)
+        elsewhere = disk.read_json(self.root / _FROM_STORE)
+        sizes = {digest: size for digest, size in blobs.of_tree(key).items() if digest not in elsewhere}
+        if not 0 < len(sizes) <= MAX_FILES + 1 or FileSet(self.store, store_keys.INPUTS).add_blobs(blobs, sizes):
+            self._kept.add(key)

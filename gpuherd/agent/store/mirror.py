@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
 import threading
 from pathlib import Path
 
@@ -64,6 +63,7 @@ class Mirror:
         """One pass, the newest job first. True if the store then has everything."""
         with self._lock:
             self._seen, complete, failures = stamps(self.root), True, []
+            objects.note_for_node(self.root, self.origin)
             self._keep_roster()
             self._copy_batches()
             for name, stamp in sorted(self._seen.items(), reverse=True):
@@ -147,9 +147,7 @@ class Mirror:
         if self._code.get(job + code) != prefix:
             blobs = Blobs(self.root)
             with contextlib.suppress(HerdError, FileNotFoundError):  # Cleaned off the node. The results still count.
-                digests = {code, *(entry.content for entry in blobs.entries(code) if entry.is_file)}
-                listing = {digest: (blobs.path(digest), os.stat(blobs.path(digest))) for digest in digests}
-                self._file_set(prefix).update(listing, ended=True, trusted=True, add_only=True)
+                self._file_set(prefix).add_blobs(blobs, blobs.of_tree(code))
             self._code[job + code] = prefix
         return prefix
 

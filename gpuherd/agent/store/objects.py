@@ -15,6 +15,7 @@ from ..protocol import damage, store_keys
 from ..protocol.errors import StoreError, VersionError
 from ..protocol.frames import Message
 from ..protocol.records import Record, decode
+from ..protocol.store_records import StoreAddress
 from ..system import disk
 
 VERSION = 1
@@ -73,6 +74,24 @@ def read_record(store: Store, key: str, kind: type[Record]) -> Record:
 
 def write(store: Store, key: str, value: Mapping[str, object]) -> None:
     store.put(key, json.dumps({"version": VERSION, **value}).encode())
+
+
+def note_for_node(root: Path, address: StoreAddress) -> None:
+    """Tell the node's other processes where its guard keeps things."""
+    if root.exists() and disk.read_json(root / "store.json") != address:
+        with contextlib.suppress(OSError):
+            disk.write_json(root / "store.json", address)
+
+
+def of_node(root: Path) -> Store | None:
+    address = disk.read_record(root / "store.json", StoreAddress)
+    if "folder" in address:
+        return Folder(Path(address["folder"]))
+    if "region" in address:
+        from . import aws_client
+
+        return aws_client.Store(aws_client.Client(address["region"]), address["address"])
+    return None
 
 
 class Folder:

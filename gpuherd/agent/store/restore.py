@@ -39,6 +39,7 @@ def restore(
     job.folder.mkdir(parents=True, exist_ok=True)
     download_files(job.root, {job.root / path: entry for path, entry in files.items()}, addresses)
     disk.sync([job.root / path for path, entry in files.items() if "target" not in entry])
+    results.note_code(job, request.get("code", ""))
     disk.write_json(job.folder / "state.json", {**state, "cleaned": False})
     disk.write_json(job.folder / "request.json", request)  # Last, since it is what makes the folder a job.
 
@@ -51,6 +52,11 @@ def download_files(root: Path, files: dict[Path, StoredFile], addresses: dict[st
             return bytes(reply.read())
 
     _place(root, files, get)
+
+
+def copy_files(root: Path, files: dict[Path, StoredFile], store: objects.Store, prefix: str) -> None:
+    """Put files in their places from a file set that the node can read by itself."""
+    _place(root, files, lambda digest: store.get(file_set.part_key(prefix, digest)))
 
 
 def mend(job: Job, attempt: int) -> list[str]:

@@ -7,7 +7,8 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from gpuherd.agent.environments import activation, builders, install
+from gpuherd.agent.environments import activation, builders, copies, install
+from gpuherd.agent.files import sharing
 from gpuherd.agent.files.blobs import Blobs
 from gpuherd.agent.files.checkout import Checkout
 from gpuherd.agent.protocol.errors import HerdError
@@ -52,7 +53,7 @@ def job(tmp_path, monkeypatch, capsys):
         for entry in filter(lambda entry: entry.is_file, entries):
             with open(packed.code.source(entry.path), "rb") as file:
                 Blobs(root).add(file.read())
-        checkout = Checkout(root, packed.checkout)
+        job.checkout = checkout = Checkout(root, packed.checkout)
         plan = activation.provide(packed.environment, checkout, entries, list(cards), packed.options["venvs"])
         job.said = capsys.readouterr().out
         command, variables = [*plan["wrapper"], "bash", "-ec", script], activation._variables(plan, {})
@@ -194,6 +195,24 @@ def indexes(tmp_path):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield [f"http://127.0.0.1:{server.server_port}/{index}" for index in ("public", "mirror", "lab")]
         server.shutdown()
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_an_edit_in_site_packages_reaches_no_later_job(job, indexes, tmp_path, monkeypatch, large):
+    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("PIP_INDEX_URL", indexes[0])
+    monkeypatch.setattr(builders, "_seed", lambda *_: None)
+    monkeypatch.setattr(sharing, "COPIED_FILES", 0 if large else 10_000)
+    monkeypatch.setattr(sharing, "clone", lambda *_: False)
+    show = "python -c 'import word'"
+    assert job({"requirements.txt": "word"}, show, "beside") == ["public"]
+    beside = job.checkout
+    assert copies.spoiled(beside) is None
+    patch = 'cd "$VIRTUAL_ENV"/lib/*/site-packages; chmod u+w word.py; echo "print(0)" >word.py'
+    assert job({"requirements.txt": "word"}, f"{patch}; {show}", "patching") == ["0"]
+    assert job({"requirements.txt": "word==1"}, show, "with-another-recipe") == ["public"]
+    assert job({}, show, "patching") == ["public"]
+    assert (bool(copies.spoiled(beside)), copies.spoiled(job.checkout)) == (large, None)
 
 
 @pytest.mark.heavy

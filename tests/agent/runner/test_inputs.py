@@ -74,7 +74,7 @@ def test_a_download_resumes_is_cached_and_keeps_its_query_out_of_the_record(clus
     for _ in range(2):
         cluster.fab("deploy", folder, "--input", f"DATA={web.url}/corpus.bin?signature=abc")
         assert (cluster.last_run() / "node0/outputs/corpus.bin").read_bytes() == BODY
-    assert web.ranges == [None, f"bytes={len(BODY) // 2}-"]
+    assert web.ranges == [None, None, f"bytes={len(BODY) // 2}-", None], "each job first asks for the edition"
     assert cluster.last_job()["inputs"] == {"DATA": f"{web.url}/corpus.bin"}
 
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from gpuherd.agent import cleanup
+from gpuherd.agent.files import sharing
 from gpuherd.agent.runner import inputs
 from gpuherd.agent.system import scratch
 
@@ -39,13 +40,13 @@ def test_the_cache_goes_there_only_if_the_disk_is_mounted_and_the_larger_and_the
 
 
 def test_a_download_is_read_from_there_and_a_stop_loses_nothing_that_a_job_wrote(disks, tmp_path, monkeypatch):
-    monkeypatch.setattr(inputs, "_COPIED_BYTES", 0)
+    monkeypatch.setattr(sharing, "COPIED_BYTES", 0)
     (tmp_path / "data").write_text("rows")
     source, private = {"kind": "download", "key": "k", "member": ""}, {"addresses": {"DATA": {}}}
     private["addresses"]["DATA"]["a/data"] = (tmp_path / "data").as_uri()
 
     def obtain():
-        folder = Path(inputs.obtain(disks.root, "DATA", source, private))
+        folder = Path(inputs.obtain(disks.root, "DATA", source, private).path)
         assert (folder / "a/data").read_text() == "rows" and (folder / "a/data").resolve().is_relative_to(disks.fast)
         return folder
 
