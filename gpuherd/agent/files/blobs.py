@@ -131,9 +131,10 @@ class Blobs:
         return found
 
     def of_tree(self, digest: str) -> dict[str, int]:
-        """The size of each blob that a tree consists of, by digest. Its manifest is one of them."""
+        """The size of each blob of a tree that may be kept off the node, by digest. Its manifest is one of them."""
         entries = self.entries(digest)
-        return {digest: len(entries.packed), **{entry.content: entry.size for entry in entries if entry.is_file}}
+        sizes = {digest: len(entries.packed), **{entry.content: entry.size for entry in entries if entry.is_file}}
+        return {each: sizes[each] for each in entries.keepable()}
 
     def sync(self) -> None:
         """Make what has arrived outlast a power cut, before anything is built on it."""

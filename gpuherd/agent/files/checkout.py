@@ -86,7 +86,8 @@ class Checkout:
         for path, status in disk.walk(self.folder, lambda path: not is_cache(f"{self.folder}/{path}"), failed):
             keepable = stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)
             if keepable and not self._as_placed(placed.get(path), status):
-                if not (path in placed and ".git" in path.split("/")):  # git refreshes its index as it reads.
+                # git refreshes its index as it reads, and an edited .env still holds its secrets.
+                if not (path in placed and (".git" in path.split("/") or placed[path].is_secret)):
                     yield path, status
             elif stat.S_ISLNK(status.st_mode) and os.path.dirname(placed[path].content) == f"{self.root}/inputs":
                 yield from self._written_to_input(path, failed, None if thorough else _GLANCE)
