@@ -4,7 +4,6 @@ runtime:
   name: python
   options:
     toolchain: pip  # Without this, a uv.lock or poetry.lock makes Pulumi choose another environment.
-    virtualenv: ".venv"
 options:
   refresh: always  # Without this, `pulumi destroy` fails once EC2 has forgotten a node that ended.
 # An empty default means "not set". Types and real defaults are in gpuherd's ClusterSpec.

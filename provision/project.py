@@ -1,15 +1,13 @@
-"""`gpuherd init`: make a folder a project, overwriting nothing."""
+"""`gpuherd init`: make a folder a project. Of the files that are there, it changes only an outdated Pulumi.yaml."""
 
-import json
 import os
 import re
-import sys
 from pathlib import Path
-
-import yaml
 
 from gpuherd.agent.protocol.errors import UsageError
 from gpuherd.core import stack_file
+
+from . import project_file
 
 CONFIG_KEYS = {
     "backend": "aws (default), local, ssh or slurm",
@@ -63,33 +61,6 @@ def disks(c):
             print(node.host, result.stdout.splitlines()[-1])
 '''
 _NO_SSH_CONFIG = "load_ssh_configs: false"
-_WHY_PIP = "Without this, a uv.lock or poetry.lock makes Pulumi choose another environment."
-_WHY_REFRESH = "Without this, `pulumi destroy` fails once EC2 has forgotten a node that ended."
-
-
-def pulumi_yaml(name: str, virtualenv: str, main: str = "") -> str:
-    lines = [f"name: {name}", "description: A GPU cluster for `fab deploy`", *([f"main: {main}"] if main else [])]
-    lines += ["runtime:", "  name: python", "  options:", f"    toolchain: pip  # {_WHY_PIP}"]
-    lines += [f"    virtualenv: {json.dumps(virtualenv, ensure_ascii=False)}"] if virtualenv else []
-    lines += ["options:", f"  refresh: always  # {_WHY_REFRESH}"]
-    lines += ['# An empty default means "not set". Types and real defaults are in gpuherd\'s ClusterSpec.', "config:"]
-    lines += [f'  {key}: {{default: "", description: {json.dumps(text)}}}' for key, text in CONFIG_KEYS.items()]
-    return "\n".join(lines) + "\n"
-
-
-def missing_settings(folder: Path) -> list[tuple[str, str]]:
-    """What a project file from an earlier release lacks: pairs of why it matters and what to add."""
-    try:
-        project = yaml.safe_load(next(folder.glob("Pulumi.y*ml")).read_bytes())
-        runtime = project["runtime"].get("options") if isinstance(project["runtime"], dict) else None
-    except (yaml.YAMLError, TypeError, KeyError):
-        return []  # Pulumi says what is wrong with it.
-    missing = []
-    if "toolchain" not in (runtime or {}):
-        missing.append((_WHY_PIP, "`toolchain: pip` under runtime's options"))
-    if "refresh" not in (project.get("options") or {}):
-        missing.append((_WHY_REFRESH, "the line `options: {refresh: always}`"))
-    return missing
 
 
 def _project_name(folder: Path) -> str:
@@ -101,18 +72,16 @@ def _project_name(folder: Path) -> str:
     return f"{label}-gpus-{os.urandom(2).hex()}"
 
 
-def _keep_out_of_git(folder: Path, patterns: list[str]) -> list[str]:
-    """Results and a stack's config are private. A .gitignore that is there stays as it is. Returns lines to show."""
+def _keep_out_of_git(folder: Path) -> str:
+    """A stack's config is private. A .gitignore that is there stays as it is. Returns a line to show."""
     path = folder / ".gitignore"
     if not os.path.lexists(path):
-        path.write_text("".join(f"{line}\n" for line in [*patterns, "__pycache__/"]), encoding="utf-8")
-        return [f"Wrote {path}"]
-    missing = [each for each in patterns if each not in path.read_text(errors="replace")]
-    if not missing:
-        return [f"Kept {path}"]
-    for pattern in missing:
-        stack_file.exclude(folder, pattern)
-    return [f"Kept {path}. Add this line to it yourself: {pattern}" for pattern in missing]
+        path.write_text(f"{stack_file.PATTERN}\n__pycache__/\n", encoding="utf-8")
+        return f"Wrote {path}"
+    if stack_file.PATTERN in path.read_text(errors="replace"):
+        return f"Kept {path}"
+    stack_file.exclude(folder, stack_file.PATTERN)
+    return f"Kept {path}. Add this line to it yourself: {stack_file.PATTERN}"
 
 
 def init(folder: Path) -> list[str]:
@@ -121,15 +90,9 @@ def init(folder: Path) -> list[str]:
         if "instanceType" not in other.read_text(errors="replace"):
             remedy = f"Give gpuherd a folder of its own: gpuherd init {folder / 'cluster'}"
             raise UsageError(f"{other} belongs to another Pulumi project.", remedy)
-    prefix = Path(sys.prefix)
-    virtualenv = os.path.relpath(prefix, folder) if prefix.is_relative_to(folder.resolve()) else str(prefix)
-    results = "runs/20*-*-*/" if (folder / "runs").exists() else "runs/"
     # Each file, and the line that one of the user's own needs. Not __main__.py, which would start their package.
     files = {
-        "Pulumi.yaml": (
-            pulumi_yaml(_project_name(folder), virtualenv if sys.prefix != sys.base_prefix else "", "gpuherd_stack.py"),
-            "",
-        ),
+        "Pulumi.yaml": (project_file.render(_project_name(folder), CONFIG_KEYS, "gpuherd_stack.py"), ""),
         "gpuherd_stack.py": (_PROGRAM, ""),
         "fabfile.py": (_FABFILE, _TASKS),
         "fabric.yaml": (f"# gpuherd leaves SSH config to OpenSSH.\n{_NO_SSH_CONFIG}\n", _NO_SSH_CONFIG),
@@ -140,9 +103,11 @@ def init(folder: Path) -> list[str]:
         if not os.path.lexists(path := folder / name):
             path.write_text(text, encoding="utf-8")
             report.append(f"Wrote {path}")
+        elif name == "Pulumi.yaml" and (mended := project_file.mend(folder)):
+            report.append(mended)
         elif needed.partition("  #")[0] in path.read_text(errors="replace"):
             report.append(f"Kept {path}")
         else:
             report.append(f"Kept {path}. Add this line to it yourself: {needed}")
-    report += _keep_out_of_git(folder, [results, stack_file.PATTERN])
-    return report + [f"Add {what} to Pulumi.yaml yourself. {why}" for why, what in missing_settings(folder)]
+    report.append(_keep_out_of_git(folder))
+    return report + [f"Pulumi.yaml needs a change by hand. {each}" for each in project_file.needed_by_hand(folder)]

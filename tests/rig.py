@@ -42,7 +42,6 @@ class Project:
         for name in ("Pulumi.yaml", "__main__.py", "fabfile.py", "fabric.yaml"):
             if (REPO / name).exists():
                 shutil.copy(REPO / name, self.folder)
-        (self.folder / ".venv").symlink_to(sys.prefix)
         self.env = {
             **{name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "PULUMI_", "SSH_"))},
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",

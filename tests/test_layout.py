@@ -94,7 +94,7 @@ def test_the_agent_imports_only_itself_and_the_standard_library():
 
 def test_only_the_tasks_print_or_exit():
     """On a node standard output is the job's log, and Pulumi shows what a provider prints."""
-    programs = ("core.programs", "infra.dynamic")
+    programs = ("core.installing", "infra.dynamic")
     found = [
         (module, node.lineno)
         for module, path in MODULES.items()

@@ -7,6 +7,7 @@ import os
 import re
 import socket
 import subprocess
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.core.programs import find_program
 
 
 def resources_in(deployment: Mapping[str, Any] | None) -> list[dict[str, Any]]:
@@ -46,8 +48,6 @@ def has_encrypted_login() -> bool:
 @functools.cache
 def _login_from_cli(stored: bytes) -> str:
     """Asked once for each content of the file, and outside any project."""
-    from gpuherd.core.programs import find_program
-
     command = [find_program("pulumi"), "--non-interactive", "whoami", "--json"]
     settings = {name: value for name, value in pulumi_environment().items() if name != "PULUMI_BACKEND_URL"}
     said = subprocess.check_output(command, cwd="/", env=settings, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -88,11 +88,14 @@ def own_state_identity() -> str:
 
 
 def pulumi_environment() -> dict[str, str]:
-    """Where the user has chosen no passphrase it is the empty one. A stack has no secret but `notify`."""
+    """The variables to run Pulumi with. It runs the program with this very Python, whichever environment is active.
+
+    Where the user has chosen no passphrase it is the empty one. A stack has no secret but `notify`.
+    """
     defaults = {"PULUMI_SKIP_UPDATE_CHECK": "true"}
     if not os.environ.get("PULUMI_CONFIG_PASSPHRASE_FILE"):
         defaults["PULUMI_CONFIG_PASSPHRASE"] = ""
-    return {**defaults, **os.environ}
+    return {**defaults, **os.environ, "PULUMI_PYTHON_CMD": sys.executable}
 
 
 def state_folder(login: str, folder: Path | None = None) -> Path | None:

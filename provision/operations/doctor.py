@@ -1,6 +1,11 @@
 """Everything that has to be in order, as a checklist: this machine, the stack, the account and each node."""
 
+import os
+import shutil
+import subprocess
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from gpuherd.agent.protocol.advice import fab, pulumi
 from gpuherd.agent.protocol.errors import HerdError
@@ -11,9 +16,9 @@ from gpuherd.core.notify import send_test
 from gpuherd.core.programs import find_program
 from gpuherd.core.units import format_size
 
+from .. import project_file
 from ..cluster.nodes import Cluster
 from ..cluster.stack import NoCluster, Stack
-from ..project import missing_settings
 
 _CORES = 4
 # A little under 16 GB and 6 GB, since a machine reports less than it is sold with.
@@ -26,6 +31,7 @@ def examine(stack: Stack, notify: bool = False) -> Iterator[Check]:
     try:
         for program in ("pulumi", "ssh"):
             yield Check(program, "ok", find_program(program), "")
+        yield from _project(stack.folder)
         spec = stack.spec(secrets=notify)
     except HerdError as error:
         yield Check("set-up", "fail", error.cause, error.remedy)
@@ -33,8 +39,6 @@ def examine(stack: Stack, notify: bool = False) -> Iterator[Check]:
     yield Check("config", "ok", f"stack {stack.name}, backend {spec.backend}", "")
     if notify:
         yield _test_message(stack, spec.notify.get_secret_value() if spec.notify else "")
-    for why, what in missing_settings(stack.folder):
-        yield Check("Pulumi.yaml", "warn", f"It lacks {what}. {why}", "Add it.")
     try:
         cluster = Cluster(stack)
     except NoCluster:
@@ -45,6 +49,25 @@ def examine(stack: Stack, notify: bool = False) -> Iterator[Check]:
         return
     with cluster:
         yield from _nodes(cluster)
+
+
+def _project(folder: Path) -> Iterator[Check]:
+    """Mends a Pulumi.yaml that an earlier release wrote."""
+    try:
+        if mended := project_file.mend(folder):
+            yield Check("Pulumi.yaml", "ok", mended, "")
+    except OSError as error:
+        yield Check("Pulumi.yaml", "warn", f"It cannot be mended: {error.strerror}.", "Make it writable.")
+    for instruction in project_file.needed_by_hand(folder):
+        yield Check("Pulumi.yaml", "warn", "It needs a change by hand.", instruction)
+    python = os.environ.get("PULUMI_PYTHON_CMD") or "python3"
+    if not (shutil.which(python) and _has_gpuherd(python)):
+        detail = f"Pulumi's own commands would use {shutil.which(python) or python}, which lacks gpuherd."
+        yield Check("python", "warn", detail, f"Activate the environment in {sys.prefix}.")
+
+
+def _has_gpuherd(python: str) -> bool:
+    return subprocess.run([python, "-c", "import gpuherd"], cwd="/", capture_output=True).returncode == 0
 
 
 def _test_message(stack: Stack, url: str) -> Check:

@@ -16,7 +16,7 @@ from ..cluster.destroyed import open_cluster
 from ..cluster.nodes import Cluster
 from ..cluster.stack import Stack
 from ..jobs import find
-from ..results import download
+from ..results import download, runs_folder
 
 _NEEDED = {"id", "workload", "state", "nodes", "attempts", "submitted", "seconds", "hourly_usd", "cost_usd"}
 
@@ -108,7 +108,9 @@ def _fetch_each(cluster: Cluster, jobs: list[JobRecord]) -> None:
 
 def _fetched(stack: Stack) -> dict[str, JobSummary]:
     found: dict[str, JobSummary] = {}
-    for folder in stack.runs.iterdir() if stack.runs.is_dir() else ():
+    for folder in stack.runs.glob("*"):
+        if folder.name == runs_folder.LATEST:
+            continue
         try:
             found[folder.name] = {**read_job(folder), "id": folder.name}
         except (FileNotFoundError, NotADirectoryError):

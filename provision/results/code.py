@@ -21,7 +21,7 @@ from gpuherd.agent.system import disk
 from ..cluster.nodes import Cluster
 from ..workload.secret_files import blanked
 from . import stored
-from .download import private_folder
+from .runs_folder import private_folder
 
 VERSION = 1
 

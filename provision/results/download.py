@@ -21,6 +21,7 @@ from . import receiver, stored
 from .receiver import Source as Source
 from .receiver import receive as receive
 from .receiver import received as received
+from .runs_folder import link_if_newest, private_folder
 
 JOB_JSON_VERSION = 1
 _NAMED = 10
@@ -49,13 +50,6 @@ def summary(job: JobRecord) -> JobSummary:
     return {**job, "version": JOB_JSON_VERSION, "seconds": seconds, "cost_usd": usd}
 
 
-def private_folder(runs: Path, name: str) -> Path:
-    """A folder in runs/ that only its owner can enter, unless the owner has opened it to others since."""
-    runs.mkdir(mode=0o700, parents=True, exist_ok=True)
-    (runs / name).mkdir(mode=0o700, exist_ok=True)
-    return runs / name
-
-
 def fetch(cluster: Cluster, job: JobRecord) -> Path:
     """Bring a job's results home.
 
@@ -64,9 +58,10 @@ def fetch(cluster: Cluster, job: JobRecord) -> Path:
     folder, meter = private_folder(cluster.stack.runs, job["id"]), Meter("Fetched", cluster.sink)
     mark = folder / ".fetched" / "attempts"
     if job.get("cause") != Damaged.code or not (folder / "job.json").exists():
-        (folder / ".job.json").write_text(json.dumps(summary(job), indent=2) + "\n")
-        with contextlib.suppress(FileNotFoundError):  # Another fab, fetching the same job, has just done so.
-            os.replace(folder / ".job.json", folder / "job.json")
+        draft = folder / f".job.{os.urandom(8).hex()}"  # Another thread or fab may be fetching the same job.
+        draft.write_text(json.dumps(summary(job), indent=2) + "\n")
+        os.replace(draft, folder / "job.json")
+    link_if_newest(cluster.stack.runs, job["id"])
 
     def from_node(name: str) -> bool:
         """Whether nothing is left to fetch."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpuherd.agent.protocol.advice import fab, pulumi, set_config
 from gpuherd.agent.protocol.errors import HerdError
-from gpuherd.core.programs import install_missing
+from gpuherd.core.installing import install_missing
 
 from ..project import init
 

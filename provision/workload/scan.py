@@ -24,7 +24,7 @@ from .repository import git
 MAX_CODE_BYTES = 2_000_000_000
 MAX_CODE_FILES = 200_000
 MAX_INPUT_FILES = 2_000_000
-_RESULTS = re.compile(r"(^|/)runs/(\d{8}-\d{6}-[0-9a-f]{4}|workspace-[\w-]+)$")
+_RESULTS = re.compile(r"(^|/)runs/(\d{8}-\d{6}-[0-9a-f]{4}(-\d+)?|workspace-[\w-]+)$")
 
 
 @dataclass(frozen=True)
@@ -126,6 +126,8 @@ def _walk_code(top: Path, prefix: str, skipped: set[str], repositories: list[str
             continue
         if item.is_symlink() and Path(os.path.realpath(item.path)).is_relative_to(top):
             yield path, item.stat(follow_symlinks=False)
+        elif f"{path}/" in skipped and item.name == "runs" and os.path.exists(f"{item.path}/.gitignore"):
+            continue  # It holds only results, and its coming must not make the code differ from the first job's.
         elif item.is_symlink() and not _can_follow(Path(item.path)):
             sink.warn(f"{path} is a link that leads nowhere or in a circle, and is left out.")
         elif item.is_file():

@@ -7,6 +7,7 @@ import pytest
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.core.stack_file import protect_notify
 from gpuherd.provision.project import init
+from gpuherd.provision.results.runs_folder import private_folder
 
 ENCRYPTED = "encryptionsalt: v1:abc\nconfig:\n  thesis:notify:\n    secure: v1:def\n"
 
@@ -32,7 +33,7 @@ def test_a_new_project_keeps_its_stacks_and_results_out_of_git(repository, has_r
     if has_rules:
         (repository / ".gitignore").write_text("*.pt")
     init(repository)
-    (repository / "runs").mkdir()
+    private_folder(repository / "runs", "20270101-120000-ab12")
     (repository / "runs/compare.html").touch()
     assert {"Pulumi.yaml", "Pulumi.dev.yaml", "runs/compare.html"} & {*added(repository)} == {"Pulumi.yaml"}
 

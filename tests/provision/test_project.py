@@ -11,7 +11,8 @@ from pydantic.alias_generators import to_camel
 
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.core.spec import ClusterSpec
-from gpuherd.provision.project import CONFIG_KEYS, init, pulumi_yaml
+from gpuherd.provision.project import CONFIG_KEYS, init
+from gpuherd.provision.project_file import render
 from tests.hosts import STUDENT, private_mounts
 from tests.rig import REPO, UV_CACHE, mentioning
 
@@ -32,7 +33,7 @@ def plant(folder, files):
 
 def test_every_config_key_is_described_in_the_project_file():
     assert CONFIG_KEYS.keys() == set(map(to_camel, ClusterSpec.model_fields))
-    assert (REPO / "Pulumi.yaml").read_text() == pulumi_yaml("gpuherd", ".venv")
+    assert (REPO / "Pulumi.yaml").read_text() == render("gpuherd", CONFIG_KEYS)
 
 
 def test_init_overwrites_nothing_and_says_what_to_add(tmp_path):
@@ -128,11 +129,31 @@ def test_from_a_wheel_the_three_commands_train_in_the_users_own_repository(tmp_p
     assert {path: (home / "mine" / path).read_text() for path in OWN_FILES} == OWN_FILES
 
 
-def test_a_lock_file_does_not_choose_pulumi_s_environment_and_an_older_project_is_told_so(tmp_path):
+def test_a_new_project_names_nothing_of_this_machine_and_no_lock_file_chooses_its_environment(tmp_path):
     plant(tmp_path, {"uv.lock": ""})
-    assert "yourself" not in "\n".join(init(tmp_path))
+    assert "by hand" not in "\n".join(init(tmp_path))
     project = yaml.safe_load((tmp_path / "Pulumi.yaml").read_text())
-    assert (project["runtime"]["options"].pop("toolchain"), project.pop("options")) == ("pip", {"refresh": "always"})
-    plant(tmp_path, {"Pulumi.yaml": yaml.safe_dump(project)})
+    assert (project["runtime"]["options"], project["options"]) == ({"toolchain": "pip"}, {"refresh": "always"})
+    assert not [path for path in tmp_path.iterdir() if path.is_file() and sys.prefix in path.read_text()]
+
+
+def test_a_runtime_of_the_user_s_own_is_left_alone_and_what_it_lacks_is_said(tmp_path):
+    own = "runtime: {name: python, options: {virtualenv: gone, typechecker: mypy}}\nconfig: {instanceType: x}\n"
+    plant(tmp_path, {"Pulumi.yaml": own})
     report = "\n".join(init(tmp_path))
-    assert "Add `toolchain: pip`" in report and "`options: {refresh: always}`" in report
+    assert (tmp_path / "Pulumi.yaml").read_text() == own
+    assert all(words in report for words in ("`toolchain: pip`", "Remove `virtualenv`", "{refresh: always}"))
+
+
+@pytest.mark.heavy
+def test_fab_needs_no_active_environment_and_doctor_says_that_pulumi_does(project):
+    project.configure(backend="local")
+    tools = project.root / "tools"
+    tools.mkdir()
+    for name in ("pulumi", "ssh"):
+        (tools / name).symlink_to(shutil.which(name, path=project.env["PATH"]))
+    fab, env = f"{sys.prefix}/bin/fab", {"PATH": f"{tools}:/usr/bin:/bin", "PULUMI_PYTHON_CMD": "false"}
+    assert f"Activate the environment in {sys.prefix}" in project.run(fab, "doctor", env=env).stdout
+    project.run(fab, "up", "--yes", env=env)
+    project.run(fab, "deploy", project.workload("w", "run: echo hello"), env=env)
+    assert (project.folder / "runs/latest/node0/log.txt").read_text() == "hello\n"

@@ -12,7 +12,7 @@ import subprocess
 from fnmatch import fnmatch
 from pathlib import Path
 
-from gpuherd.core.programs import fetch
+from gpuherd.core.installing import fetch
 from tests.rig import REPO
 
 _SOURCE, _INSTALLED, _NODE = Path(__file__).with_name("iam"), REPO / "build" / "iam-simulate", REPO / "build" / "nodejs"

@@ -9,6 +9,7 @@ import os
 import shutil
 import stat
 import sys
+import threading
 from pathlib import Path
 from typing import IO, Any, Callable, Collection, Iterator, Mapping
 
@@ -67,7 +68,7 @@ def write_json(path: Path, value: Mapping[str, object], last: bool = False) -> N
 
     With `last`, it is written into the room that `reserve` set aside, which works on a full disk.
     """
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident():x}")
     if last:
         with contextlib.suppress(FileNotFoundError):
             os.replace(_room_for(path), draft)

@@ -4,7 +4,7 @@ import json
 import re
 import subprocess
 
-from gpuherd.core.programs import fetch
+from gpuherd.core.installing import fetch
 from tests.rig import REPO
 
 PREFIX = REPO / "build" / "tofu"

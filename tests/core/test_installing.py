@@ -1,7 +1,7 @@
 import pytest
 
 from gpuherd.agent.protocol.errors import HerdError
-from gpuherd.core.programs import fetch
+from gpuherd.core.installing import fetch
 
 # rattler as it behaves at its worst: it writes the program, and then crashes the interpreter as that shuts down.
 RATTLER = """
