@@ -83,8 +83,6 @@ def serve(root: Path, node: str, boot: str, clock: Callable[[], float], going_do
     terminated: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: terminated.append(number))
     guard.wind_down(stop)
-    delay = accountant.outlook.limits.delete_after
-    within(5, lambda: schedules.delete_at(store.now() + delay if delay and guard.mirrored else None))
     if stop.cause == "spot":  # A first hour that EC2 ends is free, and one that the node ends itself is not.
         within(
             min(_NOTICE_SECONDS, accountant.outlook.deadline - accountant.outlook.limits.platform.off - clock()),

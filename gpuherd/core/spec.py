@@ -190,6 +190,11 @@ class ClusterSpec(BaseModel):
         """The GPU or the instance type, whichever was asked for."""
         return self.gpu or self.instance_type
 
+    @property
+    def keeps_stopped_nodes(self) -> bool:
+        """Whether `deleteAfter` is set to none. Left unset, it terminates a stopped node before the cap."""
+        return self.delete_after is None and "delete_after" in self.model_fields_set
+
     @model_validator(mode="before")
     @classmethod
     def _fill_in(cls, given: dict[str, Any]) -> dict[str, Any]:

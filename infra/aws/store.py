@@ -37,7 +37,7 @@ def declare_store(scope: Scope, account: Account, roles: Roles, limits: Limits) 
         """
         try:
             if not pulumi.runtime.is_dry_run() and (
-                warning := prepare_store(account, cluster, plan.spec.keep_results, plan.spec.tags)
+                warning := prepare_store(account, cluster, limits.keep_results, plan.spec.tags)
             ):
                 pulumi.log.warn(warning)
         except HerdError as error:

@@ -26,6 +26,7 @@ class Cluster:
         self.backend = backend_for(self.inventory)
         self._links: dict[str, Link] = {}
         self._warned: set[str] = set()
+        self._seen_stopped: set[str] = set()
         self.woken = False
         """`wake` has started it, and its queue has not been told yet."""
 
@@ -66,7 +67,13 @@ class Cluster:
 
     @cached_property
     def live(self) -> dict[str, LiveNode]:
-        return {found.node.name: found for found in self.backend.live_nodes()}
+        # It is kept before the warning, which reads it.
+        live = self.__dict__["live"] = {found.node.name: found for found in self.backend.live_nodes()}
+        stopped = [name for name, found in live.items() if found.state == "stopped"]
+        if set(stopped) - self._seen_stopped:
+            self._seen_stopped.update(stopped)
+            spending.warn_of_kept_disks(self, stopped)
+        return live
 
     @property
     def names(self) -> list[str]:

@@ -5,19 +5,20 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from gpuherd.agent.guard.ledger_copies import LedgerCopies
-from gpuherd.agent.guard.ledgers import close_ledgers, read_ledgers
+from gpuherd.agent.guard.ledgers import LOST, close_disks, close_ledgers, read_ledgers
+from gpuherd.agent.guard.stopped_disk import LATE_SECONDS, kept_warning
 from gpuherd.agent.protocol import budget, store_keys
 from gpuherd.agent.protocol.advice import fab, pulumi, reconfigure
 from gpuherd.agent.protocol.budget import Entry, Ledger, Limits
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.records import JobDescription, decode
+from gpuherd.agent.store.objects import Store
 from gpuherd.core.home import home_folder
 from gpuherd.core.units import format_duration, format_hours, format_usd
 
 if TYPE_CHECKING:
     from .nodes import Cluster
 
-LOST = "It went down without warning."
 _GUARD_SECONDS = 20
 """For which a guard is waited for, or as long as a boot can take."""
 
@@ -43,7 +44,14 @@ class Spending:
         return max(0, left * limits.nodes / (running or limits.nodes))
 
     def latest(self, node: str) -> Entry | None:
-        return min((entry for entry in self.entries if entry.ledger.node == node), key=lambda e: e.age, default=None)
+        """The entry of the machine that is, or last was, this node."""
+        entries = [entry for entry in self.entries if entry.ledger.node == node]
+        return max(entries, key=lambda entry: (entry.ledger.first, -entry.age), default=None)
+
+    def deletion(self, node: str) -> float | None:
+        """Seconds until a stopped node is terminated. None if nothing will end it."""
+        entry = self.latest(node)
+        return entry.settled(self.limits).kept_for if entry else None
 
     def is_silent(self, node: str) -> bool:
         """Whether the guard of a running node has not written of late. Those of `ssh` hosts run only with a job."""
@@ -74,7 +82,48 @@ def read(cluster: "Cluster", just_stopped: bool = False) -> Spending:
             entries |= close_ledgers(
                 store, limits, (key for key in off if not entries[key].heard(limits)), "lost", LOST
             )
+        entries |= _disks_as_they_are(cluster, store, entries)
     return Spending(limits, list(entries.values()))
+
+
+def _disks_as_they_are(cluster: "Cluster", store: Store, entries: dict[str, Entry]) -> dict[str, Entry]:
+    """The entries of machines that are off, where the backend knows better than the ledger whether the disk exists."""
+    from .destroyed import is_destroyed
+
+    if is_destroyed(cluster):
+        return {key: entry.without_disk() for key, entry in entries.items()}
+    limits = cluster.inventory.guarded
+    there = {store_keys.ledger(live.node.id) for live in cluster.live.values() if live.state != "gone"}
+    off = {key: entry for key, entry in entries.items() if not entry.ledger.running}
+    found = close_disks(store, limits, (key for key in off.keys() - there if off[key].ledger.has_disk))
+    for key in off.keys() & there:
+        ledger, age = off[key]
+        if not ledger.stopped_hourly_usd:  # A release wrote it, which counted no disks.
+            found[key] = Entry(ledger._replace(stopped_hourly_usd=limits.stopped_hourly_usd), age)
+        elif ledger.kept_for is not None and age > ledger.kept_for + LATE_SECONDS:
+            found[key] = Entry(ledger._replace(kept_for=None, kept_because="its deletion did not happen"), age)
+    return found
+
+
+def warn_of_kept_disks(cluster: "Cluster", stopped: list[str]) -> None:
+    """Warn of the stopped nodes whose disks will take the bill past the cap, since nothing will delete them."""
+    limits = cluster.inventory.guarded
+    if not (limits.capped and limits.stopped_hourly_usd):
+        return
+    try:
+        books = read(cluster)
+    except HerdError:  # The command's own work comes first, and says so if it needs the store.
+        return
+    if not limits.delete_at_cap and books.spent < (limits.budget or 0):  # The user asked for them to be kept.
+        return
+    for name in (name for name in stopped if books.deletion(name) is None):
+        entry = books.latest(name)
+        cluster.warn_once(kept_warning(name, limits.stopped_hourly_usd, entry.ledger.kept_because if entry else ""))
+
+
+def deletion_notice(seconds: float) -> str:
+    when = time.strftime("%b %d %Y at %H:%M", time.localtime(time.time() + seconds))
+    return f"will be terminated by {when} unless it is started, and the store has its results"
 
 
 def raise_it(cluster: "Cluster") -> str:

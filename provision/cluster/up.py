@@ -10,7 +10,7 @@ from typing import Any
 
 from pulumi import automation
 
-from gpuherd.agent.guard.ledgers import close_ledgers, read_limits
+from gpuherd.agent.guard.ledgers import close_disks, close_ledgers, read_limits
 from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.protocol.advice import fab, pulumi, set_config
 from gpuherd.agent.protocol.errors import ConfigError, HerdError, PulumiError
@@ -219,7 +219,9 @@ def _give_back(stack: automation.Stack, account: Account, older: set[str], progr
         store = _store(account, new[0]["inputs"]["tags"][tags.CLUSTER])
         # Or the guards would count them as running for another half hour.
         ledgers = [store_keys.ledger(each.get("id", "")) for each in new]
-        close_ledgers(store, read_limits(store), ledgers, "shutdown", "It was given back.")
+        limits = read_limits(store)
+        close_ledgers(store, limits, ledgers, "shutdown", "It was given back.")
+        close_disks(store, limits, ledgers)
 
 
 def _destroy(stack: automation.Stack, urns: list[str] | None) -> None:

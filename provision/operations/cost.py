@@ -27,13 +27,7 @@ def breakdown(cluster: Cluster) -> Message:
             if cluster.backend.allots():
                 rows[-1]["gpu_hours"] = own["seconds"] * job.get("allocation", {}).get("gpus", 0) / 3600
     stopped = [name for name, found in cluster.live.items() if found.state in ("stopped", "stopping")]
-    store = cluster.backend.store()
-    now = store.now() if store else 0
-    still_there = [books.latest(name) for name, found in cluster.live.items() if found.state != "gone"]
-    # Of a machine that is gone we know only when it last ran.
-    lifetimes = [now - (0 if entry in still_there else entry.age) - entry.ledger.first for entry in books.entries]
-    resting = sum(max(0, lifetime - ledger.seconds) for lifetime, ledger in zip(lifetimes, ledgers, strict=True))
-    spent = books.spent
+    spent, disks = books.spent, sum(ledger.disk_usd for ledger in ledgers)
     return {
         "cluster": cluster.inventory.cluster,
         "destroyed": is_destroyed(cluster),
@@ -42,10 +36,10 @@ def breakdown(cluster: Cluster) -> Message:
         "spent_usd": spent,
         "jobs": rows,
         **({"gpu_hours": sum(row["gpu_hours"] for row in rows)} if cluster.backend.allots() else {}),
-        "idle_usd": max(0, spent - sum(row["cost_usd"] for row in rows)),
+        "idle_usd": max(0, spent - disks - sum(row["cost_usd"] for row in rows)),
         "idle_node_seconds": max(0, sum(one.seconds for one in ledgers) - sum(row["node_seconds"] for row in rows)),
-        "stopped_disks_usd": resting / 3600 * limits.disk_hourly_usd,
+        "stopped_disks_usd": disks,
         "stopped_nodes": stopped,
         "stored_inputs": kept_inputs.usage(cluster),
-        "disk_usd_per_month": 0 if limits.spot else limits.disk_hourly_usd * HOURS_A_MONTH,
+        "disk_usd_per_month": limits.stopped_hourly_usd * HOURS_A_MONTH,
     }

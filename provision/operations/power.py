@@ -33,10 +33,12 @@ def stop(cluster: Cluster, force: bool) -> None:
     cluster.backend.stop(cluster.sink.say)
     _report(cluster)
     if cluster.inventory.guarded.platform.leased:
-        spending.read(cluster, just_stopped=True)
-    if disk := cluster.inventory.guarded.disk_hourly_usd:
-        monthly = format_usd(disk * HOURS_A_MONTH * len(cluster.names))
+        books = spending.read(cluster, just_stopped=True)
+        monthly = format_usd(books.limits.stopped_hourly_usd * HOURS_A_MONTH * len(cluster.names))
         cluster.sink.say(f"The disks go on costing {monthly} a month. To end that: {fab('down')}")
+        for name in cluster.names:
+            if seconds := books.deletion(name):
+                cluster.sink.say(f"{name} {spending.deletion_notice(seconds)}.")
 
 
 def start(cluster: Cluster) -> None:

@@ -1,5 +1,6 @@
 """How a cluster stands: its nodes, its money, the jobs under way and the results that are not home yet."""
 
+from gpuherd.agent.guard.ledgers import LOST
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.frames import Message
 from gpuherd.agent.protocol.records import FINAL
@@ -24,7 +25,7 @@ def _reason(found: LiveNode, books: spending.Spending) -> str:
         return entry.ledger.reason
     if entry.ledger.cause == "shutdown":
         return found.reason or entry.ledger.reason
-    return f"{spending.LOST} {found.reason}".strip()
+    return f"{LOST} {found.reason}".strip()
 
 
 def survey(stack: Stack) -> Message:
@@ -37,6 +38,7 @@ def survey(stack: Stack) -> Message:
                 "reason": _reason(found, books),
                 "host": found.node.host,
                 "port": found.node.port,
+                "seconds_until_deletion": books.deletion(name) if found.state == "stopped" else None,
                 "guard_silent": found.state == "running" and books.is_silent(name),
             }
             for name, found in cluster.live.items()

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from gpuherd.agent.guard.ledger_copies import COPIES_FILE
 from gpuherd.agent.guard_ec2 import POWER_OFF
 from gpuherd.agent.system import disk
 from tests.rehearsal.fixtures import instances
@@ -27,18 +28,21 @@ os._exit(serve(Path(sys.argv[1]), "node0", str(began), lambda: time.monotonic() 
 """
 pytestmark = pytest.mark.heavy
 JOB = "20300101-000000-aaaa"
+SET_ASIDE = 12 / 730 * 72
+"""Three days of the default disk."""
 
 
 class Node:
     def __init__(self, project, cloud, **config):
         project.up(**config)
         self.project, self.cloud, self.inventory = project, cloud, project.inventory()
-        self.id, self.root, self.guards = self.inventory["nodes"][0]["id"], project.root / "node", []
-        self.root.mkdir()
+        self.id, self.root, self.guards = self.inventory["nodes"][0]["id"], project.root / "ubuntu/.gpuherd", []
+        self.root.mkdir(parents=True)
 
     def boot(self, uptime=40, going_down=True):
         env = {
             **self.project.env,
+            "HOME": str(self.root.parent),
             "GPUHERD_REGION": "us-east-1",
             "GPUHERD_STORE": self.inventory["store"],
             "AWS_EC2_METADATA_SERVICE_ENDPOINT": self.cloud.metadata_url(self.id),
@@ -66,7 +70,7 @@ class Node:
     def finished_job(self, files):
         """As a supervisor leaves one."""
         folder, now = self.root / "jobs" / JOB, time.time()
-        about = {"id": JOB, "workload": "w", "nodes": ["node0"], "submitted": now, "hourly_usd": 1}
+        about = {"id": JOB, "workload": "w", "nodes": ["node0"], "submitted": now, "hourly_usd": 1, "vars": {}}
         for path, content in files.items():
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             (folder / path).write_bytes(content)
@@ -103,7 +107,9 @@ def test_the_schedules_follow_a_nodes_life_and_its_results_outlive_it(make_node,
     # Started from the console, with ten minutes of the budget left.
     cloud.client("ec2").start_instances(InstanceIds=[node.id])
     hourly = node.inventory["hourly_usd"]
-    guard = node.boot(uptime=(20 - aws_project.json("cost")["spent_usd"]) / hourly * 3600 - 1200, going_down=False)
+    guard = node.boot(
+        uptime=(20 - SET_ASIDE - aws_project.json("cost")["spent_usd"]) / hourly * 3600 - 1200, going_down=False
+    )
     assert node.schedules() == {"stop": ("stopInstances", 19)}
     guard.send_signal(signal.SIGTERM)  # Only the service is restarted.
     assert guard.wait() == 0 and "delete" not in node.schedules()
@@ -111,7 +117,7 @@ def test_the_schedules_follow_a_nodes_life_and_its_results_outlive_it(make_node,
     assert node.boot(uptime=900).wait() == POWER_OFF
     cloud.client("ec2").stop_instances(InstanceIds=[node.id])
     status = aws_project.json("status")
-    assert status["nodes"][0]["reason"] == "The $20 budget is used up." and 19.8 < status["spent_usd"] < 20
+    assert status["nodes"][0]["reason"] == "The $20 budget is used up." and 19.8 < status["spent_usd"] + SET_ASIDE < 20
     assert status["unfetched"][0]["expires"] == pytest.approx(time.time() + 7 * 86400, abs=600)
     assert "budget is used up" in aws_project.refused("fab", "start")
 
@@ -124,15 +130,49 @@ def test_the_schedules_follow_a_nodes_life_and_its_results_outlive_it(make_node,
 
 def test_a_raised_budget_touches_no_node_and_fab_start_calls_off_the_deletion(make_node, aws_project, cloud):
     node = make_node(deleteAfter="1h", budget=1)
-    assert node.boot(uptime=6500).wait() == POWER_OFF
+    assert node.boot(uptime=5850).wait() == POWER_OFF
     cloud.client("ec2").stop_instances(InstanceIds=[node.id])
-    assert "go on costing $12.00 a month, which the cap cannot stop" in aws_project.fab("cost").stdout
+    assert "go on costing $12.00 a month, which the total counts" in aws_project.fab("cost").stdout
     aws_project.up(budget=10)
     assert instances(cloud)["node0"]["InstanceId"] == node.id and "delete" in node.schedules()
     aws_project.fab("start")
     assert node.schedules() == {"stop": ("stopInstances", 29)}
     aws_project.up(budget="none", idleTimeout="none")
     assert node.schedules() == {}
+    assert uncovered(cloud.calls()) == set()
+
+
+def test_by_default_a_stopped_node_goes_before_the_cap_unless_it_holds_an_only_copy(make_node, aws_project, cloud):
+    node, ec2 = make_node(), cloud.client("ec2")
+    node.finished_job({"outputs/model": b"weights"})
+
+    def run_and_stop():
+        ec2.start_instances(InstanceIds=[node.id])
+        guard = node.boot()
+        guard.send_signal(signal.SIGTERM)
+        assert guard.wait() == 0
+        ec2.stop_instances(InstanceIds=[node.id])
+
+    (thesis := node.root.parent / "thesis.tex").write_text("the only copy")
+    run_and_stop()
+    assert "delete" not in node.schedules()
+    said = aws_project.fab("jobs", "--stack", "test").stderr
+    assert "The disk of node0 is kept" in said and "'thesis.tex'" in said and "fab down --stack test" in said
+
+    thesis.unlink()
+    run_and_stop()
+
+    def days_left():
+        status = aws_project.fab("status", "--json")
+        seconds = json.loads(status.stdout)["nodes"][0]["seconds_until_deletion"]
+        assert node.schedules()["delete"] == ("terminateInstances", seconds / 60) and not status.stderr
+        return seconds / 86400
+
+    assert 50 < days_left() < 20 / 12 * 730 / 24
+    aws_project.up(budget=60)  # By then the default of 90 days would have taken the results out of the store.
+    assert 151 < days_left() < 60 / 12 * 730 / 24
+    aws_project.up(deleteAfter="none")
+    assert "delete" not in node.schedules() and instances(cloud)["node0"]["InstanceId"] == node.id
     assert uncovered(cloud.calls()) == set()
 
 
@@ -155,10 +195,10 @@ def test_a_spot_node_is_terminated_by_its_schedule_and_heeds_a_notice(make_node,
         moment = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + seconds))
         cloud.arrange(metadata={"spot/instance-action": json.dumps({"action": "terminate", "time": moment})})
 
-    # It has wound down once it has seen to the deletion's schedule, and then leaves the end to EC2.
-    before = cloud.calls("node").count("scheduler:DeleteSchedule")
+    # It has wound down once it has closed its ledger, and then leaves the end to EC2.
     notice(120)
-    until(lambda: cloud.calls("node").count("scheduler:DeleteSchedule") > before)
+    copies = node.root / COPIES_FILE
+    until(lambda: any(each["ledger"]["cause"] == "spot" for each in disk.read_json(copies)["ledgers"].values()))
     with pytest.raises(subprocess.TimeoutExpired):
         guard.wait(1)
     guard.send_signal(signal.SIGTERM)

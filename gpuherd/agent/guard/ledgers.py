@@ -12,14 +12,22 @@ from ..protocol.errors import StoreError
 from ..protocol.records import decode
 from ..store import objects
 from ..store.objects import Store
+from . import stopped_disk
 from .ledger_copies import LedgerCopies
 
 SCHEDULER_PRECISION = 60
+LOST = "It went down without warning."
 
 
 class StopSchedule(Protocol):
     def stop_at(self, moment: float | None) -> None:
         """Have the machine stopped from outside at this time of the store's clock, or never."""
+
+    def delete_at(self, moment: float | None) -> None:
+        """Have the machine terminated at this time, or never."""
+
+    def move_deletion(self, machine: str, moment: float | None) -> bool:
+        """Move the deletion of any machine of the cluster, or call it off. False if it has none."""
 
 
 class Forecast(NamedTuple):
@@ -97,6 +105,33 @@ def close_ledgers(store: Store, limits: Limits, keys: Iterable[str], cause: str,
     return closed
 
 
+def close_disks(store: Store, limits: Limits, keys: Iterable[str]) -> dict[str, Entry]:
+    """Stop counting machines that are known to have been terminated. Returns the new entries."""
+    closed = {}
+    for wanted in keys:
+        for key, entry in read_ledgers(store, wanted).items():
+            ledger = entry.settled(limits)._replace(kept_for=0)
+            if ledger.running:
+                ledger = ledger._replace(running=False, cause="lost", reason=LOST)
+            objects.write(store, key, ledger._asdict())
+            closed[key] = Entry(ledger, 0)
+    return closed
+
+
+def plan_deletion_anew(store: Store, limits: Limits, key: str, found: dict[str, Entry], schedule: StopSchedule) -> None:
+    """Move a stopped machine's deletion to when the limits and the ledgers now put it, or call it off."""
+    entry = read_ledgers(store, key).get(key)  # It may have started since `found` was read.
+    if entry is None or entry.ledger.running or not entry.settled(limits).kept_for:
+        return
+    before, now = entry.settled(limits), store.now()
+    ledger = stopped_disk.planned(limits, before, found.values(), now)
+    if limits.delete_after and ledger.kept_for:  # That runs from the stop, and not from now.
+        ledger = ledger._replace(kept_for=min(before.kept_for or 0, ledger.kept_for))
+    if not schedule.move_deletion(store_keys.machine_of(key), stopped_disk.moment_of(ledger, now)):
+        ledger = ledger._replace(kept_for=None, kept_because=ledger.kept_because or "its deletion was called off")
+    objects.write(store, key, ledger._asdict())
+
+
 def open_ledgers(store: Store, limits: Limits, machines: dict[str, str], started: bool) -> float:
     """Count machines, given by node, that may never get as far as their guards. Returns when to stop them then.
 
@@ -105,9 +140,12 @@ def open_ledgers(store: Store, limits: Limits, machines: dict[str, str], started
     found = read_ledgers(store)
     for node, machine in machines.items():
         before = found.get(store_keys.ledger(machine))
+        if before is None:
+            replaced = [key for key, (ledger, _) in found.items() if ledger.node == node and ledger.has_disk]
+            found.update(close_disks(store, limits, replaced))
         if before is None or started:
             ledger = before.settled(limits) if before else Ledger(node, store.now())
-            ledger = ledger._replace(boot="", hourly_usd=limits.hourly_usd, running=True, cause="", reason="")
+            ledger = ledger.started(limits, boot="")
             objects.write(store, store_keys.ledger(machine), ledger._asdict())
             found[store_keys.ledger(machine)] = Entry(ledger, 0)
     left = min(budget.seconds_left(limits, list(found.values())), limits.platform.silence)
@@ -140,7 +178,10 @@ class LedgerWriter:
             ledger = before.ledger
         else:
             ledger = Entry(before.ledger, before.age - clock()).settled(self._limits)._replace(clock=0)
-        self.ledger = ledger._replace(boot=boot, hourly_usd=self._limits.hourly_usd, running=True, cause="", reason="")
+        self.ledger = ledger.started(self._limits, boot)
+        self._found: dict[str, Entry] = {}
+        self.disk = self.ledger
+        """The ledger in which `order_deletion` has settled what becomes of the disk."""
 
     def look(self, quiet: float | None = None) -> None:
         """Publish the ledger and renew the outlook. If the store fails, the last outlook stands."""
@@ -148,12 +189,13 @@ class LedgerWriter:
         self.ledger = self.ledger.after(now - self.ledger.clock)._replace(quiet=quiet)
         try:
             limits = self._limits = read_limits(self.store, self.copies)
-            self.ledger = self.ledger._replace(hourly_usd=limits.hourly_usd)
+            self.ledger = self.ledger.started(limits, self.ledger.boot)
             objects.write(self.store, self.key, self.ledger._asdict())
             needed = limits.capped or (limits.idle_timeout and quiet is not None)
             found = read_ledgers(self.store, "", self.copies, limits.capped) if needed else {}
         finally:
             self._copy(self.ledger)
+        self._found = found
         peers = [entry for key, entry in found.items() if key != self.key]
         entries = [Entry(self.ledger, 0), *peers]
         cap = now + budget.seconds_left(limits, entries)
@@ -182,9 +224,35 @@ class LedgerWriter:
             self._armed = target
         self._armed_for = outlook.limits
 
-    def close(self, cause: str, reason: str) -> None:
-        """The last entry of this boot, which pays for the time that it takes to go off."""
+    def bring_deletions_forward(self) -> None:
+        """While this node runs, it spends the money on which the disks of stopped ones were to last."""
+        limits, found = self.outlook.limits, self._found
+        for key in stopped_disk.overdue(limits, found):
+            assert self.backstop
+            plan_deletion_anew(self.store, limits, key, found, self.backstop)
+            self._found = {}  # Until the next look, which sees the new times.
+
+    def order_deletion(self, contents: stopped_disk.Contents) -> None:
+        """As the node stops, settle what becomes of its disk."""
+        assert self.backstop
+        limits, now = self._limits, self.store.now()
+        ledger = self._closed_ledger()._replace(kept_because=contents.unstored, stored_since=contents.stored_since)
+        if not contents.unstored:
+            peers = [entry for key, entry in read_ledgers(self.store, "", self.copies).items() if key != self.key]
+            ledger = stopped_disk.planned(limits, ledger, [Entry(ledger, 0), *peers], now)
+        self.backstop.delete_at(stopped_disk.moment_of(ledger, now))
+        self.disk = ledger
+
+    def _closed_ledger(self) -> Ledger:
+        """It pays for the time that it takes to go off."""
+        disk = self.disk
         ledger = self.ledger.after(self.clock() + self._limits.platform.off - self.ledger.clock)
-        ledger = ledger._replace(running=False, cause=cause, reason=reason)
+        return ledger._replace(
+            running=False, kept_for=disk.kept_for, kept_because=disk.kept_because, stored_since=disk.stored_since
+        )
+
+    def close(self, cause: str, reason: str) -> None:
+        """The last entry of this boot."""
+        ledger = self._closed_ledger()._replace(cause=cause, reason=reason)
         self._copy(ledger)
         objects.write(self.store, self.key, ledger._asdict())

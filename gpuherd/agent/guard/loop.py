@@ -22,6 +22,7 @@ from ..protocol.advice import reconfigure
 from ..protocol.errors import HerdError
 from ..protocol.records import GRACE
 from ..store.mirror import Mirror
+from . import stopped_disk
 from .activity import Activity
 from .ledgers import LedgerWriter
 from .notifications import Notifier
@@ -34,6 +35,7 @@ _SHUTDOWN_SECONDS = 130
 """systemd waits 150."""
 _IDLE_SAVE_SECONDS = 900
 _INPUT_SECONDS = 60
+_DISK_SECONDS = 60
 _NOTIFY_SECONDS = 2
 _LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR)
 """Failures of a store on a disk that waiting does not mend."""
@@ -180,6 +182,7 @@ class Guard:
 
     def _arm(self) -> float:
         self.accountant.arm()
+        self.accountant.bring_deletions_forward()
         return min(5, self.accountant.outlook.pause)
 
     def _watch_jobs(self) -> float:
@@ -246,6 +249,10 @@ class Guard:
 
         self._repeat(turn_away_latecomers)
         within(end - closing - time.monotonic(), self._save)
+        if self.accountant.backstop and not outlook.limits.spot:
+            within(min(_DISK_SECONDS, end - closing - time.monotonic()), self._settle_disk)
+            if self.accountant.disk.kept_for is None:
+                self.notifier.disk_kept(outlook, self.accountant.disk.kept_because)
         if self.mirror:
             within(min(_INPUT_SECONDS, end - closing - time.monotonic()), self.mirror.inputs.copy)
         within(min(_NOTIFY_SECONDS, end - closing - time.monotonic()), self.notifier.finish)
@@ -257,6 +264,13 @@ class Guard:
             heartbeat.write(self.root, heartbeat.Beat())
         with self._ledger_lock:
             self.accountant.close(cause, reason)
+
+    def _settle_disk(self) -> None:
+        contents = stopped_disk.Contents("the store lacks some of its results or notebooks")
+        if self.mirrored:
+            contents = stopped_disk.contents(self.root, Path.home(), self.accountant.store, self.accountant.ledger)
+        if not self._closed.is_set():
+            self.accountant.order_deletion(contents)
 
     def _save(self) -> None:
         while self.mirror and not self._closed.is_set():

@@ -1,4 +1,4 @@
-"""Tells the `notify` hook, once each, of a job's or sweep's end, 80% of the budget, and a node that stops itself.
+"""Tells the `notify` hook, once each, of a job's or sweep's end, 80% of the budget, a stop, and a disk that is kept.
 
 Messages go out in threads of their own, so a hook that hangs holds up nothing.
 """
@@ -14,12 +14,14 @@ from typing import Callable, TypedDict
 
 from ..jobs import batches, job_folder
 from ..protocol import store_keys
+from ..protocol.advice import addressed
 from ..protocol.errors import HerdError
 from ..protocol.records import FINAL
 from ..protocol.store_records import Hook
 from ..store import objects
 from ..system import disk, webhook
 from ..system.webhook import Event
+from . import stopped_disk
 from .ledgers import Forecast
 
 _POLL_SECONDS = 2
@@ -77,6 +79,12 @@ class Notifier:
             self._for_cluster(forecast, event)
         elif cause in ("idle", "spot"):
             self._send(event, lambda: True)
+
+    def disk_kept(self, forecast: Forecast, because: str) -> None:
+        """Tell that nothing will end the charges for the disk of this node, which is stopping."""
+        if forecast.limits.capped and forecast.limits.delete_at_cap:
+            text = stopped_disk.kept_warning(self.node, forecast.limits.stopped_hourly_usd, because)
+            self._send(self._event("disk", self.node, "kept", forecast.spent, text), lambda: True)
 
     def finish(self) -> None:
         """Tell of the jobs that have just ended, and wait for all that is under way."""
@@ -166,7 +174,8 @@ class Notifier:
             try:
                 hook = objects.read_record(self.store, store_keys.NOTIFY, Hook)
                 if hook and claim():
-                    event["stack"], event["text"] = hook["stack"], f"{hook['stack']}: {event['text']}"
+                    text = addressed(event["text"], hook["stack"].rpartition("/")[2])  # It is PROJECT/STACK.
+                    event["stack"], event["text"] = hook["stack"], f"{hook['stack']}: {text}"
                     webhook.post(hook["url"], event)
             except (OSError, HerdError) as error:
                 with contextlib.suppress(OSError):

@@ -17,6 +17,11 @@ Call = Callable[[str, Message], bool]
 """Makes the API call `Create`, `Update` or `Delete`. False if the schedule is missing or, for the first, exists."""
 
 
+def _once(moment: float) -> Message:
+    expression = time.strftime("at(%Y-%m-%dT%H:%M:%S)", time.gmtime(moment))
+    return {"ScheduleExpression": expression, "ActionAfterCompletion": "DELETE"}
+
+
 class Schedules:
     def __init__(self, call: Call, settings: ClusterSettings, instance: str) -> None:
         self.call, self.settings, self.instance = call, settings, instance
@@ -30,9 +35,13 @@ class Schedules:
             self._set("stop", verb, when)
 
     def delete_at(self, moment: float | None) -> None:
-        expression = time.strftime("at(%Y-%m-%dT%H:%M:%S)", time.gmtime(moment))
-        when = {"ScheduleExpression": expression, "ActionAfterCompletion": "DELETE"}
-        self._set("delete", "terminate", when if moment else None)
+        self._set("delete", "terminate", _once(moment) if moment else None)
+
+    def move_deletion(self, machine: str, moment: float | None) -> bool:
+        if moment is None:
+            return self.call("Delete", {"Name": f"delete-{machine}", "GroupName": self.settings["schedule_group"]})
+        theirs = Schedules(self.call, self.settings, machine)
+        return self.call("Update", theirs._definition("delete", "terminate", _once(moment)))
 
     def _set(self, purpose: str, verb: str, when: Message | None) -> None:
         if when is None:

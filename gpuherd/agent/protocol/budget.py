@@ -3,6 +3,8 @@
 No node is in charge. Each one reads every ledger, overestimates what has been spent, and works out when the budget
 would end if all nodes ran from now on. It is off by then, unless a later look has moved that moment. Whatever the
 others do meanwhile, they cannot spend faster than that, so the last node is off before the money is gone.
+
+A stopped node's disk goes on costing. That counts too, and a few days of it are set aside.
 """
 
 from __future__ import annotations
@@ -12,6 +14,7 @@ from typing import Iterable, NamedTuple
 from .records import GRACE
 
 FOREVER = float("inf")
+DAY = 86400.0
 
 
 class Platform(NamedTuple):
@@ -50,6 +53,8 @@ class Limits(NamedTuple):
     spot: bool = False
     disk_hourly_usd: float = 0
     """The part of the price that goes on while a node is stopped."""
+    delete_at_cap: bool = False
+    """A stopped node whose files are all stored is terminated before its disk would pass the budget."""
 
     @property
     def platform(self) -> Platform:
@@ -76,8 +81,19 @@ class Limits(NamedTuple):
         return usd * 3600 / (self.hourly_usd * self.nodes)
 
     @property
+    def stopped_hourly_usd(self) -> float:
+        """For one stopped node. A spot node is terminated instead, and its disk with it."""
+        return 0 if self.spot else self.disk_hourly_usd
+
+    @property
+    def set_aside(self) -> float:
+        """The dollars that keep the disks once the cap has stopped the nodes: three days, or a tenth of the budget."""
+        return min(72 * self.stopped_hourly_usd * self.nodes, 0.1 * (self.budget or 0))
+
+    @property
     def worth(self) -> float:
-        return self.buys(self.budget or 0) if self.capped else FOREVER
+        """The seconds for which the budget lets the whole cluster run."""
+        return self.buys((self.budget or 0) - self.set_aside) if self.capped else FOREVER
 
     @property
     def grace(self) -> float:
@@ -124,6 +140,35 @@ class Ledger(NamedTuple):
     cause: str = ""
     """Of the last stop: `budget`, `idle`, `spot`, `cut-off`, `shutdown` or `lost`."""
     reason: str = ""
+    stopped_hourly_usd: float = 0
+    disk_usd: float = 0
+    """The part of `usd` that its disk has cost while it was stopped."""
+    kept_for: float | None = None
+    """Seconds until a stopped machine is terminated: 0 once it is gone, and None if nothing will end it."""
+    kept_because: str = ""
+    """Why nothing will, if its guard could tell."""
+    stored_since: float | None = None
+    """When the oldest of the results on a stopped machine's disk went to the store. None if it has none."""
+
+    @property
+    def has_disk(self) -> bool:
+        """Whether the machine is still there, with a disk that costs while it is stopped."""
+        return self.stopped_hourly_usd > 0 and self.kept_for != 0
+
+    def started(self, limits: Limits, boot: str) -> Ledger:
+        prices = self._replace(hourly_usd=limits.hourly_usd, stopped_hourly_usd=limits.stopped_hourly_usd)
+        return prices._replace(boot=boot, running=True, cause="", reason="", kept_for=None, kept_because="")
+
+    def after_rest(self, seconds: float) -> Ledger:
+        """The ledger after so long a stop."""
+        if seconds <= 0 or not self.stopped_hourly_usd:
+            return self
+        kept_for = None
+        if self.kept_for is not None:
+            seconds = max(0, min(seconds, self.kept_for))
+            kept_for = self.kept_for - seconds
+        usd = seconds * self.stopped_hourly_usd / 3600
+        return self._replace(usd=self.usd + usd, disk_usd=self.disk_usd + usd, kept_for=kept_for)
 
     def after(self, seconds: float) -> Ledger:
         seconds = max(0, seconds)
@@ -139,8 +184,13 @@ class Entry(NamedTuple):
     age: float
 
     def settled(self, limits: Limits) -> Ledger:
-        """The ledger with the time since it was written, for as long as the node can have run."""
-        return self.ledger.after(min(self.age, limits.platform.silence)) if self.ledger.running else self.ledger
+        """The ledger with the time since it was written: running for as long as the node can have, then stopped."""
+        ran = min(self.age, limits.platform.silence) if self.ledger.running else 0
+        return (self.ledger.after(ran) if ran else self.ledger).after_rest(self.age - ran)
+
+    def without_disk(self) -> Entry:
+        """For a machine of which we do not know when it went. Its disk counts until the ledger was written."""
+        return Entry(self.ledger._replace(kept_for=0), self.age)
 
     def heard(self, limits: Limits) -> bool:
         return self.ledger.running and self.age <= 3 * limits.platform.poll
@@ -156,6 +206,22 @@ def seconds_left(limits: Limits, entries: list[Entry]) -> float:
         return FOREVER
     unheard = max(0, limits.nodes - len({entry.ledger.node for entry in entries if entry.heard(limits)}))
     return limits.worth - limits.buys(spent(limits, entries)) - limits.platform.boot * unheard / limits.nodes
+
+
+def disks_last(limits: Limits, entries: list[Entry], running_for: float) -> float:
+    """The seconds in which the disks use up the budget, if every node that may be running goes on for so long.
+
+    However long those run, they stop with the set-aside left.
+    """
+    ledgers = [entry.settled(limits) for entry in entries]
+    disks = [ledger for ledger in ledgers if ledger.has_disk]
+    hourly = max(sum(ledger.stopped_hourly_usd for ledger in disks), limits.stopped_hourly_usd * limits.nodes)
+    if limits.budget is None or not hourly:
+        return FOREVER
+    running = max(0, limits.nodes - len({ledger.node for ledger in disks if not ledger.running}))
+    left = limits.budget - sum(ledger.usd for ledger in ledgers)
+    left = max(left - running * running_for * limits.hourly_usd / 3600, min(left, limits.set_aside))
+    return max(0, left) / hourly * 3600
 
 
 def worth_starting(limits: Limits, entries: list[Entry]) -> bool:

@@ -31,8 +31,10 @@ MIRRORED_WORKSPACE = {"node": str, "newest": NUMBER, "complete": bool}
 INDEX = {"files": dict}
 LEDGER = {"node": str, "boot": str, "running": bool, "quiet": MAYBE_NUMBER, "first": NUMBER}
 LEDGER.update(dict.fromkeys(("clock", "seconds", "usd", "hourly_usd"), AMOUNT))
-LIMITS = {"backend": set(PLATFORMS), "nodes": range(1, 1 << 20), "hourly_usd": AMOUNT}
-LIMITS.update(dict.fromkeys(("budget", "idle_timeout"), MAYBE_NUMBER))
+LEDGER.update(dict.fromkeys(("stopped_hourly_usd?", "disk_usd?"), AMOUNT))
+LEDGER.update(dict.fromkeys(("kept_for?", "stored_since?"), MAYBE_NUMBER))
+LIMITS = {"backend": set(PLATFORMS), "nodes": range(1, 1 << 20), "hourly_usd": AMOUNT, "disk_hourly_usd?": AMOUNT}
+LIMITS.update(dict.fromkeys(("budget", "idle_timeout", "delete_after?", "keep_results?"), MAYBE_NUMBER))
 
 
 class Damaged(HerdError):
@@ -44,16 +46,24 @@ class Damaged(HerdError):
 
 
 def fits(value: Any, shape: Any) -> bool:
-    """A shape is one or more types, a range, a set of words, a list of one shape, or a dict of the keys needed."""
+    """A shape is one or more types, a range, a set of words, a list of one shape, or a dict of the keys needed.
+
+    A key that ends in `?` may be missing.
+    """
     if isinstance(shape, range):
         return isinstance(value, NUMBER) and shape.start <= value < shape.stop
     if isinstance(shape, set):
         return isinstance(value, str) and value in shape
     if isinstance(shape, dict):
-        return isinstance(value, dict) and all(key in value and fits(value[key], each) for key, each in shape.items())
+        return isinstance(value, dict) and all(_key_fits(value, key, each) for key, each in shape.items())
     if isinstance(shape, list):
         return isinstance(value, list) and all(fits(item, shape[0]) for item in value)
     return isinstance(value, shape) and (not isinstance(value, float) or math.isfinite(value))
+
+
+def _key_fits(record: Message, key: str, shape: Any) -> bool:
+    name = key.rstrip("?")
+    return fits(record[name], shape) if name in record else name != key
 
 
 def parse(data: bytes, place: object, shape: Any = dict) -> Message:

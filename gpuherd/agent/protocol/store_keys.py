@@ -61,5 +61,9 @@ def ledger(machine: str) -> str:
     return f"{LEDGERS}{machine}.json"
 
 
+def machine_of(ledger_key: str) -> str:
+    return ledger_key[len(LEDGERS) : -len(".json")]
+
+
 INPUTS = file_set("inputs", "all")
 """Uploaded inputs, named by digest."""

@@ -29,6 +29,8 @@ def show(found: Message) -> None:
         return
     rows = _rows(found, "cost_usd")
     rows.append(("Idle", "booting, waiting and stopping", found["idle_node_seconds"], found["idle_usd"]))
+    if found["disk_usd_per_month"]:
+        rows.append(("Disks", "of stopped nodes", 0, found["stopped_disks_usd"]))
     budget = "no budget" if found["budget_usd"] is None else f"of the ${found['budget_usd']:g} budget"
     rows.append(("Total", budget, sum(row[2] for row in rows), found["spent_usd"]))
     console.show(f"Cluster {found['cluster']}" + (", destroyed" if found["destroyed"] else ""))
@@ -41,16 +43,11 @@ def show(found: Message) -> None:
             else f"until deleted with: {fab('audit', delete=True, results=True)}"
         )
         console.show(f"The store keeps {format_size(kept['bytes'])} of inputs from {kept['cluster']} {until}")
-    if monthly := found["disk_usd_per_month"]:
+    monthly, stopped = found["disk_usd_per_month"], found["stopped_nodes"]
+    if monthly and stopped:
         console.show(
-            f"Disks of stopped nodes have cost {format_usd(found['stopped_disks_usd'])} more, outside the budget."
+            f"The disks of {', '.join(stopped)} go on costing {format_usd(monthly * len(stopped))} a month, which the "
+            f"total counts. To end that: {fab('down')}"
         )
-        if stopped := found["stopped_nodes"]:
-            console.show(
-                f"Those of {', '.join(stopped)} go on costing {format_usd(monthly * len(stopped))} a month, "
-                f"which the cap cannot stop. To end that: {fab('down')}"
-            )
-        elif not found["destroyed"]:
-            console.show(
-                f"Once a node stops, its disk goes on costing {format_usd(monthly)} a month until: {fab('down')}"
-            )
+    elif monthly and not found["destroyed"]:
+        console.show(f"Once a node stops, its disk costs {format_usd(monthly)} a month, which the total counts.")

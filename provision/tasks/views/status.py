@@ -5,6 +5,7 @@ from gpuherd.agent.protocol.batches import shown_state
 from gpuherd.agent.protocol.frames import Message
 from gpuherd.core.units import format_duration, format_usd
 
+from ...cluster.spending import deletion_notice
 from ...jobs.follow import probably_hung
 from ...results import retention
 from ...results.retention import Retention
@@ -47,6 +48,9 @@ def show(found: Message) -> None:
         console.show(f"{title}, ${found['hourly_usd']:.2f} an hour while it runs")
         rows = [(one["name"], one["state"], f"{one['host']}:{one['port']}", one["reason"]) for one in found["nodes"]]
         console.print_table(["Node", "State", "Address", ""], rows)
+    for one in found["nodes"]:
+        if seconds := one["seconds_until_deletion"]:
+            console.show(f"{one['name']} {deletion_notice(seconds)}.")
     if silent := [one["name"] for one in found["nodes"] if one["guard_silent"]]:
         console.show(
             f"The guard of {', '.join(silent)} is silent, so no results are mirrored and the spend may be higher. "

@@ -4,7 +4,8 @@ import heapq
 import itertools
 import random
 
-from gpuherd.agent.guard.ledgers import LedgerWriter, open_ledgers, read_ledgers
+from gpuherd.agent.guard.ledgers import LedgerWriter, open_ledgers, plan_deletion_anew, read_ledgers
+from gpuherd.agent.guard.stopped_disk import Contents
 from gpuherd.agent.protocol import budget, store_keys
 from gpuherd.agent.protocol.budget import Limits
 from gpuherd.agent.store import objects
@@ -12,6 +13,9 @@ from gpuherd.agent.store.objects import Item
 
 HOURLY = 3600.0
 """A dollar a second, so that money reads as time."""
+DISK_SHARE = 0.03
+"""Of the price, as on the default stack."""
+YEAR = 365 * budget.DAY
 
 
 class Bucket:
@@ -47,6 +51,10 @@ class Machine:
         """Raised to call off whatever the machine was going to do."""
         self.unseen_since = None
         """Set during a boot that gpuherd did not ask for."""
+        self.rented, self.stopped, self.ended = world.now, world.now, None
+        self.deletion = None
+        self.all_stored = True
+        """Whether the store is known to have what is on its disk."""
 
     def later(self, seconds, action):
         epoch = self.epoch
@@ -65,6 +73,28 @@ class Machine:
 
         self.world.at(max(0, moment - self.world.now) + self.world.random.uniform(0, 59), fire)
 
+    def delete_at(self, moment):
+        self.deletion = mine = moment and object()
+
+        def fire():
+            if self.deletion is mine and not self.gone:
+                assert self.all_stored, "a node was terminated with the only copy of something"
+                self.terminate()
+
+        if moment:
+            self.world.at(moment - self.world.now + self.world.random.uniform(0, 59), fire)
+
+    def move_deletion(self, machine, moment):
+        theirs = next(each for each in self.world.machines if each.id == machine)
+        if not theirs.deletion or theirs.gone:
+            return False
+        theirs.delete_at(moment)
+        return True
+
+    def terminate(self):
+        self.off()
+        self.gone, self.ended = True, self.world.now + 120
+
     def boot(self, announced):
         world = self.world
         self.halt_guard()
@@ -77,6 +107,7 @@ class Machine:
         world, began = self.world, self.began
         self.bucket.down_until, self.unseen_since, self.busy = 0, None, busy
         self.accountant = LedgerWriter(self.bucket, self.node, self.id, str(began), lambda: world.now - began, self)
+        self.deletion, self.all_stored = None, False
         self.look(first=True)
 
     def look(self, first=False):
@@ -85,6 +116,7 @@ class Machine:
             if first or accountant.clock() < accountant.outlook.wind_down:
                 accountant.look()
                 accountant.arm()
+                accountant.bring_deletions_forward()
         except OSError:
             pass
         left = accountant.outlook.wind_down - accountant.clock()
@@ -103,6 +135,9 @@ class Machine:
 
         def close():
             if self.world.now >= self.bucket.down_until:
+                if limits.disk_hourly_usd:
+                    self.all_stored = pick.random() >= self.world.unstored
+                    accountant.order_deletion(Contents("" if self.all_stored else "a file is missing"))
                 accountant.close(cause, "")
             self.later(pick.uniform(5, 29), then or self.off)
 
@@ -113,6 +148,7 @@ class Machine:
 
     def off(self):
         if self.on_since is not None:
+            self.stopped = self.world.now
             self.ran, self.on_since = self.ran + self.world.now - self.on_since, None
             if self.unseen_since is not None:
                 self.world.unseen, self.unseen_since = self.world.unseen + self.world.now - self.unseen_since, None
@@ -120,7 +156,7 @@ class Machine:
 
 
 class World:
-    def __init__(self, seed, worth, nodes):
+    def __init__(self, seed, worth, nodes, disk_share=0):
         self.random, self.now, self.objects, self.machines = random.Random(seed), 0.0, {}, []
         self.checked = {}
         self._events, self._order = [], itertools.count()
@@ -129,7 +165,10 @@ class World:
         """What boots cost that gpuherd did not ask for and that ended before the guard was up."""
         self.allowed = 0.0
         self.bucket = Bucket(self)
-        self.set_limits(Limits("aws", nodes, HOURLY, worth * nodes))
+        self.unstored = 0
+        """The share of stops at which the store lacks something."""
+        disk = {"disk_hourly_usd": HOURLY * disk_share, "delete_at_cap": bool(disk_share)}
+        self.set_limits(Limits("aws", nodes, HOURLY, worth * nodes, **disk))
         self.start([self.rent(f"node{index}") for index in range(nodes)])
 
     def at(self, seconds, action):
@@ -145,9 +184,21 @@ class World:
     def spent(self):
         return sum(each.ran + (0 if each.on_since is None else self.now - each.on_since) for each in self.machines)
 
+    def disks(self, until):
+        """What the disks have cost while their machines were stopped."""
+        seconds = sum((each.ended or until) - each.rented - each.ran for each in self.machines)
+        return seconds * self.limits.disk_hourly_usd / HOURLY
+
+    def kept_disks(self, until):
+        """The part of that for the disks that hold the only copy of something, since their last stop."""
+        seconds = sum(until - each.stopped for each in self.machines if not each.gone and not each.all_stored)
+        return seconds * self.limits.disk_hourly_usd / HOURLY
+
     def set_limits(self, limits):
         self.limits, self.allowed = limits, max(self.allowed, limits.budget)
         objects.write(self.bucket, store_keys.LIMITS, limits._asdict())
+        for machine in self.machines:
+            plan_deletion_anew(self.bucket, limits, store_keys.ledger(machine.id), read_ledgers(self.bucket), machine)
 
     def rent(self, node):
         self.machines.append(Machine(self, node))
@@ -156,6 +207,8 @@ class World:
     def start(self, machines):
         moment = open_ledgers(self.bucket, self.limits, {each.node: each.id for each in machines}, started=True)
         for machine in machines:
+            machine.delete_at(None)
+            machine.all_stored = False
             machine.stop_at(moment)
             machine.boot(announced=True)
 
@@ -187,7 +240,7 @@ class World:
         for machine in self._some(lambda machine: machine.on_since is not None):
             machine.off()
             if self._worth_starting():
-                machine.gone = True
+                machine.gone, machine.ended = True, self.now
                 self.start([self.rent(machine.node)])
 
     def outage(self):
@@ -228,7 +281,8 @@ class World:
 
     def kernel_hang(self):
         for machine in self._some(lambda machine: machine.on_since is not None and machine.unseen_since is None):
-            machine.halt_guard()
+            if not machine.all_stored:  # Else its guard has ended, and we assume that a power-off works.
+                machine.halt_guard()
 
 
 ORDINARY = [
@@ -236,6 +290,22 @@ ORDINARY = [
     *("outage", "clock_jump", "raise_budget", "lower_budget"),
 ]
 FAULTS = ["console_start", "reboot", "guard_crash", "kernel_hang"]
+
+
+def year(seed):
+    """A world whose disks cost while stopped, and whose owner comes back now and then before forgetting it."""
+    pick = random.Random(seed)
+    worth = pick.uniform(1000, 6000)
+    world = World(seed, worth, pick.choice([1, 2, 2, 3]), DISK_SHARE)
+    world.horizon, world.unstored = 2 * worth / DISK_SHARE, pick.choice([0, 0, 0.3])
+    events = ["idle_stop", "fab_start", "console_start", "raise_budget", "lose_and_replace", "reboot", "guard_crash"]
+    events += ["outage", "kernel_hang", "console_stop"] if world.unstored else []
+    for visit in (0, *(pick.uniform(0, worth / DISK_SHARE) for _ in range(pick.randrange(4)))):
+        for _ in range(pick.randrange(6)):
+            world.at(
+                visit + pick.uniform(0, worth / 2), getattr(world, pick.choice(["idle_stop", pick.choice(events)]))
+            )
+    return world
 
 
 def history(seed):

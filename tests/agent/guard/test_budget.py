@@ -4,10 +4,11 @@ import time
 
 import pytest
 
+from gpuherd.agent.guard import stopped_disk
 from gpuherd.agent.protocol import budget
 from gpuherd.agent.protocol.budget import Entry, Ledger, Limits
 from gpuherd.agent.store import objects
-from tests.agent.guard.simulation import World, history
+from tests.agent.guard.simulation import DISK_SHARE, YEAR, World, history, year
 
 READ_INTACT = objects.read_intact
 
@@ -54,6 +55,50 @@ def test_a_replacement_near_the_cap_and_a_hang_after_a_cut_do_not_overspend(monk
 def test_the_simulation_catches_a_careless_guard(monkeypatch, owner, name, fault):
     monkeypatch.setattr(owner, name, fault)
     assert overspent(range(25), monkeypatch)
+
+
+def overspent_in_a_year(seeds, monkeypatch):
+    """Only a disk that holds the only copy of something may take the bill past the cap."""
+    found = {}
+    monkeypatch.setattr(objects, "read_intact", read_once)
+    for seed in seeds:
+        world = year(seed)
+        world.run()
+        bill = world.spent - world.unseen + world.disks(YEAR) - world.kept_disks(YEAR)
+        if bill > world.allowed:
+            found[seed] = round(bill - world.allowed, 1)
+    return found
+
+
+@pytest.mark.parametrize("count", [30, pytest.param(400, marks=pytest.mark.heavy)])
+def test_the_cap_holds_for_a_year_with_the_stopped_disks(count, monkeypatch):
+    assert overspent_in_a_year(range(count), monkeypatch) == {}
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault"),
+    [
+        (Ledger, "after_rest", lambda self, seconds: self),
+        (Limits, "set_aside", 0),
+        (stopped_disk, "overdue", lambda limits, found: []),
+    ],
+    ids=["stopped disks are free", "nothing is set aside", "a deletion is never brought forward"],
+)
+def test_the_simulated_year_catches_a_careless_guard(monkeypatch, owner, name, fault):
+    monkeypatch.setattr(owner, name, fault)
+    assert any(overspent_in_a_year([seed], monkeypatch) for seed in range(60))
+
+
+@pytest.mark.parametrize(("idle_after", "least_days"), [(1800, 47), (None, 2.9)])
+def test_a_forgotten_default_stack_keeps_its_disk_for_as_long_as_the_budget_pays(idle_after, least_days):
+    world = World(0, 20 / 0.547 * 3600, 1, DISK_SHARE)
+    world.scheduler_works = False  # Or it cuts off a last mirror that takes all of its time, and the disk is kept.
+    if idle_after:
+        world.at(idle_after, world.idle_stop)
+    world.run()
+    (machine,) = world.machines
+    assert machine.ended - machine.stopped > least_days * budget.DAY
+    assert 0.99 * world.allowed < world.spent + world.disks(YEAR) <= world.allowed
 
 
 @pytest.mark.parametrize("nodes", [1, 2, 4])

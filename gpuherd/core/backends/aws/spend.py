@@ -46,7 +46,7 @@ def by_owner(account: Account, warn: Callable[[str], None]) -> list[Spend]:
         except HerdError as error:
             problems.append(error.cause)
             return None
-        return labels.get("owner", "unknown"), budget.spent(_LIMITS, entries.values())
+        return labels.get("owner", "unknown"), budget.spent(_LIMITS, (each.without_disk() for each in entries.values()))
 
     totals: dict[str, list[float]] = {}
     with ThreadPoolExecutor(32) as pool:

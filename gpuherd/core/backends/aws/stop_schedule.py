@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from gpuherd.agent.guard.ledgers import open_ledgers
+from gpuherd.agent.guard.ledgers import open_ledgers, plan_deletion_anew, read_ledgers
 from gpuherd.agent.guard.stop_schedule import Schedules
 from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.protocol.budget import Limits
@@ -34,8 +34,10 @@ def arm(store: Objects, limits: Limits, instances: dict[str, str], warn: Progres
             raise AwsError("The cluster's settings are missing from the store.")
         for instance in instances.values():
             schedules = Schedules(partial(_call, store.account), settings, instance)
-            if started or limits.delete_after is None:
+            if started:
                 schedules.delete_at(None)
+            else:  # New limits move the deletion of a node that is stopped.
+                plan_deletion_anew(store, limits, store_keys.ledger(instance), read_ledgers(store), schedules)
             schedules.stop_at(moment if limits.leased else None, only_if_absent=not started)
     except AwsError as error:
         warn(f"Until a node's guard is up, no schedule would stop it if it hung. {error}")

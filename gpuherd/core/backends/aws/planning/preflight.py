@@ -253,7 +253,7 @@ class Preflight:
         if (self.spec.delete_after or 0) >= (self.spec.keep_results or math.inf):
             self.checks.note(
                 "warn",
-                "Results expire before deleteAfter deletes their node, so no copy would be left then.",
+                "Results expire before deleteAfter would delete their node, so a node that has any is kept.",
                 "Set keepResults well above deleteAfter.",
             )
 

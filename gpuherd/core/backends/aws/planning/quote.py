@@ -39,7 +39,7 @@ def quote(
 def _budget(spec: ClusterSpec, price: NodePrice, detail: str, renting: bool) -> Check:
     if spec.budget is None:
         return Check("price", "warn", f"{detail} No budget caps it.", f"Set one with: {_SET_BUDGET}")
-    limits = limits_for(spec, spec.nodes, price.running)
+    limits = limits_for(spec, spec.nodes, price.running, price.disk)
     detail += f" The ${spec.budget:g} budget buys {format_hours(limits.worth)}"
     if renting and not worth_starting(limits, []):
         return Check("price", "fail", f"{detail}, too little to start and stop.", f"Raise it with: {_SET_BUDGET}")

@@ -66,7 +66,7 @@ def test_a_ready_account_passes_every_check(cloud):
         ({"efa": "true"}, {}, "no Elastic Fabric Adapter"),
         ({"zone": "us-east-1e"}, {}, "us-east-1e does not offer g4dn.xlarge; us-east-1a, "),
         ({"zone": "us-west-2a"}, {}, "us-west-2a is no zone of us-east-1"),
-        ({"instanceType": "p5.48xlarge", "budget": "2"}, {}, "budget buys 2m11s, too little to start and stop"),
+        ({"instanceType": "p5.48xlarge", "budget": "2"}, {}, "budget buys 1m58s, too little to start and stop"),
         ({"hourlyUsd": "0"}, {}, "g4dn.xlarge is not free"),
         ({"diskGb": "50"}, {}, "the image alone needs 75 GB"),
         ({"ami": "ami-0123456789abcdef0"}, {}, "us-east-1 has no x86_64 image"),
@@ -85,7 +85,7 @@ def test_what_cannot_work_is_refused_with_its_cause(cloud, preflight, config, ar
     [
         ({"instanceType": "g5.12xlarge", "hourlyUsd": "0.526"}, "would let the bill reach up to $216"),
         ({"allowFrom": "192.168.1.20"}, "does not cover this machine's public address, 203.0.113.7"),
-        ({"keepResults": "1d", "deleteAfter": "7d"}, "no copy would be left"),
+        ({"keepResults": "1d", "deleteAfter": "7d"}, "a node that has any is kept"),
     ],
 )
 def test_what_is_probably_a_slip_warns(preflight, config, expected):
