@@ -4,7 +4,6 @@ import time
 
 import pytest
 
-from gpuherd.agent.guard import stopped_disk
 from gpuherd.agent.protocol import budget
 from gpuherd.agent.protocol.budget import Entry, Ledger, Limits
 from gpuherd.agent.store import objects
@@ -80,9 +79,8 @@ def test_the_cap_holds_for_a_year_with_the_stopped_disks(count, monkeypatch):
     [
         (Ledger, "after_rest", lambda self, seconds: self),
         (Limits, "set_aside", 0),
-        (stopped_disk, "overdue", lambda limits, found: []),
     ],
-    ids=["stopped disks are free", "nothing is set aside", "a deletion is never brought forward"],
+    ids=["stopped disks are free", "nothing is set aside"],
 )
 def test_the_simulated_year_catches_a_careless_guard(monkeypatch, owner, name, fault):
     monkeypatch.setattr(owner, name, fault)
@@ -99,6 +97,15 @@ def test_a_forgotten_default_stack_keeps_its_disk_for_as_long_as_the_budget_pays
     (machine,) = world.machines
     assert machine.ended - machine.stopped > least_days * budget.DAY
     assert 0.99 * world.allowed < world.spent + world.disks(YEAR) <= world.allowed
+
+
+def test_a_node_that_runs_on_brings_the_deletion_of_a_stopped_one_forward():
+    world = World(0, 10 * 3600, 2, DISK_SHARE)
+    world.scheduler_works = False
+    world.at(1800, lambda: world.machines[1].wind_down("idle", 5))
+    world.run()
+    assert all(machine.gone for machine in world.machines)
+    assert world.spent + world.disks(YEAR) <= world.allowed
 
 
 @pytest.mark.parametrize("nodes", [1, 2, 4])
