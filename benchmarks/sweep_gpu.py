@@ -20,7 +20,8 @@ from bench_rig import bench, report, seconds
 
 from gpuherd.agent.protocol.records import JobSummary
 from gpuherd.provision.report import folders
-from gpuherd.provision.report.ranking import Entrant, direction
+from gpuherd.provision.report.entrants import Entrant
+from gpuherd.provision.report.ranking import direction
 from tests.rig import REPO, Project
 
 SHARE, SPEEDUP_GOAL, TIME_GOAL, PLACE_GOAL = 0.25, 3, 0.5, 2
@@ -108,7 +109,7 @@ def described(run: Entrant) -> dict[str, Any]:
         "state": run.job["state"],
         "card": next((card["name"] for card in run.job["gpus"]), None),
         "seconds": run.job["seconds"],
-        "results": run.results,
+        "results": run.metrics.results,
         "curves": {
             curve.tag: {
                 "seconds": (curve.time - started).tolist(),

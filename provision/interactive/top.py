@@ -8,12 +8,12 @@ from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.frames import Message
 from gpuherd.agent.protocol.records import FINAL, JobRecord
 from gpuherd.agent.protocol.replies import Reading, Snapshot
+from gpuherd.agent.telemetry import metric_names
 from gpuherd.core.ssh.link import Link
 
 from ..cluster import spending
 from ..cluster.nodes import Cluster
 from ..jobs import find
-from ..report import tags
 from ..report.finding import booked
 from ..results import download
 
@@ -126,7 +126,9 @@ def progress(job: JobRecord, seen: Snapshot, budget_seconds: float) -> Message:
 
     `seconds_left` is to the last step, the timeout or the budget's end, whichever is first: the `limit`.
     """
-    latest = {tags.role(tag): (tag, value) for tag, value in seen.get("scalars", {}).items() if math.isfinite(value)}
+    latest = {
+        metric_names.role(tag): (tag, value) for tag, value in seen.get("scalars", {}).items() if math.isfinite(value)
+    }
     step, pace = seen.get("step"), seen.get("steps_per_s")
     limits = {}
     silence = seen["now"] - seen["stepped"] if "stepped" in seen and job["state"] == "running" else None
@@ -147,7 +149,7 @@ def progress(job: JobRecord, seen: Snapshot, budget_seconds: float) -> Message:
         "steps_per_s": pace,
         "seconds_since_step": silence,
         "rate": rate,
-        "rate_unit": tags.rate_unit(rate_tag) if rate_tag else None,
+        "rate_unit": metric_names.rate_unit(rate_tag) if rate_tag else None,
         "loss": latest.get("train_loss", ("", None))[1],
         "seconds_left": limits[limit] if limit else None,
         "limit": limit,

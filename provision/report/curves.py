@@ -1,23 +1,20 @@
-"""A node's curves as arrays, from TensorBoard's files or from text."""
+"""A node's curves as arrays, and a faster way to decode TensorBoard's files than the agent has."""
 
 import os
+from array import array
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from gpuherd.agent.telemetry import tensorboard
-from gpuherd.agent.telemetry.metric_logs import Series
-
-from . import tags
+from gpuherd.agent.telemetry import metric_names, tensorboard
+from gpuherd.agent.telemetry.run_reader import RunMetrics
 
 Array = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 Places = NDArray[np.int64]
-_BLOCK = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -25,6 +22,7 @@ class Curve:
     tag: str
     folder: str
     time: Array
+    """NaN unless it is TensorBoard's."""
     step: Array
     value: Array
 
@@ -36,61 +34,34 @@ class Curve:
 
     @property
     def role(self) -> str:
-        return tags.role(self.tag, self.folder)
+        return metric_names.role(self.tag)
 
 
-def read(files: list[Path], node: Path) -> list[Curve]:
-    """Read curves from TensorBoard's files.
-
-    The files of one folder are one run. A later file replaces the steps that it does again.
-    """
-    parts: dict[tuple[str, str], list[Array]] = defaultdict(list)
-    for path in files:
-        for tag, points in _read_file(path).items():
-            parts[path.parent.relative_to(node).as_posix(), tag].append(points)
-    curves = []
-    for (folder, tag), attempts in sorted(parts.items()):
-        attempts.sort(key=lambda points: points[0, 0])
-        starts = [*(points[1, 0] for points in attempts[1:]), np.inf]
-        kept = [points[:, points[1] < min(starts[index:])] for index, points in enumerate(attempts)]
-        attempts.clear()
-        time, step, value = np.concatenate(kept, axis=1)
-        if (np.diff(step) < 0).any() or step[0] == step[-1] == 0:  # Counted anew in each epoch, or not at all.
-            step = np.arange(1.0, len(step) + 1)
-        curves.append(Curve(tag, os.fsencode(folder).decode(errors="replace"), time, step, value))
-    return curves
+def of_run(run: RunMetrics) -> list[Curve]:
+    found = []
+    for name, (folder, series, _) in run.curves.items():
+        time = np.frombuffer(series.times) if series.times else np.broadcast_to(np.nan, len(series))
+        tag, folder = (os.fsencode(text).decode(errors="replace") for text in (name, folder))
+        found.append(Curve(tag, folder, time, np.frombuffer(series.steps), np.frombuffer(series.values)))
+    return found
 
 
-def with_text(timed: list[Curve], series: list[Series]) -> list[Curve]:
-    """Adds those from text, which have no times, unless TensorBoard has the same."""
-    known = {curve.role or curve.tag for curve in timed}
-    untimed = (
-        Curve(
-            tag,
-            os.fsencode(folder).decode(errors="replace"),
-            np.full(len(steps), np.nan),
-            np.array(steps, float),
-            np.array(values),
-        )
-        for folder, tag, steps, values, _ in series
-    )
-    return [*timed, *(curve for curve in untimed if (curve.role or curve.tag) not in known)]
+def decode_events(data: bytes) -> tuple[dict[str, tensorboard.Points], int]:
+    """As `tensorboard.points`."""
+    blocks, used = _read_block(data)
+    found = {}
+    for tag, (times, steps, values) in blocks.items():
+        rising = bool((np.diff(steps) > 0).all())
+        found[tag] = tensorboard.Points(_plain(values), _plain(steps), _plain(times), rising)
+    return found, used
 
 
-def _read_file(path: Path) -> dict[str, Array]:
-    """For each tag, three rows: time, step and value."""
-    blocks: dict[str, list[Array]] = defaultdict(list)
-    with path.open("rb") as file:
-        rest = b""
-        while more := file.read(max(_BLOCK, len(rest))):
-            found, rest = _read_block(rest + more)
-            for tag, points in found.items():
-                blocks[tag].append(points)
-    return {tag: np.concatenate(each, axis=1) for tag, each in blocks.items()}
+def _plain(numbers: Array) -> "array[float]":
+    return array("d", numbers.tobytes())
 
 
-def _read_block(data: bytes) -> tuple[dict[str, Array], bytes]:
-    """The points in a block of records. Also returns what follows the last whole record.
+def _read_block(data: bytes) -> tuple[dict[str, Array], int]:
+    """For each tag in a block of records, three rows: time, step and value. Also where the last whole record ends.
 
     A week of training is millions of records, nearly all plain: a time, a step, a tag and a float, in that order.
     Only the first of each tag is parsed. The others have the same bytes between step and float, and are read as arrays.
@@ -125,7 +96,7 @@ def _read_block(data: bytes) -> tuple[dict[str, Array], bytes]:
     for tag, each in parsed.items():
         parts[tag].append(np.array(each).T)
     joined = {tag: np.concatenate(each, axis=1) for tag, each in parts.items()}
-    return {tag: each[:3, np.argsort(each[3])] for tag, each in joined.items()}, data[used:]
+    return {tag: each[:3, np.argsort(each[3])] for tag, each in joined.items()}, used
 
 
 def _sort_out(data: bytes, raw: NDArray[np.uint8]) -> tuple[Places, list[tuple[int, int]], int]:
@@ -156,13 +127,11 @@ def _sort_out(data: bytes, raw: NDArray[np.uint8]) -> tuple[Places, list[tuple[i
 
 
 def by_role(curves: list[Curve]) -> dict[str, Curve]:
-    """The curve for each role.
+    """The curve for each role: of validation before test data, with times before one without, and then the longest."""
 
-    Of several runs in one job, the last. Within it, validation before test, and then the most points.
-    """
-    chosen = {}
-    for role in {curve.role for curve in curves} - {""}:
-        rivals = [curve for curve in curves if curve.role == role]
-        latest = {curve.tag: curve for curve in sorted(rivals, key=lambda curve: np.nan_to_num(curve.time[-1]))}
-        chosen[role] = max(latest.values(), key=lambda curve: ("test" not in curve.tag.lower(), len(curve)))
-    return chosen
+    def merit(curve: Curve) -> tuple[object, ...]:
+        said = metric_names.meaning(curve.tag)
+        plain = -len(said.measure) if curve.role in ("bleu", "accuracy") else 0
+        return said.split != metric_names.TEST, plain, bool(np.isfinite(curve.time[-1])), len(curve)
+
+    return {curve.role: curve for curve in sorted(curves, key=merit) if curve.role}

@@ -7,14 +7,16 @@ import jinja2
 import numpy as np
 
 from gpuherd.agent.protocol.batches import shown_state
+from gpuherd.agent.telemetry import metric_names
 from gpuherd.core.units import format_duration, format_usd
 
 from ..jobs.find import counts, differing
-from . import chart, scaling, summary, tags
+from . import chart, scaling, summary
 from .analysis import Analysis
 from .chart import Chart, Line
+from .entrants import Entrant
 from .finding import brief
-from .ranking import Entrant, Ranking
+from .ranking import Ranking
 from .run import Node
 
 MOST_OTHER_CURVES = 24
@@ -71,15 +73,20 @@ def _lines(found: Analysis, labels: dict[str, str]) -> list[Line]:
 
 
 def _training(found: Analysis) -> list[Chart | None]:
+    def held_out(role: str) -> dict[str, str]:
+        curve = found.run.curve(role)
+        is_test = curve and metric_names.meaning(curve.tag).split == metric_names.TEST
+        return {role: "test" if is_test else "validation"}
+
     steps = _lines(found, _WAITS)
     if not steps and (loss := found.run.curve("train_loss")):
         steps = [Line("step", loss.step[1:], np.diff(loss.time) / np.maximum(1, np.diff(loss.step)))]
     curves = {node.name: node.roles.get("comm_wait") for node in found.run.nodes}
     waits = [Line(name, curve.step, curve.value) for name, curve in curves.items() if curve]
     return [
-        chart.by_step("Loss", _lines(found, {"train_loss": "training", "eval_loss": "validation"}), from_zero=False),
-        chart.by_step("BLEU", _lines(found, {"bleu": "validation"})),
-        chart.by_step("Accuracy", _lines(found, {"accuracy": "validation"})),
+        chart.by_step("Loss", _lines(found, {"train_loss": "training", **held_out("eval_loss")}), from_zero=False),
+        chart.by_step("BLEU", _lines(found, held_out("bleu"))),
+        chart.by_step("Accuracy", _lines(found, held_out("accuracy"))),
         chart.by_step("Learning rate", _lines(found, {"lr": "learning rate"})),
         chart.by_step("Step time, s", steps),
         chart.by_step("Waiting for peers, s a step", waits if len(waits) > 1 else []),
@@ -132,7 +139,8 @@ def _machines(found: Analysis) -> dict[str, list[Chart | None]]:
 def _others(found: Analysis) -> tuple[list[Chart | None], int]:
     """The first node's curves that no other chart shows, and how many more there are."""
     node = next((node for node in found.run.nodes if node.curves), found.run.nodes[0])
-    rest = [curve for curve in node.curves if curve is not node.roles.get(curve.role)]
+    shown = {metric_names.meaning(curve.tag).measure for curve in node.roles.values()}
+    rest = [curve for curve in node.curves if not curve.role or metric_names.meaning(curve.tag).measure not in shown]
     several = len({curve.folder for curve in node.curves}) > 1
     charts = [
         chart.by_step(f"{curve.tag} ({curve.folder})" if several else curve.tag, [Line("", curve.step, curve.value)])
@@ -163,11 +171,11 @@ def comparison(found: Ranking) -> dict[str, object]:
         return [Line(name, *((curve.step, curve.value) if curve else np.empty((2, 0)))) for name, curve in curves]
 
     charts: dict[str, list[Chart | None]] = {}
-    for metric, title in ((found.metric, found.metric), ("val_loss", "Validation loss"), ("loss", "Training loss")):
-        if (key := tags.role(metric) or metric) not in charts:
+    for metric in (found.metric, *(best[0].role_names(("eval_loss", "train_loss")))):
+        if (key := metric_names.role(metric) or metric) not in charts or not charts[key]:
             front, back = lines(metric, best), lines(metric, others)
-            whole = chart.overlaid(title, front, back)
-            closer = whole and not any(charts.values()) and chart.overlaid(f"{title}, the end", front, back, since=0.5)
+            whole = chart.overlaid(metric, front, back)
+            closer = whole and not any(charts.values()) and chart.overlaid(f"{metric}, the end", front, back, since=0.5)
             charts[key] = [each for each in (whole, closer) if each]
     return {
         "found": found,
@@ -191,7 +199,7 @@ def _affordable(runs: list[Entrant]) -> int:
 def _label(run: Entrant, varied: list[str]) -> str:
     job = run.job
     label = " ".join(f"{name}={job['vars'][name]}" for name in varied if name in job["vars"])
-    label = label if 0 < len(label) <= _LONGEST_LABEL else job["id"]
+    label = label if 0 < len(label) <= _LONGEST_LABEL else run.label
     return label if job["state"] == "succeeded" else f"{label} ({shown_state(job)})"
 
 

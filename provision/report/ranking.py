@@ -1,122 +1,30 @@
 """Rank runs by a metric, and say in what they differ."""
 
-import itertools
 import json
-import math
 import statistics
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import UsageError
-from gpuherd.agent.protocol.records import JobDescription, JobSummary
+from gpuherd.agent.protocol.records import JobDescription
+from gpuherd.agent.telemetry import metric_names
+from gpuherd.agent.telemetry.metric_names import TEST, TRAINING, UNSAID, VALIDATION, Goal
 from gpuherd.core.errors import suggest
 
-from . import curves, tags
-from .curves import Curve
-from .run import last_value, read_curves
+from .entrants import Entrant, Measure
 
 VERSION = 1
-_LOW = {
-    "loss",
-    "error",
-    "err",
-    "perplexity",
-    "ppl",
-    "wer",
-    "cer",
-    "mse",
-    "mae",
-    "rmse",
-    "nll",
-    "bpc",
-    "fid",
-    "seconds",
-    "time",
-}
-_HIGH = {
-    "accuracy",
-    "acc",
-    "bleu",
-    "sacrebleu",
-    "chrf",
-    "f1",
-    "auc",
-    "auroc",
-    "precision",
-    "recall",
-    "rouge",
-    "map",
-    "iou",
-    "score",
-    "reward",
-    "top1",
-    "top5",
-}
-_HELD_OUT = ("bleu", "accuracy", "eval_loss")
 _SAMPLE = 8
-"""The number of runs whose whole curves are read to learn the metrics' names."""
-
-
-@dataclass(frozen=True)
-class Entrant:
-    job: JobSummary
-    folder: Path
-
-    @cached_property
-    def _node(self) -> Path:
-        return self.folder / "node0"
-
-    @cached_property
-    def curves(self) -> list[Curve]:
-        return read_curves(self._node, self.job.get("metrics", {}))[0]
-
-    @cached_property
-    def results(self) -> dict[str, float]:
-        """The numbers in its metrics.json. A nested one is named like `test.bleu`."""
-        for area in ("outputs", "files"):
-            with suppress(OSError, ValueError, RecursionError, OverflowError):
-                return dict(_numbers(json.loads((self._node / area / "metrics.json").read_bytes()), ""))
-        return {}
-
-    def curve(self, metric: str) -> Curve | None:
-        """That with this tag, or with the same meaning. A test score is never read off a validation curve."""
-        if named := [curve for curve in self.curves if curve.tag == metric]:
-            return named[-1]
-        alike = curves.by_role(self.curves).get(tags.role(metric))
-        return alike if alike and ("test" not in tags.words(metric) or "test" in tags.words(alike.tag)) else None
-
-    def value(self, metric: str, tag: str = "") -> float | None:
-        """From metrics.json, else the curve's last point. None if it is missing or no number.
-
-        Knowing the curve's `tag` from another run saves reading all of it.
-        """
-        found = self.results.get(metric)
-        if found is None and tag:
-            found = last_value(self._node, tag, self.job.get("metrics", {}))
-        if found is None:
-            found = float(curve.value[-1]) if (curve := self.curve(metric)) else math.nan
-        return found if math.isfinite(found) else None
-
-    @property
-    def packages(self) -> str | None:
-        with suppress(OSError):
-            return (self._node / "packages.txt").read_text(errors="replace")
-        return None
-
-
-def _numbers(value: Any, name: str) -> Iterator[tuple[str, float]]:
-    if isinstance(value, dict):
-        for key, each in value.items():
-            yield from _numbers(each, f"{name}.{key}" if name else key)
-    elif isinstance(value, int | float) and not isinstance(value, bool):
-        yield name, float(value)
-    elif value is None:  # As strict JSON writes NaN.
-        yield name, math.nan
+"""The number of jobs whose whole curves are read to learn the metrics' names."""
+_MOST_OTHERS, _MOST_PROBLEMS = 12, 3
+_DATA = {VALIDATION: ", on validation data", TEST: ", on the test set", TRAINING: ", on the training set", UNSAID: ""}
+_CAVEATS = {
+    TEST: "The runs have no validation metric. A test score that was used to choose a run is too hopeful to report.",
+    TRAINING: "The runs have no metric of held-out data, so the winner may only have overfitted most.",
+}
 
 
 class SeedGroup(NamedTuple):
@@ -133,33 +41,82 @@ class SeedGroup(NamedTuple):
 
 @dataclass(frozen=True)
 class Ranking:
-    metric: str
-    lower_is_better: bool
+    measure: Measure
+    offered: dict[str, str]
+    """Each metric that the runs have, with the data that it is of."""
     runs: list[tuple[Entrant, float | None]]
     """Best first. Those that did not succeed, or have no value, come after all others."""
+    chosen: bool
+    """Whether the metric was chosen for the user, who named none."""
+    problems: list[str]
+    """Sentences on what could not be read."""
+
+    @property
+    def metric(self) -> str:
+        return self.measure.metric
+
+    @property
+    def split(self) -> str:
+        return self.offered[self.metric]
+
+    @cached_property
+    def others(self) -> list[str]:
+        """The other metrics on offer, the fittest to rank by first, each in one spelling."""
+        spellings = {metric_names.meaning(self.metric): self.metric}
+        for name in metric_names.by_merit(self.offered):
+            spellings.setdefault(metric_names.meaning(name), name)
+        return list(spellings.values())[1:]
+
+    @property
+    def lower_is_better(self) -> bool | None:
+        """None if that is not known, and then no run has a place."""
+        return self.measure.lower_is_better
 
     @property
     def order(self) -> str:
+        if self.lower_is_better is None:
+            return "in no order"
         return "lowest first" if self.lower_is_better else "highest first"
 
     @cached_property
     def finished(self) -> list[tuple[Entrant, float]]:
         """Those that have a place."""
-        return [(run, value) for run, value in self.runs if value is not None and run.job["state"] == "succeeded"]
+        if self.lower_is_better is None:
+            return []
+        return [(run, value) for run, value in self.runs if value is not None and run.has_succeeded]
+
+    @property
+    def question(self) -> UsageError | None:
+        """What the user must say before there can be a winner."""
+        return _which_way(self.metric, "--metric") if self.lower_is_better is None else None
+
+    def basis(self) -> list[str]:
+        """Sentences on what the runs are ranked by, and what else they could be."""
+        found = [f"Ranked by {self.metric}, {self.order}{_DATA[self.split]}."] if not self.question else []
+        if self.measure.best_point:
+            found.append("Each value is the best point of its curve.")
+        if self.measure.averaged:
+            found.append("Each value is the mean of the last tenth of its curve, since a point may be of one batch.")
+        if self.chosen and self.split in _CAVEATS:
+            found.append(_CAVEATS[self.split])
+        if self.others:
+            more = f" and {len(self.others) - _MOST_OTHERS} more" if len(self.others) > _MOST_OTHERS else ""
+            found.append(f"Also on offer for --metric: {', '.join(self.others[:_MOST_OTHERS])}{more}.")
+        return [*found, *self.problems[:_MOST_PROBLEMS]]
 
     def seed_groups(self) -> list[SeedGroup]:
         """Those with two or more finished runs, best first."""
         names = {name for run, _ in self.runs for name in run.job["vars"]}
-        seeds = {name for name in names if "seed" in tags.words(name)}
+        seeds = {name for name in names if "seed" in metric_names.words(name)}
         groups: dict[str, tuple[dict[str, str], list[float | None]]] = {}
-        for run, value in self.runs if seeds else ():
+        for run, value in self.runs if seeds and not self.question else ():
             job = run.job
             rest = {name: text for name, text in job["vars"].items() if name not in seeds}
             if len(rest) < len(job["vars"]):
                 same = json.dumps(
                     [rest, job.get("code_digest"), job.get("input_digests"), job["command"]], sort_keys=True
                 )
-                groups.setdefault(same, (rest, []))[1].append(value if job["state"] == "succeeded" else None)
+                groups.setdefault(same, (rest, []))[1].append(value if run.has_succeeded else None)
         found = [
             SeedGroup(rest, len(values), statistics.fmean(values), statistics.stdev(values), len(tried))
             for rest, tried in groups.values()
@@ -192,6 +149,7 @@ class Ranking:
                 "place": place if place <= len(self.finished) else None,
                 "id": run.job["id"],
                 "name": run.job.get("name"),
+                "run": run.part or None,
                 "state": run.job["state"],
                 "cause": run.job.get("cause") or None,
                 "vars": run.job["vars"],
@@ -205,65 +163,95 @@ class Ranking:
             "version": VERSION,
             "metric": self.metric,
             "lower_is_better": self.lower_is_better,
+            "split": self.split,
+            "other_metrics": self.others,
+            "notes": self.basis(),
             "jobs": jobs,
             "seeds": [group._asdict() for group in self.seed_groups()],
             "differences": self.differences(),
         }
 
 
-def _split(asked: str) -> tuple[str, str]:
-    return (asked[:-4], asked[-3:]) if asked.endswith((":min", ":max")) else (asked, "")
+def _which_way(metric: str, flag: str) -> UsageError:
+    return UsageError(f"Is {metric} better low or high?", f"Say so with: {flag} {metric}:min, or {metric}:max")
 
 
 def direction(asked: str, flag: str = "--metric") -> tuple[str, bool]:
     """A metric's name without `:min` or `:max`, and whether lower is better. `flag` is the one that asked for it."""
-    metric, said = _split(asked)
-    words = set(tags.words(metric))
-    if not said and bool(words & _LOW) == bool(words & _HIGH):
-        raise UsageError(f"Is {metric} better low or high?", f"Say so with: {flag} {metric}:min, or {metric}:max")
-    return metric, said == "min" if said else bool(words & _LOW)
+    metric, lower_is_better, _ = Goal.parse(asked)
+    if lower_is_better is None:
+        lower_is_better = metric_names.lower_is_better(metric)
+    if lower_is_better is None:
+        raise _which_way(metric, flag)
+    return metric, lower_is_better
 
 
-def stopping_metric(job: JobDescription) -> str:
-    """What `--stop-early` judged a job by, with `:min` or `:max`. Empty if nothing did."""
-    rule = job.get("stop_early")
-    return f"{rule['metric']}:{'min' if rule['lower_is_better'] else 'max'}" if rule else ""
-
-
-def rank(runs: list[Entrant], asked: str = "") -> Ranking:
-    """Rank runs. `asked` is a metric's name, with `:min` or `:max` where the name does not say which is better."""
-    metric, said = _split(asked)
-    # The latest runs that succeeded show best what a run logs.
-    likely = sorted(runs, key=lambda run: (run.job["state"] != "succeeded", -run.job["submitted"]))
-    sample = list(itertools.islice((run for run in likely if run.results or run.curves), _SAMPLE))
-    saved = [name for run in runs for name, value in run.results.items() if math.isfinite(value)]
-    usable = list(dict.fromkeys([*saved, *(curve.tag for run in sample for curve in run.curves)]))
-    known = list(dict.fromkeys([*usable, *(name for run in runs for name in run.results)]))
-    if not known and not any(run.job["attempts"] or run.job["state"] == "succeeded" for run in runs):
+def rank(jobs: list[Entrant], asked: str = "") -> Ranking:
+    """Rank the runs that these jobs hold. `asked` is as `--metric` takes it."""
+    # The latest jobs that succeeded show best what a run logs.
+    likely = sorted(jobs, key=lambda each: (not each.has_succeeded, -each.job["submitted"]))
+    goal = Goal.parse(asked)
+    offered = _on_offer(likely, goal.metric)
+    if not offered and not any(each.job["attempts"] or each.has_succeeded for each in jobs):
         raise UsageError("None of these runs has started.", f"See why: {fab('jobs')}")
-    if not known:
+    if not offered:
         raise UsageError(
-            "None of these runs has a metric.", "Write $OUTPUT_DIR/metrics.json, or log curves as docs/report.md says."
+            "None of these runs has a metric.",
+            "Write $OUTPUT_DIR/metrics.json, or log curves as docs/report.md says. "
+            "For what they printed, add: --pattern 'val_loss=val loss ([0-9.]+)'",
         )
-    if not metric and len(rules := {stopping_metric(run.job) for run in runs}) == 1:
-        metric, said = rule if (rule := _split(rules.pop()))[0] in usable else ("", "")
-    metric = metric or _usual(usable or known)
-    tag = next((curve.tag for run in (sample if metric in known else likely) if (curve := run.curve(metric))), "")
-    if metric not in known and not tag:
-        raise UsageError(f"None of these runs has a metric {metric!r}.", suggest(metric, known[:50]))
-    _, low = direction(f"{metric}:{said}" if said else metric)
+    if not goal.metric:
+        stated = _stated_goal([each.job for each in likely], offered)
+        goal = stated._replace(best_point=goal.best_point or stated.best_point) if stated else goal
+    by_merit = metric_names.by_merit(offered)
+    metric = metric_names.resolve(goal.metric, offered) if goal.metric else next(iter(by_merit or offered))
+    if not metric:
+        raise UsageError(
+            f"None of these runs has a metric {goal.metric!r}.", _instead(goal.metric, by_merit or [*offered])
+        )
+    low = metric_names.lower_is_better(metric) if goal.lower_is_better is None else goal.lower_is_better
+    measure = Measure(metric, low, best_point=goal.best_point and low is not None)
+    if not goal.metric and not goal.best_point and _may_be_of_one_batch(likely, metric, offered[metric]):
+        measure = replace(measure, averaged=True)
 
     def place(pair: tuple[Entrant, float | None]) -> tuple[bool, bool, float]:
         run, value = pair
-        return value is None or run.job["state"] != "succeeded", value is None, (value or 0) * (1 if low else -1)
+        worth = 0 if value is None or low is None else value if low else -value
+        return value is None or not run.has_succeeded, value is None, worth
 
-    return Ranking(metric, low, sorted(((run, run.value(metric, tag)) for run in runs), key=place))
+    measured = [each.measured(measure) for each in jobs]
+    runs = sorted((pair for pairs, _ in measured for pair in pairs), key=place)
+    problems = [f"{each.job['id']}: {said}" for each, (_, found) in zip(jobs, measured, strict=True) for said in found]
+    return Ranking(measure, offered, runs, not goal.metric, problems)
 
 
-def _usual(known: list[str]) -> str:
-    """A score on held-out data if there is one. Validation goes before test, which must not be chosen on."""
-    ordered = sorted(known, key=lambda name: "test" in tags.words(name))
-    by_role = (name for role in _HELD_OUT for name in ordered if tags.role(name) == role)
-    scores = (name for name in ordered if _HIGH & set(tags.words(name)) and "train" not in tags.words(name))
-    losses = (name for name in ordered if tags.role(name) == "train_loss")
-    return next(by_role, None) or next(scores, None) or next(losses, known[0])
+def _on_offer(jobs: list[Entrant], asked: str) -> dict[str, str]:
+    """The metrics of the first few jobs that have any, and of as many more as it takes to find that `asked` for."""
+    offered: dict[str, str] = {}
+    sampled = 0
+    for job in jobs:
+        if sampled >= _SAMPLE and (not asked or metric_names.resolve(asked, offered)):
+            break
+        own = job.offered(keep=sampled < _SAMPLE)
+        offered |= {name: split for name, split in own.items() if name not in offered}
+        sampled += bool(own)
+    return offered
+
+
+def _stated_goal(jobs: list[JobDescription], offered: Mapping[str, str]) -> Goal | None:
+    """What `--stop-early` judged all the jobs by."""
+    rule = jobs[0].get("stop_early")
+    if rule and all(job.get("stop_early") == rule for job in jobs) and metric_names.resolve(rule["metric"], offered):
+        return Goal(rule["metric"], rule["lower_is_better"])
+    return None
+
+
+def _may_be_of_one_batch(jobs: list[Entrant], metric: str, split: str) -> bool:
+    if not (metric_names.meaning(metric).one_batch or split == TRAINING) or "epoch" in metric_names.words(metric):
+        return False
+    return any(job.counts_steps(metric) for job in jobs[:_SAMPLE])
+
+
+def _instead(asked: str, names: list[str]) -> str:
+    hint = suggest(asked, names[:50])
+    return f"{hint} They have: {', '.join(names[:_MOST_OTHERS])}." if hint.startswith("Did") else hint

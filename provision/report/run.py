@@ -3,9 +3,10 @@
 import csv
 import io
 import json
+import math
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,17 +14,17 @@ from pathlib import Path
 import numpy as np
 
 from gpuherd.agent.jobs import results
+from gpuherd.agent.protocol.advice import fab
+from gpuherd.agent.protocol.errors import UsageError
 from gpuherd.agent.protocol.frames import Message
 from gpuherd.agent.protocol.records import JobSummary
-from gpuherd.agent.telemetry import metric_logs, sampler, tensorboard
+from gpuherd.agent.telemetry import metric_logs, sampler
+from gpuherd.agent.telemetry.run_reader import Reader
 
 from . import curves, folders
 from .curves import Array, Curve, Mask
 
 Spans = list[tuple[float, float]]
-_EVENT_BYTES, _TEXT_BYTES = 1 << 18, (1 << 9, 1 << 13)
-_BEFORE_TAG = 64
-"""Bytes from a record's start to its first tag, at most."""
 
 
 @dataclass(frozen=True)
@@ -134,24 +135,43 @@ class Run:
         return next((node.roles[role] for node in self.nodes if role in node.roles), None)
 
 
-def load(folder: Path) -> Run:
-    job = folders.read_job(folder)
+def load(folder: Path, patterns: Mapping[str, str] | None = None) -> Run:
+    """`patterns` find curves in its log, besides those that it ran with."""
+    job = with_patterns(folders.read_job(folder), patterns or {})
     if len({each.get("hourly_usd") for each in job["attempts"]}) > 1 and job["seconds"]:
         job["hourly_usd"] = job["cost_usd"] / job["seconds"] * 3600  # The mean, so that its parts add up to its cost.
     names = job["nodes"] or ["node0"]  # A job that has not been given nodes reads as one that left nothing.
-    return Run(job, [_node(name, folder / f"node{rank}", job.get("metrics", {})) for rank, name in enumerate(names)])
+    return Run(job, [_node(name, folder / f"node{rank}", job) for rank, name in enumerate(names)])
 
 
-def read_curves(node: Path, patterns: Mapping[str, str]) -> tuple[list[Curve], tuple[str, ...]]:
-    """Read curves from a node's folder in runs/, with what could not be read."""
-    files, text = folders.saved_files(node), metric_logs.Curves()
-    text.read_files(files)
-    text.read_printed(str(node / "log.txt"), patterns)
-    events = sorted(Path(source) for path, source in files.items() if tensorboard.is_event_file(path))
-    return curves.with_text(curves.read(events, node), text.series), tuple(text.problems)
+def parse_patterns(words: Sequence[str]) -> dict[str, str]:
+    """Those of `--pattern NAME=REGEX`."""
+    patterns = {}
+    for word in words:
+        name, _, pattern = word.partition("=")
+        try:
+            if not name.strip() or not pattern:
+                raise ValueError("it needs a name, `=` and a regular expression")
+            metric_logs.check_pattern(pattern)
+        except ValueError as error:
+            remedy = "For example: --pattern 'val_loss=val loss ([0-9.]+)'"
+            raise UsageError(f"Cannot use --pattern {word[:80]!r}: {error}.", remedy) from None
+        patterns[name.strip()] = pattern
+    return patterns
 
 
-def _node(name: str, folder: Path, patterns: Mapping[str, str]) -> Node:
+def with_patterns(job: JobSummary, patterns: Mapping[str, str]) -> JobSummary:
+    return {**job, "metrics": {**job.get("metrics", {}), **patterns}}
+
+
+def read_metrics(node: Path, job: JobSummary, limit: float = math.inf) -> Reader:
+    """Read the metrics in a node's folder in runs/."""
+    reader = Reader(job.get("metrics", {}), limit, curves.decode_events)
+    reader.update(folders.saved_files(node), str(node / "log.txt"), job["attempts"], job["state"] == "succeeded")
+    return reader
+
+
+def _node(name: str, folder: Path, job: JobSummary) -> Node:
     rows = (line for line in _text(folder / "telemetry" / sampler.NAMES).splitlines() if "\0" not in line)
     names = {row[0]: row[1].removeprefix("'") for row in csv.reader(rows) if len(row) == 2}
     cards = read_table(folder / "telemetry" / sampler.GPUS)
@@ -160,14 +180,18 @@ def _node(name: str, folder: Path, patterns: Mapping[str, str]) -> Node:
         Gpu(name, int(number), names.get(f"{number:.0f}", "GPU"), cards.where(numbers == number))
         for number in np.unique(numbers[np.isfinite(numbers)])
     ]
-    log, (found, problems) = folder / "log.txt", read_curves(folder, patterns)
+    log, reader = folder / "log.txt", read_metrics(folder, job)
+    runs, problems = reader.runs(), reader.problems
+    if len(runs) > 1:
+        compare = fab("compare", job=job["id"])
+        problems.append(f"The job holds {len(runs)} runs, and these curves are of the last. See all with: {compare}")
     return Node(
         name,
         read_table(folder / "telemetry" / sampler.HOST),
         gpus,
-        found,
+        curves.of_run(runs[-1]),
         results.tail(log).decode(errors="replace") if log.is_file() else "",
-        problems,
+        tuple(problems),
         _exchange(folder / "outputs" / "exchange.json"),
     )
 
@@ -204,33 +228,3 @@ def _parse(text: str, width: int) -> Array:
     with warnings.catch_warnings(action="ignore"):  # That there are no rows.
         rows = np.loadtxt(io.BytesIO(text.encode()), delimiter=",", ndmin=2, comments=None)
     return rows.reshape(len(rows), width) if rows.size else np.empty((0, width))
-
-
-def last_value(node: Path, tag: str, patterns: Mapping[str, str]) -> float | None:
-    """A curve's last value, from the end of its file, since ranking a thousand runs cannot read all their curves.
-
-    None if only the whole curves can tell, as when they lie in several files.
-    """
-    files = {path: source for path, source in folders.saved_files(node).items() if folders.may_hold_curves(path)}
-    events = [source for path, source in files.items() if tensorboard.is_event_file(path)]
-    if events:  # They count before any text.
-        return _last_event(Path(events[0]), tag) if len(events) == 1 else None
-    if len(files) + bool(patterns) != 1:
-        return None
-    for size in _TEXT_BYTES:
-        text = metric_logs.Curves(limit=size)
-        text.read_files(files)
-        text.read_printed(f"{node}/log.txt", patterns)
-        for each in text.series:
-            if each.tag == tag and len(each.values) > 1:  # The first line is always read, and a lone point may be that.
-                return each.values[-1]
-    return None
-
-
-def _last_event(path: Path, tag: str) -> float | None:
-    data, name = results.tail(path, _EVENT_BYTES), tag.encode(errors="replace")
-    at = data.rfind(bytes([0x0A, len(name) & 0x7F]) + name)
-    for start, end in tensorboard.records(data, max(0, at - _BEFORE_TAG)) if at >= 0 else ():
-        if end > at:
-            return next((each.value for each in tensorboard.scalars(data[start:end]) if each.tag == tag), None)
-    return None

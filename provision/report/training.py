@@ -6,6 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from gpuherd.agent.telemetry import metric_names
+
 from .curves import Array, Curve
 from .finding import Finding, brief
 from .run import Run
@@ -23,7 +25,7 @@ def judge(run: Run) -> Finding:
     found, unchecked = _not_a_number(run, train or held_out), _validation_failed(held_out)
     train, held_out = (curve and curve[np.isfinite(curve.value)] for curve in (train, held_out))
     found = found or _blown_up(train) or unchecked
-    found = found or _overfitting(train, held_out) or _trend(train, held_out, run.curve("lr"))
+    found = found or _no_plain_loss(run) or _overfitting(train, held_out) or _trend(train, held_out, run.curve("lr"))
     if found.verdict in ("improving", "converged"):
         found = _contradicted(train, held_out) or found
     if found.level:
@@ -38,6 +40,18 @@ def judge(run: Run) -> Finding:
         if curve := run.curve(role):
             figures[f"{role}_last"] = float(curve.value[-1])
     return replace(found, evidence={**found.evidence, **figures})
+
+
+def _no_plain_loss(run: Run) -> Finding | None:
+    """A finding if the only losses are of a kind that need not fall, such as a GAN's."""
+    if run.curve("train_loss") or run.curve("eval_loss"):
+        return None
+    tags = dict.fromkeys(curve.tag for node in run.nodes for curve in node.curves)
+    losses = [tag for tag in tags if metric_names.meaning(tag).kind == metric_names.LOSS]
+    if not losses:
+        return None
+    summary = f"These losses are drawn but not judged, since they need not fall: {', '.join(losses[:6])}."
+    return Finding("unknown", summary, "If the job minimises one loss, log that too, as `loss` and `val_loss`.")
 
 
 def _noise(values: Array) -> float:

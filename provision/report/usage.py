@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from . import tags
+from gpuherd.agent.telemetry import metric_names
+
 from .curves import Array, Curve
 from .phases import Phases
 from .run import Gpu, Node, Run, Spans, inside, mean, peak
@@ -87,7 +88,7 @@ def measure(run: Run, phases: Phases) -> Usage:
         nodes,
         step,
         1 / _each_step(1 / speeds[real], steps[real], fewest=1),  # Steps are equal amounts of work, not of time.
-        tags.rate_unit(rate.tag) if rate else "",
+        metric_names.rate_unit(rate.tag) if rate else "",
         float(np.clip(1 - step / pace, 0, 1)) if timed else np.nan,
         bool(run.curve("step_time") and run.curve("data_wait")),
         _last_share(run, spans),

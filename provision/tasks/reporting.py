@@ -6,6 +6,8 @@ from .connecting import open_nodes, stack_named
 from .decorator import task
 from .views import console
 
+_PATTERN = "NAME=REGEX: read a curve from the log, as `metrics` in workload.yaml does. May be repeated."
+
 
 @task(
     job="A job's id, its end or its name (default: all that run, else the latest).", once="Print one view and return."
@@ -22,17 +24,21 @@ def top(job: str = "", once: bool = False, json: bool = False, stack: str = "") 
             watch(cluster, job, once)
 
 
-@task(job="A job's id, its end or its folder (default: the running job, else the latest). Repeat it to compare runs.")
-def report(job: Sequence[str] = (), json: bool = False, stack: str = "") -> None:
+@task(
+    job="A job's id, its end or its folder (default: the running job, else the latest). Repeat it to compare runs.",
+    pattern=_PATTERN,
+)
+def report(job: Sequence[str] = (), pattern: Sequence[str] = (), json: bool = False, stack: str = "") -> None:
     """Say what held a job back, how its training went and what it cost, and write runs/JOB_ID/report.html."""
     from ..report import page, summary
     from ..report.analysis import analyse
     from ..report.folders import locate
-    from ..report.run import load
+    from ..report.run import load, parse_patterns
     from .views.report import show, show_comparison
 
+    patterns = parse_patterns(pattern)
     folders = locate(stack_named(stack), job)
-    runs = [analyse(load(folder), stack) for folder in folders]
+    runs = [analyse(load(folder, patterns), stack) for folder in folders]
     pages = [page.write(run, runs, folder) for run, folder in zip(runs, folders, strict=True)]
     if len(runs) > 1 and json:
         console.print_json(summary.comparison_json(runs, pages))
@@ -46,18 +52,32 @@ def report(job: Sequence[str] = (), json: bool = False, stack: str = "") -> None
 
 @task(
     job="A job's id, its end or its folder. May be repeated (default: all jobs of the latest one's workload).",
-    metric="A name from metrics.json or the curves. Add :min or :max if the name does not say which is better.",
+    metric="A metric. After it, :min or :max says which way is better, and :best takes each run's best point.",
+    pattern=_PATTERN,
 )
-def compare(name: str = "", job: Sequence[str] = (), metric: str = "", json: bool = False, stack: str = "") -> None:
+def compare(
+    name: str = "",
+    job: Sequence[str] = (),
+    metric: str = "",
+    pattern: Sequence[str] = (),
+    json: bool = False,
+    stack: str = "",
+) -> None:
     """Rank runs by a metric, say in what they differ, and overlay their curves in runs/compare.html."""
     from ..report import page
+    from ..report.entrants import Entrant
     from ..report.folders import to_compare
-    from ..report.ranking import Entrant, rank
+    from ..report.ranking import rank
+    from ..report.run import parse_patterns, with_patterns
     from .views import ranking as view
 
-    target = stack_named(stack)
-    found = rank([Entrant(*each) for each in to_compare(target, name, job)], metric)
+    target, patterns = stack_named(stack), parse_patterns(pattern)
+    found = rank(
+        [Entrant(with_patterns(each, patterns), folder) for each, folder in to_compare(target, name, job)], metric
+    )
     if json:
         console.print_json(found.as_json())
     else:
         view.show(found, page.write_comparison(found, target.runs))
+    if found.question:
+        raise found.question

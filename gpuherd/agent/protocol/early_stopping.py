@@ -28,17 +28,20 @@ class Curve(TypedDict):
     reports: int
     length: float | None
     """The reports that the whole run makes, if that is known."""
+    metric: str
+    """The name under which the run logs it. Only curves of one name are compared."""
 
 
-def curve_of(reported: Sequence[float], lower_is_better: bool, length: float | None) -> Curve:
+def curve_of(reported: Sequence[float], lower_is_better: bool, length: float | None, metric: str = "") -> Curve:
     """Each value is the mean of the last eighth of the reports up to there, since a single one is noisy."""
     tails = (reported[mark - 1 - mark // 8 : mark] for mark in MARKS[: bisect.bisect(MARKS, len(reported))])
     means = (sum(tail) / len(tail) * (1 if lower_is_better else -1) for tail in tails)
     values = [mean if math.isfinite(mean) else math.inf for mean in means]
-    return Curve(values=values, reports=len(reported), length=length)
+    return Curve(values=values, reports=len(reported), length=length, metric=metric)
 
 
 def is_behind(run: Curve, others: Sequence[Curve]) -> bool:
+    others = [each for each in others if each.get("metric") == run.get("metric")]
     length = run["length"] or max((each["length"] or 0 for each in others), default=0)
     if length:
         rungs = [bisect.bisect_left(MARKS, length * part) for part in RUNGS]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import csv
+import math
 import re
 import time
 from pathlib import Path
@@ -12,10 +14,13 @@ from ..jobs import results
 from ..jobs.job_folder import Job
 from ..protocol.replies import Reading, Snapshot
 from ..system import gpus
-from . import metric_logs, sampler, tensorboard
+from . import run_reader, sampler
 
 # `step 1,200  40%` or `step 1200/3000`. A bare percentage is as likely to be of an epoch or a download.
 _PROGRESS = re.compile(r"\bstep:?\s+(\d[\d,]{,20})(?:\s+(\d{1,3})%|\s*/\s*(\d[\d,]{,20}))", re.IGNORECASE)
+_MOST_BYTES = 1 << 21
+_PACE_POINTS = 100
+"""The pace is that of the last so many points."""
 
 
 def take(job: Job) -> Snapshot:
@@ -49,26 +54,6 @@ def _latest(path: Path) -> list[Reading]:
     return [{key: gpus.reading(cell) for key, cell in row.items()} for row in rows if row["time"] == rows[-1]["time"]]
 
 
-def _scalars(job: Job) -> list[tensorboard.Scalar]:
-    saved = {path: item for path, item in results.listing(job).items() if path.startswith(("outputs/", "files/"))}
-    files = [(status.st_mtime, source) for path, (source, status) in saved.items() if tensorboard.is_event_file(path)]
-    text = metric_logs.Curves(limit=1 << 21)
-    if not files:
-        text.read_files({path: source for path, (source, _) in saved.items()})
-        text.read_printed(str(job.folder / "log.txt"), job.request["about"].get("metrics", {}))
-    found = [tensorboard.Scalar(each.tag, each.modified, int(each.steps[-1]), each.values[-1]) for each in text.series]
-    for _, source in sorted(files)[-3:]:
-        for size in (1 << 15, 1 << 22):  # A picture can fill the shorter tail.
-            data = _tail(Path(source), size)
-            more = [
-                scalar for start, end in tensorboard.records(data) for scalar in tensorboard.scalars(data[start:end])
-            ]
-            if more:
-                break
-        found += more
-    return sorted(found, key=lambda scalar: scalar.time)
-
-
 def printed_progress(job: Job) -> Snapshot:
     """The `step` that the log last named, and the `steps` that there are to be, as far as it gives them away."""
     found = Snapshot()
@@ -82,14 +67,16 @@ def printed_progress(job: Job) -> Snapshot:
 def _progress(job: Job) -> Snapshot:
     """The latest value of each scalar, the step, steps a second, and the last step if the log gives it away."""
     attempts = job.state()["attempts"]
-    since = (attempts[-1]["started"] if attempts else None) or float("inf")
-    recent = [scalar for scalar in _scalars(job) if scalar.time >= since]
-    found: Snapshot = {"scalars": {scalar.tag: scalar.value for scalar in recent}, **printed_progress(job)}
+    since = (attempts[-1]["started"] if attempts else None) or math.inf
+    curves = run_reader.latest_run(job, _MOST_BYTES).curves
+    recent = sorted((curve.logged, name) for name, curve in curves.items() if curve.logged >= since)
+    found: Snapshot = {"scalars": {name: curves[name].series.values[-1] for _, name in recent}, **printed_progress(job)}
     if recent:
-        last = max(reversed(recent[-50:]), key=lambda scalar: scalar.step)
-        first = next(scalar for scalar in recent if scalar.tag == last.tag)
-        found["stepped"] = recent[-1].time
-        found["step"] = max(last.step, found.get("step", 0))
-        if last.step > first.step and last.time > first.time:
-            found["steps_per_s"] = (last.step - first.step) / (last.time - first.time)
+        furthest = max((curves[name].series for _, name in reversed(recent)), key=lambda series: series.steps[-1])
+        steps, times = furthest.steps, furthest.times
+        found["stepped"] = recent[-1][0]
+        found["step"] = max(int(steps[-1]), found.get("step", 0))
+        first = max(bisect.bisect_left(times, since), len(times) - _PACE_POINTS)
+        if first < len(times) and times[-1] > times[first]:
+            found["steps_per_s"] = (steps[-1] - steps[first]) / (times[-1] - times[first])
     return found

@@ -6,12 +6,17 @@ A file is a run of records: a length, its checksum, an `Event` message and that 
 from __future__ import annotations
 
 import functools
+import operator
 import re
 import struct
+from array import array
 from typing import Iterator, NamedTuple
 
 HEADER, FOOTER = 12, 4
 _MAYBE_HEADER = re.compile(rb"(?=[^\0].{3}\0{4}|\0[^\0].{2}\0{4})", re.DOTALL)
+_PLAIN = re.compile(rb"\x09.{8}\x10([\x80-\xff]{,8}[\0-\x7f])(\x2a.{,200}\x15).{4}", re.DOTALL)
+"""A message with a time, a step, a label that ends in its tag, and a float."""
+_FLOAT, _DOUBLE = struct.Struct("<f").unpack_from, struct.Struct("<d").unpack_from
 _TENSOR_FORMATS = {1: "<f", 2: "<d", 3: "<i", 9: "<q", 19: "<e"}
 
 
@@ -20,6 +25,16 @@ class Scalar(NamedTuple):
     time: float
     step: int
     value: float
+
+
+class Points(NamedTuple):
+    """Those of one tag, in the order in which they were logged."""
+
+    values: array[float]
+    steps: array[float]
+    times: array[float]
+    rising: bool
+    """Whether each step is higher than the one before."""
 
 
 def is_event_file(name: str) -> bool:
@@ -101,3 +116,36 @@ def scalars(message: bytes) -> list[Scalar]:
     except (ValueError, struct.error):
         return []
     return found
+
+
+def points(data: bytes) -> tuple[dict[str, Points], int]:
+    """The points of each tag in some records, and where the last whole record ends.
+
+    Nearly all messages are plain. Only the first with each label is parsed, since the others have the same tag.
+    """
+    by_tag: dict[str, tuple[list[float], list[float], list[float]]] = {}
+    by_label: dict[bytes, tuple[list[float], list[float], list[float]]] = {}
+    end = -FOOTER
+    for start, end in records(data):
+        plain = _PLAIN.fullmatch(data, start, end)
+        if plain and (known := by_label.get(plain[2])):
+            step = 0
+            for byte in reversed(plain[1]):
+                step = step << 7 | byte & 0x7F
+            known[0].append(_FLOAT(data, end - 4)[0])
+            known[1].append(step)
+            known[2].append(_DOUBLE(data, start + 1)[0])
+            continue
+        parsed = scalars(data[start:end])
+        for scalar in parsed:
+            values, steps, times = by_tag.setdefault(scalar.tag, ([], [], []))
+            values.append(scalar.value)
+            steps.append(scalar.step)
+            times.append(scalar.time)
+        if plain and len(parsed) == 1 and plain[2].endswith(parsed[0].tag.encode() + b"\x15"):
+            by_label[plain[2]] = by_tag[parsed[0].tag]
+    found = {}
+    for tag, (values, steps, times) in by_tag.items():
+        rising = all(map(operator.lt, steps, steps[1:]))
+        found[tag] = Points(array("d", values), array("d", steps), array("d", times), rising)
+    return found, end + FOOTER

@@ -19,7 +19,7 @@ def table(found: Ranking) -> tuple[list[str], list[list[str]], list[str]]:
     rows = [
         [
             str(place) if place <= ranked else "",
-            run.job["id"],
+            run.label,
             run.job.get("name") or "",
             shown_state(run.job),
             "n/a" if value is None else f"{value:.5g}",
@@ -38,7 +38,11 @@ def table(found: Ranking) -> tuple[list[str], list[list[str]], list[str]]:
     if len(groups) > MOST_GROUPS:
         seeds.append(f"... and {len(groups) - MOST_GROUPS:,} more such groups, on the page of `fab compare`.")
     metric = f"{found.metric}, {found.order}"
-    return ["", "Job", "Name", "State", metric, "Values", "Time", "Cost"], rows, [*seeds, *found.differences()]
+    return (
+        ["", "Job", "Name", "State", metric, "Values", "Time", "Cost"],
+        rows,
+        [*found.basis(), *seeds, *found.differences()],
+    )
 
 
 def show(found: Ranking, page: Path) -> None:

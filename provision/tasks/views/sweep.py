@@ -9,6 +9,7 @@ from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.batches import shown_state
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.records import FINAL, JobRecord
+from gpuherd.agent.telemetry import metric_names
 from gpuherd.core.units import format_duration, format_hours, format_usd
 
 from ...api import Job, Sweep
@@ -151,19 +152,24 @@ def _live() -> Iterator[Callable[[list[list[str]], str], None] | None]:
 
 
 def _show_ranking(sweep: Sweep) -> None:
-    from ...report.ranking import Entrant, rank, stopping_metric
+    from ...report.entrants import Entrant
+    from ...report.ranking import rank
     from .ranking import table
 
-    runs, rule = sweep.sessions.stack.runs, stopping_metric(sweep[0].record)
+    runs, rule = sweep.sessions.stack.runs, sweep[0].record.get("stop_early")
     entrants = [Entrant(download.summary(job.record), runs / job.id) for job in sweep if job.record["nodes"]]
     try:
-        ranking = rank(entrants, rule)
+        ranking = rank(entrants)
     except HerdError as error:
         if any(each.job["state"] == "succeeded" for each in entrants):
-            console.say(f"The runs are not ranked{', and none could be stopped early' * bool(rule)}. {error}")
+            console.say(f"The runs are not ranked. {error}")
         return
     headings, rows, notes = table(ranking)
     console.print_table(headings, rows[:_RANKED_ROWS])
     for line in [*[f"... and {len(rows) - _RANKED_ROWS:,} more"] * (len(rows) > _RANKED_ROWS), *notes[:_RANKED_ROWS]]:
         print(line)
     sys.stdout.flush()
+    if ranking.question:
+        console.say(str(ranking.question))
+    if rule and not metric_names.resolve(rule["metric"], ranking.offered):
+        console.warn(f"No run has a metric {rule['metric']!r}, so none could be stopped early.")

@@ -11,26 +11,32 @@ from hypothesis import strategies as st
 
 from gpuherd.agent.jobs import log_tail
 from gpuherd.agent.telemetry import metric_logs
+from gpuherd.agent.telemetry.run_reader import Reader
 
 REAL = Path(__file__).with_name("written_by")
 TOLD = {name.split()[0]: value for name, value in json.loads((REAL / "told.json").read_text()).items()}
 
 
-def read(folder, files, **options):
+def found_by(reader):
+    curves = reader.runs()[-1].curves
+    return {name: (list(each.series.steps), list(each.series.values)) for name, each in curves.items()}, reader.problems
+
+
+def read(folder, files, succeeded=False, **options):
     for number, (path, content) in enumerate(files.items()):
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_bytes(content if isinstance(content, bytes) else content.encode())
         os.utime(folder / path, (number, number))
-    curves = metric_logs.Curves(**options)
-    curves.read_files({path: str(folder / path) for path in files})
-    return {each.tag: (each.steps, each.values) for each in curves.series}, curves.problems
+    reader = Reader({}, **options)
+    reader.update({f"outputs/{path}": str(folder / path) for path in files}, "", [], succeeded)
+    return found_by(reader)
 
 
 def printed(folder, text, **patterns):
     (folder / "log.txt").write_text(text)
-    curves = metric_logs.Curves()
-    curves.read_printed(str(folder / "log.txt"), patterns)
-    return {each.tag: (each.steps, each.values) for each in curves.series}, curves.problems
+    reader = Reader(patterns)
+    reader.update({}, str(folder / "log.txt"), [], False)
+    return found_by(reader)
 
 
 @pytest.mark.parametrize(
@@ -68,8 +74,86 @@ def test_half_written_lines_are_named_and_nan_is_kept(tmp_path):
         tmp_path, {"a.csv": "step,a\n1,nan\n2,0.1", "b.jsonl": '{"step": 1, "b": NaN}\n{"step": 2, "b": 0.'}
     )
     assert all(steps == [1] and math.isnan(values[0]) for steps, values in found.values()) and len(found) == 2
-    assert "last line of a.csv" in problems[0] and "b.jsonl, line 2" in problems[1]
+    assert "last line of outputs/a.csv" in problems[0] and "last line of outputs/b.jsonl" in problems[1]
+    assert "no whole JSON object" in read(tmp_path, {"b.jsonl": '{"step": 1, "b": 1}\n{"st\n'})[1][0]
     assert "trainer_state.json cannot be read" in read(tmp_path, {"trainer_state.json": '{"log_history": [{'})[1][0]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.csv", "step,loss\n1,2\n2,0.1"), ("a.jsonl", '{"step": 1, "loss": 2}\n{"step": 2, "loss": 0.1}')],
+)
+def test_a_job_that_succeeded_has_written_its_last_row_whole(tmp_path, name, text):
+    assert read(tmp_path, {name: text}, succeeded=True) == ({"loss": ([1, 2], [2, 0.1])}, [])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "epoch,phase,loss\n1,train,3\n1,val,4\n2,train,2\n2,val,5\n",
+        "step,metric,value\n1,train/loss,3\n1,val/loss,4\n2,train/loss,2\n2,val/loss,5\n",
+        "".join(
+            json.dumps({"mode": mode, "epoch": epoch, "iter": 20, "loss": loss, "best": True}) + "\n"
+            for epoch, mode, loss in [(1, "train", 3), (1, "val", 4), (2, "train", 2), (2, "val", 5)]
+        ),
+    ],
+)
+def test_a_column_can_say_which_data_a_row_is_of(tmp_path, content):
+    assert read(tmp_path, {"run.log": "", "train.log": content}) == (
+        {"train/loss": ([1, 2], [3, 2]), "val/loss": ([1, 2], [4, 5])},
+        [],
+    )
+
+
+def test_nested_values_and_the_head_of_cocos_list_are_read_but_not_a_list_by_class(tmp_path):
+    row = {"epoch": 3, "val": {"f1": 0.5}, "test_coco_eval_bbox": [0.4, 0.6], "val_iou": [0.9, 0.1]}
+    found, _ = read(tmp_path, {"log.txt": json.dumps(row) + "\n"})
+    assert found == {"val.f1": ([3], [0.5]), "test_coco_eval_bbox": ([3], [0.4])}
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ("0,10,1 0,20,2 0,30,3 0,10,4 0,20,5", ([10, 20], [4, 5])),
+        ("0,10,1 1,20,2 2,30,3 1,20,4", ([10, 20], [1, 4])),
+        ("0,1,1 0,2,2 1,1,3 1,2,4 2,1,5 1,1,6", ([1, 2, 3], [1, 2, 6])),
+        ("0,1,1 0,2,2 1,1,3 1,2,4 0,2,5", ([1, 2], [1, 5])),
+        ("0,1,1 0,2,2 ,,1.5", ([1, 2], [1, 2])),
+    ],
+)
+def test_a_new_attempt_replaces_the_steps_from_where_it_began(tmp_path, rows, expected):
+    assert read(tmp_path, {"log.csv": "\n".join(["epoch,step,loss", *rows.split(), ""])})[0] == {"loss": expected}
+
+
+GROWING = {
+    "log.csv": "Run\r\nstep;loss;näme\r\n1;3;\r\n2;2;7\r\n3;1;\r\n2;5;\r\n".encode("utf-16"),
+    "log.jsonl": b'{"env": "x"}\n' + b"".join(b'{"step": %d, "loss": %d}\n' % pair for pair in [(1, 3), (2, 5)]),
+}
+
+
+@given(st.sampled_from(list(GROWING)), st.lists(st.integers(4, 110)))
+def test_a_file_that_is_read_as_it_grows_gives_what_it_gives_at_once(tmp_path_factory, name, sizes):
+    path, reader = tmp_path_factory.getbasetemp() / name, Reader({})
+    for size in [*sorted(sizes), None]:
+        path.write_bytes(GROWING[name][:size])
+        reader.update({f"outputs/{name}": str(path)}, "", [], False)
+    found, problems = found_by(reader)
+    assert (found["loss"], problems) == (([1, 2], [3, 5]), [])
+
+
+def test_a_look_reads_only_what_is_new_unless_the_file_was_written_anew(tmp_path):
+    path, reader = tmp_path / "metrics.csv", Reader({})
+
+    def look(text):
+        path.write_text(text)
+        reader.update({"outputs/metrics.csv": str(path)}, "", [], False)
+        return found_by(reader)[0]
+
+    rows = "".join(f"{step},1\n" for step in range(1000))
+    look(f"step,loss\n{rows}")
+    changed = rows.replace("\n500,1", "\n500,9")
+    assert look(f"step,loss\n{changed}1000,2\n")["loss"][1] == [1] * 1000 + [2]
+    assert look("step,loss,val_loss\n" + changed.replace("\n", ",4\n"))["loss"][1][499:502] == [1, 9, 1]
 
 
 def test_thousands_in_a_step_a_json_list_and_a_cell_that_is_no_number(tmp_path):

@@ -5,12 +5,13 @@ import math
 
 import pytest
 
-from gpuherd.provision.report import page
+from gpuherd.provision.report import entrants, page, ranking
+from gpuherd.provision.report.entrants import Entrant
 from gpuherd.provision.report.folders import read_job
-from gpuherd.provision.report.ranking import Entrant, rank
-from gpuherd.provision.report.run import last_value
+from gpuherd.provision.report.ranking import rank
 from gpuherd.provision.tasks.views import console
 from tests.made_up_runs import MadeUpRun, concurrent
+from tests.rig import SHARED
 
 
 def save(project, number, values, files, state="succeeded", **more):
@@ -20,7 +21,9 @@ def save(project, number, values, files, state="succeeded", **more):
     (folder / "node0/outputs").mkdir(parents=True)
     (folder / "job.json").write_text(json.dumps({**job, "vars": {"SAME": "x", **values}, **more}))
     for path, text in files.items():
+        (folder / "node0" / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / "node0" / path).write_text(text)
+    return Entrant(read_job(folder), folder)
 
 
 def curve(*losses):
@@ -64,7 +67,8 @@ def test_metrics_json_directions_and_what_else_differs(project):
         "The runs differ in packages: a==1, a==2.",
     ]
     assert project.json("compare", "--metric", "odd:min")["jobs"][0]["value"] == 0
-    assert "better low or high" in project.refused("fab", "compare", "--metric", "odd")
+    unsure = project.fab("compare", "--metric", "odd", status=1)
+    assert "odd, in no order" in unsure.stdout and "better low or high" in unsure.stderr
     assert "Did you mean val.bleu" in project.refused("fab", "compare", "--metric", "val.blue")
 
 
@@ -94,32 +98,89 @@ def test_neither_a_null_nor_a_missing_test_score_is_read_off_the_validation_curv
         assert [value for _, value in rank(list(map(entrant, runs)), metric).runs] == [best, None]
 
 
-ROWS = [(step, 1 / step) for step in range(1, 501)]
-LOGS = {
-    "csv": ("outputs/log.csv", "step,loss\n" + "".join(f"{step},{loss}\n" for step, loss in ROWS), 1 / 500),
-    "json lines": ("outputs/log.jsonl", "".join(f'{{"step": {s}, "loss": {loss}}}\n' for s, loss in ROWS), 1 / 500),
-    "printed": ("log.txt", "".join(f"step {step}: loss {loss}\n" for step, loss in ROWS), 1 / 500),
-    "not logged near the end": (
-        "outputs/log.jsonl",
-        '{"step": 0, "loss": 9}\n{"step": 1, "loss": 8}\n' + '{"step": 2, "lr": 1}\n' * 500,
-        None,
-    ),
-}
+@pytest.mark.parametrize(
+    ("path", "line"),
+    [
+        ("outputs/log.csv", "{},{}"),
+        ("outputs/log.jsonl", '{{"step": {}, "val_loss": {}}}'),
+        ("log.txt", "step {}: val_loss {}"),
+    ],
+)
+def test_a_long_log_of_a_large_sweep_is_ranked_by_its_end_or_whole_if_that_lacks_the_metric(
+    project, monkeypatch, path, line
+):
+    monkeypatch.setattr(ranking, "_SAMPLE", 1)
+    monkeypatch.setattr(entrants, "_END_BYTES", 200)
+    runs = []
+    for number, silent in enumerate((0, 100, 0)):
+        losses = [number + 1 / step for step in range(1, 101)] + ['""'] * silent
+        text = "\n".join(["step,val_loss", *(line.format(*row) for row in enumerate(losses)), ""])
+        patterns = {"val_loss": "val_loss ([0-9.]+)"} if path == "log.txt" else {}
+        runs.append(save(project, number, {}, {path: text}, metrics=patterns))
+    assert [value for _, value in rank(runs).runs] == [0.01, 1.01, 2.01]
 
 
-@pytest.mark.parametrize(("path", "text", "expected"), LOGS.values(), ids=LOGS)
-def test_the_end_of_a_text_log_gives_its_last_value_or_none(tmp_path, path, text, expected):
-    (tmp_path / "outputs").mkdir()
-    (tmp_path / path).write_text(text)
-    assert last_value(tmp_path, "loss", {"loss": "loss ([0-9.]+)"} if path == "log.txt" else {}) == expected
+def test_best_takes_each_runs_best_point_and_a_pattern_reads_a_job_that_has_run(project):
+    for number, losses in enumerate([(3, 1, "nan"), (3, 2, 2)]):
+        save(project, number, {}, {"log.txt": "".join(f"Epoch {at}: dev {x}\n" for at, x in enumerate(losses))})
+    pattern = ("--pattern", "val_loss=dev ([0-9.]+)")
+    assert [job["value"] for job in project.json("compare", *pattern)["jobs"]] == [2, None]
+    assert [job["value"] for job in project.json("compare", *pattern, "--metric", "loss:best")["jobs"]] == [1, 2]
+    assert project.json("report", *pattern)["findings"]["training"]["evidence"]["eval_loss_last"] == 2
+    assert "one pair of brackets" in project.refused("fab", "compare", "--pattern", "loss=dev .*")
 
 
-def test_the_end_of_an_event_file_gives_the_last_value_of_that_very_tag(tmp_path):
-    run = MadeUpRun(tmp_path / "job").curve("loss", lambda share: 3 - share).curve("loss/other", 7)
-    node = run.folder / "node0"
-    assert [last_value(node, tag, {}) for tag in ("loss", "loss/other", "los")] == [2, 7, None]
-    run.curve("loss", 1, folder="outputs/again", during=(1, 2))
-    assert last_value(node, "loss", {}) is None
+def test_with_only_training_batches_the_last_tenth_decides_and_the_ranking_says_so(project):
+    lucky, steady = [0.5] * 99 + [1], [0.8] * 100
+    rows = ("".join(f"{step},1,{value}\n" for step, value in enumerate(each)) for each in (lucky, steady))
+    found = rank([save(project, at, {}, {"files/log.csv": f"step,loss,acc\n{text}"}) for at, text in enumerate(rows)])
+    assert [value for _, value in found.runs] == pytest.approx([0.8, 0.55])
+    said = " ".join(found.basis())
+    assert all(words in said for words in ("acc, highest first, on the training set", "last tenth", "--metric: loss"))
+
+
+def test_a_test_score_or_a_top_5_is_never_shown_under_another_heading(project):
+    headings = ("val_acc", "val_acc5", "test_acc")
+    runs = [save(project, at, {}, {"files/log.csv": f"epoch,{name}\n1,{at}\n"}) for at, name in enumerate(headings)]
+    found = rank(runs)
+    assert (found.metric, [value for _, value in found.runs]) == ("val_acc", [0, None, None])
+
+
+def test_a_multirun_is_ranked_as_its_runs(project):
+    files = {}
+    for number, loss in enumerate((2, 1, 3)):
+        files[f"files/multirun/{number}/.hydra/overrides.yaml"] = f"- model.lr=0.{number}\n"
+        files[f"files/multirun/{number}/csv/version_0/metrics.csv"] = f"step,val/loss\n1,{loss}\n"
+    save(project, 0, {}, files)
+    jobs = project.json("compare")["jobs"]
+    assert [(job["run"], job["vars"]["model.lr"], job["value"]) for job in jobs[:2]] == [
+        ("files/multirun/1", "0.1", 1),
+        ("files/multirun/0", "0.0", 2),
+    ]
+    assert sum(job["cost_usd"] for job in jobs) == pytest.approx(0.1)
+
+
+SAMPLES = SHARED / "samples/logs"
+
+
+@pytest.mark.skipif(not SAMPLES.is_dir(), reason="the public sample logs are not in ../shared")
+@pytest.mark.parametrize(
+    ("best_first", "metric", "value"),
+    [
+        (("timm-300", "timm-100"), "eval_top1", 80.212),
+        (("mae-large", "mae-base"), "test_acc1", 85.8225),
+        (("detr",), "test_coco_eval_bbox", 0.2566),
+        (("hf-mt5",), "eval_rougeL", 0.3202),
+    ],
+)
+def test_published_logs_are_ranked_by_their_headline_scores(project, best_first, metric, value):
+    runs = []
+    for number, name in enumerate(sorted(best_first)):
+        files = {f"outputs/{path.name}": path.read_text() for path in (SAMPLES / name).iterdir()}
+        runs.append(save(project, number, {"LOG": name}, files))
+    found = rank(runs)
+    assert tuple(run.job["vars"]["LOG"] for run, _ in found.runs) == best_first
+    assert (found.metric, found.runs[0][1], found.problems) == (metric, pytest.approx(value, abs=1e-4), [])
 
 
 def test_few_curves_are_read_and_drawn_and_a_diverged_one_does_not_flatten_the_rest(tmp_path, monkeypatch):

@@ -9,7 +9,8 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_tensor_proto
 
-from gpuherd.agent.telemetry import sampler
+from gpuherd.agent.telemetry import metric_logs, sampler, tensorboard
+from gpuherd.agent.telemetry.run_reader import Reader
 from gpuherd.provision.report import curves
 from gpuherd.provision.report.run import read_table
 from tests.made_up_runs import scalar_record
@@ -25,8 +26,15 @@ def write(path, events):
 
 
 def points(*files):
-    found = curves.read(list(files), files[0].parent)
-    return {curve.tag: list(zip(curve.time, curve.step, curve.value, strict=True)) for curve in found}
+    """As read at home, which must be as on a node."""
+    found = []
+    for decode in (curves.decode_events, tensorboard.points):
+        reader = Reader({}, decode=decode)
+        reader.update({f"outputs/{file.name}": str(file) for file in files}, "", [], True)
+        read = curves.of_run(reader.runs()[-1])
+        found.append({curve.tag: list(zip(curve.time, curve.step, curve.value, strict=True)) for curve in read})
+    assert found[0] == found[1]
+    return found[0]
 
 
 KINDS = {
@@ -63,7 +71,7 @@ def test_damage_costs_only_the_records_that_it_touches(tmp_path):
 
 
 def test_records_that_straddle_blocks_are_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(curves, "_BLOCK", 100)
+    monkeypatch.setattr(metric_logs, "_EVENT_BLOCK", 100)
     path = write(tmp_path / "tfevents", [(n + 1, n, KINDS["beside others"]("loss", n)) for n in range(50)])
     assert points(path)["loss"] == [(n + 1, n, n) for n in range(50)]
 

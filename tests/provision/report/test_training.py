@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from gpuherd.provision.report import tags, training
+from gpuherd.provision.report import training
 from gpuherd.provision.report.run import load
 from tests.made_up_runs import MadeUpRun
 
@@ -120,24 +120,8 @@ def test_a_job_that_dies_of_its_loss_has_diverged(tmp_path, state, log, verdict)
 
 
 @pytest.mark.parametrize(
-    ("tag", "folder", "role"),
-    [
-        ("Loss/train", "", "train_loss"),
-        ("train_loss_step", "lightning_logs/version_0", "train_loss"),
-        ("eval/loss", "", "eval_loss"),
-        ("epoch_loss", "logs/validation", "eval_loss"),
-        ("Loss", "runs/Loss_val", "eval_loss"),
-        ("train/loss", "runs/my_test", "train_loss"),
-        ("loss_scale", "", ""),
-        ("g_loss", "", ""),
-        ("train/learning_rate", "", "lr"),
-        ("lr-Adam", "", "lr"),
-        ("rate/tokens_per_s", "", "rate"),
-        ("eval/samples_per_second", "", ""),
-        ("train/train_steps_per_second", "", ""),
-        ("time/data_wait", "", "data_wait"),
-        ("bleu/eval", "", "bleu"),
-    ],
+    ("parts", "said"), [(("box_loss", "cls_loss"), "was still falling"), (("g_loss", "d_loss"), "not judged")]
 )
-def test_tags_are_known_in_their_usual_spellings(tag, folder, role):
-    assert tags.role(tag, folder) == role
+def test_a_loss_in_parts_is_judged_by_their_sum_unless_they_are_adversaries(tmp_path, parts, said):
+    run = MadeUpRun(tmp_path / "job").curve(f"val/{parts[0]}", falls, points=20).curve(f"val/{parts[1]}", 1, points=20)
+    assert said in training.judge(load(run.folder)).summary
