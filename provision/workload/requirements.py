@@ -12,12 +12,11 @@ from gpuherd.agent.protocol import manifest
 from gpuherd.agent.protocol.errors import WorkloadError
 from gpuherd.agent.protocol.manifest import Entry
 from gpuherd.agent.protocol.records import Recipe
+from gpuherd.core.home import home_folder
 
 from .yaml_file import read_text
 
 _OPTION = re.compile(r"(-[rcef]|--(?:requirement|constraint|editable|find-links)\b)[=\s]*(.+)")
-_BOUND = r" ?(===?|[!~<>]=|[<>]) ?v?\d[\w.*+!-]* ?"
-_NAMED = re.compile(rf"[A-Za-z0-9][\w.-]* ?(\[[\w ,.-]*\])? ?(\(?{_BOUND}(,{_BOUND})*,?\)?)? ?($|[;@]|--)")
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
 DECIDING = re.compile(r"(^|/)(setup\.(py|cfg)|pyproject\.toml|requirements[^/]*(/[^/]+)?\.txt)$")
 """The files of a package that can name its dependencies. A node sees to edits of the others by itself."""
@@ -36,6 +35,26 @@ def below(entries: Iterable[Entry], top: str) -> list[Entry]:
     return [entry for entry in entries if top == "." or f"{entry.path}/".startswith(f"{top}/")]
 
 
+def _check_syntax(named: dict[str, str]) -> None:
+    """Refuse a requirement that pip cannot read. A yes is remembered, since `packaging` is slow to import."""
+    known = home_folder("cache", "readable-requirements") / manifest.digest(repr(list(named)).encode())
+    if not named or known.exists():
+        return
+    from packaging.requirements import Requirement
+    from packaging.version import Version
+
+    for text, where in named.items():
+        try:
+            for bound in Requirement(text).specifier:
+                Version(bound.version.removesuffix(".*"))  # After `===` packaging takes any text, and uv does not.
+        except ValueError as error:
+            remedy = "Write a name and, if you like, a version: numpy==2.3.1"
+            if re.match(r"[\w.-]+=[^=]+=", text):
+                remedy = "This looks like conda's list. Use: conda env export --from-history > environment.yml"
+            raise WorkloadError(f"{where}: pip cannot read {text!r}. {str(error).splitlines()[0]}.", remedy) from None
+    known.touch()
+
+
 @dataclass
 class Requirements:
     workload: Path
@@ -50,9 +69,12 @@ class Requirements:
     _open: list[Path] = field(default_factory=list)
     options: list[str] = field(default_factory=list)
     """What uv takes only on its command line."""
+    _named: dict[str, str] = field(default_factory=dict)
+    """The requirements that name a package of an index, each with where it is written."""
 
     def recipe(self, entries: Iterable[Entry]) -> Recipe:
         """`entries` is what the node gets of the workload's folder."""
+        _check_syntax(self._named)
         local = []
         for path in (*self.copied, *self.editable):
             top = relative(path, self.workload)
@@ -100,7 +122,9 @@ class Requirements:
 
     def _add(self, line: str, where: str, beside: Path, constraining: bool) -> None:
         option, value = match.groups() if (match := _OPTION.fullmatch(line)) else ("", line)
-        letter, value = option.lstrip("-")[:1], value.strip("'\"")
+        letter = option.lstrip("-")[:1]
+        if value.startswith(("'", '"')):  # A marker may end in a quote of its own.
+            value = value.strip("'\"")
         remote = bool(re.search(r"^[\w+]+://|^git\+", value))
         if letter in ("r", "c") and not remote:
             if not (file := beside / value).is_file():
@@ -132,11 +156,8 @@ class Requirements:
             return
         if local is self.editable or path.startswith((".", "/")) or "/" in path or path.endswith(_ARCHIVES):
             local.append(self.inside(self.base / path, where))
-        elif not _NAMED.match(value):
-            remedy = "Write a name and, if you like, a version: numpy==2.3.1"
-            if re.match(r"[\w.-]+=[^=]+=", value):
-                remedy = "This looks like conda's list. Use: conda env export --from-history > environment.yml"
-            raise WorkloadError(f"{where}: pip cannot read {value!r}.", remedy)
+        else:
+            self._named.setdefault(value.partition(" --hash")[0], where)
 
     def inside(self, path: Path, where: str) -> Path:
         path = path.resolve()
