@@ -149,19 +149,27 @@ class Blobs:
             raise SetupError(f"{header['name']} changed while it was being sent.", "Deploy again.")
 
     def _receive_large(self, stream: IO[bytes], header: BlobHeader, data: bytes) -> str:
+        from concurrent.futures import ThreadPoolExecutor  # Slow to import, and most deploys have no large file.
+
         # No lock: two uploads of one digest write the same bytes to the same places, and a stalled one blocks nobody.
         part, position = self.path(header["digest"]) + ".part", header["offset"]
-        with open(os.open(part, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
+        with open(os.open(part, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file, ThreadPoolExecutor(1) as pool:
             running = manifest.hash_file(f"/proc/self/fd/{file.fileno()}", position)
             file.seek(position)
+
+            def keep(piece: bytes) -> None:
+                file.write(piece)
+                running.update(piece)
+
             while True:
-                file.write(data)
-                running.update(data)
+                kept = pool.submit(keep, data)  # Meanwhile the next piece is read and decrypted.
                 position += len(data)
                 disk.mark_busy(self.root)
                 if not data or position >= header["size"]:
                     break
                 data = frames.receive(stream)[1]
+                kept.result()
+            kept.result()
         arrived = manifest.name_of(running)
         if arrived != header["digest"] and self.has(header["digest"], header["size"]):
             arrived = header["digest"]  # Another upload finished it, and took the part that this one built on.
