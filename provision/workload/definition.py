@@ -151,15 +151,27 @@ def override(
         remedy = f"{suggest(name, sorted(known))} A new one goes under `vars` in workload.yaml."
         raise WorkloadError(f"{workload.name} has no variable {name}.", remedy.strip())
     for name in sorted(places.keys() - known):
-        # A workload that lists no names at all may well read this one in its code.
-        if (hint := suggest(name, sorted(known))).startswith("Did") or workload.vars or workload.inputs:
-            sink.warn(f"{workload.name} does not mention an input {name}. {hint}")
+        _check_unlisted_input(workload, name, places[name], sorted(known))
     kept = {name: place for name, place in workload.inputs.items() if name not in values}
     return replace(
         workload,
         vars={name: value for name, value in {**workload.vars, **values}.items() if name not in {*kept, *places}},
         inputs=kept | {name: _place(place, workload.base) for name, place in places.items()},
     )
+
+
+def _check_unlisted_input(workload: Workload, name: str, place: str, known: list[str]) -> None:
+    """Refuse a name that nothing reads, since the job would run on its default data."""
+    from .mentions import is_mentioned
+
+    hint = suggest(name, known)
+    # A script finds an input that lies in its folder by path, and with no names listed a library may read this one.
+    may_be_meant = Path(_place(place, workload.base)).is_relative_to(workload.folder) or not (
+        workload.vars or workload.inputs
+    )
+    if (hint.startswith("Did") or not may_be_meant) and not is_mentioned(name, workload.folder):
+        remedy = f"{hint} A new one goes under `inputs` or `vars` in workload.yaml."
+        raise WorkloadError(f"{workload.name} has no input {name}.", remedy.strip())
 
 
 def for_one_run(workload: Workload, env: Sequence[str], timeout: str, name: str) -> Workload:

@@ -5,7 +5,7 @@ import os
 import re
 import tomllib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,9 @@ Table = Mapping[str, Any]
 _BOUND = re.compile(r"(\^|~=|~|===?|[<>!]=|[<>=])?\s*v?(\d[\w.*+!-]*|\*)")
 
 
-def read_toml(file: Path, without: str = "") -> dict[str, Any]:
-    """`without` is a pattern for long parts that are of no use."""
-    text = read_text(file)
+def read_toml(file: Path, simplify: Callable[[str], str] = str) -> dict[str, Any]:
     try:
-        return tomllib.loads(re.sub(without, "", text) if without else text)
+        return tomllib.loads(simplify(read_text(file)))
     except tomllib.TOMLDecodeError as error:
         raise WorkloadError(f"{file}: {error}.", "Correct that line.") from None
 
@@ -96,11 +94,12 @@ def read_poetry(file: Path, content: Table, extras: Sequence[str], groups: Seque
     poetry, project = content.get("tool", {}).get("poetry", {}), content.get("project", {})
     lock = file.with_name("poetry.lock")
     locked = defaultdict(list)
-    written = read_toml(lock, r"(?m)^ +\{file = .*\n") if lock.is_file() else {"package": []}
+    written = read_toml(lock, _with_joined_hashes) if lock.is_file() else {"package": []}
     if "package" not in written:
         raise WorkloadError(f"{lock} is empty or cut short.", "Make it again with: poetry lock")
     for package in written["package"]:
-        locked[canonical(package["name"])].append(package)
+        older_format = written.get("metadata", {}).get("files", {}).get(package["name"], [])
+        locked[canonical(package["name"])].append({"files": older_format, **package})
 
     def source(name: str) -> Table:
         return next((each.get("source", {}) for each in locked.get(canonical(name), ())), {})
@@ -131,10 +130,10 @@ def group_lines(content: Table, name: str, above: tuple[str, ...] = ()) -> Itera
         yield from [item] if isinstance(item, str) else group_lines(content, item["include-group"], (*above, name))
 
 
-def _pins(name: str, packages: list[Table]) -> list[str]:
+def _pins(name: str, packages: Sequence[Table]) -> list[str]:
     """A package can be locked at several versions, each for other systems. Poetry 1 does not write down which."""
     if len(packages) == 1:
-        return [f"{name}=={packages[0]['version']}"]
+        return [f"{name}=={packages[0]['version']}{_hashes_of(packages[0])}"]
     markers = [each.get("markers") for each in packages]
     if all(markers) and "extra " not in str(markers):
         joined = [
@@ -142,10 +141,28 @@ def _pins(name: str, packages: list[Table]) -> list[str]:
             for each in markers
             if each
         ]
-        return [f"{name}=={each['version']} ; {marker}" for each, marker in zip(packages, joined, strict=True)]
+        return [
+            f"{name}=={each['version']} ; {marker}{_hashes_of(each)}"
+            for each, marker in zip(packages, joined, strict=True)
+        ]
     versions = [each["version"].partition("+")[0] for each in packages]
     versions.sort(key=lambda version: [int(number) for number in re.findall(r"\d+", version)])
     return [f"{name}>={versions[0]},<={versions[-1]}"]
+
+
+def _with_joined_hashes(lock: str) -> str:
+    """poetry.lock with each package's table of files as one string. The tables take long to parse, at every deploy."""
+
+    def joined(files: re.Match[str]) -> str:
+        return "hashes = ['{}']".format(" ".join(re.findall('hash = "([^"]+)"', files[0])))
+
+    return re.sub(r"(?m)^files = \[\n(?: +\{file = .*\n)+\]", joined, lock)
+
+
+def _hashes_of(package: Table) -> str:
+    """As words for a requirement line, from its entry in either lock file."""
+    hashes = package.get("hashes") or [file["hash"] for file in package.get("files", ()) if "hash" in file]
+    return "".join(f" --hash={each}" for each in " ".join(hashes).split())
 
 
 def read_pipfile(file: Path, into: Requirements) -> str:
@@ -162,5 +179,7 @@ def read_pipfile(file: Path, into: Requirements) -> str:
     for name, wanted in content.get("packages", {}).items():
         for line in _lines(name, wanted, {"resolved_reference": locked.get(name, {}).get("ref")}):
             into.add(line, str(file), file.parent)
-    into.constraints += [f"{name}{each['version']}" for name, each in locked.items() if "version" in each]
+    into.constraints += [
+        f"{name}{each['version']}{_hashes_of(each)}" for name, each in locked.items() if "version" in each
+    ]
     return str(content.get("requires", {}).get("python_version", ""))

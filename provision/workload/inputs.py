@@ -1,5 +1,6 @@
 """Where a job's inputs come from: the caller's disk, the node's own, S3 or the web."""
 
+import os
 import posixpath
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -53,9 +54,15 @@ def resolve(name: str, place: str, workload: Path, sink: Sink = QUIET, profile: 
 
 
 def inside(place: str, workload: Path) -> str:
-    """The relative path of an input that lies in the workload's folder. It travels once, as an input."""
+    """The relative path of an input that lies in the workload's folder, or has a link at its top.
+
+    It travels once, as an input.
+    """
     path = Path(place)
-    return path.relative_to(workload).as_posix() if path != workload and path.is_relative_to(workload) else ""
+    if path.is_relative_to(workload):
+        return path.relative_to(workload).as_posix() if path != workload else ""
+    links = (each for each in workload.glob("*") if each.is_symlink())
+    return next((link.name for link in links if os.path.realpath(link) == place), "")
 
 
 def public(place: str) -> str:

@@ -45,8 +45,6 @@ def recipe(file: Path, workload: Workload, entries: list[Entry], sink: Sink) -> 
     top = relative(file.parent, workload.folder)
     own = below(entries, top)
     locks = [entry for entry in own if entry.path.removeprefix(f"{top}/") == "uv.lock"]
-    if not locks and file.with_name("uv.lock").exists():
-        sink.warn("git ignores uv.lock, so it stays home and the versions in it are not followed.")
     declared = "build-system" in content or settings.get("package") or not project
     # These work after `pip install -e .`, which falls back on setuptools.
     implied = any(file.with_name(name).exists() for name in ("setup.py", "src")) or "scripts" in project
@@ -71,7 +69,7 @@ def recipe(file: Path, workload: Workload, entries: list[Entry], sink: Sink) -> 
         "bare": ["-e ."] if locks and package and not declared else [],
         "extras": extras,
         "groups": groups,
-        "lines": [line for line in lines if name_in(line) not in sourced],
+        "lines": [line for line in lines if name_in(line) not in sourced] + _from_git(lines, settings),
         "local": fingerprint([*locks, *wheels, *deciding]),
         "project": manifest.digest(repr([project, settings, groups and content["dependency-groups"]]).encode()),
     }
@@ -79,6 +77,17 @@ def recipe(file: Path, workload: Workload, entries: list[Entry], sink: Sink) -> 
         sink.warn("uv.lock may be behind pyproject.toml, so the node brings its copy up to date. Run: uv lock")
         found["relock"] = True
     return found
+
+
+def _from_git(lines: list[str], settings: Table) -> list[str]:
+    """The dependencies that `tool.uv.sources` takes from a branch, as lines, so that the node notices a push."""
+    needed = set(map(name_in, lines))
+    return [
+        f"{name} @ git+{source['git'].removeprefix('git+')}@{source.get('branch') or source.get('rev') or 'HEAD'}"
+        + (f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else "")
+        for name, source in settings.get("sources", {}).items()
+        if canonical(name) in needed and "git" in source and "tag" not in source
+    ]
 
 
 def _choice(file: Path, content: Table, workload: Workload) -> tuple[list[str], list[str]]:

@@ -18,13 +18,20 @@ from .definition import Workload
 from .requirements import Requirements, fingerprint, relative
 from .yaml_file import Document, read_text, read_yaml
 
-_FOUND_BY_NAME = ("environment.yml", "environment.yaml", "requirements.txt", "pyproject.toml", "pipfile", "setup.py")
+_FOUND_BY_NAME = (
+    "environment.yml",
+    "environment.yaml",
+    "pylock.toml",
+    "requirements.txt",
+    "pyproject.toml",
+    "pipfile",
+    "setup.py",
+)
 _PIXI = "pixi workspace export conda-environment environment.yml"
 _NOT_UNDERSTOOD = {
     "pixi.toml": _PIXI,
     "pdm.lock": "pdm export -o requirements.txt",
     "conda-lock.yml": "conda env export --no-builds > environment.yml",
-    "pylock.toml": "pip list --format=freeze > requirements.txt",
 }
 _FOREIGN = re.compile(r"(libcxx|appnope|python\.app|pywin32|vs20\d\d_runtime|ucrt|vc|win_inet_pton)=[^=]+=")
 _EXPORT_ADVICE = "Builds differ between systems. Export with `conda env export --from-history`, or with --no-builds."
@@ -32,7 +39,7 @@ _EXPORT_ADVICE = "Builds differ between systems. Export with `conda env export -
 
 def recipe_for(workload: Workload, entries: Iterable[Entry], sink: Sink = QUIET) -> Recipe:
     """The recipe of a workload's environment. `entries` is what the node gets of the workload's folder."""
-    choice = workload.environment or _detect(workload, sink)
+    choice = workload.environment or _detect(workload)
     setup: Recipe = {"setup": workload.setup} if workload.setup.strip() else {}
     if choice == "host":
         return {"kind": "host", "name": "host", "torch": "torch" in workload.run, **setup}
@@ -66,6 +73,8 @@ def describe(workload: Workload, recipe: Recipe) -> str:
 def _from_file(file: Path, workload: Workload, entries: list[Entry], sink: Sink) -> Recipe:
     if file.name in _NOT_UNDERSTOOD:
         raise WorkloadError(f"{file.name} is not understood.", f"Run: {_NOT_UNDERSTOOD[file.name]}")
+    if re.fullmatch(r"pylock(\.\w+)?\.toml", file.name):
+        return _pylock(file, workload, entries)
     if file.suffix == ".toml" or file.name in ("setup.py", "setup.cfg"):
         return projects.recipe(file, workload, entries, sink)
     if workload.extras or workload.groups:
@@ -83,30 +92,50 @@ def _from_file(file: Path, workload: Workload, entries: list[Entry], sink: Sink)
     return {"kind": "pip", "python": python, **requirements.recipe(entries)}
 
 
+def _pylock(file: Path, workload: Workload, entries: list[Entry]) -> Recipe:
+    """uv reads it on the node, and checks its hashes."""
+    path, content = relative(file, workload.folder), foreign.read_toml(file)
+    return {
+        "kind": "pip",
+        "python": projects.pinned_python(workload.folder) or content.get("requires-python", ""),
+        "lines": [],
+        "options": [f"--requirements={path}"],
+        "editable": any(each.get("directory", {}).get("editable") for each in content.get("packages", ())),
+        "local": fingerprint(entry for entry in entries if entry.path == path or entry.path.endswith(".whl")),
+    }
+
+
 def _candidates(workload: Workload) -> list[str]:
     present = {path.name.lower(): path.name for path in workload.folder.iterdir()}
     found = [present[name] for name in (*_FOUND_BY_NAME, "setup.cfg") if name in present]
-    found.sort(key=lambda name: not (name.endswith(".toml") and re.search(r"\b(uv|poetry) run\b", workload.run)))
+    found.sort(
+        key=lambda name: not (name.lower() == "pyproject.toml" and re.search(r"\b(uv|poetry) run\b", workload.run))
+    )
     return [name for name in found if _names_dependencies(workload.folder / name)]
 
 
 def _names_dependencies(file: Path) -> bool:
     """Many a pyproject.toml or setup.cfg holds only a linter's settings, and a setup.py can be any script."""
     marks = {
-        ".toml": r"(?m)^\s*\[*\s*(project|build-system|tool\.poetry)\b",
+        ".toml": r"(?m)^\s*\[*\s*(project|build-system|tool\.poetry|lock-version)\b",
         ".cfg": r"(?m)^\[options\]",
         ".py": r"setuptools|distutils|skbuild",
     }
     return file.suffix not in marks or bool(re.search(marks[file.suffix], read_text(file)))
 
 
-def _detect(workload: Workload, sink: Sink) -> str:
+def _detect(workload: Workload) -> str:
     choice = next(iter(_candidates(workload)), "host")
     unread = {name: export for name, export in _NOT_UNDERSTOOD.items() if (workload.folder / name).exists()}
     if choice.endswith(".toml") and "[tool.pixi" in read_text(workload.folder / choice):
         unread[f"[tool.pixi] in {choice}"] = _PIXI
-    for name, export in unread.items() if not choice.endswith((".txt", ".yml", ".yaml")) else ():
-        sink.warn(f"{name} is not understood, so the job does not get what it lists. Run: {export}")
+    for name, export in unread.items():
+        # An environment.yml is what conda-lock starts from. Beside the others, it is taken for their export.
+        if name == "conda-lock.yml" or not choice.endswith((".txt", ".yml", ".yaml", "pylock.toml")):
+            raise WorkloadError(
+                f"{name} is not understood, so the job would not get what it lists.",
+                f"Run `{export}`, and name that file as `environment` in workload.yaml.",
+            )
     return choice
 
 

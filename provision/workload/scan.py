@@ -24,6 +24,8 @@ from .repository import git
 MAX_CODE_BYTES = 2_000_000_000
 MAX_CODE_FILES = 200_000
 MAX_INPUT_FILES = 2_000_000
+_ALWAYS_SENT = re.compile(r"(^|/)(uv\.lock|pylock(\.\w+)?\.toml|\.python-version)$")
+"""These decide what is installed at home, whether or not git keeps them."""
 _RESULTS = re.compile(r"(^|/)runs/(\d{8}-\d{6}-[0-9a-f]{4}(-\d+)?|workspace-[\w-]+)$")
 
 
@@ -84,7 +86,7 @@ def _ignored(folder: Path, prefix: str) -> set[str]:
         from .ignore_rules import ignored_in
 
         paths = ignored_in(folder)
-    return {prefix + path for path in paths}
+    return {prefix + path for path in paths if not _ALWAYS_SENT.search(path)}
 
 
 def _ask_git(folder: Path) -> set[str] | None:
@@ -188,7 +190,8 @@ def _limit_code(folder: Path, found: Iterable[Found]) -> Iterator[Found]:
 def _too_large(folder: Path, amount: str, largest: list[str]) -> HerdError:
     return WorkloadError(
         f"{folder} holds {amount}. The largest: {', '.join(largest)}.",
-        "Name what the job does not need in .gitignore, and pass data as --input NAME=PATH.",
+        "What lies behind a link counts. Name what the job does not need in .gitignore, "
+        "and pass data as --input NAME=PATH.",
     )
 
 

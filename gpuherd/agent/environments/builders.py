@@ -20,6 +20,7 @@ from .installers import Failed
 from .variables import host_path
 
 _WITHOUT_RAPIDS = ["pandas", "pyarrow", "networkx", "scipy", "dask[distributed,dataframe]", "jupyterlab"]
+_TORCH_BUILDS = ("torch", "torchvision", "torchaudio", "torchcodec", "torchao", "xformers")
 _SETTLED_PYTHON = "<3.14"
 """Left to itself uv fetches the newest Python, for which PyTorch and TensorFlow have no wheels for months."""
 
@@ -94,10 +95,17 @@ def _locked(site: Site, recipe: Recipe, choice: list[str]) -> None:
             if "No module named" not in str(failure):
                 raise
     exported = site.prefix / "locked.txt"
-    uv("export", "--quiet", "--frozen", "--no-hashes", "--output-file", exported, *python, *choice)
-    lines = [line for line in exported.read_text(encoding="utf-8").splitlines() if line.strip()[:1] not in ("#", "")]
+    uv("export", "--quiet", "--frozen", "--output-file", exported, *python, *choice)
+    joined = re.sub(r"\s*\\\n\s*", " ", exported.read_text(encoding="utf-8"))
+    lines = [line for line in joined.splitlines() if line.strip()[:1] not in ("#", "")]
     indexes = index_options(lock, (site.folder / "pyproject.toml").read_text(encoding="utf-8"))
-    install(site, [*indexes, *(line for line in lines if not (refit and CUDA_PARTS.match(line)))], ["--no-sources"])
+    install(site, [*indexes, *(_for_another_torch(lines) if refit else lines)], ["--no-sources"])
+
+
+def _for_another_torch(pins: list[str]) -> list[str]:
+    """A lock's pins, less what holds only for the build of PyTorch that was locked: its CUDA and its hashes."""
+    kept = (line for line in pins if not CUDA_PARTS.match(line))
+    return [line.partition(" --hash")[0] if name_in(line) in _TORCH_BUILDS else line for line in kept]
 
 
 def index_options(lock: str, project: str) -> list[str]:
@@ -173,7 +181,13 @@ def _requirements(site: Site, recipe: Recipe) -> None:
     offered = (file for link in recipe.get("links", ()) for file in (site.folder / link).glob("[A-Za-z0-9]*-[0-9]*"))
     words += sorted({f"--refresh-package={name_in(re.split('-[0-9]', file.name)[0])}" for file in offered})
     refit = site.torch_backend and recipe.get("locked")
-    if constraints := [line for line in recipe.get("constraints", ()) if not (refit and CUDA_PARTS.match(line))]:
+    constraints = list(recipe.get("constraints", ()))
+    if refit:
+        constraints = _for_another_torch(constraints)
+    if constraints:
         words.append(f"--constraints={listed(site, constraints)}")
-    if recipe["lines"]:
+    if any(word.startswith("--requirements=") for word in words):  # A pylock.toml, with which uv allows no constraints.
+        site.tools.variables.pop("UV_CONSTRAINT", None)
+        install(site._replace(torch_backend=None), [], words)
+    elif recipe["lines"]:
         install(site, recipe["lines"], words)

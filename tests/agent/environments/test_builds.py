@@ -1,5 +1,7 @@
 """A job gets what its files say: no older build of its own packages, and nothing that another job installed."""
 
+import hashlib
+import json
 import subprocess
 import threading
 from functools import partial
@@ -7,7 +9,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from gpuherd.agent.environments import activation, builders, copies, install
+from gpuherd.agent.environments import activation, branches, builders, copies, install
 from gpuherd.agent.files import sharing
 from gpuherd.agent.files.blobs import Blobs
 from gpuherd.agent.files.checkout import Checkout
@@ -140,6 +142,60 @@ def test_an_editable_git_address_is_checked_out_at_its_revision(job, tmp_path):
     commit(origin, **{"word.c": "later"})
     script = "python -c 'import tame'; uv pip list -q --editable --format=freeze"
     assert job({"requirements.txt": f"-e git+{origin.as_uri()}@v1#egg=tame"}, script) == ["tagged", "tame==1"]
+
+
+def test_a_branch_is_held_to_its_present_commit_and_one_deploy_keeps_its_own(tmp_path, capsys):
+    (origin := tmp_path / "origin").mkdir()
+    git(origin, "init -b main")
+    address = f"git+{origin.as_uri()}"
+
+    def push(word):
+        commit(origin, word=word)
+        return (origin / ".git/refs/heads/main").read_text().strip()
+
+    def pinned(deploy):
+        lines = [f"a @ {address}@main#subdirectory=a", f"-e {address}", f"c @ {address}@v1"]
+        return branches.pin(tmp_path / "node", {"kind": "pip", "lines": lines}, deploy)["lines"]
+
+    def held_to(head):
+        return [f"a @ {address}@{head}#subdirectory=a", f"-e {address}@{head}", f"c @ {address}@v1"]
+
+    first = push("buggy")
+    git(origin, "tag v1")
+    assert pinned("1") == held_to(first)
+    second = push("mended")
+    assert (pinned("2"), pinned("1")) == (held_to(second), held_to(first))
+    origin.rename(tmp_path / "away")
+    assert pinned("3") == held_to(second) and f"so the job gets commit {second}" in capsys.readouterr().out
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("tool", ["poetry", "pipenv", "pylock"])
+def test_a_locks_hashes_are_checked(job, indexes, tmp_path, monkeypatch, tool):
+    monkeypatch.setenv("PIP_INDEX_URL", indexes[0])
+    monkeypatch.setattr(builders, "_seed", lambda *_: None)
+    file = "word/wheels/word-1-py3-none-any.whl"
+
+    def locked(digest):
+        return {
+            "poetry": {
+                "pyproject.toml": "[tool.poetry.dependencies]\nword='*'",
+                "poetry.lock": f"[[package]]\nname='word'\nversion='1'\nfiles=[{{file='w', hash='sha256:{digest}'}}]",
+            },
+            "pipenv": {
+                "Pipfile": "[packages]\nword='*'",
+                "Pipfile.lock": json.dumps({"default": {"word": {"version": "==1", "hashes": [f"sha256:{digest}"]}}}),
+            },
+            "pylock": {
+                "pylock.toml": "lock-version='1.0'\ncreated-by='test'\n[[packages]]\nname='word'\nversion='1'\n"
+                f"wheels=[{{url='{indexes[0]}/{file}', hashes={{sha256='{digest}'}}}}]"
+            },
+        }[tool]
+
+    right = hashlib.sha256((tmp_path / "public" / file).read_bytes()).hexdigest()
+    assert job(locked(right), "python -c 'import word'") == ["public"]
+    with pytest.raises(HerdError, match="could not be built"):
+        job(locked("0" * 64))
 
 
 def test_a_cpu_node_takes_the_cpu_wheel_on_offer_over_a_newer_default_build(job, tmp_path, monkeypatch):

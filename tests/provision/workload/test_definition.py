@@ -126,11 +126,16 @@ def test_the_command_line_wins_and_its_paths_start_from_the_current_folder(load,
         load(CLEAN, ["HF_TOKEN=abc"])
 
 
-def test_an_input_that_is_not_among_the_listed_names_gets_a_warning(load, caplog):
-    load("run: python lab.py\n", [], ["DATA=follows.csv"])
-    assert caplog.text == ""
-    load("run: python lab.py\nvars: {EDGES: karate}\n", [], ["DATA=follows.csv"])
-    assert "does not mention an input DATA. Choose from: EDGES" in caplog.text
+def test_an_input_that_nothing_names_is_refused(load):
+    listed = "run: python lab.py\nvars: {EDGES: karate}\n"
+    assert "DATA" in load("run: python lab.py\n", [], ["DATA=/follows.csv"]).inputs
+    for name, hint in (("DATA", "Choose from: EDGES"), ("EGDES", "Did you mean EDGES")):
+        with pytest.raises(HerdError, match=f"has no input {name}.\\s+{hint}"):
+            load(listed, [], [f"{name}=/follows.csv"])
+    folder = load(listed).folder
+    assert "ANY" in load(listed, [], [f"ANY={folder}/ignored"]).inputs, "the script finds it by its path"
+    (folder / "lab.py").write_text("os.environ['DATA']")
+    assert "DATA" in load(listed, [], ["DATA=/follows.csv"]).inputs
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])

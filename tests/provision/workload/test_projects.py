@@ -105,7 +105,11 @@ def test_a_poetry_project_is_held_to_its_lock_and_installed_only_if_it_has_a_pac
         "-e ./lib",
     ]
     numpy = ['numpy==1.26.4 ; python_version < "3.12"', 'numpy==2.3.1 ; python_version >= "3.12"']
-    assert (found["constraints"], found["python"], found["bare"]) == (["six==1.16.0", *numpy], ">=3.10,<4", [])
+    assert (found["constraints"], found["python"], found["bare"]) == (
+        ["six==1.16.0 --hash=sha256:0", *numpy],
+        ">=3.10,<4",
+        [],
+    )
     assert recipe.line == "Environment: pyproject.toml with poetry.lock"
     more = recipe({"src/my_model/a.py": "", "workload.yaml": "run: poetry run x\nenvironment: {extras: [viz]}"})
     assert (set(more["lines"]) - set(found["lines"]), more["bare"]) == ({"plots", "pytest==8.1"}, ["-e ."])
@@ -133,13 +137,13 @@ def test_a_lock_that_is_behind_its_project_is_noticed(recipe, tmp_path):
     write(tmp_path / "w", {"pyproject.toml": PROJECT})
     subprocess.run([find_uv_bin(), "lock", "--offline", "--quiet"], cwd=tmp_path / "w", check=True)
     assert ("relock" in recipe({}), recipe.sink.warnings) == (False, [])
+    assert recipe({".gitignore": "*.lock"})["locked"], "one that git ignores counts at home too"
     assert recipe({"pyproject.toml": PROJECT.replace("gpu = []", "gpu = ['six']")})["relock"]
     assert "Run: uv lock" in recipe.sink.warnings[0]
 
 
-def test_setup_py_and_a_src_layout_are_packages_and_pixi_is_named(recipe, tmp_path):
-    assert recipe({"setup.py": "print('my own script')", "pixi.toml": ""})["kind"] == "host"
-    assert "pixi.toml is not understood" in recipe.sink.warnings[0]
+def test_setup_py_and_a_src_layout_are_packages(recipe, tmp_path):
+    assert recipe({"setup.py": "print('my own script')"})["kind"] == "host"
     assert recipe({"setup.py": "from setuptools import setup"})["package"]
     (tmp_path / "w/setup.py").unlink()
     assert not recipe({"pyproject.toml": PROJECT})["package"]
@@ -171,6 +175,9 @@ six==1 --hash=sha256:0 --hash=sha256:1
         ({"workload.yaml": "run: x\nenvironment: {pyproject: a, docker: b}"}, "line 2: .*does not go with"),
         ({"workload.yaml": "run: x\nenvironment: {docker: b}\nsetup: x"}, "RUN steps"),
         ({"workload.yaml": "run: x\nlogin: maybe"}, "line 2: .*neither true nor false"),
+        ({"pixi.toml": ""}, "pixi.toml is not understood"),
+        ({"pyproject.toml": PROJECT, "pdm.lock": ""}, "pdm.lock is not understood"),
+        ({"environment.yml": "dependencies: [six]", "conda-lock.yml": ""}, "conda-lock.yml is not understood"),
         ({"pyproject.toml": "[tool.poetry]", "poetry.lock": ""}, "empty or cut short"),
         ({"pyproject.toml": "[tool.poetry]\ndependencies = ['six']"}, "wrong shape"),
         ({"pyproject.toml": PROJECT + "[tool.uv.sources]\nlib = {path = '..'}"}, "not in the workload's folder"),

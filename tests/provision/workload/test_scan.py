@@ -15,6 +15,8 @@ from gpuherd.agent.protocol import manifest
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.system import disk
 from gpuherd.core.home import home_folder
+from gpuherd.provision.workload.definition import load
+from gpuherd.provision.workload.package import pack
 from gpuherd.provision.workload.scan import scan_code, scan_input
 
 
@@ -75,6 +77,16 @@ def test_a_link_out_of_the_folder_sends_what_it_points_to(tmp_path):
     (folder / "gone").symlink_to("../gone")
     (common / "circle").symlink_to(common)
     assert sent(folder) == ["b.py", "common/a.py", "run.py"]
+
+
+def test_an_input_that_the_folder_links_to_travels_once_and_takes_the_links_place(tmp_path):
+    (write(tmp_path / "w", {"workload.yaml": "run: x\ninputs: {DATA: data}"}) / "data").symlink_to(tmp_path / "large")
+    write(tmp_path / "large", {"shard": "1"})
+    packed = pack(load(str(tmp_path / "w")))
+    assert ([each.path for each in packed.code.entries], packed.inputs["DATA"].source["inside"]) == (
+        ["workload.yaml"],
+        "data",
+    )
 
 
 def test_an_input_follows_links_but_not_in_circles(tmp_path):
