@@ -7,7 +7,7 @@ from typing import Any
 import pulumi
 import pulumi_aws as aws
 
-from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.agent.protocol.errors import HerdError, PulumiError
 from gpuherd.core.backends.aws import stop_schedule
 from gpuherd.core.backends.aws.inventory import AwsFacts
 from gpuherd.core.backends.aws.planning.preflight import Preflight, account_for
@@ -136,5 +136,5 @@ def _origin(name: str) -> Origin | None:
         stack = f"{pulumi.get_organization()}/{pulumi.get_project()}/{pulumi.get_stack()}"
         return origin_of(export_resources(stack), name)
     except HerdError as error:
-        pulumi.log.warn(f"{error.cause} Planning as for a new cluster: check the preview for replacements.")
-        return None
+        remedy = "Nothing was changed, since a plan that does not know the nodes could replace them. Try again."
+        raise PulumiError(error.cause, remedy) from None

@@ -103,7 +103,8 @@ def delete(findings: list[Finding], agree: Callable[[str], None], sink: Sink = Q
         sink.say(f"  {each.place}: {each.kind} {each.id} {each.detail}".rstrip())
     if any(each.kind == RESULTS for each in findings):
         sink.warn("Stored results are the only copy of what has not been fetched. `fab jobs` shows which that is.")
-    agree(f"Delete these {len(findings)} for good, with whatever is on their disks?")
+    stacks = ", ".join(sorted({each.stack or each.cluster for each in findings}))
+    agree(f"Delete these {len(findings)} of {stacks} for good, with whatever is on their disks?")
     stuck = set()
     for each in findings:
         assert each.delete

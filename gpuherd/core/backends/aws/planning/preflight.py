@@ -15,7 +15,7 @@ from gpuherd.core.backends.aws.planning import gpu_choice, images, quota, reacha
 from gpuherd.core.backends.aws.planning.checklist import Checklist
 from gpuherd.core.backends.aws.planning.images import Image
 from gpuherd.core.backends.aws.planning.plan import Plan, choose_disk, choose_type, replacing_keys, staying
-from gpuherd.core.backends.aws.planning.quote import quote
+from gpuherd.core.backends.aws.planning.quote import check_money_left, quote
 from gpuherd.core.backends.aws.stack_state import Origin
 from gpuherd.core.checks import Check
 from gpuherd.core.spec import ClusterSpec
@@ -96,6 +96,9 @@ class Preflight:
         public, renting = subnet is None or subnet.public, len(self.kept) < self.spec.nodes
         price, checks = quote(self.account, self.spec, machine.name, zones[0], disk_gb, public, renting)
         self.checks += checks
+        if renting and self.own_cluster:
+            with self.checks.topic("budget"):
+                check_money_left(self.account, self.spec, price, self.own_cluster)
         identity, region = self.account.identity, self.account.region
         return Plan(
             self.spec,

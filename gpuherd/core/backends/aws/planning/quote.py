@@ -2,15 +2,19 @@
 
 from collections.abc import Iterator
 
+from gpuherd.agent.guard.ledgers import read_ledgers
 from gpuherd.agent.protocol.advice import remove_config, set_config
-from gpuherd.agent.protocol.budget import worth_starting
+from gpuherd.agent.protocol.budget import spent, worth_starting
+from gpuherd.agent.protocol.errors import ConfigError
 from gpuherd.core.backends.aws import prices
 from gpuherd.core.backends.aws.account import Account
+from gpuherd.core.backends.aws.bucket import bucket_arguments, store_address
 from gpuherd.core.backends.aws.prices import NodePrice
+from gpuherd.core.backends.aws.s3_store import Objects
 from gpuherd.core.checks import Check
 from gpuherd.core.limits import limits_for
 from gpuherd.core.spec import ClusterSpec
-from gpuherd.core.units import format_hours
+from gpuherd.core.units import format_hours, format_usd
 
 _SET_BUDGET = set_config("budget", "DOLLARS")
 
@@ -34,6 +38,22 @@ def quote(
     if spec.spot and found is listed and (spot := prices.spot_prices(account, [kind]).get(kind, {}).get(zone)):
         detail += f" Spot is now ${spot:.3f}; the budget counts the on-demand price, which is its ceiling."
     return price, [_budget(spec, price, detail, renting), *_doubts(spec, kind, listed[0] if listed else 0)]
+
+
+def check_money_left(account: Account, spec: ClusterSpec, price: NodePrice, cluster: str) -> None:
+    """Refuse another node for a cluster whose budget is used up. It would only pay for its boot and its stop."""
+    limits = limits_for(spec, spec.nodes, price.running, price.disk)
+    if not limits.capped:
+        return
+    bucket = bucket_arguments(account)
+    store = Objects(account, store_address(bucket["Bucket"], cluster), bucket["ExpectedBucketOwner"])
+    entries = list(read_ledgers(store, strict=False).values())
+    if entries and not worth_starting(limits, entries):
+        raise ConfigError(
+            f"No node was rented: {format_usd(spent(limits, entries))} of the ${spec.budget:g} budget is spent, "
+            "and the rest would not pay for a start and a stop.",
+            f"Raise it with: {_SET_BUDGET}",
+        )
 
 
 def _budget(spec: ClusterSpec, price: NodePrice, detail: str, renting: bool) -> Check:

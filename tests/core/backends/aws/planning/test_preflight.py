@@ -1,5 +1,9 @@
+import json
+
 import pytest
 
+from gpuherd.agent.protocol import store_keys
+from gpuherd.agent.protocol.budget import Ledger
 from gpuherd.core.backends.aws.account import Account
 from gpuherd.core.backends.aws.planning.images import find_image
 from gpuherd.core.backends.aws.planning.preflight import Preflight, checklist
@@ -30,6 +34,15 @@ def preflight(cloud, accounts):
 
 def said(result, status):
     return "\n".join(f"{each.name}: {each.detail} {each.remedy}" for each in result.checks if each.status == status)
+
+
+def test_no_node_is_rented_anew_once_the_budget_is_used_up(preflight, cloud):
+    s3, bucket = cloud.client("s3"), "gpuherd-123456789012-us-east-1"
+    s3.create_bucket(Bucket=bucket)
+    ledger = Ledger("node0", 0, usd=19.9, running=False)._asdict()
+    s3.put_object(Bucket=bucket, Key=f"own-1/{store_keys.ledger('i-1')}", Body=json.dumps(ledger))
+    assert "$19.90 of the $20 budget is spent" in said(preflight("own-1"), "fail")
+    assert preflight("own-1", budget=30).plan and preflight().plan
 
 
 def test_a_ready_account_passes_every_check(cloud):
