@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, assert_never
 
 import pulumi
 
@@ -61,4 +61,8 @@ def _blueprint(name: str, spec: ClusterSpec) -> Blueprint:
         return AwsBlueprint(name, spec)
     if spec.backend == "slurm":
         return SlurmBlueprint(spec)
-    return LocalBlueprint(spec) if spec.backend == "local" else HostsBlueprint(spec)
+    if spec.backend == "local":
+        return LocalBlueprint(spec)
+    if spec.backend == "ssh":
+        return HostsBlueprint(spec)
+    assert_never(spec.backend)

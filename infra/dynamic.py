@@ -7,6 +7,7 @@ import re
 import secrets
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,6 @@ from gpuherd.agent.protocol import advice, store_keys
 from gpuherd.agent.protocol.errors import HerdError, VersionError
 from gpuherd.agent.store import objects
 from gpuherd.agent.store.objects import Folder
-from gpuherd.agent.system import disk
 from gpuherd.core import notify
 from gpuherd.core.backends import hosts
 from gpuherd.core.backends.local.node import LocalNode
@@ -99,7 +99,15 @@ class Provider(dynamic.ResourceProvider):
             )
         elif _props["kind"] == "identity":
             multiplexing.end_all(_id)
-            disk.remove(home_folder("cache", "outputs"))
+            _forget_outputs(_id)
+
+
+def _forget_outputs(cluster: str) -> None:
+    """Delete the copies that `fab` keeps of this cluster's inventory, and no other's."""
+    for path in home_folder("cache", "outputs").glob("[!.]*"):
+        with suppress(FileNotFoundError):
+            if f'"{cluster}"'.encode() in path.read_bytes():
+                path.unlink()
 
 
 def _refusal(kind: str, old: Properties, new: Properties) -> str:

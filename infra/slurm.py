@@ -48,6 +48,6 @@ class SlurmBlueprint:
             hourly_usd=0,
             cluster=cluster,
             nodes=[host_node(0, self.host, self.known, self._folder(cluster))],
-            limits=Limits("ssh", nodes=1, hourly_usd=0)._asdict(),  # Like a free host, it has no guard.
+            limits=Limits("slurm", nodes=1, hourly_usd=0)._asdict(),  # Like a free host, it has no guard.
             slurm={"options": self.spec.slurm_options, "nodes": self.spec.nodes},
         )

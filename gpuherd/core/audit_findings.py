@@ -1,8 +1,8 @@
 """Things that exist somewhere because of a cluster, as an audit finds them, and whose they are."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal
 
 from gpuherd.agent.protocol import store_keys
 from gpuherd.core.units import format_size
@@ -34,17 +34,13 @@ class Finding:
         return self.usd_per_month != 0
 
 
-class OwnerSpend(Protocol):
+@dataclass(frozen=True)
+class Spend:
     """What one owner's clusters have cost so far, the destroyed ones included."""
 
-    @property
-    def owner(self) -> str: ...
-
-    @property
-    def clusters(self) -> int: ...
-
-    @property
-    def spent_usd(self) -> float: ...
+    owner: str
+    clusters: int
+    spent_usd: float
 
 
 @dataclass(frozen=True)
@@ -60,7 +56,7 @@ class Survey:
     """The caller's name among the owners. Empty where all findings are the caller's."""
     kept_at: Callable[[str], str | None] = lambda cluster: None
     """Gives the `state_identity` that a cluster notes in its store: empty if it notes none, None if it has no store."""
-    spending: Callable[[], Sequence[OwnerSpend]] | None = None
+    spending: Callable[[], list[Spend]] | None = None
     """Sums up what each owner has spent, where several share an account."""
 
 

@@ -1,9 +1,9 @@
 """The stack output `inventory`: all that running a job knows about a cluster."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Any, Self
 
-from gpuherd.agent.protocol.budget import Limits
+from gpuherd.agent.protocol.budget import PLATFORMS, Limits
 from gpuherd.agent.protocol.errors import VersionError
 from gpuherd.agent.protocol.records import decode
 
@@ -27,7 +27,7 @@ class Node:
 @dataclass(frozen=True, kw_only=True)
 class Inventory:
     version: int = VERSION
-    backend: Literal["aws", "local", "ssh", "slurm"]
+    backend: str
     hourly_usd: float
     """What the whole cluster costs while it runs."""
     nodes: list[Node]
@@ -47,7 +47,7 @@ class Inventory:
     @property
     def is_borrowed(self) -> bool:
         """Its machines were there before the stack, and stay after it."""
-        return self.backend in ("ssh", "slurm")
+        return PLATFORMS[self.backend].borrowed
 
     @property
     def guarded(self) -> Limits:

@@ -3,14 +3,15 @@
 import json
 import math
 
-from gpuherd.agent.protocol.budget import DAY, Limits
+from gpuherd.agent.protocol.budget import DAY, PLATFORMS, Limits
 from gpuherd.agent.store import objects
 from gpuherd.core.spec import ClusterSpec
 
 
 def limits_for(spec: ClusterSpec, nodes: int, hourly_usd: float, disk_hourly_usd: float = 0) -> Limits:
-    """The limits that a spec asks for. Prices are for one node. Only S3 deletes anything by itself."""
-    rented = spec.backend == "aws"
+    """The limits that a spec asks for. Prices are for one node. Only a cloud deletes anything by itself."""
+    platform = PLATFORMS[spec.backend]
+    rented = platform.rented
     limits = Limits(
         backend=spec.backend,
         nodes=nodes,
@@ -19,7 +20,7 @@ def limits_for(spec: ClusterSpec, nodes: int, hourly_usd: float, disk_hourly_usd
         idle_timeout=spec.idle_timeout,
         delete_after=spec.delete_after if rented else None,
         keep_results=spec.keep_results if rented else None,
-        spot=spec.spot and spec.backend != "ssh",
+        spot=spec.spot and not platform.borrowed,
         disk_hourly_usd=disk_hourly_usd,
         delete_at_cap=rented and not spec.keeps_stopped_nodes,
     )

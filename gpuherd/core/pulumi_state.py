@@ -14,8 +14,21 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.agent.protocol.errors import HerdError, PulumiError
 from gpuherd.core.programs import find_program
+
+
+class Locked(PulumiError):
+    """Another update holds the stack."""
+
+    code = "locked"
+
+
+def update_failed(output: str, remedy: str, code: str = "") -> PulumiError:
+    """The error for a `pulumi up` that failed with this output."""
+    errors = re.findall(r"^\s*(?:error:|\*) (.+)", output, re.MULTILINE)
+    first = next((line for line in errors if not line.endswith("occurred:")), "see above")
+    return PulumiError(f"`pulumi up` failed: {first}", remedy, code)
 
 
 def resources_in(deployment: Mapping[str, Any] | None) -> list[dict[str, Any]]:

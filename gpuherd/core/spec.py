@@ -22,6 +22,7 @@ from pydantic.alias_generators import to_camel
 from pydantic_core import ErrorDetails
 
 from gpuherd.agent.protocol.advice import pulumi, remove_config, set_config
+from gpuherd.agent.protocol.budget import PLATFORMS
 from gpuherd.agent.protocol.errors import ConfigError
 from gpuherd.core.aws_catalog import IMAGE_FAMILIES, REGION_NAME, check_type_name, parse_gpu
 from gpuherd.core.errors import suggest
@@ -207,7 +208,8 @@ class ClusterSpec(BaseModel):
         if preset and preset not in PRESETS:
             raise ConfigError(f"There is no preset {preset!r}.", suggest(preset, PRESETS))
         values = {**PRESETS.get(preset, {}), **explicit}
-        if _folded(values.get("backend", "aws")) == "aws":
+        platform = PLATFORMS.get(str(_folded(values.get("backend", cls.model_fields["backend"].default))))
+        if platform and platform.rented:
             values.setdefault("idleTimeout", "30m")
         if explicit.get("gpu") and not _is_none(explicit["gpu"]) and "instanceType" in explicit:
             raise ConfigError(

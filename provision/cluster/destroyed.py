@@ -25,6 +25,8 @@ class Unknown(HerdError):
 class Destroyed(Cluster):
     """A cluster whose backend has said that its nodes are gone. What is left of it is its store."""
 
+    destroyed = True
+
     @cached_property
     def live(self) -> dict[str, LiveNode]:
         return {node.name: LiveNode(node, "gone", "the cluster was destroyed") for node in self.inventory.nodes}
@@ -93,7 +95,7 @@ def last_known(stack: Stack) -> history.KnownCluster | None:
 
 
 def is_destroyed(cluster: Cluster) -> bool:
-    return isinstance(cluster, Destroyed)
+    return cluster.destroyed
 
 
 def known_clusters(cluster: Cluster) -> list[Inventory]:

@@ -14,18 +14,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gpuherd.agent.protocol.advice import pulumi
-from gpuherd.agent.protocol.errors import PulumiError
+from gpuherd.agent.protocol.manifest import digest
 from gpuherd.agent.system import disk, processes
 from gpuherd.core.home import home_folder
 from gpuherd.core.programs import find_program
-from gpuherd.core.pulumi_state import current_login, pulumi_environment, state_folder
+from gpuherd.core.pulumi_state import Locked, current_login, pulumi_environment, state_folder
+
+__all__ = ["Locked", "clear_dead", "may_be_updating", "update"]
 
 _LOCKED = re.compile(r"the stack is currently locked|Another update is currently in progress")
 _HOLDER = re.compile(r"created by (\S+)@(\S+) \(pid (\d+)\)")
-
-
-class Locked(PulumiError):
-    code = "locked"
 
 
 def _is_dead(user: str, host: str, pid: int) -> bool:
@@ -66,12 +64,18 @@ def clear_dead(folder: Path, name: str) -> None:
         return
     for path in [path for path, dead in _locks(state, name) if dead]:
         # Pulumi rewrites these in place, and cannot open a stack if it was killed with one of them empty.
-        for sidecar in state.glob(f".pulumi/stacks/**/{path.parent.name}.json*.attrs"):
+        for sidecar in _folder_of_stacks(state, path).glob(f"{path.parent.name}.json*.attrs"):
             with suppress(OSError):
                 if not sidecar.stat().st_size:
                     sidecar.unlink()
         for file in (path, Path(f"{path}.attrs")):
             file.unlink(missing_ok=True)
+
+
+def _folder_of_stacks(state: Path, lock: Path) -> Path:
+    """Where the state of a lock's project is. A lock is in `organization/PROJECT/STACK`, or in old state `STACK`."""
+    project = lock.relative_to(state / ".pulumi/locks").parts[1:-2]
+    return state.joinpath(".pulumi/stacks", *project)
 
 
 def _all_dead(complaint: str) -> bool:
@@ -108,7 +112,7 @@ def update(folder: Path, name: str, attempt: Callable[[], str]) -> str:
 
     complaint = once()
     if _all_dead(complaint):  # In a bucket, where all that Pulumi offers is to delete every lock.
-        with disk.locked(home_folder("cache") / "pulumi-cancel.lock"):
+        with disk.locked(home_folder("cache", "pulumi-cancel") / digest(os.fsencode(f"{folder.resolve()} {name}"))):
             if _all_dead(complaint := once()):  # Or another fab has just done so, and holds the lock now.
                 cancel = [find_program("pulumi"), "--non-interactive", "cancel", "--yes", f"--stack={name}"]
                 subprocess.run(cancel, cwd=folder, env=pulumi_environment(), capture_output=True)

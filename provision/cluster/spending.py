@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from gpuherd.agent.guard.ledger_copies import LedgerCopies
 from gpuherd.agent.guard.ledgers import LOST, close_disks, close_ledgers, read_ledgers
@@ -16,8 +15,7 @@ from gpuherd.agent.store.objects import Store
 from gpuherd.core.home import home_folder
 from gpuherd.core.units import format_duration, format_hours, format_usd
 
-if TYPE_CHECKING:
-    from .nodes import Cluster
+from .connections import Connections
 
 _GUARD_SECONDS = 20
 """For which a guard is waited for, or as long as a boot can take."""
@@ -37,7 +35,7 @@ class Spending:
         limits = self.limits
         if not limits.capped:
             return None
-        if limits.backend == "ssh":  # Each host has its share, and the first is in every job.
+        if not limits.platform.shared_budget:  # Each host has its share, and the first is in every job.
             most = max((entry.settled(limits).usd for entry in self.entries), default=0)
             return max(0, limits.worth - limits.buys(most * limits.nodes) - limits.reserve)
         left = budget.seconds_left(limits, self.entries) - limits.reserve
@@ -54,12 +52,12 @@ class Spending:
         return entry.settled(self.limits).kept_for if entry else None
 
     def is_silent(self, node: str) -> bool:
-        """Whether the guard of a running node has not written of late. Those of `ssh` hosts run only with a job."""
+        """Whether the guard of a running node has not written of late. Only one that is always on can be."""
         entry = self.latest(node)
-        return self.limits.backend != "ssh" and not (entry and entry.ledger.boot and entry.heard(self.limits))
+        return self.limits.platform.guard_always_on and not (entry and entry.ledger.boot and entry.heard(self.limits))
 
 
-def read(cluster: "Cluster", just_stopped: bool = False) -> Spending:
+def read(cluster: Connections, just_stopped: bool = False) -> Spending:
     limits, store = cluster.inventory.guarded, cluster.backend.store()
     if store is None:
         answers = cluster.attempt(lambda link: link.agent().ledgers(), cluster.running if limits.hourly_usd else [])
@@ -86,11 +84,9 @@ def read(cluster: "Cluster", just_stopped: bool = False) -> Spending:
     return Spending(limits, list(entries.values()))
 
 
-def _disks_as_they_are(cluster: "Cluster", store: Store, entries: dict[str, Entry]) -> dict[str, Entry]:
+def _disks_as_they_are(cluster: Connections, store: Store, entries: dict[str, Entry]) -> dict[str, Entry]:
     """The entries of machines that are off, where the backend knows better than the ledger whether the disk exists."""
-    from .destroyed import is_destroyed
-
-    if is_destroyed(cluster):
+    if cluster.destroyed:
         return {key: entry.without_disk() for key, entry in entries.items()}
     limits = cluster.inventory.guarded
     there = {store_keys.ledger(live.node.id) for live in cluster.live.values() if live.state != "gone"}
@@ -105,7 +101,7 @@ def _disks_as_they_are(cluster: "Cluster", store: Store, entries: dict[str, Entr
     return found
 
 
-def warn_of_kept_disks(cluster: "Cluster", stopped: list[str]) -> None:
+def warn_of_kept_disks(cluster: Connections, stopped: list[str]) -> None:
     """Warn of the stopped nodes whose disks will take the bill past the cap, since nothing will delete them."""
     limits = cluster.inventory.guarded
     if not (limits.capped and limits.stopped_hourly_usd):
@@ -126,11 +122,11 @@ def deletion_notice(seconds: float) -> str:
     return f"will be terminated by {when} unless it is started, and the store has its results"
 
 
-def raise_it(cluster: "Cluster") -> str:
+def raise_it(cluster: Connections) -> str:
     return reconfigure("budget", "DOLLARS")
 
 
-def check_start(cluster: "Cluster") -> None:
+def check_start(cluster: Connections) -> None:
     """Refuse a start when the budget is used up.
 
     A node that is started with no money left would only pay for its boot.
@@ -138,7 +134,7 @@ def check_start(cluster: "Cluster") -> None:
     limits = cluster.inventory.guarded
     if (
         limits.capped
-        and limits.backend != "ssh"
+        and limits.platform.shared_budget
         and not budget.worth_starting(limits, (found := read(cluster)).entries)
     ):
         raise HerdError(
@@ -149,17 +145,16 @@ def check_start(cluster: "Cluster") -> None:
         )
 
 
-def check_guarded(cluster: "Cluster", names: list[str]) -> None:
+def check_guarded(cluster: Connections, names: list[str]) -> None:
     """No job starts on a priced node whose guard is not keeping the books. One that has just started is waited for."""
     limits = cluster.inventory.guarded
-    if not limits.hourly_usd or limits.backend == "ssh":
+    if not limits.hourly_usd or not limits.platform.guard_always_on:
         return
     deadline, pause = time.monotonic() + max(_GUARD_SECONDS, limits.platform.boot), limits.platform.poll / 20
     while silent := list(filter(read(cluster).is_silent, names)):
         off = [each.node.name for each in cluster.backend.live_nodes() if each.state != "running"]
         if time.monotonic() > deadline or set(off) & set(silent):
-            node = cluster.live[silent[0]].node
-            log = f"{node.id}/guard.log" if limits.backend == "local" else "journalctl -u gpuherd-guard, on the node"
+            log = cluster.backend.guard_log(cluster.live[silent[0]].node)
             raise HerdError(
                 f"No job was started: the guard of {', '.join(silent)} is silent, so nothing would cap the bill.",
                 f"Its log is {log}. If the store has lost the limits: {pulumi('up', refresh=True)}",
@@ -168,7 +163,7 @@ def check_guarded(cluster: "Cluster", names: list[str]) -> None:
         time.sleep(pause)
 
 
-def announce(cluster: "Cluster", job: JobDescription) -> None:
+def announce(cluster: Connections, job: JobDescription) -> None:
     """Say how long the budget lasts. On a free cluster this reads nothing."""
     limits = cluster.inventory.guarded
     if not limits.capped:

@@ -186,7 +186,8 @@ class Stack:
                     return outputs
         inventory = json.loads(self.pulumi("stack", "output", "--json")).get("inventory")
         if stamp:
-            write_atomically(kept, f"{stamp}\n{json.dumps({'inventory': inventory})}")
+            with suppress(OSError):  # It is only a cache, which the user may be clearing.
+                write_atomically(kept, f"{stamp}\n{json.dumps({'inventory': inventory})}")
         return {"inventory": inventory}
 
 

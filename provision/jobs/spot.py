@@ -5,7 +5,6 @@ import time
 from gpuherd.agent.protocol.errors import JobError
 from gpuherd.agent.protocol.records import JobDescription, JobRecord
 from gpuherd.core.backends.interface import backend_for
-from gpuherd.core.pulumi_state import pulumi_environment
 
 from ..cluster import spending
 from ..cluster.nodes import Cluster
@@ -34,7 +33,7 @@ def was_reclaimed(cluster: Cluster, job: JobRecord) -> bool:
 
 
 def rent_and_resume(cluster: Cluster, job: JobRecord) -> JobDescription:
-    from ..cluster.up import bring_up, open_stack
+    from ..cluster.up import bring_up
 
     cluster.sink.say("A spot node was taken back. Renting another, to go on from what the job saved")
     _wait_until_gone(cluster)
@@ -42,8 +41,7 @@ def rent_and_resume(cluster: Cluster, job: JobRecord) -> JobDescription:
     stack = cluster.stack
     if stack.inventory().cluster != cluster.inventory.cluster:
         raise JobError("The stack has another cluster by now.")
-    opened = open_stack(stack.folder, stack.name, pulumi_environment())
-    bring_up(opened, stack.spec(), stack.aws_profile(), cluster.sink.say, cluster.sink.say)
+    bring_up(stack, cluster.sink.say)
     cluster.inventory = stack.inventory()
     cluster.backend = backend_for(cluster.inventory)
     cluster.refresh()

@@ -169,9 +169,7 @@ def prices(
 @task(yes="Do not ask before renting.")
 def up(stack: str = "", yes: bool = False) -> None:
     """Bring the cluster up, trying other zones, the fallback types and the fallback regions when AWS is sold out."""
-    from gpuherd.core.pulumi_state import pulumi_environment
-
-    from ..cluster.up import bring_up, open_stack
+    from ..cluster.up import bring_up
 
     def agree(terms: str) -> None:
         console.say(terms)
@@ -181,8 +179,6 @@ def up(stack: str = "", yes: bool = False) -> None:
                 raise UsageError("Called off.")
 
     target = stack_named(stack)
-    spec = target.spec()
-    opened = open_stack(target.folder, target.name, pulumi_environment())
-    bring_up(opened, spec, target.aws_profile(), console.say, agree)
+    bring_up(target, agree)
     nodes = len(target.inventory().nodes)
     console.show(f"{nodes} {'node is' if nodes == 1 else 'nodes are'} up. Next: {fab('deploy', 'gpu-check')}")

@@ -62,15 +62,14 @@ def run(command: str, node: str = "", stack: str = "") -> int:
 @task()
 def ssh_config(stack: str = "") -> None:
     """Print SSH config with which ssh, scp and VS Code reach the nodes by name."""
-    from gpuherd.core.home import home_folder, write_atomically
+    from gpuherd.core.ssh import saved_config
     from gpuherd.core.ssh.route import ssh_quote
 
     from ..interactive import shell
 
     with open_nodes(stack) as cluster:
         text = shell.ssh_config(cluster)
-        saved = home_folder("ssh") / cluster.inventory.cluster.rpartition("-")[0]
-    write_atomically(saved, text)
+        saved = saved_config.save(cluster.stack.project, cluster.inventory.cluster.rpartition("-")[0], text)
     print(text, end="")
     console.say(f"\nSaved. Make this the first line of ~/.ssh/config:\n  Include {ssh_quote(saved)}")
     console.say(f"When a node's address has changed, run this again: {fab('ssh-config')}")

@@ -72,7 +72,12 @@ class Notifier:
         return _POLL_SECONDS
 
     def stopping(self, forecast: Forecast, cause: str, reason: str) -> None:
-        subject = "The job" if forecast.limits.backend == "ssh" else "The cluster" if cause == "budget" else self.node
+        if forecast.limits.platform.borrowed:
+            subject = "The job"
+        elif cause == "budget":
+            subject = "The cluster"
+        else:
+            subject = self.node
         text = f"{subject} is being stopped. {reason} Spent so far: ${forecast.spent:.2f}."
         event = self._event("stop", self.node, cause, forecast.spent, text)
         if cause == "budget":
@@ -140,7 +145,7 @@ class Notifier:
         """Every node sees it. The first of those that run tells, and leaves a note for the others and its next boot."""
         limits = forecast.limits
         ahead = any(peer.heard(limits) and peer.ledger.node < self.node for peer in forecast.peers)
-        speaks = self._leads_a_job if limits.backend == "ssh" else not ahead  # Hosts know nothing of each other.
+        speaks = not ahead if limits.platform.shared_budget else self._leads_a_job
         note = f"{store_keys.NOTIFIED}{event['event']}-{limits.budget:g}"
 
         def claim() -> bool:

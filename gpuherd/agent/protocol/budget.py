@@ -18,7 +18,10 @@ DAY = 86400.0
 
 
 class Platform(NamedTuple):
-    """Seconds that differ between kinds of machine."""
+    """How a backend's machines behave, as far as the guard and the cap depend on it. Times are in seconds.
+
+    No field has a default, so that a new backend has to decide each.
+    """
 
     boot: float
     """At most, from the start of the charges to the guard's first ledger."""
@@ -30,12 +33,60 @@ class Platform(NamedTuple):
     """The most that a node is charged for after its last ledger."""
     leased: bool
     """A node is stopped, from outside if need be, when it has been silent for that long."""
+    rented: bool
+    """A cloud charges for a node until it is stopped. So by default an idle one stops, and stored results expire."""
+    borrowed: bool
+    """The machines were there before the stack, and stay after it."""
+    shared_budget: bool
+    """The nodes read each other's ledgers in one store. Otherwise each has its part, and knows of no other node."""
+    guard_always_on: bool
+    """The guard runs for as long as its node does. Otherwise it runs only while the node has a job."""
+    store_at_client: bool
+    """The store is a folder on the client's machine, which the nodes of other backends cannot read."""
 
 
+_OWN_HOSTS = Platform(
+    boot=0,
+    off=1,
+    poll=3,
+    mirror=FOREVER,
+    silence=10,
+    leased=False,
+    rented=False,
+    borrowed=True,
+    shared_budget=False,
+    guard_always_on=False,
+    store_at_client=False,
+)
 PLATFORMS = {
-    "aws": Platform(boot=120, off=30, poll=30, mirror=30, silence=1800, leased=True),
-    "local": Platform(boot=1, off=2, poll=3, mirror=3, silence=10, leased=False),
-    "ssh": Platform(boot=0, off=1, poll=3, mirror=FOREVER, silence=10, leased=False),
+    "aws": Platform(
+        boot=120,
+        off=30,
+        poll=30,
+        mirror=30,
+        silence=1800,
+        leased=True,
+        rented=True,
+        borrowed=False,
+        shared_budget=True,
+        guard_always_on=True,
+        store_at_client=False,
+    ),
+    "local": Platform(
+        boot=1,
+        off=2,
+        poll=3,
+        mirror=3,
+        silence=10,
+        leased=False,
+        rented=False,
+        borrowed=False,
+        shared_budget=True,
+        guard_always_on=True,
+        store_at_client=True,
+    ),
+    "ssh": _OWN_HOSTS,
+    "slurm": _OWN_HOSTS,
 }
 
 

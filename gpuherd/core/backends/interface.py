@@ -6,16 +6,19 @@ is in `Platform`.
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from gpuherd.agent.protocol.advice import fab
+from gpuherd.agent.protocol.budget import PLATFORMS
 from gpuherd.agent.protocol.records import Hardware
 from gpuherd.agent.store.objects import Store
 from gpuherd.core.audit_findings import Survey
 from gpuherd.core.checks import Check
 from gpuherd.core.inventory import Inventory, Node
+from gpuherd.core.pulumi_state import update_failed
 from gpuherd.core.ssh.link import Link
 from gpuherd.core.ssh.route import Route
 
@@ -47,6 +50,18 @@ class StackSettings(Protocol):
 
     def aws_profile(self) -> str | None: ...
 
+    def resources(self) -> Resources: ...
+
+
+class Updates(Protocol):
+    """Changes a stack through Pulumi. Each method returns Pulumi's output if it failed, and else nothing."""
+
+    def up(self, variables: Mapping[str, str]) -> str:
+        """It refreshes first, so that lost nodes are made again. The program gets `variables` in its environment."""
+
+    def destroy(self, urns: list[str]) -> str:
+        """Destroy these resources, or with none given, all."""
+
 
 class ReadableStore(Store, Protocol):
     def address(self, key: str) -> str:
@@ -74,6 +89,12 @@ class Backend(ABC):
     @abstractmethod
     def preflight(cls, stack: StackSettings, spec: "ClusterSpec", inventory: Inventory | None) -> Iterable[Check]:
         """What `pulumi up` would check before it makes anything. `inventory` is the stack's, if its cluster is up."""
+
+    @classmethod
+    def bring_up(cls, stack: StackSettings, spec: "ClusterSpec", updates: Updates, agree: Progress) -> None:
+        """Bring the stack's cluster up. A backend that rents tells `agree` the price first, which raises to refuse."""
+        if failure := updates.up({}):
+            raise update_failed(failure, f"Check the stack with: {fab('doctor')}")
 
     @classmethod
     @abstractmethod
@@ -136,6 +157,10 @@ class Backend(ABC):
     def store(self) -> ReadableStore | None:
         """The cluster's part of the results store. It needs no node, and works after `destroy`."""
         return None
+
+    def reaches_store_of(self, backend: str) -> bool:
+        """Whether these nodes can download what a cluster of the named backend has stored."""
+        return backend == self.inventory.backend or not PLATFORMS[backend].store_at_client
 
     def ledger_copies(self) -> list[Path]:
         """The guards' own copies of the ledgers, where this machine can read them with the nodes stopped."""

@@ -20,7 +20,7 @@ from gpuherd.core.backends.aws.instances import describe_instances, is_spot
 from gpuherd.core.backends.aws.inventory import AwsFacts
 from gpuherd.core.backends.aws.s3_store import Objects
 from gpuherd.core.backends.aws.stack_state import nodes_in, origin_of
-from gpuherd.core.backends.interface import Backend, LiveNode, Progress, Resources, StackSettings
+from gpuherd.core.backends.interface import Backend, LiveNode, Progress, Resources, StackSettings, Updates
 from gpuherd.core.checks import Check
 from gpuherd.core.inventory import Inventory, Node
 from gpuherd.core.ssh.route import Route, pinned_route
@@ -56,6 +56,12 @@ class AwsBackend(Backend):
         if inventory is None:
             return checklist(spec, None, stack.aws_profile())
         return checklist(spec.model_copy(update={"region": inventory.region}), inventory.cluster, stack.aws_profile())
+
+    @classmethod
+    def bring_up(cls, stack: StackSettings, spec: "ClusterSpec", updates: Updates, agree: Progress) -> None:
+        from gpuherd.core.backends.aws.planning import renting
+
+        renting.bring_up(stack, spec, updates, agree)
 
     @classmethod
     def rented_in(cls, resources: Resources) -> list[str]:

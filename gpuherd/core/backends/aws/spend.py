@@ -2,25 +2,18 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 from gpuherd.agent.guard.ledgers import read_ledgers
 from gpuherd.agent.protocol import budget, store_keys
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.store import objects
+from gpuherd.core.audit_findings import Spend
 from gpuherd.core.backends.aws.account import Account, AwsError
 from gpuherd.core.backends.aws.bucket import bucket_arguments, store_address
 from gpuherd.core.backends.aws.s3_store import Objects
 
 _LIMITS = budget.Limits("aws", nodes=1, hourly_usd=0)
 """A ledger has its own price. Only the platform matters."""
-
-
-@dataclass(frozen=True)
-class Spend:
-    owner: str
-    clusters: int
-    spent_usd: float
 
 
 def by_owner(account: Account, warn: Callable[[str], None]) -> list[Spend]:
