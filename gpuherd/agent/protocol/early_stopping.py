@@ -1,6 +1,8 @@
-"""Whether a run of a sweep is clearly behind the others: asynchronous successive halving. Pure functions.
+"""Whether a run of a sweep is clearly behind the others. Pure functions.
 
-Runs are compared after equally many reports of the metric, which needs no clock and no common idea of a step.
+Runs are compared after equally many reports of the metric, which needs no clock and no common idea of a step. A run
+that trails goes on for as long as it gains fast enough to catch up, as one with a long warm-up or more dropout does.
+benchmarks/early_stopping.py replays real sweeps under these constants.
 """
 
 from __future__ import annotations
@@ -11,15 +13,16 @@ from typing import Sequence, TypedDict
 
 MARKS = sorted({*range(1, 17), *(round(16 * 1.1**power) for power in range(200))})
 """The counts of reports at which a curve is kept."""
-RUNGS = (1 / 8, 1 / 4, 1 / 2)
-"""The parts of a run's length after which only the best third go on."""
-NEARLY_DONE = 3 / 4
-MARGIN, FIELD_MARGIN = 0.02, 0.1
-"""A run may trail by the larger: this part of the value, or of the distance from the best run to the median."""
+TOO_EARLY, NEARLY_DONE = 1 / 6, 5 / 6
+"""The parts of its length before and after which no run is stopped."""
+CATCH_UP = 0.2
+"""The part of its present pace at which a run is expected to close in on the leader."""
+MARGIN = 0.04
+"""A run may trail by this part of the leader's value at the start, and by ever less towards the end."""
+NOISE_MARGIN = 0.25
+"""It may also trail by this part of the jitter of its own curve."""
 FEWEST_OTHERS = 2
-"""At the first rung. Few come as far as the later ones, so there one will do."""
-FEWEST_REPORTS = 4
-"""Where the length of a run is not known yet."""
+FEWEST_REPORTS = 3
 
 
 class Curve(TypedDict):
@@ -33,29 +36,41 @@ class Curve(TypedDict):
 
 
 def curve_of(reported: Sequence[float], lower_is_better: bool, length: float | None, metric: str = "") -> Curve:
-    """Each value is the mean of the last eighth of the reports up to there, since a single one is noisy."""
-    tails = (reported[mark - 1 - mark // 8 : mark] for mark in MARKS[: bisect.bisect(MARKS, len(reported))])
+    """Each value is the mean of the last sixteenth of the reports up to there, since frequent ones are noisy."""
+    tails = (reported[mark - 1 - (mark - 1) // 16 : mark] for mark in MARKS[: bisect.bisect(MARKS, len(reported))])
     means = (sum(tail) / len(tail) * (1 if lower_is_better else -1) for tail in tails)
     values = [mean if math.isfinite(mean) else math.inf for mean in means]
     return Curve(values=values, reports=len(reported), length=length, metric=metric)
 
 
 def is_behind(run: Curve, others: Sequence[Curve]) -> bool:
-    others = [each for each in others if each.get("metric") == run.get("metric")]
-    length = run["length"] or max((each["length"] or 0 for each in others), default=0)
-    if length:
-        rungs = [bisect.bisect_left(MARKS, length * part) for part in RUNGS]
-        own = theirs = max((rung for rung in rungs if rung < len(run["values"])), default=-1)
-        if own < 0 or run["reports"] > NEARLY_DONE * length:
-            return False
-    else:  # It may have only just begun, so it has to be worse than the leaders were at half its age.
-        if run["reports"] < FEWEST_REPORTS:
-            return False
-        own = len(run["values"]) - 1
-        theirs = bisect.bisect_left(MARKS, MARKS[own] / 2)
-    rivals = sorted(each["values"][theirs] for each in others if theirs < len(each["values"]))
-    if len(rivals) < (1 if length and own > rungs[0] and len(others) >= FEWEST_OTHERS else FEWEST_OTHERS):
+    others = [each for each in others if each["values"] and each.get("metric") == run.get("metric")]
+    if run["reports"] < FEWEST_REPORTS or len(others) < FEWEST_OTHERS:
         return False
-    last_to_go_on, field = rivals[len(rivals) // 3], rivals[len(rivals) // 2] - rivals[0]
-    margin = max(MARGIN * abs(last_to_go_on), FIELD_MARGIN * field if math.isfinite(field) else 0)
-    return run["values"][own] > last_to_go_on + margin
+    now = len(run["values"]) - 1
+    length = run["length"] or max(each["length"] or 0 for each in others)
+    if length:
+        if MARKS[now] < TOO_EARLY * length or run["reports"] > NEARLY_DONE * length:
+            return False
+        done, theirs = MARKS[now] / length, now
+    else:  # It may have only just begun, so it is set beside the others as they were at half its age.
+        done, theirs = TOO_EARLY, bisect.bisect_left(MARKS, MARKS[now] / 2)
+    # A run that was ahead then and has since overfitted or diverged sets no standard.
+    rivals = [max(each["values"][theirs], each["values"][-1]) for each in others if theirs < len(each["values"])]
+    leader = min(rivals, default=math.inf)
+    return math.isfinite(leader) and _hope(run["values"], done) > leader + MARGIN * (1 - done) * abs(leader)
+
+
+def _hope(values: list[float], done: float) -> float:
+    """A run's present value, less what it may yet gain on the others. `done` is the part of its length that is over."""
+    now = len(values) - 1
+    if not math.isfinite(values[now]):
+        return math.inf
+    before = min(bisect.bisect_left(MARKS, round(0.75 * MARKS[now])), now - 1)
+    # Learning curves are nearly straight over the logarithm of time.
+    pace = max(0.0, values[before] - values[now]) / math.log(MARKS[now] / MARKS[before])
+    late = values[bisect.bisect(MARKS, MARKS[now] // 2) :]
+    bends = [abs(first - 2 * second + third) for first, second, third in zip(late, late[1:], late[2:])]
+    finite = [bend for bend in bends if math.isfinite(bend)]
+    jitter = sum(finite) / len(finite) if finite else 0.0
+    return values[now] - CATCH_UP * pace * math.log(1 / done) - NOISE_MARGIN * jitter
