@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from gpuherd.agent.protocol import arguments
 from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import WorkloadError
 from gpuherd.agent.protocol.records import JobDescription, StopEarly
@@ -60,6 +61,11 @@ class Workload:
     stated: frozenset[str] = field(default=frozenset(), compare=False)
     """Which keys were given, since a concurrent job has other defaults."""
     sweep: dict[str, list[str]] = field(default_factory=dict)
+    """For each swept name, its value in each job."""
+    sample_seed: int | None = None
+    """That from which those values were drawn, if they were."""
+    args: tuple[str, ...] = ()
+    rank_by: str = ""
     stop_early: StopEarly | None = None
     slurm: dict[str, str] = field(default_factory=dict)
 
@@ -109,6 +115,7 @@ def load(
     to_run: bool = True,
     base: Path = Path(),
     sink: Sink = QUIET,
+    args: Sequence[str] = (),
 ) -> Workload:
     """Read a workload. `settings` and `inputs` are `NAME=VALUE` words, as `--set` and `--input` take them."""
     folder = locate(word, base)
@@ -123,7 +130,7 @@ def load(
         raise WorkloadError(
             cause, "Write a line like `run: python train.py` in it, or pass --command 'python train.py'."
         )
-    return override(workload, settings, inputs, any_name=not file, sink=sink)
+    return override(with_args(workload, args), settings, inputs, any_name=not file, sink=sink)
 
 
 def of_job(job: JobDescription) -> Workload:
@@ -143,12 +150,14 @@ def override(
 ) -> Workload:
     values, places = _pairs(flag, settings), _pairs("--input", inputs)
     known = {*workload.vars, *workload.inputs, *re.findall(r"\$\{?([A-Za-z_]\w*)", workload.run)} - RESERVED
+    known |= arguments.placeholders(workload.args) - RESERVED
     for name in sorted((values.keys() | places.keys()) & set(workload.secrets)):
         raise WorkloadError(f"{name} is a secret, and a command line is no place for one.", f"Run: export {name}=...")
     for name in sorted(values.keys() & places.keys()):
         raise WorkloadError(f"{name} is given by both --set and --input.", "Keep one of the two.")
-    for name in () if any_name else sorted(values.keys() - known):
+    for name in () if any_name else sorted(arguments.variables(values).keys() - known):
         remedy = f"{suggest(name, sorted(known))} A new one goes under `vars` in workload.yaml."
+        remedy += f" For an argument of Hydra's with no dot, write ++{name}." * name.islower()
         raise WorkloadError(f"{workload.name} has no variable {name}.", remedy.strip())
     for name in sorted(places.keys() - known):
         _check_unlisted_input(workload, name, places[name], sorted(known))
@@ -172,6 +181,21 @@ def _check_unlisted_input(workload: Workload, name: str, place: str, known: list
     if (hint.startswith("Did") or not may_be_meant) and not is_mentioned(name, workload.folder):
         remedy = f"{hint} A new one goes under `inputs` or `vars` in workload.yaml."
         raise WorkloadError(f"{workload.name} has no input {name}.", remedy.strip())
+
+
+def with_args(workload: Workload, args: Sequence[str]) -> Workload:
+    """The workload with the words after `--`. Of arguments that it has already, those that they name are replaced."""
+    try:
+        words = [_text(word) for word in args]
+    except ValueError as error:
+        raise WorkloadError(f"Cannot use an argument: {error}.") from None
+    if not workload.args:
+        return replace(workload, args=tuple(words))
+    named = arguments.by_name(words)
+    values = {
+        name: value for name, value in workload.vars.items() if name not in named or not arguments.is_override(name)
+    }
+    return replace(workload, args=tuple(arguments.changed(workload.args, words)), vars=values)
 
 
 def for_one_run(workload: Workload, env: Sequence[str], timeout: str, name: str) -> Workload:
@@ -206,7 +230,8 @@ def _pairs(flag: str, words: Sequence[str]) -> dict[str, str]:
                 raise ValueError("it has no `=`")
             if flag == "--input" and not value:
                 raise ValueError("it has no path")
-            pairs[_name(name)] = _text(value)
+            is_argument = flag in ("--set", "--sweep") and arguments.is_override(name)
+            pairs[name if is_argument else _name(name)] = _text(value)
         except ValueError as error:
             raise WorkloadError(f"Cannot use {flag} {word[:80]!r}: {error}.", f"Write: {flag} NAME=VALUE") from None
     return pairs
@@ -324,13 +349,14 @@ def _timeout(value: object) -> float | None:
 
 
 def _metrics(value: object) -> dict[str, str]:
+    from gpuherd.agent.telemetry.metric_logs import check_pattern
+
     if not isinstance(value, dict):
         raise ValueError("expected `NAME: pattern` pairs")
     for name, pattern in value.items():
         try:
-            if re.compile(_text(pattern)).groups != 1:
-                raise ValueError("put one pair of brackets around the number, and write any others as (?:...)")
-        except (ValueError, re.error, OverflowError, RecursionError) as error:
+            check_pattern(_text(pattern))
+        except ValueError as error:
             raise _BadItem(name, f"the pattern for {name} cannot be used: {error}") from None
     return dict(value)
 

@@ -1,6 +1,8 @@
 """`--sweep`, `--nodes` and `--gpus`, and the keys that say what a concurrent job needs."""
 
 import itertools
+import math
+from collections import Counter
 
 import pytest
 
@@ -45,6 +47,69 @@ def test_stopping_early_halves_the_work_whichever_end_of_the_grid_is_best(worklo
         finished += [run["LR"]] * (curves[-1]["reports"] == 40)
     assert "1" in finished
     assert sum(curve["reports"] for curve in curves) <= 16 * 40 / 2
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("[64,64],[128,128]", ["[64,64]", "[128,128]"]),
+        ("{a:(1,2),b:3},x", ["{a:(1,2),b:3}", "x"]),
+        (r"[1\,2],:),(", ["[1,2]", ":)", "("]),
+        ("range(1,4)", ["1", "2", "3"]),
+        (" range( 0, 0.35, 0.1 )", ["0.0", "0.1", "0.2", "0.3"]),
+        ("range(1e2,0,-50)", ["100", "50"]),
+    ],
+)
+def test_brackets_hold_a_value_together_and_a_range_is_a_list(workload, text, values):
+    assert sweep.with_sweep(workload(), [f"LR={text}"], [], None).sweep == {"LR": values}
+
+
+def drawn(workload, words, samples, seed=""):
+    return sweep.with_sweep(workload(), words, [], None, samples, seed)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_samples_cover_each_range_evenly(workload, seed):
+    words = ["LR=loguniform(1e-6,1e-2)", "a.beta=uniform(0.999,0.9999)", "SEED=x,y,z", "a.size=range(0,12000000000)"]
+    found = drawn(workload, words, 12, seed).sweep
+    assert sorted(math.floor(3 * (math.log10(float(each)) + 6) + 1e-9) for each in found["LR"]) == [*range(12)]
+    assert sorted(int((float(each) - 0.999) / 0.0009 * 12 + 1e-6) for each in found["a.beta"]) == [*range(12)]
+    assert sorted(int(each) // 10**9 for each in found["a.size"]) == [*range(12)]
+    assert Counter(found["SEED"]) == {"x": 4, "y": 4, "z": 4}
+    assert max(map(len, found["LR"])) <= 10
+
+
+def test_the_recorded_seed_draws_the_same_values_again(workload):
+    first = drawn(workload, ["LR=uniform(0,1)"], 9)
+    assert drawn(workload, ["LR=uniform(0,1)"], 9, first.sample_seed).sweep == first.sweep
+    assert drawn(workload, ["LR=uniform(0,1)"], 9, first.sample_seed + 1).sweep != first.sweep
+
+
+@pytest.mark.parametrize(("samples", "count"), [(5, 5), (6, 6), (50, 6)])
+def test_samples_of_a_grid_are_all_different(workload, samples, count):
+    runs = sweep.runs(drawn(workload, ["LR=1,2", "SEED=a,b,c"], samples, seed=0))
+    assert len(runs) == len({tuple(run.values()) for run in runs}) == count
+
+
+@pytest.mark.parametrize(
+    ("word", "samples", "said"),
+    [
+        ("LR=uniform(0,1)", "", "--samples 20"),
+        ("LR=uniform(1,0)", 4, "lower number comes first"),
+        ("LR=loguniform(-5,-2)", 4, "not their exponents"),
+        ("LR=log_uniform(1,2)", 4, "there is no log_uniform"),
+        ("LR=uniform(0,nan)", 4, "two numbers"),
+        ("LR=range(3,1)", "", "no values"),
+        ("LR=range(1,3),7", "", "stands alone"),
+        ("LR=range(0,1e20)", "", "over 10,000 jobs"),
+        ("LR=[1,2],[3,4", "", "not closed"),
+        ("LR=1,2", 0, "from 1 up"),
+        ("LR=uniform(0,1)", 10**9, "over 10,000 jobs"),
+    ],
+)
+def test_a_random_search_that_cannot_be_meant_is_refused(workload, word, samples, said):
+    with pytest.raises(HerdError, match=said):
+        drawn(workload, [word], samples)
 
 
 def test_values_from_python_arrive_as_they_were(workload):
