@@ -41,6 +41,12 @@ _BY_MESSAGE = {
     r"`num_nodes=\d+` in Lightning": HerdError(
         "", "Give the Trainer num_nodes=$NUM_NODES, or put `nodes: 1` in workload.yaml.", "launcher"
     ),
+    "coordinator_address should be defined": HerdError(
+        "JAX was not told where the job's nodes meet.",
+        "Write: jax.distributed.initialize(os.path.expandvars('$MASTER_ADDR:$MASTER_PORT'), "
+        "int(os.environ['NUM_NODES']), int(os.environ['NODE_RANK']))",
+        "launcher",
+    ),
     r"(/bin/activate|/conda\.sh): No such file": HerdError(
         "The script activates an environment of your machine's.", "Take that line out: the job has its own.", "activate"
     ),

@@ -215,7 +215,8 @@ class TextLog(_Lines):
 
     def _recognise(self, lines: list[str], whole: bool) -> None:
         if any(line.startswith("{") for line in lines):
-            if any(metric_table.is_log(_json_row(line)) for line in lines):
+            is_settings = self.path.endswith(".json") and len(list(filter(None, lines))) == 1
+            if not is_settings and any(metric_table.is_log(_json_row(line)) for line in lines):
                 self._take = self._take_json_lines
             return
         for line in lines:

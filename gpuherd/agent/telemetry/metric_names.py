@@ -79,9 +79,11 @@ KINDS = (
     Kind("rmse", r"rmse|rmsle|root squared error", True),
     Kind("mae", r"mae|mape|smape|absolute error", True),
     Kind("mse", r"mse|squared error", True),
+    Kind("distance", r"hausdorff|hd95|chamfer|epe|mpjpe|abs rel|crps", True),
     Kind("r2", r"r2", False),
     ERROR,
     Kind("reward", r"rewards?$|rew|returns?|success rate", False),
+    Kind("calibration", r"brier|ece", True),
     Kind("score", r"score|fitness", False),
     Kind("top5", r"top ?\d+|acc\d+|prec\d+|accuracy \d+", False),
     LOSS,
@@ -110,6 +112,11 @@ def words(text: str) -> list[str]:
 def split_word(text: str) -> str:
     """The last word that names a split, if there is one."""
     return next((word for word in reversed(words(text)) if word in _SPLIT_WORDS), "")
+
+
+def with_split(split: str, name: str) -> str:
+    """The name of a metric whose split only its folder or another column says."""
+    return f"{split}/{name}" if split and not split_word(name) else name
 
 
 @functools.lru_cache(maxsize=4096)

@@ -50,6 +50,7 @@ class Table:
         self.series: dict[str, Series] = {}
         self.not_numbers: dict[str, str] = {}
         """For each column that has one, a cell that is no number."""
+        self._placed: set[str] = set()
 
     def add_rows(self, rows: Sequence[Mapping[str, Any]]) -> None:
         columns = _columns(rows)
@@ -74,8 +75,7 @@ class Table:
         epoch_axes = [_axis(columns[by_heading[each]]) for each in EPOCHS if each in by_heading]
         for heading, name in by_heading.items():
             if heading not in _NOT_CURVES:
-                tag = f"{split}/{name.strip()}" if split and not metric_names.split_word(name) else name.strip()
-                self._add(tag, columns[name], step_axes, epoch_axes)
+                self._add(metric_names.with_split(split, name.strip()), columns[name], step_axes, epoch_axes)
 
     def _add(
         self, tag: str, cells: Sequence[Any], step_axes: list[array[float]], epoch_axes: list[array[float]]
@@ -87,9 +87,14 @@ class Table:
             return
         steps, epochs = _first_known(step_axes, present), _first_known(epoch_axes, present)
         series = self.series.setdefault(tag, Series())
-        series.per_epoch = bool(epochs and not steps)
         places = steps or epochs
-        if not math.isfinite(sum(places)):  # Rows with no step, such as a line of totals, are no points.
+        # Among rows with steps, one with none, such as a line of totals, is no point.
+        if places:
+            self._placed.add(tag)
+        elif tag in self._placed:
+            return
+        series.per_epoch = bool(epochs and not steps)
+        if not math.isfinite(sum(places)):
             known = list(map(math.isfinite, places))
             values, places, epochs = (array("d", itertools.compress(each, known)) for each in (values, places, epochs))
         series.add(values, places, epochs if steps else ())

@@ -251,18 +251,17 @@ def _place(sources: list[_Source]) -> None:
     """
 
     def word_of(source: _Source) -> str:
-        if any(map(metric_names.split_word, source.series)):
-            return ""
         parts = source.path.split("/")[1:]
-        own = parts[-2:-1] if source.form == _EVENTS else parts[-2:]
-        return metric_names.split_word(" ".join(own))
+        word = metric_names.split_word(" ".join(parts[-2:-1] if source.form == _EVENTS else parts[-2:]))
+        named = {metric_names.meaning(tag).split for tag in source.series}
+        return word if named <= {metric_names.UNSAID, metric_names.meaning(word).split} else ""
 
     said = [word_of(source) for source in sources]
     mixed = len({metric_names.meaning(word).split for word, each in zip(said, sources) if each.series}) > 1
     for source, word in zip(sources, said):
         path = posixpath.dirname(source.path) if source.form == _EVENTS else source.path
         if word and (mixed or metric_names.meaning(word).split == metric_names.VALIDATION):
-            source.series = {f"{word}/{tag}": series for tag, series in source.series.items()}
+            source.series = {metric_names.with_split(word, tag): series for tag, series in source.series.items()}
             path = re.sub(rf"(?i)(.*){word}", r"\1", path)
         source.place = tuple(filter(None, _PART_OF_A_RUN.sub("", path).split("/")))
         source.form = source.form or re.sub(r"\d+", "#", source.place[-1])

@@ -20,6 +20,7 @@ IGNORED = ["data", "outputs", "__pycache__", "pkg/_version.py"]
         ("train.py: error: unrecognized arguments: ", {"train.sh": "python train.py \\\r\n"}, "train.sh has Windows"),
         ("ModuleNotFoundError: No module named 'pkg'", {"src/pkg/a.py": "", "setup.py": ""}, "setup: pip install -e ."),
         ("run.sh: line 1: /opt/conda/bin/activate: No such file or directory", {}, "Take that line out"),
+        ("ValueError: coordinator_address should be defined.", {}, "Write: jax.distributed.initialize("),
     ],
 )
 def test_the_likely_cause_is_named(tmp_path, log, files, expected):

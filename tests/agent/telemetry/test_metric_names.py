@@ -36,6 +36,7 @@ def offered(text):
         ("eval_loss eval_cer eval_wer", "eval_wer", "validation", True),
         ("eval_loss eval_mean_token_accuracy", "eval_loss", "validation", True),
         ("val_loss val_mean_absolute_error", "val_mean_absolute_error", "validation", True),
+        ("val_loss val_brier_score", "val_brier_score", "validation", True),
         ("val_dice_loss val_loss", "val_loss", "validation", True),
         ("val_top1_error val_loss", "val_top1_error", "validation", True),
         ("val_acc_step*90 val_acc_epoch", "val_acc_epoch", "validation", False),

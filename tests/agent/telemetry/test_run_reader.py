@@ -46,6 +46,14 @@ ONE_RUN = {
         [("train/", "loss", 3, 2), ("val/", "loss", 4, 5)],
         {"train/loss": [3, 2], "val/loss": [4, 5]},
     ),
+    "Keras": (
+        [("train/", "epoch_loss", 3), ("validation/", "epoch_loss", 4), ("validation/", "evaluation_loss", 5)],
+        {"train/epoch_loss": [3], "validation/epoch_loss": [4], "evaluation_loss": [5]},
+    ),
+    "settings beside the log": (
+        [("train_args.json", '{"epochs": 9, "lr": 1}\n'), ("log.csv", "loss", 3)],
+        {"loss": [3]},
+    ),
     "add_scalars": (
         [("tb/Loss_train/", "Loss", 3), ("tb/Loss_test/", "Loss", 4), ("tb/", "lr", 1)],
         {"train/Loss": [3], "test/Loss": [4], "lr": [1]},
