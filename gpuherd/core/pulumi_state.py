@@ -27,7 +27,7 @@ class Locked(PulumiError):
 def update_failed(output: str, remedy: str, code: str = "") -> PulumiError:
     """The error for a `pulumi up` that failed with this output."""
     errors = re.findall(r"^\s*(?:error:|\*) (.+)", output, re.MULTILINE)
-    first = next((line for line in errors if not line.endswith("occurred:")), "see above")
+    first = next((line for line in errors if not line.endswith(("occurred:", "update failed"))), "see above")
     return PulumiError(f"`pulumi up` failed: {first}", remedy, code)
 
 

@@ -97,7 +97,9 @@ def _from_s3(name: str, place: str, profile: str | None, sink: Sink) -> Input:
         pages = list(s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=key))
         # A signature is good in one region only.
         region = pages[0]["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region")
-        s3 = session.client("s3", region_name=region or s3.meta.region_name, config=config)
+        # By default boto3 signs for the global host, which S3 refuses for newer regions and for new buckets.
+        regional = config.merge(Config(s3={"addressing_style": "path"}))
+        s3 = session.client("s3", region_name=region or s3.meta.region_name, config=regional)
     except (BotoCoreError, ClientError) as error:
         raise WorkloadError(
             f"Input {name}: cannot list {place}: {error}", f"This has to work: aws s3 ls {place}"

@@ -130,7 +130,8 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
 
 def _pause_if_throttled(response, **_):
     code = response and response[1].get("Error", {}).get("Code")
-    return 0.01 if code in ("RequestLimitExceeded", "SlowDown", "Throttling") else None
+    # The answer to a HEAD request has no body, and so only its status for a code.
+    return 0.01 if code in ("RequestLimitExceeded", "SlowDown", "Throttling", "503") else None
 
 
 def _if_there(kind, identifier, state):

@@ -126,6 +126,29 @@ def test_whatever_a_student_grants_a_role_the_boundary_keeps_it_to_its_own_clust
     evaluator.close()
 
 
+def test_a_student_made_under_a_path_can_tag_and_read_the_course_s_data():
+    evaluator, instance = Evaluator(), "arn:aws:ec2:us-east-1:123456789012:instance/i-1"
+
+    def may(action, resource, **keys):
+        resources = [(resource, {"aws:username": "ann", **keys})]
+        why = evaluator.refusal(
+            "arn:aws:iam::123456789012:user/students/ann", [ADMINISTRATOR, CLASS], action, resources
+        )
+        assert "could not evaluate" not in why
+        return not why
+
+    for owner, own in (
+        ("user/students/ann", True),
+        ("user/ann", True),
+        ("user/ann/bob", False),
+        ("user/jo-ann", False),
+    ):
+        assert may("ec2:CreateTags", instance, **{"aws:RequestTag/gpuherd:owner": owner}) == own
+        assert may("ec2:StopInstances", instance, **{"aws:ResourceTag/gpuherd:owner": owner}) == own
+    assert may("s3:GetObject", "arn:aws:s3:::class-data/corpus.txt")
+    evaluator.close()
+
+
 @pytest.mark.parametrize("policy", [CLASS, BOUNDARY])
 def test_each_fits_in_one_managed_policy(policy):
     assert len(json.dumps(policy, separators=(",", ":"))) <= 6144
