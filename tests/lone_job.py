@@ -6,21 +6,21 @@ import sys
 from gpuherd.agent.jobs.job_folder import Job
 
 _SUPERVISE = """
-import os, pathlib, sys
+import pathlib, sys
 from gpuherd.agent.jobs.job_folder import Job
 from gpuherd.agent.runner import launch, peers, supervisor
 
 launch._SCHEDULER_PATIENCE, supervisor.GUARD_PATIENCE = 0.3, 0
 job = Job(pathlib.Path(sys.argv[1]), "j")
 with job.claim({request!r}):
-    supervisor.Supervisor(job, peers.Leader([], "", print), {private!r}, os.pipe()[0]).run()
+    supervisor.Supervisor(job, peers.Leader([], "", print), {private!r}).run()
 """
 
 
 def supervised(root, about, request=(), private=()):
     """The job's last state. Its supervisor forks and handles signals, so it gets a process of its own."""
     usual = {"id": "j", "workload": "w", "nodes": ["node0"], "submitted": 0, "cluster": "c", "backend": "local"}
-    about = {**usual, "hourly_usd": 0, "timeout": None, "retries": 0, "gpus_asked": 0, **about}
+    about = {**usual, "hourly_usd": 0, "timeout": None, "retries": 0, "gpus_asked": 0, "vars": {}, **about}
     whole = {"about": about, "rank": 0, "checkout": "w", "code": "0" * 64, "inputs": {}, "machines": ["m"]}
     program = _SUPERVISE.format(request=whole | dict(request), private={"secrets": {}, **dict(private)})
     subprocess.run([sys.executable, "-c", program, root], check=True)

@@ -70,7 +70,8 @@ class Project:
 
     def pretend_gpus(self, count):
         """Nodes that come up after this see so many idle cards, through a stand-in for nvidia-smi."""
-        cards = "".join(f"{number}, GPU-{number}, 595.58.03, 15360, 7.5, Tesla T4\n" for number in range(count))
+        own = os.urandom(4).hex()  # Stacks on one machine see each other's bookings of the same card.
+        cards = "".join(f"{number}, GPU-{own}-{number}, 595.58.03, 15360, 7.5, Tesla T4\n" for number in range(count))
         (program := self.root / "driver/nvidia-smi").parent.mkdir()
         program.write_text(f'#!/bin/sh\ncase "$1" in --query-gpu=index,uuid,driver*) printf "{cards}";; esac\n')
         program.chmod(0o755)

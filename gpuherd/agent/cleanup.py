@@ -8,13 +8,16 @@ import shutil
 import time
 from pathlib import Path
 
+from .dispatch.lasting_queue import LastingQueue
 from .environments import containers
 from .environments.builds import Built
 from .files.blobs import Blobs
 from .files.checkout import UNMOVED, Checkout
-from .jobs import batches, job_folder, results
+from .jobs import batches, job_folder, results, uploads
+from .jobs.batches import BatchFile
 from .jobs.job_folder import Job
 from .jobs.queue import unfinished
+from .protocol.batches import UnderWay
 from .protocol.damage import Damaged
 from .protocol.errors import HerdError
 from .protocol.records import FINAL, JobRequest
@@ -26,6 +29,9 @@ _RECORDS = ("request.json", "state.json", "telemetry", results.PACKAGES, results
 _SAVED = ("outputs", "files", "earlier", UNMOVED)
 MADE_BY_US = ".made-by-gpuherd"
 """Marks a `workDir` that did not exist before."""
+_DISCARDED = "discarded-"
+_HELD_SECONDS = 600
+"""For which a client that has asked for a job's files is given to queue what needs them."""
 
 
 def _size(path: Path) -> int:
@@ -38,48 +44,33 @@ def _harvest_all(root: Path) -> None:
             Checkout(root, folder.name).harvest()
 
 
-def clean(root: Path, fetched: dict[str, Stamps], cache: bool, unfetched: bool) -> CleanReport:
-    """Free the node's disk of what can be had again.
+def clean(root: Path, fetched: dict[str, Stamps], under_way: UnderWay, cache: bool, unfetched: bool) -> CleanReport:
+    """Free the node's disk of what can be had again. No job starts on the node meanwhile.
 
     `fetched` has the stamps of the files that the client holds, by job. Returns what was freed and what kept.
     """
-    before, kept = shutil.disk_usage(root).free, {}
-    in_use = bool(list(unfinished(root)) or services.running(root)) or batches.status(root) is not None
-    if not in_use:
-        # First, since on a full disk the rest needs room to make folders and write records.
-        containers.remove_images(root)
-        for name in ("envs", "downloads", "staged", "handed"):
-            disk.remove(root / name)
-        with contextlib.suppress(OSError):
-            _harvest_all(root)
-            disk.remove(root / "work")
-    needed, cache_needed = [], False
-    awaited = _awaited(root)
-    for job in job_folder.every(root):
-        state, have = job.state(), fetched.get(job.id, {})
-        left: results.Left = {}
-        lacking = [
-            (source, status.st_size or 1)
-            for path, (source, status) in results.listing(job, left).items()
-            if path.startswith(_SAVED) and have.get(path) != results.stamp(status)
-        ]
-        missing = sum(size for _, size in lacking) + len(left)
-        if state["state"] not in FINAL or job.id in awaited:
-            needed.append(job)
-        elif missing and not unfetched:
-            needed.append(job)
-            kept[job.id] = missing
-            cached = tuple(os.path.realpath(path) + "/" for path in scratch.both(root, "cache"))
-            cache_needed |= bool(left) or any(source.startswith(cached) for source, _ in lacking)
-        elif not state.get("cleaned"):
-            _drop_results(job)
-    if cache and not (in_use or cache_needed):
-        for path in scratch.both(root, "cache"):
-            disk.remove(path)
-    with contextlib.suppress(Damaged):  # There is no telling what such a job needs.
-        _drop_uploads(
-            root, [*(job.request for job in needed), *_queued(root)], keep_inputs=bool(services.running(root))
-        )
+    before = shutil.disk_usage(root).free
+    with uploads.unused(root) as no_upload, contextlib.ExitStack() as locks:
+        with contextlib.suppress(OSError):  # On a disk too full for a new lock, nothing can start either.
+            locks.enter_context(batches.starting(root))
+        queued = _queued(root)
+        is_set_up = any(any(root.glob(f"work/{name.partition('.')[0]}*")) for name in under_way["checkouts"])
+        takes_outputs = any(each.journal.waiting and each.journal.job_inputs for each in queued)
+        in_use = bool(list(unfinished(root)) or services.running(root)) or is_set_up or takes_outputs or not no_upload
+        if not in_use:
+            _drop_environments(root)
+        waiting = [each.journal for each in queued if each.journal.waiting]
+        parents = {source["job"] for journal in waiting for source in journal.job_inputs.values()}
+        needed, kept, cache_needed = _drop_fetched(root, fetched, {*under_way["jobs"], *parents}, unfetched)
+        if cache and not (in_use or cache_needed or under_way["jobs"]):
+            for path in scratch.both(root, "cache"):
+                _discard(path)
+        if no_upload and not takes_outputs:
+            with contextlib.suppress(Damaged):  # There is no telling what such a job needs.
+                requests = [job.request for job in needed]
+                requests += [each.journal.request(next(iter(each.journal.members))) for each in queued]
+                _drop_uploads(root, requests, keep_inputs=bool(services.running(root)))
+    _empty_bin(root)
     free = shutil.disk_usage(root).free
     return {
         "freed": max(0, free - before),
@@ -90,22 +81,78 @@ def clean(root: Path, fetched: dict[str, Stamps], cache: bool, unfetched: bool) 
     }
 
 
-def _queued(root: Path) -> list[JobRequest]:
-    """The requests of the batches with jobs that have not run, and may yet."""
-    return [
-        each.batch["request"]
-        for each in batches.every(root)
-        if each.journal.running or any("began" not in each.journal.known.get(job, {}) for job in each.journal.members)
-    ]
+def _discard(path: Path) -> None:
+    """Take a large folder out of use at once. It is deleted later, so that no job has to wait for that."""
+    try:
+        path.rename(path.with_name(f"{_DISCARDED}{time.time_ns():x}"))
+    except OSError:
+        disk.remove(path)
 
 
-def _awaited(root: Path) -> set[str]:
-    """The jobs whose outputs a waiting job takes."""
-    found = {source["job"] for each in _queued(root) for source in each["inputs"].values() if "job" in source}
-    for job in unfinished(root):
-        with contextlib.suppress(HerdError):
-            found.update(source["job"] for source in job.request["inputs"].values() if "job" in source)
-    return found
+def _empty_bin(root: Path) -> None:
+    for folder in {path.parent for path in scratch.both(root, "cache")} | {root}:
+        for path in folder.glob(f"{_DISCARDED}*"):
+            with contextlib.suppress(FileNotFoundError):  # Another clean has been quicker.
+                disk.remove(path)
+
+
+def _drop_environments(root: Path) -> None:
+    containers.remove_images(root)
+    for name in ("envs", "downloads", "staged", "handed"):
+        _discard(root / name)
+    if shutil.disk_usage(root).free < disk.SPARE_BYTES:  # The rest needs room to make folders and write records.
+        _empty_bin(root)
+    with contextlib.suppress(OSError):
+        _harvest_all(root)
+        _discard(root / "work")
+
+
+def _drop_fetched(
+    root: Path, fetched: dict[str, Stamps], awaited: set[str], unfetched: bool
+) -> tuple[list[Job], dict[str, int], bool]:
+    """Delete the results that are home.
+
+    Returns the jobs that stay, the bytes of each that stays for not being home, and whether some lie in the cache.
+    """
+    needed, kept, cache_needed = [], {}, False
+    cached = tuple(os.path.realpath(path) + "/" for path in scratch.both(root, "cache"))
+    for job in job_folder.every(root):
+        state, have = job.state(), fetched.get(job.id, {})
+        if state["state"] not in FINAL or job.id.partition("@")[0] in awaited or _is_held(job):
+            needed.append(job)
+            continue
+        left: results.Left = {}
+        lacking = [
+            (source, status.st_size or 1)
+            for path, (source, status) in results.listing(job, left).items()
+            if path.startswith(_SAVED) and have.get(path) != results.stamp(status)
+        ]
+        missing = sum(size for _, size in lacking) + len(left)
+        if missing and not unfetched:
+            needed.append(job)
+            kept[job.id] = missing
+            cache_needed |= bool(left) or any(source.startswith(cached) for source, _ in lacking)
+        elif not state.get("cleaned"):
+            _drop_results(job)
+    return needed, kept, cache_needed
+
+
+def _is_held(job: Job) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        return time.time() < job.held.stat().st_mtime + _HELD_SECONDS
+    return False
+
+
+def _queued(root: Path) -> list[BatchFile]:
+    """The batches with jobs that run, or that have not run and may yet be resumed."""
+    queue = LastingQueue(root)
+    begun = set(os.listdir(root / "jobs")) if (root / "jobs").is_dir() else set()
+    found = {each.name: each for each in queue.unfinished()}
+    for job, turn in queue.turns.items():
+        batch = None if job in begun else queue.batch(turn.batch)
+        if batch and job not in batch.journal.began:
+            found[batch.name] = batch
+    return list(found.values())
 
 
 def _drop_results(job: Job) -> None:

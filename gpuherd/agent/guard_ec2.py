@@ -16,11 +16,13 @@ import urllib.error
 from pathlib import Path
 from typing import Callable
 
+from .boot import HOST_KEY
 from .guard.activity import Activity
 from .guard.ledger_copies import COPIES_FILE, LedgerCopies
 from .guard.ledgers import LedgerWriter
 from .guard.loop import Guard, within
 from .guard.stop_schedule import Schedules
+from .guard.vacancies import OwnLogin, Vacancies
 from .protocol import store_keys
 from .protocol.frames import Message
 from .protocol.store_records import ClusterSettings
@@ -31,6 +33,7 @@ from .system import scratch
 
 POWER_OFF = 86
 _NOTICE_SECONDS = 180
+_VACANCY_SECONDS = 15
 _FIRMWARE_SECONDS = 30
 """Charged before the kernel's clock starts."""
 
@@ -75,6 +78,8 @@ def serve(root: Path, node: str, boot: str, clock: Callable[[], float], going_do
     accountant = LedgerWriter(store, node, instance, boot, clock, schedules, LedgerCopies(root / COPIES_FILE))
     notice = (lambda: metadata("spot/instance-action")) if settings["spot"] else None
     mirror = Mirror(store, root, node, instance, {"region": client.region, "address": os.environ["GPUHERD_STORE"]})
+    login = OwnLogin(22, HOST_KEY, root.parent / ".ssh" / "authorized_keys")
+    Vacancies(store, root, node, instance, login).watch(_VACANCY_SECONDS)
     guard = Guard(root, accountant, Activity(root), mirror, notice)
     stop = guard.run()
     assert stop

@@ -8,14 +8,15 @@ import select
 import sys
 import time
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Callable, Mapping
+from typing import IO, Any, Callable, Mapping
 
 from .files.blobs import Blobs
-from .jobs import batches, job_folder, log_tail, queue, results
+from .jobs import batches, log_tail, results, uploads
+from .jobs.changes import changes_of
+from .jobs.executor import Executor
 from .jobs.job_folder import Job
 from .protocol import frames, manifest
-from .protocol.batches import STALLED, Batch, KnownJobs, request_of
-from .protocol.booking import NodeSize
+from .protocol.batches import Admission, Enqueuing, KnownJobs, Seat, UnderWay
 from .protocol.errors import HerdError, UsageError, explain
 from .protocol.frames import Message
 from .protocol.records import (
@@ -29,14 +30,13 @@ from .protocol.records import (
     LaunchPlan,
     Outcome,
     Secrets,
-    decode,
+    attempts_of,
+    record_of,
 )
 from .protocol.replies import CleanReport, FileFrame, LogFrame, NodeFacts, ServiceRecord, Snapshot, Stamps
 from .protocol.store_records import StoredFile
+from .queue.booking import NodeSize
 from .system import disk
-
-if TYPE_CHECKING:
-    from .dispatch.worker import Place
 
 
 def main(work_dir: str, server: Callable[[Path, IO[bytes], IO[bytes]], Server] | None = None) -> None:
@@ -53,11 +53,10 @@ def main(work_dir: str, server: Callable[[Path, IO[bytes], IO[bytes]], Server] |
 
 
 REQUESTS = (
-    *("offer", "submit", "follow", "cancel", "records", "request", "glance", "ledgers"),
-    *("fetch", "holds", "restore", "has_workspace", "clean", "leave"),
+    *("size", "offer", "enqueue", "attend", "unfinished", "await_start", "queued_request", "pause", "withdraw"),
+    *("jobs", "records", "request", "follow", "tail", "glance", "cancel", "shell", "ledgers"),
+    *("fetch", "code", "holds", "hold", "restore", "stage", "take_inputs", "has_workspace", "clean", "leave"),
     *("command", "build", "service", "start_service", "stop_services", "facts"),
-    *("code", "tail", "shell", "stage", "take_inputs"),
-    *("size", "enqueue", "waiting", "go_on", "attend", "pause", "withdraw", "await_start", "jobs", "queued_request"),
 )
 
 
@@ -67,33 +66,43 @@ class Server:
     def __init__(self, root: Path, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
         self.root, self.incoming, self.outgoing = root, incoming, outgoing
         self.blobs = Blobs(root)
+        self.executor = self._executor()
         self.payload, self._busy_until = b"", 0.0
         self.node = "node0"
         """Which of a job's nodes the request is about, where one agent answers for all."""
+        self._uploading = contextlib.ExitStack()
+
+    def _executor(self) -> Executor:
+        from .dispatch.executor import Dispatch
+
+        return Dispatch(self.root, self._nap)
 
     def run(self) -> None:
-        then: Any = None  # A request can carry the next one, which saves a round trip.
         while True:
-            request, self.payload = frames.receive(self.incoming) if then is None else (then, b"")
-            name, then = request.pop("do"), request.pop("then", None)
+            request, self.payload = frames.receive(self.incoming)
             self.node = request.pop("on", "node0")
-            if name == "put":  # Unanswered, so that an upload never waits for a round trip.
-                self.blobs.receive(self.incoming, request, self.payload)
-                disk.mark_busy(self.root)
-            elif name == "expect_job":  # Unanswered too. It loads while the client reads the workload's folder.
-                from .runner import supervisor  # noqa: F401
-            elif name in REQUESTS:
-                self.blobs.sync()
-                self._put({"reply": getattr(self, name)(*request.pop("arguments", ()), **request)})
-                self.outgoing.flush()
-            else:
-                raise UsageError(f"The agent has no request {name!r}.")
+            then = request.pop("then", [])  # A request can carry the next ones, which saves their round trips.
+            for each in (request, *then):
+                self._answer(each.pop("do"), each)
+
+    def _answer(self, name: str, request: Any) -> None:
+        if name == "put":  # Unanswered, so that an upload never waits for a round trip.
+            self.blobs.receive(self.incoming, request, self.payload)
+            disk.mark_busy(self.root)
+        elif name == "expect_job":  # Unanswered too. It gets ready while the client reads the workload's folder.
+            self.executor.get_ready(**request)
+        elif name in REQUESTS:
+            self.blobs.sync()
+            self._put({"reply": getattr(self, name)(*request.pop("arguments", ()), **request)})
+            self.outgoing.flush()
+        else:
+            raise UsageError(f"The agent has no request {name!r}.")
 
     def _put(self, message: Mapping[str, object], payload: bytes = b"") -> None:
         frames.send(self.outgoing, message, payload)
 
     def _job(self, job: str) -> Job:
-        return Job(self.root, job)
+        return self.executor.folder(job, self.node)
 
     def _nap(self, seconds: float) -> None:
         """Wait, unless the client goes.
@@ -104,100 +113,45 @@ class Server:
         if select.select([self.incoming], [], [], seconds)[0]:
             raise EOFError
 
+    def size(self, machine: str, with_cards: bool) -> NodeSize | None:
+        return self.executor.size(machine, with_cards)
+
     def offer(self) -> dict[str, int]:
         """Keep the manifest in the payload, and say which of its files are missing."""
         disk.mark_busy(self.root)
+        self._uploading.enter_context(uploads.in_use(self.root))
         self.blobs.add(self.payload)
         return self.blobs.missing(manifest.Manifest(self.payload))
 
-    def submit(self, request: JobRequest, private: Secrets, limits: Message | None = None) -> Contact:
-        """Queue a job, and start its supervisor.
-
-        `limits` come with it where the node has no store to read them from.
-        """
-        from .runner.supervisor import submit
-
+    def enqueue(self, order: Enqueuing) -> Admission:
         disk.mark_busy(self.root)
-        contact = submit(self.root, request, private)
-        if limits:
-            from .guard import on_host
+        with self._uploading:
+            return self.executor.enqueue(order)
 
-            on_host.start(self.root, request["about"]["nodes"][request["rank"]], limits)
-        return contact
-
-    def size(self, machine: str, with_cards: bool) -> NodeSize | None:
-        """What concurrent jobs can book here. None where that is not ours to decide."""
-        from .dispatch.worker import measure
-        from .system import gpus
-
-        return measure(machine, gpus.available() if with_cards else [])
-
-    def enqueue(self, batch: Batch, private: Secrets, nodes: list[str]) -> Contact:
-        """Queue concurrent jobs. Returns what the workers of `nodes` need in order to `attend`, if they have to."""
-        from .dispatch.daemons import wake_scheduler
-
-        disk.mark_busy(self.root)
-        name = batches.add(self.root, batch, list(queue.exclusive(self.root)))
-        return wake_scheduler(self.root, batch["request"]["address"], nodes, {name: private})
-
-    def waiting(self) -> dict[str, JobRequest]:
-        """By name, the request of each batch that has unfinished jobs."""
-        found = batches.every(self.root)
-        return {each.name: each.batch["request"] for each in found if each.journal.waiting or each.journal.running}
-
-    def go_on(self, address: str, nodes: list[str], private: dict[str, Secrets], release: list[str]) -> Contact:
-        """As `enqueue`, for batches that are there. Those named in `release` are held no longer."""
-        from .dispatch.daemons import wake_scheduler
-
-        for name in release:
-            with batches.locked(self.root):
-                batches.BatchFile(self.root, name).note({"released": True})
-        return wake_scheduler(self.root, address, nodes, private)
-
-    def attend(self, place: Place, scheduler: Contact, limits: Message | None) -> None:
+    def attend(self, seat: Seat, scheduler: Contact) -> None:
+        """Have this node take jobs from the first node's scheduler. Raises if it cannot reach that."""
         from .dispatch.daemons import attend
 
-        attend(self.root, place, scheduler, limits)
+        disk.mark_busy(self.root)
+        attend(self.root, seat, scheduler)
+
+    def unfinished(self) -> dict[str, JobRequest]:
+        return self.executor.unfinished()
+
+    def await_start(self, job: str, wait: bool) -> JobRecord | None:
+        return self.executor.await_start(job, wait, lambda record: self._put(LogFrame(record=record)))
+
+    def queued_request(self, job: str) -> JobRequest | None:
+        return self.executor.request(job)
 
     def pause(self) -> None:
         batches.pause(self.root)
 
-    def withdraw(self, ids: list[str], state: str, reason: str) -> list[str]:
-        """End those that wait in the queue, and return them. The others then have a folder, for `cancel` to find."""
-        outcome = Outcome(state, reason=reason, cause="requested")
-        ended = batches.withdraw(self.root, set(ids), outcome, time.time())
-        patience = time.monotonic() + 5
-        while time.monotonic() < patience and any(
-            job["state"] == "queued" for job in batches.records(self.root, set(ids))
-        ):
-            self._nap(0.05)
-            ended += batches.withdraw(self.root, set(ids), outcome, time.time())
-        return ended
-
-    def await_start(self, job: str, to_start: bool) -> JobRecord | None:
-        """The queue's record of a job; with `to_start`, once it has started, ended or stalled."""
-        began, told = time.monotonic(), False
-        while True:
-            found = next(iter(batches.records(self.root, {job})), None)
-            if not (found and to_start and found["state"] == "queued") or found["cause"] in STALLED:
-                return found
-            if not told and time.monotonic() > began + 1:
-                told = True
-                self._put(LogFrame(record=found))
-            self._nap(min(0.5, 0.01 + (time.monotonic() - began) / 5))
-
-    def queued_request(self, job: str) -> JobRequest | None:
-        """The request with which a job was last put in the queue."""
-        found = [each for each in batches.every(self.root) if job in each.journal.members]
-        return request_of(found[-1].batch, found[-1].journal.members[job]) if found else None
+    def withdraw(self, ids: list[str], outcome: Outcome) -> None:
+        self.executor.withdraw(set(ids), Outcome(*outcome))
 
     def jobs(self, ids: list[str] | None = None) -> KnownJobs:
-        """All, or those with these ids."""
-        wanted = None if ids is None else set(ids)
-        queued = batches.records(self.root, wanted)  # First, so that no job slips between the two.
-        records = [job.record() for job in job_folder.every(self.root, wanted)]
-        here = {(job["id"], job.get("queued")) for job in records if job["nodes"][:1] == ["node0"]}
-        return {"records": records, "queued": [job for job in queued if (job["id"], job["queued"]) not in here]}
+        return self.executor.jobs(None if ids is None else set(ids))
 
     def ledgers(self) -> list[tuple[Message, float]]:
         from .guard.on_host import ledgers
@@ -205,19 +159,36 @@ class Server:
         return ledgers(self.root)
 
     def holds(self, job: str) -> bool:
-        from .store.restore import holds
+        """Whether the node has the job, with what it saved."""
+        return self._job(job).has_its_files()
 
-        return holds(self._job(job))
+    def hold(self, job: str, queued: float | None = None) -> bool:
+        """As `holds`, for a job that is about to be resumed or read, which `fab clean` then leaves.
+
+        With `queued`, only the first rank's files of that turn will do.
+        """
+        found = self._job(job)
+        with batches.starting(self.root):
+            if not self.holds(job) or (queued is not None and (found.queued != queued or found.request["rank"])):
+                return False
+            with contextlib.suppress(OSError):
+                found.held.touch()
+        return True
 
     def restore(
         self, job: str, request: JobRequest, state: JobState, files: dict[str, StoredFile], addresses: dict[str, str]
     ) -> None:
         from .store.restore import restore
 
-        restore(Job(self.root, job), request, state, files, addresses)
+        found = self._job(job)
+        with disk.locked(found.folder / "restore.lock"):
+            if not self.holds(job):  # Or another client has been quicker, and the job may be running.
+                restore(found, request, {**state, "attempts": attempts_of(request["about"], state)}, files, addresses)
+                found.held.touch()
+                changes_of(self.root).note()
 
     def records(self) -> list[JobRecord]:
-        return [job.record() for job in job_folder.every(self.root)]
+        return self.executor.jobs(None)["records"]
 
     def glance(self, job: str) -> Snapshot:
         from .telemetry.snapshot import take
@@ -249,22 +220,15 @@ class Server:
                         self._put(LogFrame(log=name, to=offsets[name]), data)
                         left, quiet_since = (left - len(data) if data else 0), time.monotonic()
             if state["state"] in FINAL or not to_end:
-                return decode(JobRecord, {**found.record(), **state})
+                return record_of(found.record(), state)
             if state != last:
                 self._put(LogFrame(record=found.record()))
                 last, quiet_since = state, time.monotonic()
             now = time.monotonic()
             self._nap(min(0.25, 0.01 + (now - quiet_since) / 5, 0.002 + (now - began) / 30))
 
-    def cancel(self, ids: list[str], state: str, reason: str) -> list[int]:
-        """Stop the jobs, wait for their end, and return the ids of any processes that outlived it."""
-        found = job_folder.every(self.root, set(ids))
-        for job in reversed(found):  # The last first, so that none moves up the queue and starts.
-            if job.state()["state"] not in FINAL:
-                job.ask_to_stop(state, reason)
-        while any(job.state()["state"] not in FINAL for job in found):
-            self._nap(0.05)
-        return [process.pid for job in found for process in job.kill()]
+    def cancel(self, ids: list[str], outcome: Outcome) -> list[int]:
+        return self.executor.cancel(set(ids), Outcome(*outcome))
 
     def _show(self, log: str, data: bytes) -> None:
         self._put(LogFrame(log=log), data)
@@ -278,7 +242,8 @@ class Server:
     def build(self, request: BuildRequest, private: Secrets, share: GpuShare | None = None) -> LaunchPlan:
         from .runner import foreground
 
-        return foreground.build(self.root, request, private, self.incoming, self._show, share)
+        with self._uploading, uploads.in_use(self.root):
+            return foreground.build(self.root, request, private, self.incoming, self._show, share)
 
     def service(self, name: str) -> ServiceRecord:
         from .runner.services import Service
@@ -312,10 +277,11 @@ class Server:
 
         return gather(self.root)
 
-    def clean(self, fetched: dict[str, Stamps], cache: bool, unfetched: bool) -> CleanReport:
+    def clean(self, fetched: dict[str, Stamps], under_way: UnderWay, cache: bool, unfetched: bool) -> CleanReport:
         from .cleanup import clean
 
-        return clean(self.root, fetched, cache, unfetched)
+        self._uploading.close()
+        return clean(self.root, fetched, under_way, cache, unfetched)
 
     def leave(self) -> list[str]:
         from .cleanup import leave
@@ -346,17 +312,25 @@ class Server:
 
         return prepare(Job(self.root, job), plan)
 
-    def stage(self, job: str, files: dict[str, StoredFile], addresses: dict[str, str]) -> None:
+    def stage(self, job: JobRecord, files: dict[str, StoredFile], addresses: dict[str, str]) -> None:
         """Download a job's results from the store, for a `job:` input."""
-        from .runner.handover import staged
+        from .runner.handover import STAGED_RECORD, staged
         from .store.restore import download_files
 
-        disk.remove(top := staged(self.root, job))
-        download_files(self.root, {top / path: entry for path, entry in files.items()}, addresses)
+        top = staged(self.root, job["id"])
+        self._uploading.enter_context(uploads.in_use(self.root))
+        with disk.locked(top.with_suffix(".lock")):
+            if disk.read_json(top / STAGED_RECORD).get("queued") != job["queued"]:
+                disk.remove(top / STAGED_RECORD)
+                disk.remove(top)
+                (top / "outputs").mkdir(parents=True)
+                download_files(self.root, {top / path: entry for path, entry in files.items()}, addresses)
+                disk.write_json(top / STAGED_RECORD, job)
 
     def take_inputs(self, files: dict[str, StoredFile], addresses: dict[str, str]) -> None:
         from .store.kept_inputs import take
 
+        self._uploading.enter_context(uploads.in_use(self.root))
         take(self.root, files, addresses)
 
     def has_workspace(self) -> bool:

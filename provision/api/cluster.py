@@ -67,6 +67,7 @@ class Cluster:
         *,
         nodes: int | str = "",
         gpus: float | str = "",
+        wait_next: bool = False,
     ) -> Job: ...
 
     @overload
@@ -84,6 +85,7 @@ class Cluster:
         gpus: float | str = "",
         sweep: Grid,
         stop_early: str = "",
+        wait_next: bool = False,
     ) -> Sweep: ...
 
     def deploy(
@@ -100,8 +102,12 @@ class Cluster:
         gpus: float | str = "",
         sweep: Grid = (),
         stop_early: str = "",
+        wait_next: bool = False,
     ) -> Job | Sweep:
-        """Queue a job as `fab deploy` does, and return at once. With `sweep`, one for each combination of values."""
+        """Queue a job as `fab deploy` does, and return at once. With `sweep`, one for each combination of values.
+
+        `wait_next` says that `wait(logs=True, fetch_next=True)` follows at once, which then costs no round trip.
+        """
         with explained():
             set, input, env = as_words(set), as_words(input), as_words(env)
             if twice := {word.partition("=")[0] for word in set} & {word.partition("=")[0] for word in env}:
@@ -112,7 +118,7 @@ class Cluster:
             loaded = with_resources(for_one_run(loaded, env, as_duration(timeout), str(name)), str(nodes), str(gpus))
             loaded = with_sweep(loaded, sweep, [*set, *env], stop_rule(stop_early))
         with self.sessions.borrow() as cluster:
-            queued = submit.submit_all(cluster, loaded)
+            queued = submit.submit_all(cluster, loaded, wait_next)
             if not loaded.sweep:
                 return Job.announced(self.sessions, cluster, queued[0])
             submit.announce(cluster, queued[0], len(queued))
@@ -121,19 +127,19 @@ class Cluster:
     def resume(
         self, name: str = "", set: Values = (), code: str | os.PathLike[str] = "", timeout: str | float = ""
     ) -> Sweep:
-        """Resume the jobs of that name that did not succeed; with no name, those that a stop or a fault interrupted.
+        """Resume one's jobs of that name that did not succeed; with no name, those that a stop or fault interrupted.
 
         Jobs that wait for their secrets get them. Returns all that are under way again.
         """
-        from ..jobs.resume import resume_all
+        from ..jobs.resume import Changes, resume_all
 
         with self.sessions.borrow() as cluster:
             find.named(find.records(cluster), name)  # A wrong name starts no node.
             cluster.wake(cluster.names)
             states = ("failed", "cancelled", "interrupted", "queued") if name else ("interrupted", "queued")
             chosen = [job for job in find.named(find.records(cluster), name) if job["state"] in states]
-            chosen = [job for job in chosen if name or job.get("cause") != "held"]
-            queued = resume_all(cluster, chosen, as_words(set), os.fspath(code), as_duration(timeout))
+            chosen = [job for job in chosen if find.is_own(job) and (name or job.get("cause") != "held")]
+            queued = resume_all(cluster, chosen, Changes(as_words(set), os.fspath(code), as_duration(timeout)))
             if queued:
                 submit.announce(cluster, queued[0], len(queued))
             return Sweep(self.sessions, (Job(self.sessions, each) for each in queued))

@@ -4,9 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from gpuherd.agent.protocol.batches import STALLED
 from gpuherd.agent.protocol.errors import JobError
-from gpuherd.agent.protocol.records import JobDescription, JobRecord, JobSummary, decode
+from gpuherd.agent.protocol.records import JobDescription, JobRecord, JobSummary, decode, has_started
 
 from ..cluster.nodes import Cluster
 from ..jobs import find, queue, submit, wait
@@ -74,10 +73,10 @@ class Job:
             if not (ran_on := self.record["nodes"]):
                 return
             shown = [node if node in ran_on else cluster.known(node) for node in nodes] or ran_on
-            for node in sorted(set(shown) - set(ran_on)):
-                raise JobError(f"Job {self.id} did not run on {node}.", f"It ran on: {', '.join(ran_on)}.")
+            if others := set(shown) - set(ran_on):
+                raise JobError(f"Job {self.id} did not run on {min(others)}.", f"It ran on: {', '.join(ran_on)}.")
             followed = follow(cluster, self.record, shown, to_end, sink=sink, tail=tail)
-            self.record = followed if wait.has_run(self.record) else self.record
+            self.record = followed if has_started(self.record) else self.record
 
     def logs(self, node: str = "", tail: int | None = None) -> str:
         """What the script has printed so far. Of several nodes, each line starts with its node's name."""
@@ -104,14 +103,12 @@ class Job:
 
     def resume(self, set: Values = (), code: str | os.PathLike[str] = "", timeout: str | float = "") -> "Job":
         """Queue another attempt, which starts with what the last one saved. `code` is a folder with newer code."""
-        from ..jobs.resume import resume, resume_all
+        from ..jobs.resume import Changes, resume
 
         with self.sessions.borrow() as cluster:
             cluster.wake(cluster.names)
             record = find.pick(find.records(cluster, ids=[self.id]), self.id)
-            changes = as_words(set), os.fspath(code), as_duration(timeout)
-            stalled = resume_all(cluster, [record], *changes) if record.get("cause") in STALLED else []
-            queued = stalled[0] if stalled else resume(cluster, record, *changes)
+            queued = resume(cluster, record, Changes(as_words(set), os.fspath(code), as_duration(timeout)))
             return Job.announced(self.sessions, cluster, queued)
 
 

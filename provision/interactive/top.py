@@ -3,10 +3,10 @@
 import math
 import time
 
-from gpuherd.agent.protocol.batches import STALLED
+from gpuherd.agent.protocol.batches import is_stalled
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.frames import Message
-from gpuherd.agent.protocol.records import FINAL, JobRecord
+from gpuherd.agent.protocol.records import FINAL, JobRecord, is_concurrent
 from gpuherd.agent.protocol.replies import Reading, Snapshot
 from gpuherd.agent.telemetry import metric_names
 from gpuherd.core.ssh.link import Link
@@ -60,8 +60,8 @@ def snapshot(cluster: Cluster, given: str, stops_at: float) -> Message:
         **jobs[0],
         "jobs": [job for job in jobs if job["state"] == "running"],
         "waiting": len(waiting),
-        "stalled": sum(job.get("cause") in STALLED for job in waiting),
-        "concurrent": any("needs" in job for job in (first, *running, *waiting)),
+        "stalled": sum(map(is_stalled, waiting)),
+        "concurrent": any(map(is_concurrent, (first, *running, *waiting))),
         "nodes": [
             _node(name, seen.get(name), over, absent, on_cards, first["id"])
             for name in {**dict.fromkeys(cluster.names), **seen}
@@ -79,9 +79,9 @@ def _look(cluster: Cluster, jobs: list[JobRecord]) -> dict[str, Seen]:
 
 
 def _glances(link: Link, ids: list[str]) -> dict[str, Snapshot]:
-    """Every other request carries the next, which halves the round trips."""
-    ahead = {job: {"do": "glance", "arguments": (after,)} for job, after in zip(ids[::2], ids[1::2], strict=False)}
-    return {job: link.agent(then=ahead.get(job)).glance(job) for job in ids}
+    """The first request carries the others, so that all take one round trip."""
+    others = [{"do": "glance", "arguments": (job,)} for job in ids[1:]]
+    return {job: link.agent(then=others if job == ids[0] else ()).glance(job) for job in ids}
 
 
 def _cards(job: JobRecord, seen: dict[str, Seen]) -> dict[str, list[int]]:

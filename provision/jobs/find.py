@@ -1,13 +1,17 @@
 """Find jobs, wherever they are recorded, and stop them."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+import getpass
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.batches import KnownJobs, shown_state
 from gpuherd.agent.protocol.damage import Damaged
 from gpuherd.agent.protocol.errors import HerdError, JobError
-from gpuherd.agent.protocol.records import FINAL, JobRecord
+from gpuherd.agent.protocol.records import FINAL, JobDescription, JobRecord, Outcome
+from gpuherd.agent.queue.observations import ClusterView, Observation, Source, Standing, resolve
 from gpuherd.core.errors import suggest
 
 from ..cluster.nodes import Cluster
@@ -25,39 +29,46 @@ def ask(cluster: Cluster, ids: list[str] | None = None, everyone: bool = False) 
     The first node knows of every job, so the others are asked only if it is silent or names a job that they lead.
     """
     first, *others = cluster.names
-    answers: Answers = {first: cluster.attempt(lambda link: link.agent().jobs(ids), [first])[0]}
-    if not (everyone or isinstance(told := answers[first], HerdError)):
+    answers = _ask(cluster, [first], ids)
+    told = answers[first]
+    if not (everyone or isinstance(told, HerdError)):
         leaders = {job["nodes"][0] for job in told["queued"] if job["nodes"]}
         others = [name for name in others if name in leaders]
-    return answers | dict(zip(others, cluster.attempt(lambda link: link.agent().jobs(ids), others), strict=True))
+    return answers | _ask(cluster, others, ids)
 
 
-def _latest(found: Iterable[JobRecord]) -> dict[str, JobRecord]:
-    """Of each job, the record of when it was last queued. Among equals the first counts."""
-    latest: dict[str, JobRecord] = {}
-    for job in found:
-        if job["id"] not in latest or job.get("queued", 0) > latest[job["id"]].get("queued", 0):
-            latest[job["id"]] = job
-    return latest
+def _ask(cluster: Cluster, names: list[str], ids: list[str] | None) -> Answers:
+    return dict(zip(names, cluster.attempt(lambda link: link.agent().jobs(ids), names), strict=True))
 
 
-def _told(answers: Answers) -> tuple[dict[str, JobRecord], list[JobRecord]]:
-    """The records in jobs' folders, by id, and what the queue adds. A job's first node knows it best."""
-    heard = {name: answer for name, answer in answers.items() if not isinstance(answer, HerdError)}
-    records = [(job["nodes"][:1] != [name], job) for name, answer in heard.items() for job in answer["records"]]
-    queued = [job for answer in heard.values() for job in answer["queued"]]
-    return _latest(job for _, job in sorted(records, key=lambda pair: pair[0])), queued
+def _observations(answers: Answers) -> Iterator[Observation]:
+    for node, answer in answers.items():
+        if not isinstance(answer, HerdError):
+            for job in answer["records"]:
+                yield Observation(job, Source.FOLDER, node, math.inf)
+            for job in answer["queued"]:
+                yield Observation(job, Source.QUEUE, node, job["queued"])
 
 
-def _in_order(jobs: Iterable[JobRecord]) -> list[JobRecord]:
+def _view(cluster: Cluster, answers: Answers) -> ClusterView:
+    nodes = {}
+    for name, found in cluster.live.items():
+        if not isinstance(answers.get(name), HerdError | None):
+            nodes[name] = Standing.ANSWERED
+        elif found.state == "running":
+            nodes[name] = Standing.SILENT
+        else:
+            nodes[name] = Standing.GONE if found.state == "gone" else Standing.STOPPED
+    return ClusterView(cluster.inventory.cluster, nodes, math.inf if cluster.backend.allots() else len(nodes))
+
+
+def _resolved(observations: Iterable[Observation], view: ClusterView) -> list[JobRecord]:
+    """Each job's record, oldest first."""
+    by_job = defaultdict(list)
+    for each in observations:
+        by_job[each.record["id"]].append(each)
+    jobs = (resolve(seen, view) for seen in by_job.values())
     return sorted(jobs, key=lambda job: (job["submitted"], job["id"]))
-
-
-def _placed(cluster: Cluster, job: JobRecord) -> JobRecord:
-    """A job whose request is damaged may have been on any node."""
-    return (
-        job if job["nodes"] or "needs" in job else {**job, "nodes": cluster.names, "cluster": cluster.inventory.cluster}
-    )
 
 
 def on_nodes(cluster: Cluster) -> list[JobRecord]:
@@ -65,39 +76,31 @@ def on_nodes(cluster: Cluster) -> list[JobRecord]:
     answers = ask(cluster)
     if all(isinstance(answer, HerdError) for answer in answers.values()):
         all_or_raise([answers[name] for name in cluster.running or cluster.names])
-    return _in_order(_told(answers)[0].values())
+    in_folders = (each for each in _observations(answers) if each.source is Source.FOLDER)
+    return _resolved(in_folders, _view(cluster, answers))
 
 
 def merged(cluster: Cluster, answers: Answers, ids: list[str] | None = None) -> list[JobRecord]:
-    """What the nodes said, and from the store the jobs that they did not mention."""
-    told, queued = _told(answers)
-    spoken = _latest([*told.values(), *queued])
-    sure = {job["id"] for job in spoken.values() if job is told.get(job["id"]) or job["state"] != "running"}
-    silent = {name for name in cluster.running if isinstance(answers.get(name), HerdError)}
-    kept: list[JobRecord] = []
-    if ids is None or not sure.issuperset(ids):
+    """What the nodes said, and what the store knows of the jobs that they could not speak for."""
+    heard = list(_observations(answers))
+    certain = {each.record["id"] for each in heard if each.source is Source.FOLDER}
+    certain -= {each.record["id"] for each in heard if each.source is Source.QUEUE}
+    certain |= {
+        each.record["id"] for each in heard if each.source is Source.QUEUE and each.record["state"] != "running"
+    }
+    if ids is None or not certain.issuperset(ids):
         from ..results import stored_queue
 
-        first_answered = not isinstance(answers.get(cluster.names[0]), HerdError | None)
-        queued += stored_queue.records(cluster, spoken if first_answered else {}, first_answered)
-        kept = stored.records(cluster, sure, silent, ids)
-        leaders = {job["nodes"][0] for job in [*kept, *queued] if "needs" in job and job["nodes"]}
-        if unasked := sorted(leaders.intersection(cluster.running) - answers.keys()):  # The first node is a new one.
-            more = zip(unasked, cluster.attempt(lambda link: link.agent().jobs(ids), unasked), strict=True)
-            return merged(cluster, answers | dict(more), ids)
-    ended = [job for job in queued if job["state"] in FINAL]
-    rest = (stored.as_lost(job, job["nodes"][0], job["queued"]) if _is_lost(job, silent) else job for job in queued)
-    every = _latest([*(_placed(cluster, job) for job in told.values()), *ended, *kept, *rest])
-    found = list(every.values()) if ids is None else [every[each] for each in ids if each in every]
+        kept = stored.observations(cluster, certain, ids)
+        kept += stored_queue.observations(cluster, [*heard, *kept], ids)
+        leaders = {each.record["nodes"][0] for each in kept if each.record["nodes"]}
+        answers = answers | _ask(cluster, sorted(leaders.intersection(cluster.running) - answers.keys()), ids)
+        heard = [*_observations(answers), *kept]
+    found = _resolved(heard, _view(cluster, answers))
     for job in found:
         if job.get("cause") == Damaged.code:
             cluster.warn_once(f"Little is known of job {job['id']}: {job['reason']} Its files can still be fetched.")
-    return _in_order(found)
-
-
-def _is_lost(job: JobRecord, silent: set[str]) -> bool:
-    """For a job of which only the queue knows."""
-    return job["state"] == "running" and job["nodes"][0] not in silent
+    return found
 
 
 def records(cluster: Cluster, trust_store: bool = False, ids: list[str] | None = None) -> list[JobRecord]:
@@ -113,7 +116,7 @@ def records(cluster: Cluster, trust_store: bool = False, ids: list[str] | None =
         believed = found or (trust_store and cluster.inventory.store)
         if not believed and all(isinstance(answer, HerdError) for answer in answers.values()):
             raise first
-        source = "the other nodes know" if _told(answers)[0] else "the store has"
+        source = "the other nodes know" if any(_observations(answers)) else "the store has"
         cluster.warn_once(f"{first.cause} This is what {source}.")
     return found
 
@@ -131,7 +134,7 @@ def named(known: list[Job], name: str) -> list[Job]:
     found = [job for job in known if name in ("", job.get("name"))]
     if name and not found:
         hint = suggest(name, {job["name"] or "" for job in known if "name" in job} - {""})
-        raise JobError(f"No job is named {name!r}.", f"{hint} See: fab jobs".strip())
+        raise JobError(f"No job is named {name!r}.", f"{hint} See: {fab('jobs')}".strip())
     return found
 
 
@@ -146,34 +149,50 @@ def counts(jobs: Iterable[JobRecord]) -> str:
     return ", ".join(f"{count:,} {state}" for state, count in Counter(map(shown_state, jobs)).items())
 
 
+def owner() -> str:
+    """Whose jobs this user's commands deploy."""
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        return ""
+
+
+def is_own(job: JobDescription) -> bool:
+    """A job from before there were owners is everybody's."""
+    return job.get("owner") in (None, "", owner())
+
+
 def pick(known: list[Job], given: str = "") -> Job:
-    """The job whose id starts or ends with `given`, or the latest so named; by default the running or latest one."""
+    """The job whose id starts or ends with `given`, or the latest so named; by default one's running or last."""
     if not known:
-        raise JobError("There are no jobs yet.", "Start one with: fab deploy WORKLOAD")
+        raise JobError("There are no jobs yet.", f"Start one with: {fab('deploy', 'WORKLOAD')}")
     if not given:
-        return next((job for job in known if job["state"] == "running"), known[-1])
+        if not (own := [job for job in known if is_own(job)]):
+            raise JobError(f"{owner()} has no jobs here. Name another's with --job.", f"See: {fab('jobs')}")
+        return next((job for job in own if job["state"] == "running"), own[-1])
     word = given.rstrip("/").rpartition("/")[2]  # As the shell completes runs/JOB_ID/.
     matches = [job for job in known if job["id"].startswith(word) or job["id"].endswith(word)]
-    matches = [job for job in known if given in (job["id"], job.get("name"))][-1:] or matches
+    exact = [job for job in known if given in (job["id"], job.get("name"))]
+    matches = [job for job in exact if is_own(job)][-1:] or exact[-1:] or matches
     if len(matches) > 1:
-        raise JobError(f"{len(matches)} jobs match {given!r}.", "Give more of the id. See: fab jobs")
+        raise JobError(f"{len(matches)} jobs match {given!r}.", f"Give more of the id. See: {fab('jobs')}")
     if not matches:
         hint = suggest(word, [str(job.get("name") or job["id"]) for job in known[-5:]])
-        raise JobError(f"There is no job {given!r}.", f"{hint} See: fab jobs")
+        raise JobError(f"There is no job {given!r}.", f"{hint} See: {fab('jobs')}")
     return matches[0]
 
 
 def cancel(cluster: Cluster, ids: list[str], state: str = "cancelled", reason: str = "") -> None:
     """End jobs. Returns once the jobs have ended on every running node, and nothing of theirs is left."""
-    names = cluster.running
+    names, outcome = cluster.running, Outcome(state, reason=reason, cause="requested")
     if state == "cancelled" and cluster.names[0] in names:  # First, so that none takes the place of one that ends.
-        cluster.link(cluster.names[0]).agent().withdraw(ids, state, reason)
+        cluster.link(cluster.names[0]).agent().withdraw(ids, outcome)
     elif state == "cancelled" and any(job["state"] == "queued" for job in records(cluster, ids=ids)):
         raise JobError(
             f"The queue is on {cluster.names[0]}, which is not running. Nothing starts until it does.",
-            f"Run: fab start{cluster.stack.flag}, and cancel then. Or drop the queue with: fab down",
+            f"Run: {fab('start')}, and cancel then. Or drop the queue with: {fab('down')}",
         )
-    answers = cluster.attempt(lambda link: link.agent().cancel(ids, state, reason), names)
+    answers = cluster.attempt(lambda link: link.agent().cancel(ids, outcome), names)
     for name, survivors in zip(names, all_or_raise(answers), strict=True):
         if survivors:
             raise JobError(

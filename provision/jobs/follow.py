@@ -1,8 +1,10 @@
 """Stream a job's logs from its nodes, through any break in the connection, with no line lost or repeated."""
 
 import time
+from collections.abc import Sequence
 
 from gpuherd.agent.jobs.results import LOGS
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.batches import SCHEDULER
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.frames import Message
@@ -28,11 +30,11 @@ def follow(
     news_only: bool = False,
     sink: Sink | None = None,
     tail: int | None = None,
-    then: Message | None = None,
+    then: Sequence[Message] = (),
 ) -> JobRecord:
     """Hand the logs of the nodes in `shown` to the sink, and return the record; with `to_end`, the last.
 
-    `then` is the request that each node will get next.
+    `then` are the requests that each node will get next.
     """
     names = job["nodes"] if to_end else shown
     _ = cluster.live
@@ -79,7 +81,7 @@ class _Watch:
         self.lost: float | None = None
         self.news = ""
 
-    def run(self, to_end: bool, news_only: bool, then: Message | None) -> JobRecord:
+    def run(self, to_end: bool, news_only: bool, then: Sequence[Message]) -> JobRecord:
         while True:
             try:
                 return self.link.agent(self._frame, then=then).follow(self.job, self.offsets, to_end, news_only)
@@ -88,7 +90,7 @@ class _Watch:
 
     def take_turns(self, news_only: bool, tells: bool) -> JobRecord:
         """Follow to the end on a link that the job's other nodes need too. One of them `tells` the news."""
-        while (record := self.run(False, news_only, None))["state"] not in FINAL:
+        while (record := self.run(False, news_only, ()))["state"] not in FINAL:
             if tells:
                 self._frame({"record": record}, b"")
             time.sleep(0.5)
@@ -103,7 +105,7 @@ class _Watch:
             self.offsets[message["log"]] = message["to"]
             return
         record = message["record"]
-        news = f"Queued behind {record['behind']}" if record.get("behind") else ""
+        news = ""
         if record.get("cause") == SCHEDULER:
             news = f"{record['reason']} {record['remedy']}".strip()
         if since := record.get("hung_since"):
@@ -124,8 +126,8 @@ class _Watch:
         now = next((found for found in self.cluster.backend.live_nodes() if found.node.name == name), None)
         if now and now.state != "running":
             why = f": {now.reason.rstrip('.')}" if now.reason else ""
-            raise Unreachable(f"{name} is {now.state}{why}.", f"See: fab status{self.cluster.stack.flag}")
+            raise Unreachable(f"{name} is {now.state}{why}.", f"See: {fab('status')}")
         if time.monotonic() - self.lost > PATIENCE:
-            again = f"fab wait --job {self.job}{self.cluster.stack.flag}"
+            again = fab("wait", job=self.job)
             raise Unreachable(error.cause, f"{error.remedy}\nThe job may well be running. To follow it again: {again}")
         time.sleep(1)

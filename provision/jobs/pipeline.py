@@ -1,9 +1,12 @@
-"""`job:` inputs: find the job that is meant, and see that its outputs will be on the first node."""
+"""`job:` inputs: find the job that is meant, and see that the queue can reach its outputs."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
+from gpuherd.agent.protocol.advice import fab
+from gpuherd.agent.protocol.budget import PLATFORMS
 from gpuherd.agent.protocol.errors import JobError
-from gpuherd.agent.protocol.records import FINAL, InputSource
+from gpuherd.agent.protocol.records import InputSource, JobRecord
 
 from ..cluster.nodes import Cluster
 from ..results import stored
@@ -26,39 +29,55 @@ def with_full_ids(cluster: Cluster, workload: Workload) -> Workload:
     return replace(workload, inputs=full)
 
 
-def stage(cluster: Cluster, node: str, sources: dict[str, InputSource], concurrent: bool = False) -> None:
-    """Put the outputs of earlier jobs on a node.
+def can_read(cluster: Cluster, job: JobRecord) -> bool:
+    """Whether the cluster's nodes can reach the store in which a job's files are."""
+    is_at_client = job["backend"] in PLATFORMS and PLATFORMS[job["backend"]].store_at_client
+    return not is_at_client or cluster.inventory.guarded.platform.store_at_client
 
-    The node downloads from the store the outputs of those jobs that it does not hold. A `concurrent` job can wait
-    for another of its kind, and go to the node that has its outputs.
+
+def stage(cluster: Cluster, sources: dict[str, InputSource], resumed: Collection[str] = ()) -> None:
+    """Have the first node download from the store the outputs that no node of the cluster has any more.
+
+    Whether to wait for a parent of this cluster is for the queue to decide. `resumed` are about to become such.
     """
-    for name, source in sources.items():
-        if source["kind"] != "job" or cluster.link(node).agent().holds(source["job"]):
+    wanted = {name: source for name, source in sources.items() if source["kind"] == "job"}
+    if not wanted:
+        return
+    parents = {job["id"]: job for job in find.records(cluster, ids=[source["job"] for source in wanted.values()])}
+    for name, source in wanted.items():
+        if source["job"] in resumed:
             continue
-        first = next(iter(find.records(cluster, ids=[source["job"]])), None)
-        if first is None:
-            raise JobError(
-                f"Input {name} comes from job {source['job']}, which this stack does not know.",
-                f"Give a copy of those outputs: --input {name}=PATH",
-                "dependency",
-            )
-        here = "needs" in first and first["cluster"] == cluster.inventory.cluster
-        if concurrent and here and first["state"] not in FINAL:
-            continue
-        if first["state"] != "succeeded":
-            remedy = f"Finish it first: fab resume --job {first['id']}{cluster.stack.flag}"
-            if first["state"] not in FINAL:
-                remedy = "Wait for it, or make this job concurrent too, so that it can wait in the same queue."
-            raise JobError(
-                f"Input {name} comes from job {first['id']}, which is {first['state']}.", remedy, "dependency"
-            )
-        copy = stored.copy_of(cluster, first["id"], first["nodes"][0])
-        if concurrent and here and not (copy and copy.record["complete"]) and not first.get("cleaned"):
-            continue
-        if not copy or not copy.record["complete"] or copy.inventory.backend == "local" != cluster.inventory.backend:
-            raise JobError(
-                f"Input {name}: the outputs of job {first['id']} are not on {node} or in a store that it reaches.",
-                f"If you have fetched them: --input {name}=runs/{first['id']}/{first['nodes'][0]}/outputs",
-            )
-        files = {path: entry for path, entry in copy.files.items() if path.startswith(("outputs/", "files/"))}
-        cluster.link(node).agent().stage(first["id"], files, stored.addresses(copy.store, copy.prefix, files))
+        try:
+            _stage(cluster, name, source["job"], parents.get(source["job"]))
+        except JobError:
+            if "member" not in source:  # Or an earlier attempt has read it, and the node may still have those bytes.
+                raise
+
+
+def _stage(cluster: Cluster, name: str, job: str, parent: JobRecord | None) -> None:
+    if parent is None:
+        raise JobError(
+            f"Input {name} comes from job {job}, which this stack does not know.",
+            f"Give a copy of those outputs: --input {name}=PATH",
+            "dependency",
+        )
+    is_here = parent["cluster"] == cluster.inventory.cluster
+    if parent["state"] != "succeeded":
+        if is_here:
+            return
+        raise JobError(
+            f"Input {name} comes from job {job}, which is {parent['state']}.",
+            f"Finish it first: {fab('resume', job=job)}",
+            "dependency",
+        )
+    holder = parent["nodes"][0]
+    if is_here and holder in cluster.running and cluster.link(holder).agent().hold(job, parent["queued"]):
+        return
+    copy = stored.copy_of(cluster, job, holder)
+    if not copy or not copy.is_complete(parent) or not can_read(cluster, parent):
+        raise JobError(
+            f"Input {name}: the outputs of job {job} are on no node, and in no store that the nodes reach.",
+            f"If you have fetched them: --input {name}=runs/{job}/node0/outputs",
+        )
+    files = {path: entry for path, entry in copy.files.items() if path.startswith(("outputs/", "files/"))}
+    cluster.link(cluster.names[0]).agent().stage(parent, files, stored.addresses(copy.store, copy.prefix, files))

@@ -1,16 +1,31 @@
-"""The client's side of the queue of concurrent jobs: what fits, putting jobs in, and having it go on."""
+"""The client's side of the queue: what fits, putting jobs in, and having it go on."""
 
 import os
-from collections.abc import Collection, Iterable
+import time
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
-from gpuherd.agent.protocol import booking
-from gpuherd.agent.protocol.batches import Batch
-from gpuherd.agent.protocol.booking import NodeSize, Wish
-from gpuherd.agent.protocol.errors import HerdError, JobError
-from gpuherd.agent.protocol.records import Contact, JobDescription, JobRecord, JobRequest, Needs, Secrets, decode
+from gpuherd.agent.protocol import batches
+from gpuherd.agent.protocol.advice import fab
+from gpuherd.agent.protocol.batches import Admission, Batch, Enqueuing, Member, Seat
+from gpuherd.agent.protocol.errors import GpuError, HerdError, JobError
+from gpuherd.agent.protocol.frames import Message
+from gpuherd.agent.protocol.records import (
+    JobDescription,
+    JobRecord,
+    JobRequest,
+    Needs,
+    Outcome,
+    Secrets,
+    decode,
+    has_started,
+    upgraded,
+)
 from gpuherd.agent.protocol.replies import LogFrame
+from gpuherd.agent.queue import booking
+from gpuherd.agent.queue.booking import NodeSize, Wish
 from gpuherd.core.ssh.link import Link
 from gpuherd.core.units import format_size
 
@@ -19,40 +34,57 @@ from ..cluster.nodes import Cluster
 from . import find
 
 
+class NewBatch(NamedTuple):
+    """A batch whose files are on the first node, and what goes with it but is never stored."""
+
+    batch: Batch
+    private: Secrets
+
+
 def describe(needs: Needs) -> str:
     asked = needs["gpus"]
     named = {"one": "1 GPU if there are any", "all": "all GPUs", "0": "no GPU", "1": "1 GPU"}
     share = f"{asked} of a GPU" if isinstance(asked, float) else f"{asked} GPUs"
     parts = [f"GPUs {asked}" if isinstance(asked, list) else named.get(str(asked), share)]
-    parts.append(f"{needs['cpus']:g} core{'s' * (needs['cpus'] != 1)}")
-    parts += [format_size(needs["memory"])] if needs["memory"] else []
+    if not needs.get("whole"):
+        parts.append(f"{needs['cpus']:g} core{'s' * (needs['cpus'] != 1)}")
+    if needs["memory"]:
+        parts.append(format_size(needs["memory"]))
     return ", ".join(parts) + (f" on each of {needs['nodes']} nodes" if needs["nodes"] > 1 else "")
 
 
-def check_fit(cluster: Cluster, needs: Needs, count: int = 1, pinned: Iterable[str] = ()) -> None:
-    """Refuse jobs that could never start, and say how many of them run at a time."""
+def nodes_for(cluster: Cluster, needs: Needs, pinned: Sequence[str] = ()) -> list[str]:
+    """The nodes that a job could run on, and the one that has the queue."""
+    if not needs.get("whole"):
+        return cluster.names
+    return [name for rank, name in enumerate(cluster.names) if rank < needs["nodes"] or name in pinned]
+
+
+def check_fit(
+    cluster: Cluster, needs: Needs, count: int = 1, pinned: Sequence[str] = (), manifest: bytes = b""
+) -> None:
+    """Refuse jobs that could never start, and say how many of them run at a time.
+
+    `manifest` is that of the tree which is sent to the first node next. Its offer then shares this round trip.
+    """
+    from gpuherd.core.ssh.agent_client import ahead
 
     def size(link: Link) -> NodeSize | None:
-        told = link.agent().size(cluster.backend.machine(cluster.live[link.name].node), needs["gpus"] != 0)
+        offer = [ahead(lambda agent: agent.offer())] if manifest and link.name == names[0] else []
+        agent = link.agent(payload=manifest if offer else b"", then=offer)
+        told = agent.size(cluster.backend.machine(cluster.live[link.name].node), needs["gpus"] != 0)
         return told and NodeSize(*told)
 
-    sizes = {name: each for name, each in zip(cluster.names, cluster.each(size, cluster.names), strict=True) if each}
+    names = nodes_for(cluster, needs, pinned)
+    sizes = {name: each for name, each in zip(names, cluster.each(size, names), strict=True) if each}
     if not sizes:
         return
 
     def at_a_time(asked: Needs) -> int:
-        return len(booking.decide(sizes, [], (Wish(str(n), asked, list(pinned)) for n in range(min(count, 1000)))))
+        return len(booking.decide(sizes, [], (Wish(str(n), asked, pinned) for n in range(min(count, 1000)))))
 
     if not (together := at_a_time(needs)):
-        machines = {each.machine: each for each in sizes.values()}
-        kinds = {f"{len(e.cards)} GPUs, {e.cores} cores and {format_size(e.memory)}" for e in machines.values()}
-        has = " or ".join(sorted(kinds)).removeprefix("0 GPUs, " if needs["gpus"] == 0 else "")
-        shared = ", which its nodes share" if len(machines) < len(sizes) else ""
-        raise JobError(
-            f"The job can never start: it needs {describe(needs)}.",
-            f"What fits on a machine of this cluster is {has}{shared}. Lower `gpus`, `cpus`, `memory` or `nodes`.",
-            "too-large",
-        )
+        raise _never_fits(needs, sizes)
     if count > 1:
         cluster.sink.say(f"{count:,} jobs, {together} at a time; each takes {describe(needs)}")
         takes_cards = needs["gpus"] != 0 and any(each.cards for each in sizes.values())
@@ -62,40 +94,96 @@ def check_fit(cluster: Cluster, needs: Needs, count: int = 1, pinned: Iterable[s
         cluster.say_once("Shares of a GPU are booked, not enforced: a job can take memory from its neighbours.")
 
 
-def add(cluster: Cluster, batch: Batch, private: Secrets) -> None:
-    """Queue a batch whose files are on the first node."""
-    with closing(cluster.sink.logs("")) as stream:  # A login node may have to build the environment first.
-        scheduler = cluster.link(cluster.names[0]).agent(stream.take).enqueue(batch, private, cluster.running)
-    _attend(cluster, scheduler)
+def _never_fits(needs: Needs, sizes: dict[str, NodeSize]) -> HerdError:
+    for name, size in sizes.items():
+        if size.fault:
+            return GpuError(f"{name}: {size.fault[0]}", size.fault[1])
+    machines = {each.machine: each for each in sizes.values()}
+    kinds = {f"{len(each.cards)} GPUs, {each.cores} cores and {format_size(each.memory)}" for each in machines.values()}
+    has = " or ".join(sorted(kinds)).removeprefix("0 GPUs, " if needs["gpus"] == 0 else "")
+    shared = ", which its nodes share" if len(machines) < len(sizes) else ""
+    return JobError(
+        f"The job can never start: it needs {describe(needs)}.",
+        f"What fits on a machine of this cluster is {has}{shared}. Lower `gpus`, `cpus`, `memory` or `nodes`.",
+        "too-large",
+    )
 
 
-def go_on(cluster: Cluster, release: Collection[str] = ()) -> None:
-    """Have waiting jobs start again, with their secrets from this environment.
+def batch_of(cluster: Cluster, request: JobRequest, members: list[Member]) -> Batch:
+    """Jobs that differ from `request` only in their ids and values, with what depends on the cluster."""
+    inventory, backend = cluster.inventory, cluster.backend
+    turns = [member["follows"]["queued"] + 0.001 for member in members if "follows" in member]
+    about: JobDescription = {
+        **upgraded(request["about"]),
+        "cluster": inventory.cluster,
+        "backend": inventory.backend,
+        "hourly_usd": inventory.hourly_usd / len(inventory.nodes),
+        "queued": max([time.time(), *turns]),  # A job's turns are in order, whatever the clients' clocks say.
+        **backend.hardware(),
+    }
+    about.pop("node_share", None)
+    request = {**request, "about": about, "rank": 0, "address": "", "defaults": backend.job_variables(), "machines": []}
+    request.pop("cards", None)
+    request.pop("lane", None)
+    return Batch(version=batches.VERSION, request=request, jobs=members)
 
-    The sweeps whose ids are in `release` are held no longer.
+
+def add(
+    cluster: Cluster, new: Sequence[NewBatch], go_on: bool = False, then: Sequence[Message] = ()
+) -> list[JobDescription]:
+    """Queue these batches in one request, and return the jobs that the queue has taken.
+
+    With `go_on`, or if the cluster has just been started, the jobs that wait get their secrets from this environment.
+    `then` are the requests that the first node will get next.
     """
-    first, cluster.woken = cluster.names[0], False
-    if not (waiting := cluster.link(first).agent().waiting()):
-        return
-    spending.check_guarded(cluster, cluster.running)
-    private = {name: found for name, request in waiting.items() if (found := _private(cluster, request))}
-    released = [name for name, request in waiting.items() if request["about"].get("sweep") in release]
-    address = cluster.node(first).private_address
-    _attend(cluster, cluster.link(first).agent().go_on(address, cluster.running, private, released))
-    cluster.say_once("The queue goes on. See: fab jobs" + cluster.stack.flag)
+    first = cluster.link(cluster.names[0])
+    waiting = first.agent().unfinished() if go_on or cluster.woken else {}
+    cluster.woken = False
+    if not new and not waiting:
+        return []
+    abouts = [each.batch["request"]["about"] for each in new]
+    usable = {name for about in abouts for name in nodes_for(cluster, about["needs"], about["nodes"])}
+    spending.check_guarded(cluster, [name for name in cluster.running if waiting or name in usable])
+    order = Enqueuing(
+        batches=list(new),
+        secrets={name: found for name, request in waiting.items() if (found := _private(cluster, request))},
+        seat=_seat(cluster, first.name),
+        nodes=cluster.names,
+        running=cluster.running,
+    )
+    with closing(cluster.sink.logs("")) as stream:  # A login node may have to build the environment first.
+        admission = first.agent(stream.take, then=then).enqueue(order)
+    refused = set(admission["refused"])
+    taken = [
+        batches.request_of(each.batch, member)["about"]
+        for each in new
+        for member in each.batch["jobs"]
+        if member["id"] not in refused
+    ]
+    _attend(cluster, admission, taken)
+    if waiting:
+        cluster.say_once(f"The queue goes on. See: {fab('jobs')}")
+    return taken
+
+
+def go_on(cluster: Cluster) -> None:
+    """Have the jobs that wait start again."""
+    add(cluster, [], go_on=True)
 
 
 def _private(cluster: Cluster, request: JobRequest) -> Secrets | None:
     about = request["about"]
+    if about["secrets"] and not find.is_own(about):  # One's own token is not for a colleague's job.
+        return None
     try:
         return Secrets(secrets=secrets_from_environment(about["secrets"]), addresses=addresses(cluster, about, request))
     except HerdError as error:
         label = about.get("name") or about["id"]
-        cluster.warn_once(f"{label} goes on waiting. {error}\nThen run: fab resume --all{cluster.stack.flag}")
+        cluster.warn_once(f"{label} goes on waiting. {error}\nThen run: {fab('resume', all=True)}")
         return None
 
 
-def secrets_from_environment(names: list[str] | tuple[str, ...]) -> dict[str, str]:
+def secrets_from_environment(names: Iterable[str]) -> dict[str, str]:
     for name in names:
         if not os.environ.get(name):
             raise JobError(f"The job needs the secret {name}, which is not set here.", f"Run: export {name}=...")
@@ -111,32 +199,52 @@ def addresses(cluster: Cluster, job: JobDescription, request: JobRequest) -> dic
     return {name: inputs.resolve(name, job["inputs"][name], source, cluster.sink, profile).addresses for name in names}
 
 
-def _attend(cluster: Cluster, scheduler: Contact) -> None:
-    hook = {"notify": cluster.stack.hook()} if cluster.inventory.sends_hook else {}
+def _seat(cluster: Cluster, name: str) -> Seat:
+    node, inventory = cluster.node(name), cluster.inventory
+    limits = cluster.backend.limits_to_send(cluster.names.index(name))
+    if limits and inventory.sends_hook:
+        limits |= {"notify": cluster.stack.hook()}
+    can_have_peers = len(cluster.names) > 1 or inventory.store  # Through the store, a new node finds the queue.
+    address = node.private_address if can_have_peers else ""
+    return Seat(
+        cluster=inventory.cluster, node=name, machine=cluster.backend.machine(node), address=address, limits=limits
+    )
 
-    def attend(link: Link) -> None:
-        node, limits = cluster.node(link.name), cluster.backend.limits_to_send(cluster.names.index(link.name))
-        link.agent().attend(
-            {"node": link.name, "machine": cluster.backend.machine(node), "address": node.private_address},
-            scheduler,
-            limits and limits | hook,
-        )
 
-    for answer in cluster.attempt(attend, cluster.running if scheduler else ()):
-        if isinstance(answer, HerdError):
-            cluster.sink.warn(f"{answer.cause} It takes no jobs until: fab start{cluster.stack.flag}")
+def _attend(cluster: Cluster, admission: Admission, taken: list[JobDescription]) -> None:
+    """Have the nodes that the queue has use for take jobs. A job that cannot do without one that will not, ends."""
+    names = admission["wanted"]
+    seats = {name: _seat(cluster, name) for name in names}
+    answers = cluster.attempt(lambda link: link.agent().attend(seats[link.name], admission["scheduler"]), names)
+    failures = {name: answer for name, answer in zip(names, answers, strict=True) if isinstance(answer, HerdError)}
+    if not failures:
+        return
+    first = cluster.link(cluster.names[0]).agent()
+    if not first.unfinished():  # The scheduler has left, since its work was done before they called.
+        return
+    waiting = [job for job in find.records(cluster, ids=[job["id"] for job in taken]) if job["state"] == "queued"]
+    for name, failure in failures.items():
+        if stranded := [job["id"] for job in waiting if _cannot_do_without(cluster, job, name)]:
+            first.withdraw(
+                stranded, Outcome("interrupted", None, failure.cause, failure.remedy, name, cause=failure.code)
+            )
+            raise failure
+        cluster.sink.warn(f"{failure.cause} It takes no jobs until: {fab('start')}")
+
+
+def _cannot_do_without(cluster: Cluster, job: JobDescription, node: str) -> bool:
+    return node in booking.pinned_nodes(job) or job["needs"]["nodes"] == len(cluster.names)
 
 
 def started(cluster: Cluster, job: JobDescription, wait: bool) -> JobRecord:
-    """A job's record, in which a concurrent one has its nodes if it has started. With `wait`, once it is not due."""
+    """A job's record, which has its nodes if it has started. With `wait`, once it has started, ended or stalled."""
     record = decode(JobRecord, {"state": "queued", **job})
-    if "needs" not in job or record["state"] != "queued":
+    if record["state"] != "queued" or not record.get("queued"):
         return record
 
     def say_queued(frame: LogFrame, _: bytes) -> None:
-        cluster.sink.say(
-            f"{frame['record']['reason']} {frame['record']['remedy']}".strip() or "Queued until there is room for it"
-        )
+        waiting = frame["record"]
+        cluster.sink.say(f"{waiting['reason']} {waiting['remedy']}".strip() or f"Queued behind {waiting.get('behind')}")
 
     try:
         found = cluster.link(cluster.names[0]).agent(say_queued).await_start(job["id"], wait)
@@ -145,4 +253,6 @@ def started(cluster: Cluster, job: JobDescription, wait: bool) -> JobRecord:
         if cluster.names[0] in cluster.running:
             raise
         found = None
-    return found or find.pick(find.records(cluster, ids=[job["id"]]), job["id"])
+    if found and (has_started(found) or not batches.is_stalled(found)):
+        return found
+    return find.pick(find.records(cluster, ids=[job["id"]]), job["id"])

@@ -2,15 +2,16 @@
 
 import os
 import re
-import shlex
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from gpuherd.agent.protocol import manifest
+from gpuherd.agent.protocol.advice import fab
+from gpuherd.agent.protocol.batches import Member
 from gpuherd.agent.protocol.errors import HerdError, JobError
-from gpuherd.agent.protocol.records import JobDescription, JobRecord, JobRequest, Needs, Recipe
+from gpuherd.agent.protocol.records import JobDescription, JobRecord, JobRequest, Recipe, Secrets, record_of
 from gpuherd.core.home import home_folder
 
 from ..cluster.nodes import Cluster
@@ -19,7 +20,7 @@ from ..workload import inputs
 from ..workload.definition import of_job, override
 from ..workload.package import Package
 from ..workload.scan import Tree
-from . import pipeline, queue, submit
+from . import find, pipeline, queue, submit
 from .upload import send_package
 
 
@@ -31,15 +32,18 @@ def rerun(
     `folder` is the job's in runs/, with its code. `places` say where its inputs lie now, if they have moved.
     """
     request, entries = read_code(folder)
+    job = record_of(job, job)
     before = replace(of_job(job), inputs=job["inputs"], nodes=len(job["nodes"]), base=cluster.stack.base)
     now = override(before, settings, places, sink=cluster.sink)
     if now.inputs.keys() != before.inputs.keys():
-        raise JobError("A rerun has the same inputs, and only their paths can be given.", "For others, use: fab deploy")
-    names, secrets = submit.nodes_for(now, cluster), submit.secrets_from_environment(now.secrets)
-    if cluster.backend.allots() and "needs" not in job:  # It ran on another backend.
-        needs = Needs(nodes=len(job["nodes"]), gpus=job["gpus_asked"], cpus=1, memory=0)
-        job["needs"] = request["about"]["needs"] = needs
-    concurrent = "needs" in job
+        raise JobError(
+            "A rerun has the same inputs, and only their paths can be given.",
+            f"For others, use: {fab('deploy', 'WORKLOAD')}",
+        )
+    submit.nodes_for(now, cluster)  # Refuses a cluster that is too small.
+    secrets = submit.secrets_from_environment(now.secrets)
+    changed = {name: now.vars[name] for name in (word.partition("=")[0] for word in settings) if name in now.vars}
+    stages = [{**values, **changed} for values in _stages(cluster, job)]
     found = {name: _same_input(cluster, folder, job, request, name, place) for name, place in now.inputs.items()}
     listed = folder / "node0" / "packages.txt"
     if not listed.exists() or request["environment"]["kind"] in ("host", "docker", "dockerfile", "rapids"):
@@ -48,32 +52,60 @@ def rerun(
         )
     recipe = pinned(request["environment"], listed.read_text().splitlines() if listed.exists() else [])
     package = Package(request["checkout"], Tree(folder / "code", entries), recipe, found)
-    cluster.wake(cluster.names if concurrent else names)
-    if concurrent:
-        queue.check_fit(cluster, job["needs"])
+    cluster.wake(cluster.names)
     sources = package.build_request()["inputs"]
-    pipeline.stage(cluster, names[0], sources, concurrent)
-    send_package(package, cluster, names[:1] if concurrent else names)
+    pipeline.stage(cluster, sources)
+    queue.check_fit(cluster, job["needs"], manifest=entries.packed)
+    send_package(package, cluster, cluster.names[:1])
     about: JobDescription = {
         **request["about"],
         "id": submit.new_id(moment := time.time()),
+        "owner": find.owner(),
         "submitted": moment,
         "rerun_of": job["id"],
-        "nodes": [] if concurrent else names,
+        "nodes": [],
+        "needs": job["needs"],
         "vars": now.vars,
+        "stages": stages,
         "inputs": {name: inputs.public(place) for name, place in now.inputs.items()},
     }
+    if "sweep" in about:  # Under the sweep's name it would be ranked among its runs.
+        about["name"] = f"{about['name']}-rerun"
     for key in ("instance_type", "spot", "region", "link_gbps", "sweep", "stop_early"):
         about.pop(key, None)  # type: ignore[misc]
     request.update({"about": about, "code": entries.digest, "environment": recipe, "inputs": sources})
-    return submit.enqueue(cluster, request, {"secrets": secrets, "addresses": package.addresses})
+    batch = queue.batch_of(cluster, request, [Member(id=about["id"], vars={})])
+    return queue.add(cluster, [queue.NewBatch(batch, Secrets(secrets=secrets, addresses=package.addresses))])[0]
+
+
+def _stages(cluster: Cluster, job: JobRecord) -> list[dict[str, str]]:
+    """The values of the attempts that succeeded before the job was taken further, which a rerun repeats first.
+
+    An attempt that failed or was cut short cannot be repeated to the same point. The next one went on with its work.
+    """
+    stages = []
+    for number, attempt in enumerate(job["attempts"][:-1], 1):
+        following = job["attempts"][number]
+        if attempt["succeeded"]:
+            stages.append(attempt["vars"])
+            if attempt.get("code_digest") != job.get("code_digest"):
+                cluster.sink.warn(f"Attempt {number} ran other code. It is repeated with the job's latest.")
+        elif attempt["vars"] != following["vars"] and attempt["started"]:
+            cluster.sink.warn(
+                f"Attempt {number} had other values, and did not run to its end. Its part is done with the next one's."
+            )
+    if stages:
+        cluster.sink.say(
+            f"The job was taken further after it had succeeded, so the rerun makes {len(stages) + 1} attempts."
+        )
+    return stages
 
 
 def _same_input(
     cluster: Cluster, folder: Path, job: JobRecord, request: JobRequest, name: str, place: str
 ) -> inputs.Input:
     old = request["inputs"][name]
-    remedy = f"Say where the original is: fab rerun --job {shlex.quote(str(folder))} --input {name}=PATH"
+    remedy = f"Say where the original is: {fab('rerun', job=folder, input=f'{name}=PATH')}"
     path, member = place, old.get("member") or os.path.basename(old.get("path", ""))
     if member and os.path.isfile(place) and os.path.basename(place) != member:  # A file's name is part of its digest.
         path = str(home_folder("cache", "renamed", manifest.digest(os.fsencode(place))) / os.path.basename(member))

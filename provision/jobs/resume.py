@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from gpuherd.agent.protocol import manifest
-from gpuherd.agent.protocol.batches import Member, request_of
+from gpuherd.agent.protocol.advice import fab, reconfigure
+from gpuherd.agent.protocol.batches import Member, is_stalled
+from gpuherd.agent.protocol.damage import Damaged
 from gpuherd.agent.protocol.errors import JobError
 from gpuherd.agent.protocol.records import (
     FINAL,
@@ -16,6 +19,8 @@ from gpuherd.agent.protocol.records import (
     JobState,
     Secrets,
     decode,
+    has_started,
+    upgraded,
 )
 from gpuherd.agent.protocol.store_records import StoredFile
 from gpuherd.agent.store import file_set
@@ -31,84 +36,133 @@ from ..workload.package import pack
 from . import find, pipeline, queue, submit
 from .upload import send_package, send_tree
 
+_MENDED_BY_QUEUEING = ("held", "dependency", "too-large")
+"""The causes of a waiting job that goes on only if it is queued anew, in the place that it has."""
+_START_ANEW = f"Start a new job with: {fab('deploy', 'WORKLOAD')}"
 
-def resume(
-    cluster: Cluster, job: JobRecord, settings: Sequence[str] = (), code: str = "", timeout: str = ""
-) -> JobDescription:
-    """Queue another attempt.
 
-    The job keeps its id, outputs and inputs. `settings` change its variables, and the folder `code` its code.
+class Changes(NamedTuple):
+    """What a resume changes. A job keeps its id, outputs and inputs."""
+
+    settings: Sequence[str] = ()
+    """`NAME=VALUE` words for its variables."""
+    code: str = ""
+    """A folder to take its code from."""
+    timeout: str = ""
+
+
+UNCHANGED = Changes()
+
+
+def resume(cluster: Cluster, job: JobRecord, changes: Changes = UNCHANGED) -> JobDescription:
+    """Queue another attempt of one job, or have it go on if it has stalled."""
+    follow = f"Follow it with: {fab('wait', job=job['id'])}"
+    if job["state"] not in FINAL and not is_stalled(job):
+        raise JobError(f"Job {job['id']} is {job['state']}.", follow)
+    if not (resumed := resume_all(cluster, [job], changes)):
+        raise JobError(f"Job {job['id']} has just been resumed by another command.", follow)
+    return resumed[0]
+
+
+def resume_all(cluster: Cluster, jobs: Sequence[JobRecord], changes: Changes) -> list[JobDescription]:
+    """Resume those of these jobs that have ended, and have those that wait go on, with the same changes.
+
+    Returns those that are under way by this call. The queue refuses any that another client has resumed meanwhile.
     """
-    if job["state"] not in FINAL:
-        raise JobError(f"Job {job['id']} is {job['state']}.", f"Follow it with: fab wait{cluster.stack.flag}")
-    return _resume_alike(cluster, [job], settings, code, timeout)[0]
-
-
-def resume_all(
-    cluster: Cluster, jobs: Sequence[JobRecord], settings: Sequence[str] = (), code: str = "", timeout: str = ""
-) -> list[JobDescription]:
-    """Resume those of these jobs that have ended, and have those that wait go on, with the same changes."""
-    waiting = [job for job in jobs if job["state"] == "queued" and "needs" in job]
-    changed = bool(settings or code or timeout)
     groups: dict[object, list[JobRecord]] = {}
-    for job in [*(job for job in jobs if job["state"] in FINAL), *(waiting if changed else ())]:
-        groups.setdefault(job["id"] if job["attempts"] or "needs" not in job else job["queued"], []).append(job)
-    resumed = [each for group in groups.values() for each in _resume_alike(cluster, group, settings, code, timeout)]
-    queue.go_on(cluster, release={job.get("sweep", "") for job in waiting})
-    return [*resumed, *(() if changed else waiting)]
+    waiting: list[JobDescription] = []
+    for job in jobs:
+        if job["state"] in FINAL or any(changes) or job.get("cause") in _MENDED_BY_QUEUEING:
+            groups.setdefault(job["id"] if _has_files(job) else job["queued"], []).append(job)
+        else:
+            waiting.append(job)
+    ids = {job["id"] for job in jobs}
+    new = [_batch_of(cluster, group, changes, ids) for group in groups.values()]
+    taken = queue.add(cluster, new, go_on=True)
+    if refused := sum(map(len, groups.values())) - len(taken):
+        cluster.sink.say(f"{refused:,} of the jobs had just been resumed or started, and are left as they are.")
+    return [*taken, *waiting]
 
 
-def _resume_alike(
-    cluster: Cluster, jobs: list[JobRecord], settings: Sequence[str], code: str, timeout: str
-) -> list[JobDescription]:
-    """One job, or several that were queued together and have never run."""
-    job, concurrent = jobs[0], "needs" in jobs[0]
-    names = job["nodes"] if job["attempts"] or not concurrent else []
-    if job["state"] == "succeeded" and not (settings or code):
-        raise JobError(f"Job {job['id']} succeeded.", "To take it further, change a value: fab resume --set NAME=VALUE")
-    for name in sorted({word.partition("=")[0] for word in settings} & job["inputs"].keys()):
-        raise JobError(f"{name} is an input, and a job keeps its inputs.", "Start a new job with: fab deploy")
-    if len(names) > len(room := cluster.first(len(names))):
-        raise JobError(
-            f"Job {job['id']} ran on {len(names)} nodes; the cluster has {len(cluster.names)}.",
-            f"Run: pulumi config set nodes {len(names)} && pulumi up",
-        )
-    before = _with_new_code(cluster, job, code) if code else of_job(job)
-    limit = for_one_run(replace(before, timeout=before.timeout or job["timeout"]), (), timeout, "").timeout
-    values = override(before, settings, (), sink=cluster.sink).vars
+def _has_files(job: JobRecord) -> bool:
+    """Whether it goes back to its nodes. Releases kept a job that wanted the cluster to itself nowhere else."""
+    return bool(job["attempts"]) or not job.get("queued")
+
+
+def _batch_of(cluster: Cluster, jobs: list[JobRecord], changes: Changes, resumed: set[str]) -> queue.NewBatch:
+    """For one job, or for several that were queued together and have never run."""
+    job = jobs[0]
+    names = _nodes_to_return_to(cluster, job)
+    _check_changes(job, changes)
+    before = _with_new_code(cluster, job, changes.code) if changes.code else of_job(job)
+    limit = for_one_run(replace(before, timeout=before.timeout or job["timeout"]), (), changes.timeout, "").timeout
+    values = override(before, changes.settings, (), sink=cluster.sink).vars
     secrets = submit.secrets_from_environment(before.secrets)
-    if not set(names) <= {*cluster.names, *room}:  # It ran on a larger cluster.
-        names = room
-    cluster.wake(cluster.names if concurrent else names)
-    if concurrent:
-        queue.check_fit(cluster, job["needs"], pinned=names)
+    cluster.wake(cluster.names)
+    queue.check_fit(cluster, job["needs"], pinned=names)
     request = _on_its_nodes(cluster, job, names) if names else _never_run(cluster, job)
     private = Secrets(secrets=secrets, addresses=queue.addresses(cluster, job, request))
-    pipeline.stage(cluster, cluster.names[0], request["inputs"], concurrent)
-    request["about"].update({"vars": values, "timeout": limit, "nodes": names})
-    if code:
+    for name, source in request["inputs"].items():
+        if source["kind"] == "job" and (digest := job.get("handed", {}).get(name)):
+            source["key"] = digest  # All of a job's attempts read the same bytes.
+    pipeline.stage(cluster, request["inputs"], resumed)
+    request["about"] = {**upgraded(request["about"]), "vars": values, "timeout": limit, "nodes": names}
+    if changes.code:
         request = _send_new_code(cluster, before, request)
     else:
         cluster.say_once("Resuming with the code as it was deployed. For edited code, add --code FOLDER.")
-    for name in (name for name, value in job["vars"].items() if values[name] != value):
-        cluster.say_once(f"{name} was {job['vars'][name]!r}. It is now {values[name]!r}, for later resumes too.")
-    if not concurrent:
-        return [submit.enqueue(cluster, request, private)]
+    fixed = {word.partition("=")[0] for word in changes.settings}
+    for name, value in job["vars"].items():
+        if values[name] != value:
+            cluster.say_once(f"{name} was {value!r}. It is now {values[name]!r}, for later resumes too.")
     if names:
         request["about"].pop("stop_early", None)  # Or a run that was stopped early would be again.
-    if waiting := [each["id"] for each in jobs if each["state"] == "queued"]:
-        taken = set(cluster.link(cluster.names[0]).agent().withdraw(waiting, "cancelled", ""))
-        jobs = [each for each in jobs if each["state"] != "queued" or each["id"] in taken]
-    fixed = {word.partition("=")[0] for word in settings}
-    swept = [name for name in find.differing([job, *jobs]) if name not in fixed]
-    members = [Member(id=each["id"], vars={name: each["vars"][name] for name in swept}) for each in jobs]
-    return submit.enqueue_batch(cluster, request, private, members, job["attempts"]) if members else []
+    swept = [name for name in find.differing(jobs) if name not in fixed]
+    members = [
+        Member(
+            id=each["id"],
+            vars={name: each["vars"][name] for name in swept},
+            follows={"queued": each["queued"], "waiting": each["state"] == "queued"},
+        )
+        for each in jobs
+    ]
+    batch = queue.batch_of(cluster, request, members)
+    batch["attempts"] = job["attempts"]
+    batch["keeps_place"] = all(each["state"] in ("queued", "interrupted") for each in jobs)
+    batch["released"] = job.get("cause") == "held" and not any(changes)
+    return queue.NewBatch(batch, private)
+
+
+def _check_changes(job: JobRecord, changes: Changes) -> None:
+    if job["state"] == "succeeded" and not (changes.settings or changes.code):
+        remedy = f"To take it further, change a value: {fab('resume', job=job['id'], set='NAME=VALUE')}"
+        raise JobError(f"Job {job['id']} succeeded.", remedy)
+    if fixed := {word.partition("=")[0] for word in changes.settings} & job["inputs"].keys():
+        raise JobError(f"{min(fixed)} is an input, and a job keeps its inputs.", _START_ANEW)
+
+
+def _nodes_to_return_to(cluster: Cluster, job: JobRecord) -> list[str]:
+    """Those that have a job's files, or that take their place. None for a job that has never run."""
+    if job.get("cause") == Damaged.code:
+        raise Damaged(f"Job {job['id']} cannot be resumed: {job['reason']}", "Put a good copy there if you have one.")
+    count = job["needs"]["nodes"]
+    room = cluster.first(count)
+    if count > len(room):
+        raise JobError(
+            f"Job {job['id']} needs {count} nodes; the cluster has {len(cluster.names)}.",
+            f"Run: {reconfigure('nodes', count)}",
+        )
+    if not _has_files(job):
+        return []
+    return job["nodes"] if set(job["nodes"]) <= {*cluster.names, *room} else room  # Or it ran on a larger cluster.
 
 
 def _on_its_nodes(cluster: Cluster, job: JobRecord, names: list[str]) -> JobRequest:
-    held = cluster.each(lambda link: link.agent().holds(job["id"]), names)
+    held = cluster.each(lambda link: link.agent().hold(job["id"]), names)
     if lacking := [name for name, holds in zip(names, held, strict=True) if not holds]:
         _restore(cluster, job, names, lacking)
+    if not has_started(job) and (request := cluster.link(cluster.names[0]).agent().queued_request(job["id"])):
+        return request  # It was resumed before, perhaps with newer code, and that turn never came.
     return cluster.link(names[0]).agent().request(job["id"])
 
 
@@ -117,14 +171,14 @@ def _never_run(cluster: Cluster, job: JobRecord) -> JobRequest:
     first = cluster.link(cluster.names[0])
     if request := first.agent().queued_request(job["id"]):
         return request
-    for batch in reversed(list(stored_queue.batches(cluster, {}))):
-        if member := batch.journal.members.get(job["id"]):
+    for batch in reversed(stored_queue.batches(cluster)):
+        if job["id"] in batch.journal.members:
             _check_reachable(cluster, job)
-            request = request_of(batch.journal.batch, member)
+            request = batch.journal.request_to_resume(job["id"])
             files, addresses = _code(batch.store, batch.code, request)
             first.agent().take_inputs({path.removeprefix("blobs/"): each for path, each in files.items()}, addresses)
             return {**request, "inputs": request["inputs"] | _send_inputs(cluster, job, first, request["inputs"])}
-    raise JobError(f"Job {job['id']} is neither in the queue nor in a store.", "Start anew with: fab deploy")
+    raise JobError(f"Job {job['id']} is neither in the queue nor in a store.", _START_ANEW)
 
 
 def _with_new_code(cluster: Cluster, job: JobRecord, code: str) -> Workload:
@@ -133,10 +187,8 @@ def _with_new_code(cluster: Cluster, job: JobRecord, code: str) -> Workload:
     word = str(own_file) if own_file.is_file() else code
     command = "" if job.get("own_command", True) else job["command"]
     new = load(word, command=command, to_run=False, base=cluster.stack.base, sink=cluster.sink)
-    for name in sorted(new.inputs.keys() - job["inputs"].keys() - job["vars"].keys()):
-        raise JobError(
-            f"The new code has an input {name}, and a job keeps its inputs.", "Start a new job with: fab deploy"
-        )
+    if added := new.inputs.keys() - job["inputs"].keys() - job["vars"].keys():
+        raise JobError(f"The new code has an input {min(added)}, and a job keeps its inputs.", _START_ANEW)
     values = {name: value for name, value in {**new.vars, **job["vars"]}.items() if name not in job["inputs"]}
     for name in (name for name, value in new.vars.items() if values.get(name, value) != value):
         cluster.say_once(f"{name} stays {values[name]!r}, as the job had it. To change it: --set {name}=VALUE")
@@ -145,7 +197,7 @@ def _with_new_code(cluster: Cluster, job: JobRecord, code: str) -> Workload:
 
 def _send_new_code(cluster: Cluster, workload: Workload, request: JobRequest) -> JobRequest:
     package = pack(workload, with_inputs=False, sink=cluster.sink)
-    send_package(package, cluster, cluster.names[:1] if "needs" in request["about"] else request["about"]["nodes"])
+    send_package(package, cluster, cluster.names[:1])
     about: JobDescription = {
         **request["about"],
         **provenance.describe(workload, package),
@@ -162,10 +214,12 @@ def _send_new_code(cluster: Cluster, workload: Workload, request: JobRequest) ->
 
 
 def _check_reachable(cluster: Cluster, job: JobRecord) -> None:
-    if job["backend"] == "local" != cluster.inventory.backend:
+    if not pipeline.can_read(cluster, job):
+        outputs = f"NAME=runs/{job['id']}/node0/outputs"
         raise JobError(
-            f"Job {job['id']} ran on the local backend, whose store these nodes cannot reach.",
-            "Run fab fetch, and give its outputs to a new job: fab deploy WORKLOAD --input NAME=runs/...",
+            f"Job {job['id']} ran on the {job['backend']} backend, whose store these nodes cannot reach.",
+            f"Give its outputs to a new job: {fab('fetch', job=job['id'])} && "
+            f"{fab('deploy', 'WORKLOAD', input=outputs)}",
         )
 
 
@@ -178,7 +232,7 @@ def _restore(cluster: Cluster, job: JobRecord, names: list[str], lacking: list[s
     copies = {name: mirrored.get(before) for name, before in zip(names, job["nodes"], strict=True)}
     first = copies[names[0]]
     if first is None or "code" not in first.record:
-        raise JobError(f"Job {job['id']} is neither on {lacking[0]} nor in a store.", "Start anew with: fab deploy")
+        raise JobError(f"Job {job['id']} is neither on {lacking[0]} nor in a store.", _START_ANEW)
     _check_reachable(cluster, job)
     request = first.record["request"]
     request["about"]["nodes"], code = names, _code(first.store, first.record["code"], request)
@@ -211,7 +265,7 @@ def _code(store: ReadableStore, prefix: str, request: JobRequest) -> tuple[dict[
         needed = {top, *(entry.content for entry in entries if entry.is_file)}
         files = {f"blobs/{digest}": kept[digest] for digest in needed}
     except KeyError:
-        raise JobError(f"The code of job {job} is no longer in the store.", "Start anew: fab deploy") from None
+        raise JobError(f"The code of job {job} is no longer in the store.", _START_ANEW) from None
     return files, stored.addresses(store, prefix, files)
 
 

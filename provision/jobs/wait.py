@@ -1,8 +1,11 @@
 """Wait for a job to end, replacing spot nodes that are taken back meanwhile."""
 
+from gpuherd.agent.jobs.results import LOGS
 from gpuherd.agent.protocol.batches import STOPPED_EARLY
 from gpuherd.agent.protocol.errors import HerdError
-from gpuherd.agent.protocol.records import JobDescription, JobRecord
+from gpuherd.agent.protocol.frames import Message
+from gpuherd.agent.protocol.records import JobDescription, JobRecord, has_started, is_concurrent
+from gpuherd.core.ssh.agent_client import ahead
 
 from ..cluster.nodes import Cluster
 from ..results import download
@@ -18,9 +21,20 @@ def exit_status(job: JobRecord) -> int:
     return _STATUS.get(job["state"]) or job["exit_code"] or 0
 
 
-def has_run(job: JobRecord) -> bool:
-    """Whether its nodes know of it, as it was last queued. Until a concurrent job starts, only the queue does."""
-    return "needs" not in job or "node_share" in job
+def first_requests(cluster: Cluster, job: JobDescription) -> list[Message]:
+    """What following a new job, and then fetching it, will ask of the first node."""
+    if cluster.inventory.guarded.capped and not cluster.inventory.store:  # It is asked for its ledger first.
+        return []
+    requests = [ahead(lambda agent: agent.await_start(job["id"], True))]
+    if len(cluster.names) == 1 or not is_concurrent(job):
+        requests.append(ahead(lambda agent: agent.follow(job["id"], dict.fromkeys(LOGS, 0), True, True)))
+        requests += _fetch_request(cluster, job)
+    return requests
+
+
+def _fetch_request(cluster: Cluster, job: JobDescription) -> list[Message]:
+    request = download.first_request(job["id"], cluster.stack.runs)
+    return [request] if request else []
 
 
 def until_ended(cluster: Cluster, job: JobDescription, logs: bool, rerent: int, fetch_next: bool = False) -> JobRecord:
@@ -28,10 +42,10 @@ def until_ended(cluster: Cluster, job: JobDescription, logs: bool, rerent: int, 
 
     With `logs` they go to the sink. Up to `rerent` times, lost spot nodes are replaced and the job is resumed.
     """
-    then = download.first_request(job["id"], cluster.stack.runs) if fetch_next else None
+    then = _fetch_request(cluster, job) if fetch_next else []
     for left in range(rerent, -1, -1):
         job = record = queue.started(cluster, job, wait=True)
-        if has_run(record):
+        if has_started(record):
             record = follow(cluster, job, job["nodes"] if logs else [], news_only=True, then=then)
         if record["state"] != "interrupted" or not left:
             break

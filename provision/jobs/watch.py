@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gpuherd.agent.protocol.batches import STALLED, STOPPED_EARLY
+from gpuherd.agent.protocol.batches import STOPPED_EARLY, is_stalled
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.records import FINAL, JobRecord
 
@@ -16,7 +16,7 @@ from .follow import PATIENCE
 
 
 def is_under_way(job: JobRecord) -> bool:
-    return job["state"] not in FINAL and job.get("cause") not in STALLED
+    return job["state"] not in FINAL and not is_stalled(job)
 
 
 def watch(cluster: Cluster, jobs: Sequence[JobRecord]) -> Iterator[list[JobRecord]]:

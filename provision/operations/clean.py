@@ -1,16 +1,23 @@
 """Free the nodes' disks of what can be had again: environments, uploads, and results that have been fetched."""
 
+from gpuherd.agent.protocol.advice import fab
+from gpuherd.agent.protocol.batches import UnderWay
 from gpuherd.agent.protocol.records import folder_name
 from gpuherd.agent.protocol.replies import CleanReport
 from gpuherd.core.ssh.link import Link
 from gpuherd.core.units import format_size
 
 from ..cluster.nodes import Cluster
+from ..jobs import find
 from ..results import download
 
 
 def clean(cluster: Cluster, cache: bool, unfetched: bool) -> list[str]:
     """What happened on each node, in sentences."""
+    requests = cluster.link(cluster.names[0]).agent().unfinished().values()
+    parents = [source["job"] for each in requests for source in each["inputs"].values() if source["kind"] == "job"]
+    unfinished = [job["id"] for job in find.unfinished(find.records(cluster))] if requests else []
+    under_way = UnderWay(jobs=[*unfinished, *parents], checkouts=[each["checkout"] for each in requests])
 
     def on_node(link: Link) -> list[str]:
         fetched = {}
@@ -18,7 +25,7 @@ def clean(cluster: Cluster, cache: bool, unfetched: bool) -> list[str]:
             for name in job["nodes"] if cluster.backend.allots() else {link.name} & {*job["nodes"]}:
                 key = job["id"] if name == link.name else folder_name(job["id"], name)
                 fetched[key] = download.received(download.node_folder(job, name, cluster.stack.runs))
-        return _describe(link.name, link.agent().clean(fetched, cache, unfetched))
+        return _describe(link.name, link.agent().clean(fetched, under_way, cache, unfetched))
 
     return [line for lines in cluster.each(on_node, cluster.names) for line in lines]
 
@@ -28,8 +35,8 @@ def _describe(node: str, done: CleanReport) -> list[str]:
     if done["in_use"]:
         lines.append("  Environments and caches were kept, since a job or a server is using them.")
     elif done["cache"]:
-        lines.append(f"  CACHE_DIR holds {format_size(done['cache'])}. To empty it: fab clean --cache")
+        lines.append(f"  CACHE_DIR holds {format_size(done['cache'])}. To empty it: {fab('clean', cache=True)}")
     if kept := done["unfetched"]:
         lines.append(f"  {format_size(sum(kept.values()))} of results were kept, since they are not in ./runs yet.")
-        lines.append("  Run `fab fetch --all` and clean again, or drop them with: fab clean --unfetched")
+        lines.append(f"  Fetch them with: {fab('fetch', all=True)}. Or drop them with: {fab('clean', unfetched=True)}")
     return lines

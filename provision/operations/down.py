@@ -159,7 +159,7 @@ def bring_home(cluster: Cluster, agree: Agree) -> None:
         known = find.records(cluster)
     own = [job for job in known if job["cluster"] == cluster.inventory.cluster and job["nodes"]]
     for job in own:
-        if job["state"] == "queued" and "needs" in job:  # It has been resumed, and what it has made so far is final.
+        if job["state"] == "queued":  # It has been resumed, and what it has made so far is final.
             job["ended"] = job["queued"]
         with going_on():
             if not _is_home(cluster, job):

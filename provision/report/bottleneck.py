@@ -6,7 +6,7 @@ from math import ceil, isfinite, nan
 import numpy as np
 
 from gpuherd.agent.protocol.advice import fab
-from gpuherd.agent.protocol.records import JobSummary
+from gpuherd.agent.protocol.records import JobSummary, is_concurrent
 from gpuherd.core.units import format_duration, format_usd
 
 from .cheaper import cheaper_type
@@ -142,7 +142,7 @@ class _Case:
     def too_short(self) -> Finding | None:
         if self.phases.steady >= SHORTEST:
             return None
-        if "needs" in self.job and not self.job["attempts"]:
+        if not self.job["nodes"]:
             again = (
                 f"Report once it runs: {fab('jobs')}"
                 if self.job["state"] == "queued"
@@ -169,7 +169,7 @@ class _Case:
         which = f"{len(idle)} of {len(gpus)} GPUs" if len(gpus) > 1 else "The GPU"
         summary = f"{which} sat idle for {format_duration(self.phases.steady)}"
         summary += f" ({_named(idle)})" + (f", which cost {format_usd(wasted)}." if wasted else ".")
-        if not everything and "needs" in self.job:
+        if not everything and is_concurrent(self.job):
             advice = "Start a process for each GPU: torchrun train.py. Or book fewer, with `gpus` in workload.yaml."
         elif not everything:
             advice = self.cheaper(len(gpus) - len(idle)) or "Start a process for each GPU: torchrun train.py"
@@ -397,5 +397,5 @@ class _Case:
 
     def cheaper(self, gpus: int = 0) -> str:
         part = self.job.get("node_share", len(self.nodes)) / len(self.nodes)
-        booked = self.job["needs"]["memory"] / 2**20 if "needs" in self.job else 0
+        booked = self.job["needs"]["memory"] / 2**20 if is_concurrent(self.job) else 0
         return cheaper_type(self.job.get("instance_type", ""), self.usage, gpus or len(self.working), part, booked)

@@ -7,6 +7,7 @@ import jinja2
 import numpy as np
 
 from gpuherd.agent.protocol.batches import shown_state
+from gpuherd.agent.protocol.records import is_concurrent
 from gpuherd.agent.telemetry import metric_names
 from gpuherd.core.units import format_duration, format_usd
 
@@ -104,7 +105,7 @@ def _machines(found: Analysis) -> dict[str, list[Chart | None]]:
         return chart.by_time(title, lines, (times[0, 0], times[-1, 1]), found.phases.spans, top)
 
     def gpus(column: str, unit: float = 1) -> list[Line]:
-        cards = run.paid_gpus if "needs" in run.job else run.gpus
+        cards = run.paid_gpus if is_concurrent(run.job) else run.gpus
         return [chart.thin(Line(gpu.label, gpu.readings["time"], gpu.readings[column] / unit)) for gpu in cards]
 
     def hosts(columns: dict[str, str], unit: float = 1, nodes: list[Node] = run.nodes) -> list[Line]:

@@ -17,7 +17,7 @@ from gpuherd.agent.jobs import results
 from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import UsageError
 from gpuherd.agent.protocol.frames import Message
-from gpuherd.agent.protocol.records import JobSummary
+from gpuherd.agent.protocol.records import JobSummary, is_concurrent
 from gpuherd.agent.telemetry import metric_logs, sampler
 from gpuherd.agent.telemetry.run_reader import Reader
 
@@ -119,7 +119,7 @@ class Run:
         A rented machine's GPUs are all paid for. On a shared one, those outside the job are other people's, and
         beside a concurrent job they are free for other jobs.
         """
-        whole = self.job.get("instance_type") and "needs" not in self.job
+        whole = self.job.get("instance_type") and not is_concurrent(self.job)
         return [gpu for gpu in self.gpus if gpu.in_job or whole]
 
     @property

@@ -5,6 +5,7 @@ from math import isfinite
 from pathlib import Path
 
 from gpuherd.agent.protocol.frames import Message
+from gpuherd.agent.protocol.records import is_concurrent
 from gpuherd.core.units import format_duration, format_usd
 
 from . import scaling
@@ -69,7 +70,7 @@ def hardware(found: Analysis) -> str:
     job = found.run.job
     count, cards = len(job["nodes"]), [gpu.name for gpu in found.usage.gpus]
     nodes = f"{count} x {job['instance_type']}" if "instance_type" in job else f"{count} node{'s' * (count > 1)}"
-    if "needs" in job:
+    if is_concurrent(job):
         nodes = ", ".join(job["nodes"]) or "no node"
         nodes += f" ({job['instance_type']})" if count and "instance_type" in job else ""
     each = booked(job)
@@ -89,4 +90,4 @@ def beside(found: Analysis) -> str:
     job = found.run.job
     if job.get("neighbours"):
         return f"It shared its GPU with {neighbours(job)}, whose load is in that GPU's readings and the node's."
-    return "The node's readings include any jobs beside it." if "needs" in job and job["nodes"] else ""
+    return "The node's readings include any jobs beside it." if is_concurrent(job) and job["nodes"] else ""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpuherd.agent.protocol.records import is_concurrent
 from gpuherd.agent.telemetry import metric_names
 
 from .curves import Array, Curve
@@ -93,7 +94,7 @@ def measure(run: Run, phases: Phases) -> Usage:
         bool(run.curve("step_time") and run.curve("data_wait")),
         _last_share(run, spans),
         bool(run.job.get("neighbours")),
-        "needs" in run.job,
+        is_concurrent(run.job),
     )
 
 

@@ -11,7 +11,7 @@ from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.damage import Damaged
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.frames import Message
-from gpuherd.agent.protocol.records import JobDescription, JobRecord, JobSummary
+from gpuherd.agent.protocol.records import JobDescription, JobRecord, JobSummary, time_and_cost
 from gpuherd.core.ssh.link import Link
 
 from ..cluster.nodes import Cluster
@@ -44,9 +44,7 @@ def node_folder(job: JobDescription, node: str, runs: Path) -> Path:
 
 def summary(job: JobRecord) -> JobSummary:
     """A job's record with its cost, as `job.json` and `fab jobs --json` have it. Set-up counts too."""
-    now = time.time()
-    spells = [((each["ended"] or now) - each["began"], each["hourly_usd"]) for each in job["attempts"]]
-    seconds, usd = float(sum(length for length, _ in spells)), sum(length * price for length, price in spells) / 3600
+    seconds, usd = time_and_cost(job["attempts"], time.time())
     return {**job, "version": JOB_JSON_VERSION, "seconds": seconds, "cost_usd": usd}
 
 

@@ -12,9 +12,10 @@ from gpuherd.agent.jobs.results import Left, Put, only_grows
 from gpuherd.agent.protocol import damage, manifest, store_keys
 from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import HerdError, StoreError
-from gpuherd.agent.protocol.records import FINAL, Attempt, JobDescription, JobRecord, JobState, decode, record_of
+from gpuherd.agent.protocol.records import JobDescription, JobRecord, decode, record_of
 from gpuherd.agent.protocol.replies import FileFrame, Stamps
 from gpuherd.agent.protocol.store_records import MirrorRecord, StoredFile
+from gpuherd.agent.queue.observations import ClusterView, Observation, Source, resolve
 from gpuherd.agent.store import objects
 from gpuherd.agent.system.pools import in_order
 from gpuherd.core.backends.interface import ReadableStore, backend_for
@@ -59,6 +60,15 @@ class StoredCopy:
         if isinstance(self._read, HerdError):
             return {"complete": False, "node": self.node, "newest": 1 << 63}
         return self._read
+
+    def observation(self) -> Observation:
+        if self.damage:
+            about: JobDescription = {**damage.unknown_description(self.job), "cluster": self.inventory.cluster}
+            about["nodes"] = [node.name for node in self.inventory.nodes]
+            job = record_of(about, damage.unknown_state(self.damage, self.modified))
+        else:
+            job = record_of(self.record["request"]["about"], self.record["state"])
+        return Observation(job, Source.STORED_FOLDER, self.node, self.modified)
 
     def is_complete(self, job: JobRecord) -> bool:
         """Not so if the job has been resumed since."""
@@ -248,51 +258,17 @@ def workspaces(cluster: Cluster) -> dict[str, StoredCopy]:
     return found
 
 
-def _record(copy: StoredCopy, may_be_running: bool) -> JobRecord:
-    if copy.damage:
-        about: JobDescription = {**damage.unknown_description(copy.job), "cluster": copy.inventory.cluster}
-        about["nodes"] = [node.name for node in copy.inventory.nodes]
-        return record_of(about, damage.unknown_state(copy.damage, copy.modified))
-    job = record_of(copy.record["request"]["about"], copy.record["state"])
-    if job["state"] in FINAL or may_be_running:
-        return job
-    return as_lost(job, copy.node, copy.modified)
-
-
-def as_lost(job: JobRecord, node: str, last_heard: float) -> JobRecord:
-    attempts: list[Attempt] = [
-        {**each, "ended": each["ended"] or max(last_heard, each["began"])} for each in job["attempts"]
+def observations(cluster: Cluster, skip: set[str], only: Collection[str] | None = None) -> list[Observation]:
+    """What the stored records say of the jobs that are not in `skip`."""
+    found = copies(cluster, next(iter(only)) if only and len(only) == 1 else "")
+    wanted = [
+        copy
+        for job, by_node in found.items()
+        if job not in skip and (only is None or job in only)
+        for copy in by_node.values()
     ]
-    reason = f"{node} went down before the job had ended."
-    ending: JobState = {
-        "state": "interrupted",
-        "phase": "ended",
-        "behind": None,
-        "ended": last_heard,
-        "reason": reason,
-    }
-    return {**job, **ending, "cause": "lost", "attempts": attempts}
-
-
-def records(cluster: Cluster, skip: set[str], silent: set[str], only: Collection[str] | None = None) -> list[JobRecord]:
-    """The stored jobs not in `skip`. On a `silent` node, which runs but does not answer, a job may well go on."""
-
-    def record(by_node: dict[str, StoredCopy]) -> JobRecord:
-        latest = max(by_node.values(), key=lambda copy: copy.modified).inventory
-        recent = (each for each in by_node.values() if each.inventory == latest)
-        copy = min(recent, key=_precedence)
-        return _record(copy, latest is cluster.inventory and copy.node in silent)
-
     with ThreadPoolExecutor(_THREADS) as pool:
-        wanted = (each for job, each in copies(cluster).items() if job not in skip and (only is None or job in only))
-        return list(in_order(pool, record, wanted))
-
-
-def _precedence(copy: StoredCopy) -> tuple[bool, float, int, str]:
-    """A whole record, of when the job was last queued, from its first node."""
-    if copy.damage:
-        return True, 0, 0, copy.node
-    return False, -copy.record["request"]["about"].get("queued", 0), copy.record["request"]["rank"], copy.node
+        return list(in_order(pool, StoredCopy.observation, wanted))
 
 
 def check_here(cluster: Cluster, job: JobDescription) -> None:
@@ -325,4 +301,4 @@ def replay(
     for log, offset in offsets.items():
         for data in copy.read(log, offset):
             show(log, data)
-    return _record(copy, may_be_running=False)
+    return resolve([copy.observation()], ClusterView(cluster.inventory.cluster, nodes={}, most_nodes=0))

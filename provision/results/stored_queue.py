@@ -1,19 +1,23 @@
-"""The queue of concurrent jobs as the store has it, for when the first node is stopped or gone."""
+"""The queue as the store has it, for when the first node is stopped or gone."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from gpuherd.agent.protocol import damage, store_keys
-from gpuherd.agent.protocol.batches import Batch
-from gpuherd.agent.protocol.errors import HerdError
-from gpuherd.agent.protocol.journal import Journal
-from gpuherd.agent.protocol.records import JobRecord, decode
-from gpuherd.agent.store import objects
+from gpuherd.agent.protocol.batches import VERSION, Batch
+from gpuherd.agent.protocol.errors import HerdError, VersionError
+from gpuherd.agent.protocol.records import FINAL, decode
+from gpuherd.agent.queue import rules
+from gpuherd.agent.queue.journal import Journal
+from gpuherd.agent.queue.observations import Observation, Source
 from gpuherd.core.backends.interface import ReadableStore, backend_for
 
 from ..cluster.destroyed import earlier_clusters
 from ..cluster.nodes import Cluster
+
+_THREADS = 8
 
 
 class StoredBatch(NamedTuple):
@@ -24,29 +28,49 @@ class StoredBatch(NamedTuple):
     modified: float
 
 
-def batches(cluster: Cluster, known: Mapping[str, JobRecord]) -> Iterator[StoredBatch]:
-    """Those of all the stack's clusters, less the ones that the first node has spoken for in `known`."""
+def batches(cluster: Cluster, is_wanted: Callable[[str], bool] = lambda key: True) -> list[StoredBatch]:
+    """Those of all the stack's clusters, oldest first. `is_wanted` is given each one's key."""
+    found: list[StoredBatch] = []
     for inventory in [*earlier_clusters(cluster), cluster.inventory]:
         with contextlib.suppress(HerdError):  # `stored` tells of a store that cannot be read.
-            store = (cluster.backend if inventory is cluster.inventory else backend_for(inventory)).store()
-            listed = store.listing(store_keys.BATCHES) if store else {}
-            for key in sorted(key.removesuffix(".log") for key in listed if key.endswith(".log")):
-                first, _, queued = key.removeprefix(store_keys.BATCHES).partition("_")
-                if store and not (first in known and f"{known[first].get('queued', 0):.6f}" == queued):
-                    with contextlib.suppress(damage.Damaged):
-                        if found := objects.read_intact(store, f"{key}.json", damage.STORED_BATCH):
-                            journal = Journal(decode(Batch, found))
-                            journal.replay(store.get(f"{key}.log") or b"")
-                            yield StoredBatch(store, journal, found["code"], listed[f"{key}.log"].modified)
+            if store := (cluster.backend if inventory is cluster.inventory else backend_for(inventory)).store():
+                found += _batches_in(store, is_wanted)
+    return sorted(found, key=lambda batch: batch.journal.queued)
 
 
-def records(cluster: Cluster, known: Mapping[str, JobRecord], first_answered: bool) -> Iterator[JobRecord]:
-    first = cluster.live[cluster.names[0]].state
-    for batch in batches(cluster, known):
-        still_there = batch.journal.about["cluster"] == cluster.inventory.cluster and first != "gone"
-        for job in batch.journal.records(scheduled=first == "running", has_secrets=True).values():
-            if job["state"] == "queued" and (first_answered or not still_there):
-                reason = "The queue went with its node before the job had started."
-                job.update({"state": "interrupted", "phase": "ended", "ended": batch.modified})
-                job.update({"reason": reason, "remedy": "", "cause": "lost"})
-            yield job
+def _batches_in(store: ReadableStore, is_wanted: Callable[[str], bool]) -> list[StoredBatch]:
+    listed = store.listing(store_keys.BATCHES)
+
+    def read(key: str) -> StoredBatch | None:
+        with contextlib.suppress(damage.Damaged):
+            found = damage.parse(store.get(f"{key}.json") or b"", key, damage.STORED_BATCH)
+            if found.get("version", VERSION) > VERSION:
+                raise VersionError(f"A newer gpuherd wrote {key} in the store.", "Upgrade gpuherd.")
+            journal = Journal(decode(Batch, found))
+            journal.replay(store.get(f"{key}.log") or b"")
+            return StoredBatch(store, journal, found["code"], listed[f"{key}.log"].modified)
+        return None
+
+    keys = (key.removesuffix(".log") for key in listed if key.endswith(".log"))
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return [batch for batch in pool.map(read, filter(is_wanted, keys)) if batch]
+
+
+def observations(cluster: Cluster, known: Iterable[Observation], only: Collection[str] | None) -> list[Observation]:
+    """What the stored journals say. Those are not read that could add nothing to what is `known`."""
+    needless = set()
+    for seen in known:
+        job = seen.record
+        is_from_queue = seen.node == cluster.names[0] and seen.source in (Source.FOLDER, Source.QUEUE)
+        is_here = job["cluster"] == cluster.inventory.cluster
+        if (is_from_queue and is_here) or (job["state"] in FINAL and "sweep" not in job):
+            needless.add(store_keys.batch(job["id"], job.get("queued", 0)))
+    found = []
+    is_stopped = cluster.names[0] not in cluster.running
+    for batch in batches(cluster, lambda key: key not in needless):
+        journal = batch.journal
+        obstacle = rules.hold(journal) or (rules.PAUSED if is_stopped else None)
+        for job_id in journal.members if only is None else journal.members.keys() & only:
+            record = journal.record(job_id, obstacle)
+            found.append(Observation(record, Source.STORED_QUEUE, "node0", batch.modified))
+    return found

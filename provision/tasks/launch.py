@@ -59,6 +59,7 @@ def deploy(
                 gpus=gpus,
                 sweep=sweep,
                 stop_early=stop_early,
+                wait_next=not detach,
             )
         except KeyboardInterrupt:
             console.say("\nInterrupted before the job was under way. An upload goes on from here at the next deploy.")

@@ -110,18 +110,38 @@ class Lab:
 
     def do(self, command, *arguments, fault=None):
         """Run one of the methods below that take a stack. Anything but a HerdError fails the test."""
-        with tempfile.TemporaryFile() as answer:
+        return self.at_once((command, *arguments), fault=fault)[0]
+
+    def at_once(self, *commands, fault=None):
+        """Run each of these, a name or a function with its arguments, as a client of its own."""
+        clients, results = [], []
+        for command, *arguments in commands:
+            answer = tempfile.TemporaryFile()  # noqa: SIM115
             if not (pid := os.fork()):
                 try:
-                    answer.write(pickle.dumps(self._run(getattr(self, f"_{command}"), arguments, fault)))
+                    work = command if callable(command) else getattr(self, f"_{command}")
+                    answer.write(pickle.dumps(self._run(work, arguments, fault)))
                     answer.flush()
                 finally:
                     os._exit(0)
-            os.waitpid(pid, 0)
-            answer.seek(0)
-            done = pickle.loads(answer.read() or pickle.dumps(Done(code="interrupted")))
-        assert done.code != "crashed", done.error
-        return done
+            clients.append((pid, answer))
+        for pid, answer in clients:
+            with answer:
+                os.waitpid(pid, 0)
+                answer.seek(0)
+                results.append(pickle.loads(answer.read() or pickle.dumps(Done(code="interrupted"))))
+        for done in results:
+            assert done.code != "crashed", done.error
+        return results
+
+    def resize(self, count):
+        """As `pulumi up` does with another number of nodes."""
+        gone = self.nodes[count:]
+        self.limits = self.limits._replace(nodes=count)
+        self.nodes = [LocalNode(self.home / "local" / CLUSTER / f"node{rank}") for rank in range(count)]
+        self.ok("up")
+        for node in gone:
+            self.ok(lambda stack, node=node: node.destroy())
 
     def ok(self, command, *arguments):
         done = self.do(command, *arguments)
@@ -151,9 +171,11 @@ class Lab:
 
     def _up(self, stack):
         objects.write(objects.Folder(self.store), store_keys.LIMITS, self.limits._asdict())
-        made, user = [LocalNode.create(CLUSTER, each.folder.name) for each in self.nodes], pwd.getpwuid(os.getuid())
+        made, user = self.nodes, pwd.getpwuid(os.getuid())
         for node in made:
-            shutil.copytree(_compiled.name, node.home / ".gpuherd/agent")
+            if not node.folder.exists():
+                LocalNode.create(CLUSTER, node.folder.name)
+                shutil.copytree(_compiled.name, node.home / ".gpuherd/agent", dirs_exist_ok=True)
         common = {"host": "127.0.0.1", "private_address": "127.0.0.1", "user": user.pw_name}
         nodes = [
             Node(name=each.folder.name, port=each.port, id=str(each.folder), work_dir=str(work_dir(each)), **common)

@@ -133,7 +133,7 @@ def test_a_job_that_loses_the_scheduler_while_it_gets_its_code_waits_for_the_nex
     first, second = map(work_dir, lab.nodes)
     lab.ok("deploy", f"until [ -e '{lab.root}/gate' ]; do sleep 0.05; done", False)
     lab.ok("sweep", "true", 2, "cpus: 0")
-    code = disk.read_json(next((first / "batches").glob("0*.json")))["request"]["code"]
+    code = disk.read_json(max((first / "batches").glob("0*.json")))["request"]["code"]
     with disk.locked(second / "inputs" / f"{code}.pull"):
         (lab.root / "gate").touch()
         until(lambda: holders(second, f"{code}.pull")[1:])

@@ -4,22 +4,37 @@ from __future__ import annotations
 
 import contextlib
 import os
+import socket
 import time
 from pathlib import Path
-from typing import Callable, Iterable
+from typing import Callable, Iterable, TypedDict
 
 from ..guard import on_host
 from ..jobs import batches
+from ..protocol import kinds
+from ..protocol.batches import Seat, Vacancy
 from ..protocol.errors import HerdError, NodeError
-from ..protocol.frames import Message
-from ..protocol.records import Contact, Secrets
+from ..protocol.records import Contact
 from ..runner import peers
 from ..system import disk, process_runner
-from .messages import Report
-from .scheduler import Scheduler
-from .worker import Place, Worker
+from . import messages
+from .messages import PROTOCOL, Retired, Wake, Woken
+from .worker import Worker
 
 _QUICK_DEATHS = 5
+
+
+class Contacts(TypedDict):
+    """scheduler.contact: how the scheduler is reached."""
+
+    protocol: int
+    here: Contact
+    """From its own node."""
+    public: Contact
+
+
+def read_contacts(root: Path) -> Contacts:
+    return disk.read_record(batches.folder(root) / "scheduler.contact", Contacts)
 
 
 def _keep_alive(root: Path, lock: str, body: Callable[[], None], keep: Iterable[int] = ()) -> None:
@@ -35,41 +50,76 @@ def _keep_alive(root: Path, lock: str, body: Callable[[], None], keep: Iterable[
     process_runner.detach(parent, keep, str(batches.folder(root) / "dispatch.txt"))
 
 
-def _save_contact(path: Path, contact: Contact) -> None:
+def _save_privately(path: Path, contact: Contact | Contacts) -> None:
     path.parent.chmod(0o700)
-    disk.write_json(path, contact)
+    disk.write_json(path, contact, lasting=False)
 
 
-def wake_scheduler(root: Path, address: str, expected: list[str], private: dict[str, Secrets]) -> Contact:
-    """Have the queue go on, with these batches' secrets. Returns what the workers need to join."""
+def _call(contact: Contact, wake: Wake) -> messages.Answer | None:
+    with contextlib.suppress(HerdError, OSError), peers.dial(contact, kinds.encode(wake))[0] as connection:
+        answer: messages.Answer | None = messages.hear(connection, messages.Answer)
+        return answer
+    return None
+
+
+def wake_scheduler(root: Path, seat: Seat, wake: Wake) -> tuple[Contact, list[str]]:
+    """Have the queue go on, with this node's worker. Returns how others reach the scheduler, and whom it wants."""
+    from .scheduler import Scheduler  # Only the first node pays for loading it.
+
     batches.unpause(root)
-    path, news = batches.folder(root) / "scheduler.contact", Report(expected=expected, private=private)
-
-    def told(contact: Contact) -> bool:
-        with contextlib.suppress(HerdError, OSError), peers.dial(contact, news)[0] as connection:
-            return peers.listen_to(connection, Report) is not None
-        return False
-
     with disk.locked(batches.folder(root) / "wake.lock"):
-        if batches.status(root) is not None and told(contact := disk.read_record(path, Contact)):
-            return contact
-        listener, contact = peers.listen(address)
-        with listener:
-            _save_contact(path, contact)
-            _keep_alive(root, "scheduler.lock", lambda: Scheduler(root, listener, contact).run(), [listener.fileno()])
-        if not told(contact):
-            raise NodeError("The queue's scheduler did not start.", f"See {path.parent}/dispatch.txt on the node.")
-    return contact
+        contacts, answer = read_contacts(root), None
+        if contacts.get("protocol") == PROTOCOL and disk.is_locked(batches.folder(root) / "scheduler.lock"):
+            answer = _call(contacts["here"], wake)
+        if isinstance(answer, Retired):
+            wake.secrets = {**answer.secrets, **wake.secrets}
+        if not isinstance(answer, Woken):
+            listener, public = peers.listen(seat["address"])
+            contacts = Contacts(protocol=PROTOCOL, here=_on_loopback(listener, public), public=public)
+            with listener:
+                _save_privately(batches.folder(root) / "scheduler.contact", contacts)
+                _keep_alive(
+                    root,
+                    "scheduler.lock",
+                    lambda: Scheduler(root, listener, public, wake.is_public).run(),
+                    [listener.fileno()],
+                )
+            answer = _call(contacts["here"], wake)
+        if not isinstance(answer, Woken):
+            remedy = f"See {batches.folder(root)}/dispatch.txt on the node."
+            raise NodeError("The queue's scheduler did not start.", remedy)
+        _start_worker(root, seat, contacts["here"])
+    return contacts["public"], answer.wanted
 
 
-def attend(root: Path, place: Place, contact: Contact, limits: Message | None) -> None:
-    """Have this node take jobs from that scheduler."""
-    batches.unpause(root)
+def _on_loopback(listener: socket.socket, contact: Contact) -> Contact:
+    """A host cannot always reach itself by the name that others know it by."""
+    bound = listener.getsockname()[0]
+    return {**contact, "addresses": [bound if bound.startswith("127.") else "127.0.0.1"]}
+
+
+def attend(root: Path, seat: Seat, scheduler: Contact) -> None:
+    """Have this node take jobs from that scheduler. Raises if it cannot be reached."""
+    if seat["limits"]:
+        on_host.set_limits(root, seat["limits"])
+    with disk.locked(batches.folder(root) / "attend.lock"):  # So that a slow client cannot name one that has gone.
+        peers.dial(scheduler, {})[0].close()
+        batches.unpause(root)
+        _start_worker(root, seat, scheduler)
+
+
+def volunteer(work_dir: str, seat: Seat, vacancy: Vacancy) -> None:
+    """As `attend`, when the node's guard has found a vacancy."""
+    root = disk.open_root(work_dir)
+    if vacancy["protocol"] == PROTOCOL:
+        with disk.locked(batches.folder(root) / "attend.lock"), contextlib.suppress(peers.Unreachable):
+            peers.dial(vacancy["scheduler"], {})[0].close()
+            _start_worker(root, seat, vacancy["scheduler"])
+
+
+def _start_worker(root: Path, seat: Seat, scheduler: Contact) -> None:
+    """Unless that scheduler has one here. Another scheduler's worker sees the change, and makes way."""
     path = batches.contact_file(root)
-    if limits:
-        on_host.set_limits(root, limits)
-    if lock := disk.try_lock(batches.folder(root) / "worker.lock"):
-        lock.close()
-    if lock or disk.read_json(path) != contact:  # Another scheduler's worker sees the change, and makes way.
-        _save_contact(path, contact)
-        _keep_alive(root, "worker.lock", lambda: Worker(root, place, contact, bool(limits)).run())
+    if not disk.is_locked(batches.folder(root) / "worker.lock") or disk.read_json(path) != scheduler:
+        _save_privately(path, scheduler)
+        _keep_alive(root, "worker.lock", lambda: Worker(root, seat, scheduler).run())

@@ -1,46 +1,177 @@
-"""What a scheduler and its workers say to each other."""
+"""What a scheduler, its workers and a client's agent say to each other."""
 
-from __future__ import annotations
+import socket
+from dataclasses import dataclass, field
+from typing import Any, Dict, List, Optional, Union
 
-from typing import TypedDict
-
-from ..protocol.booking import NodeSize
+from ..protocol import kinds
 from ..protocol.early_stopping import Curve
-from ..protocol.records import Contact, JobRequest, JobState, Secrets
+from ..protocol.frames import Message
+from ..protocol.records import Contact, InputSource, JobRequest, JobState, Outcome, Secrets
+from ..queue.booking import NodeSize
+from ..runner import peers
+
+PROTOCOL = 2
+"""Processes with another number belong to another release, and are not spoken to."""
 
 
-class Order(TypedDict, total=False):
-    """To a worker."""
+@dataclass
+class Wake:
+    """From a client's agent: look at the queue again."""
 
-    start: JobRequest
-    private: Secrets
-    cards: list[int]
-    watch: dict[str, float]
-    """Jobs that it may have been given before, each with the time at which it was queued."""
-    beside: dict[str, list[str]]
-    """Jobs on the node, each with others that have come to share its card."""
-    stop: str
-    reason: str
-    needed: bool
-    """A waiting job could use the node, which therefore is not idle."""
-    quit: bool
+    secrets: Dict[str, Secrets]
+    """By batch."""
+    nodes: List[str]
+    running: List[str]
+    is_public: bool
+    """Other nodes have to be able to call."""
 
 
-class Report(TypedDict, total=False):
-    """To the scheduler: from a worker, or from a client's agent if it has `expected`."""
+@dataclass
+class Join:
+    """From a worker, which keeps the connection."""
 
-    join: str
+    node: str
     size: NodeSize
     paused: bool
+
+
+Call = Union[Wake, Join]
+
+
+@dataclass
+class Woken:
+    wanted: List[str]
+    """The nodes that waiting jobs could use, and that have no worker at work."""
+
+
+@dataclass
+class Retired:
+    """It listens on loopback only, and makes way for a scheduler that other nodes can call."""
+
+    secrets: Dict[str, Secrets]
+
+
+Answer = Union[Woken, Retired]
+
+
+@dataclass
+class Start:
+    request: JobRequest
+    private: Secrets
+    cards: List[int]
+    is_resumed: bool
+    """It goes on from files that the node must have."""
+
+
+@dataclass
+class Watch:
+    """Say what has become of a job that the node may have been given before."""
+
     job: str
-    state: JobState
-    """Empty if the node does not have the job."""
+    queued: float
+
+
+@dataclass
+class Stop:
+    job: str
+    outcome: Outcome
+
+
+@dataclass
+class Beside:
+    """Another job has come to share a card with this one."""
+
+    job: str
+    other: str
+
+
+@dataclass
+class HandOver:
+    """Send the first node a job's outputs, for the input of that name of a batch."""
+
+    batch: str
+    name: str
+    source: InputSource
+    parent_queued: float
+
+
+@dataclass
+class StayAwake:
+    """A waiting job needs the node, which therefore is not idle."""
+
+
+@dataclass
+class Quit:
+    """There is no more work."""
+
+
+Order = Union[Start, Watch, Stop, Beside, HandOver, StayAwake, Quit]
+
+
+@dataclass
+class Availability:
+    size: NodeSize
+    paused: bool
+
+
+@dataclass
+class Taken:
+    job: str
+    queued: float
     contact: Contact
+    """Of its supervisor, for the job's other nodes."""
+
+
+@dataclass
+class Missing:
+    """The node does not have the job, and has not started it."""
+
+    job: str
+    queued: float
+
+
+@dataclass
+class Progress:
+    job: str
+    queued: float
     curve: Curve
-    last_line: str
-    expected: list[str]
-    """The nodes whose workers are about to join."""
-    private: dict[str, Secrets]
-    """By batch."""
-    files: bool
-    question: bool
+
+
+@dataclass
+class Over:
+    job: str
+    queued: float
+    state: JobState
+    last_line: str = ""
+    curve: Optional[Curve] = None
+
+
+@dataclass
+class HandedOver:
+    batch: str
+    name: str
+    parent_queued: float
+    source: InputSource = field(default_factory=InputSource)
+    """Empty if the node does not have those outputs, or cannot give them."""
+    failure: Optional[Outcome] = None
+
+
+JobReport = Union[Taken, Missing, Progress, Over]
+Report = Union[Availability, Taken, Missing, Progress, Over, HandedOver]
+
+
+def tell(connection: socket.socket, message: object) -> None:
+    peers.tell(connection, kinds.encode(message))
+
+
+def hear(connection: socket.socket, expected: Any) -> Any:
+    """The next message, of one of the `expected` kinds. None if the connection has ended."""
+    return understood(peers.listen_to(connection, dict), expected)
+
+
+def understood(message: Optional[Message], expected: Any) -> Any:
+    try:
+        return kinds.decode(expected, message or {})
+    except ValueError:
+        return None

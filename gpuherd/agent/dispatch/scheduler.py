@@ -1,4 +1,4 @@
-"""The scheduler: it gives waiting jobs to the workers that have joined it, and notes how they end.
+"""The scheduler: it gives waiting jobs to the workers that have joined it.
 
 All that must last is in the journals, so it can be killed at any moment. Only secrets are lost with it.
 """
@@ -12,261 +12,221 @@ import select
 import socket
 import time
 from pathlib import Path
-from typing import Collection, Iterator
 
-from ..jobs import batches, job_folder, queue
-from ..jobs.batches import BatchFile, Status
-from ..protocol import booking, damage, early_stopping
-from ..protocol.batches import request_of
-from ..protocol.booking import Claim, NodeSize, Wish
-from ..protocol.journal import Event
-from ..protocol.records import Contact, JobState, Secrets, decode
+from ..jobs import batches
+from ..jobs.batches import BatchFile
+from ..jobs.job_folder import LOST
+from ..protocol.batches import Vacancy
+from ..protocol.records import Contact, Secrets, is_concurrent
+from ..queue import booking, rules
+from ..queue.journal import Ended
 from ..runner import handover, inputs, peers
 from ..system import disk, process_runner
-from . import dependencies, sweep_news
-from .messages import Order, Report
+from . import messages, sweep_news
+from .crew import Crew
+from .gathering import Gatherer
+from .lasting_queue import LastingQueue, Status
+from .messages import Availability, HandedOver, Join, Over, Progress, Quit, Retired, StayAwake, Taken, Wake, Woken
+from .planning import Plan
+from .runs import Runs
 
-_TICK = 0.05
-_JOIN_SECONDS = 5.0
-"""For which a worker that is expected, or has dropped out, is waited for."""
-_LOOK_AHEAD = 256
-"""Of each batch, so many waiting jobs are considered at a time."""
+_ROUND = 0.5
 
 
 class Scheduler:
-    def __init__(self, root: Path, listener: socket.socket, contact: Contact) -> None:
-        self.root, self.listener, self.contact = root, listener, contact
-        self.open: dict[str, BatchFile] = {}
-        """The batches that have jobs waiting or running, oldest first."""
-        self.private: dict[str, Secrets] = {}
-        self.workers: dict[str, socket.socket] = {}
-        self.joined: dict[str, NodeSize] = {}
-        self.sizes: dict[str, NodeSize] = {}
-        """Of the nodes that take jobs."""
-        self.awaited: dict[str, float] = {"": time.monotonic() + _JOIN_SECONDS}
-        """Until when. With no name, anyone: a scheduler that has been started again does not know who will come."""
-        self.ends: dict[str, dict[str, Report]] = {}
-        """What nodes have said of the end of a job that others are still running."""
-        self.pins: dict[str, list[str]] = {}
-        self._loaded: set[str] = set()
+    def __init__(self, root: Path, listener: socket.socket, contact: Contact, is_public: bool) -> None:
+        self.root, self.listener, self.contact, self.is_public = root, listener, contact, is_public
+        self.queue = LastingQueue(root)
+        self.crew = Crew()
+        self.runs = Runs(self.crew)
+        self.gatherer = Gatherer(self.queue, self.crew)
+        self.secrets: dict[str, Secrets] = {}
+        """By batch."""
+        self.nodes: list[str] = []
+        """All of the cluster's, once a client has told."""
+        self._unfinished: list[BatchFile] = []
+        self._held: set[str] = set()
         self._status: Status | None = None
-        self._load()
+        self._has_vacancy: bool | None = None
+        self._has_retired = False
+        self._next_reminder = 0.0
 
     def run(self) -> None:
-        due, tickets = 0.0, job_folder.tickets(self.root)
-        while True:
-            ready = select.select([self.listener, *self.workers.values()], [], [], _TICK)[0]
-            for source in ready:
+        with batches.locked(self.root):
+            self._catch_up()
+        has_work = True
+        while has_work:
+            for source in select.select([self.listener, *self.crew.connections.values()], [], [], _ROUND)[0]:
                 with contextlib.suppress(OSError):  # The worker says it again when it next joins.
-                    self._accept() if source is self.listener else self._hear(source)
-            before, tickets = tickets, job_folder.tickets(self.root)
-            if ready or tickets != before or time.monotonic() > due:
-                due = time.monotonic() + 0.5
-                if not self._schedule():
-                    break
-        for worker in self.workers.values():
-            peers.tell(worker, Order(quit=True))
-
-    def _load(self) -> None:
-        for name in sorted(set(batches.names(self.root)) - self._loaded):
-            self._loaded.add(name)
-            with contextlib.suppress(damage.Damaged):
-                batch = BatchFile(self.root, name)
-                if batch.journal.waiting or batch.journal.running:
-                    self.open[name] = batch
+                    if source is self.listener:
+                        self._accept()
+                    else:
+                        self._hear(source)
+            has_work = not self._has_retired and self._schedule()
+        for node in self.crew.connections:
+            self.crew.tell(node, Quit())
 
     def _accept(self) -> None:
         connection = self.listener.accept()[0]
-        report = peers.purpose_of(connection, self.contact, Report)
-        if "join" in report:
-            self._join(report["join"], connection, NodeSize(*report["size"]))
+        purpose = peers.purpose_of(connection, self.contact, dict)
+        call = messages.understood(purpose, messages.Call)
+        if isinstance(call, Join):
+            self._join(call, connection)
             return
         with connection:
-            if "expected" in report:
-                self.private.update(report["private"])
-                self.awaited = dict.fromkeys({*report["expected"]} - {*self.sizes}, time.monotonic() + _JOIN_SECONDS)
-                self._load()
-                self._schedule()
-                peers.tell(connection, {})
-            elif "files" in report or "question" in report:
-                serve = inputs.share if "files" in report else handover.answer
+            if isinstance(call, Wake):
+                messages.tell(connection, self._wake(call))
+            elif "files" in purpose or "delivery" in purpose:
+                serve = inputs.share if "files" in purpose else handover.take_delivery
                 process_runner.detach(lambda: serve(self.root, connection), [connection.fileno()], os.devnull)
 
-    def _join(self, node: str, connection: socket.socket, size: NodeSize) -> None:
-        if node in self.workers:
-            self.workers[node].close()
-        self.workers[node], self.sizes[node] = connection, size
-        self.awaited.pop(node, None)
-        self.joined[node] = size
-        given = {
-            job: batch.journal.about["queued"]
-            for batch, job, claims in self._running()
-            if any(claim.node == node for claim in claims)
-        }
-        peers.tell(connection, Order(watch=given))
+    def _wake(self, call: Wake) -> messages.Answer:
+        if call.is_public and not self.is_public:
+            self._has_retired = True
+            return Retired(self.secrets)
+        self.secrets.update(call.secrets)
+        self.nodes = call.nodes
+        self.gatherer.forget_absences()
+        with batches.locked(self.root):
+            self._catch_up()
+            for run in self.runs:
+                if run.first not in self.nodes:
+                    gone = LOST._replace(reason=f"{run.first} was taken out of the cluster before the job had ended.")
+                    run.batch.note(Ended(run.job, gone.as_state(time.time())))
+            self._catch_up()
+        useful = {"node0", *self._useful_nodes()}
+        wanted = [node for node in call.running if node in useful and node not in self.crew.sizes]
+        self.crew.expect(wanted)
+        self._schedule()
+        return Woken(wanted)
+
+    def _useful_nodes(self) -> set[str]:
+        """Those that run a job, or that a waiting one could use or takes outputs from."""
+        useful = {node for run in self.runs for node in run.booking.nodes}
+        for batch in self._unfinished:
+            journal = batch.journal
+            if not journal.waiting or rules.hold(journal):
+                continue
+            pinned = booking.pinned_nodes(journal.about)
+            useful.update(pinned if len(pinned) == journal.about["needs"]["nodes"] else [*self.nodes, *self.crew.sizes])
+            useful.update(self.gatherer.parent(source["job"])[1] for source in journal.job_inputs.values())
+        return useful
+
+    def _join(self, call: Join, connection: socket.socket) -> None:
+        self.crew.join(call.node, connection)
+        self.crew.update(call.node, call.size, call.paused)
+        for run in self.runs:
+            if call.node in run.booking.nodes:
+                run.ask(call.node)
 
     def _hear(self, source: socket.socket) -> None:
-        node = next((name for name, worker in self.workers.items() if worker is source), None)
+        node = self.crew.node_of(source)
         if node is None:
             return
-        report = peers.listen_to(source, Report)
+        report = messages.hear(source, messages.Report)
         if report is None:
-            self.workers.pop(node).close()
-            self.sizes.pop(node, None)
-            self.awaited[node] = time.monotonic() + _JOIN_SECONDS
-        elif report.get("paused"):
-            self.sizes.pop(node, None)
-        elif "paused" in report:
-            self.sizes[node] = self.joined[node]
-        for batch in self.open.values() if report and "job" in report else ():
-            if report and report["job"] in batch.journal.running:
-                with batches.locked(self.root):
-                    self._follow_up(batch, node, report)
+            self.crew.drop(node)
+        elif isinstance(report, Availability):
+            self.crew.update(node, report.size, report.paused)
+        elif isinstance(report, HandedOver):
+            with batches.locked(self.root):
+                self.gatherer.hear(report)
+        elif (run := self.runs.find(report.job, report.queued)) and node in run.booking.nodes:
+            with batches.locked(self.root):
+                run.hear(node, report, self._secrets_of(run.batch))
+            if isinstance(report, Taken):
+                self.runs.introduce(run, node)
+            elif isinstance(report, (Progress, Over)) and report.curve:
+                self.runs.stop_laggards(run.batch)
 
-    def _follow_up(self, batch: BatchFile, node: str, report: Report) -> None:
-        job, known = report["job"], batch.journal.known[report["job"]]
-        nodes = [claim.node for claim in known["claims"]]
-        if node not in nodes:
-            return
-        if "state" not in report:
-            known["curve"] = report["curve"]
-        elif report["state"].get("state") == "running":
-            if node == nodes[0] and "began" not in known:
-                batch.note(Event(job=job, began=time.time()))
-                for rank in range(1, len(nodes)) if report["contact"] else ():
-                    self._send(batch, job, rank, report["contact"])
-        elif not report["state"] and node == nodes[0] and "began" not in known:
-            batch.note(Event(job=job, claims=[]))
-        else:
-            ends = self.ends.setdefault(job, {})
-            ends[node] = report
-            if nodes[0] in ends and ("began" not in known or {*nodes} & {*self.workers} <= {*ends}):
-                batch.note(_ending(self.ends.pop(job)[nodes[0]]))
-        if "curve" in report:
-            self._judge(batch)
+    def _secrets_of(self, batch: BatchFile) -> Secrets | None:
+        """None if it needs some that are not at hand."""
+        return self.secrets.get(batch.name, None if batch.journal.needs_secrets else Secrets())
 
-    def _judge(self, batch: BatchFile) -> None:
-        curves = {job: known["curve"] for job, known in batch.journal.known.items() if "curve" in known}
-        for job in batch.journal.running.keys() & curves.keys():
-            worker = self.workers.get(batch.journal.known[job]["claims"][0].node)
-            if worker and early_stopping.is_behind(curves[job], [each for key, each in curves.items() if key != job]):
-                metric = batch.journal.about["stop_early"]["metric"]
-                reason = f"Its {metric} was clearly behind after {curves[job]['reports']} reports."
-                peers.tell(worker, Order(stop=job, reason=reason))
-
-    def _running(self) -> Iterator[tuple[BatchFile, str, list[Claim]]]:
-        for batch in self.open.values():
-            yield from ((batch, job, batch.journal.known[job]["claims"]) for job in batch.journal.running)
+    def _catch_up(self) -> None:
+        """Take in what clients and workers have added to the queue. The caller holds its lock."""
+        self.queue.catch_up()
+        settled = self.queue.tidy(time.time())
+        self._unfinished = self.queue.unfinished()
+        self.runs.catch_up(self._unfinished)
+        held = [each for each in self._unfinished if not each.journal.running and rules.hold(each.journal)]
+        settled += [each for each in held if each.name not in self._held]
+        self._held = {each.name for each in held}
+        sweeps = {each.journal.about.get("sweep") for each in self._unfinished if each.name not in self._held}
+        for batch in settled:
+            self.secrets.pop(batch.name, None)
+            if batch.journal.about.get("sweep") not in {None, *sweeps}:
+                sweeps.add(batch.journal.about["sweep"])
+                sweep_news.announce(self.queue, batch.journal.about)
 
     def _schedule(self) -> bool:
         """Start what can be. Returns whether there is reason to go on."""
-        self.awaited = {node: until for node, until in self.awaited.items() if until > time.monotonic()}
-        exclusive = queue.exclusive(self.root)
-        with batches.locked(self.root):
-            self._close_finished()
-            due = {} if batches.is_paused(self.root) else self._due(exclusive)
-            free = [each for each in due if not exclusive.keys() & {*self.open[each].journal.after}]
-            if "running" not in exclusive.values() and not self.awaited.keys() - self.joined.keys() - {""}:
-                self._place({name: due[name] for name in free})
-        # A node that has gone silent is asked about its jobs when it is back. Until then they hold up nothing.
-        heard = {*self.workers, *self.awaited}
-        running = [(batch, job, each) for batch, job, claims in self._running() for each in claims]
-        running = [each for each in running if each[2].node in heard or "" in heard]
-        possible = {name: wishes for name, wishes in due.items() if self.awaited or booking.fits(wishes[0], self.sizes)}
-        ahead = {wishes[0].job: self.open[name].journal.after for name, wishes in possible.items()}
-        self._publish({**ahead, **{job: [] for _, job, _ in running}})
-        if possible:
-            self._keep_awake({claim.node for _, _, claim in running} | {"node0" for _ in exclusive})
-        return bool(running or possible or (self.open and exclusive) or "" in self.awaited)
+        plan = Plan(self.gatherer, self.crew, set(self.secrets), self.nodes)
+        with contextlib.suppress(OSError), batches.locked(self.root):  # On a full disk, it is tried again.
+            for run in self.runs:
+                run.settle()
+            self._catch_up()
+            if not batches.is_paused(self.root):
+                for batch in self._unfinished:
+                    if batch.journal.waiting:
+                        plan.look_at(batch)
+                if not self.crew.is_gathering:
+                    self._start(plan)
+            self._catch_up()
+        waiting = [each for each in self._unfinished if each.journal.waiting and each.name in plan.obstacles]
+        under_way = [each for each in waiting if plan.is_under_way(each.name)]
+        self._publish(plan, waiting)
+        self._advertise([each for each in under_way if each.name in plan.wishes and is_concurrent(each.journal.about)])
+        self._keep_awake(bool(under_way))
+        return bool(under_way or self.runs.heard() or self.crew.is_open)
 
-    def _close_finished(self) -> None:
-        for name, batch in list(self.open.items()):
-            batch.catch_up()
-            if not batch.journal.running and (not batch.journal.waiting or batch.journal.held_for):
-                del self.open[name]
-                self._loaded -= {name} if batch.journal.waiting else set()
-                self.private.pop(name, None)
-                sweep = batch.journal.about.get("sweep")
-                if sweep and all(each.journal.about.get("sweep") != sweep for each in self.open.values()):
-                    sweep_news.announce(self.root, batch.journal.about)
+    def _start(self, plan: Plan) -> None:
+        sizes, due = self.crew.sizes, [each for each in self._unfinished if each.name in plan.wishes]
+        booked = [claim for run in self.runs.heard() for claim in run.booking.claims]
+        started = booking.decide(sizes, booked, itertools.chain.from_iterable(plan.wishes[each.name] for each in due))
+        for batch in due:
+            for wish in plan.wishes[batch.name]:
+                if claims := started.get(wish.job):
+                    shares = [booking.share_of_node(claim, sizes) for claim in claims]
+                    self.runs.begin(batch, wish.job, claims, shares, self.secrets.get(batch.name, {}))
 
-    def _due(self, exclusive: Collection[str]) -> dict[str, list[Wish]]:
-        """By batch, the first of the jobs that wait for nothing but room."""
-        found = {}
-        for name, batch in self.open.items():
-            journal = batch.journal
-            if not journal.waiting or journal.held_for or (journal.needs_secrets and name not in self.private):
-                continue
-            if name not in self.pins and not any(ticket in exclusive for ticket in journal.after):
-                pinned = dependencies.settle(self.root, batch, self.open.values())
-                if pinned is None:
-                    continue
-                self.pins[name] = pinned
-            nodes = journal.about["nodes"] or self.pins.get(name, [])
-            first = itertools.islice(journal.waiting, _LOOK_AHEAD)
-            found[name] = [Wish(job, journal.about["needs"], nodes) for job in first]
-        return found
-
-    def _place(self, due: dict[str, list[Wish]]) -> None:
-        booked = [claim for _, _, claims in self._running() for claim in claims]
-        sizes = dict(sorted(self.sizes.items(), key=lambda item: (len(item[0]), item[0])))
-        started = booking.decide(sizes, booked, itertools.chain.from_iterable(due.values()))
-        for name, wishes in due.items():
-            for job in (wish.job for wish in wishes if wish.job in started):
-                self.open[name].note(self._booked(job, started[job]))
-                self._send(self.open[name], job, 0, {})
-
-    def _booked(self, job: str, claims: list[Claim]) -> Event:
-        """The jobs on a node never pay for more than the node."""
-        others = [batch.journal.known[other] for batch, other, _ in self._running()]
-        paid = [pair for known in others for pair in zip(known["claims"], known["shares"])]
-        left = [1 - sum(share for other, share in paid if other.node == claim.node) for claim in claims]
-        shares = [max(0.0, min(booking.share_of_node(claim, self.sizes), rest)) for claim, rest in zip(claims, left)]
-        lanes = {known["lane"] for known in others}
-        return Event(job=job, claims=claims, shares=shares, lane=next(n for n in itertools.count() if n not in lanes))
-
-    def _send(self, batch: BatchFile, job: str, rank: int, leader: Contact) -> None:
-        known, request = batch.journal.known[job], request_of(batch.batch, batch.journal.members[job])
-        claims, about = known["claims"], request["about"]
-        about["nodes"], about["node_share"] = [claim.node for claim in claims], sum(known["shares"])
-        about["hourly_usd"] *= about["node_share"]
-        request.update({"rank": rank, "lane": known["lane"], "machines": [claim.machine for claim in claims]})
-        request["address"] = leader["addresses"][0] if leader else ""
-        private: Secrets = {"secrets": {}, "addresses": {}, **self.private.get(batch.name, {})}
-        private.update({"contact": leader, "head": self.contact})
-        if not self.pins.get(batch.name):
-            private["holder"] = self.contact
-        if worker := self.workers.get(claims[rank].node):
-            peers.tell(worker, Order(start=request, private=private, cards=list(claims[rank].cards)))
-            self._introduce(job, claims[rank])
-
-    def _introduce(self, job: str, own: Claim) -> None:
-        """Tell the jobs on a shared card of each other. Nodes on one machine have the same cards."""
-        for other, claim in ((other, claim) for _, other, claims in self._running() for claim in claims):
-            if other != job and claim.machine == own.machine and {*claim.cards} & {*own.cards}:
-                for node, beside in ((own.node, {job: [other]}), (claim.node, {other: [job]})):
-                    if node in self.workers:
-                        peers.tell(self.workers[node], Order(beside=beside))
-
-    def _publish(self, ahead: dict[str, list[str]]) -> None:
-        one_of_each = {tuple(after): job for job, after in reversed(list(ahead.items()))}
-        status = Status(with_secrets=list(self.private), ahead={job: ahead[job] for job in one_of_each.values()})
+    def _publish(self, plan: Plan, waiting: list[BatchFile]) -> None:
+        ahead = next((run.job for run in self.runs.heard()), None)
+        status = Status(obstacles={}, behind={})
+        for batch in waiting:
+            if obstacle := plan.obstacles[batch.name]:
+                status["obstacles"][batch.name] = obstacle
+            elif ahead:
+                status["behind"][batch.name] = ahead
         if status != self._status:
             with contextlib.suppress(OSError):
-                disk.write_json(batches.folder(self.root) / "status.json", status)
+                disk.write_json(batches.folder(self.root) / "status.json", status, lasting=False)
                 self._status = status
 
-    def _keep_awake(self, working: set[str]) -> None:
-        """While jobs wait, a node is not idle as long as another is working. Its own job must be able to hang."""
-        for node, worker in self.workers.items():
-            if node not in working and working:
-                peers.tell(worker, Order(needed=True))
+    def _advertise(self, wanting_room: list[BatchFile]) -> None:
+        """Leave word for the guard, which tells new nodes through the store."""
+        path = batches.vacancy_file(self.root)
+        if bool(wanting_room) == self._has_vacancy:
+            return
+        with contextlib.suppress(OSError):
+            if wanting_room:
+                cluster = wanting_room[0].journal.about["cluster"]
+                vacancy = Vacancy(protocol=messages.PROTOCOL, cluster=cluster, scheduler=self.contact)
+                disk.write_json(path, vacancy, lasting=False)
+            else:
+                disk.remove(path)
+            self._has_vacancy = bool(wanting_room)
 
-
-def _ending(report: Report) -> Event:
-    lost = decode(JobState, {**job_folder.LOST._asdict(), "ended": time.time()})
-    event = Event(job=report["job"], ended=report["state"] or lost, last_line=report.get("last_line", ""))
-    if "curve" in report:
-        whole = report["state"].get("state") == "succeeded"
-        event["curve"] = {**report["curve"], "length": report["curve"]["reports"] if whole else None}
-    return event
+    def _keep_awake(self, jobs_wait: bool) -> None:
+        """While jobs run, the nodes that the rest of the queue needs are not idle. A node's own job can still hang."""
+        if time.monotonic() < self._next_reminder:
+            return
+        self._next_reminder = time.monotonic() + _ROUND / 2
+        running = self.runs.heard()
+        needed = set()
+        if running and jobs_wait:
+            needed = {"node0", *self._useful_nodes()}
+        if any("stop_early" in run.batch.journal.about for run in running):
+            needed.add("node0")
+        for node in needed.difference(*(run.booking.nodes for run in running)):
+            self.crew.tell(node, StayAwake())

@@ -4,59 +4,89 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import json
 import os
 import select
 import socket
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypedDict
 
 from ..environments import builds  # noqa: F401  Every job's set-up then finds it loaded.
 from ..guard import on_host
-from ..jobs import batches, job_folder, neighbours, queue, results
+from ..jobs import batches, heartbeat, job_folder, log_tail, neighbours, queue, results
 from ..jobs.job_folder import Job
-from ..protocol.batches import STOPPED_EARLY
-from ..protocol.booking import NodeSize
+from ..protocol import kinds
+from ..protocol.advice import fab
+from ..protocol.batches import Seat
 from ..protocol.early_stopping import Curve
 from ..protocol.errors import HerdError, explain
-from ..protocol.records import FINAL, Contact, JobRequest, JobState, Outcome, decode
-from ..runner import peers, supervisor
-from ..system import disk, gpus
-from ..telemetry import sweep_curve
-from .messages import Order, Report
+from ..protocol.records import FINAL, Contact, JobRequest, Outcome, Secrets
+from ..runner import handover, peers, supervisor
+from ..system import disk, process_runner
+from ..system.gpus import Gpu
+from . import messages
+from .cards import Cards
+from .messages import (
+    Availability,
+    Beside,
+    HandedOver,
+    HandOver,
+    Join,
+    Missing,
+    Over,
+    Progress,
+    Quit,
+    Start,
+    StayAwake,
+    Stop,
+    Taken,
+    Watch,
+)
 
-_TICK, _ROUND = 0.02, 0.25
+_ROUND = 0.25
 _PATIENCE = 10.0
 """Seconds for which a scheduler that has gone is tried again."""
+_CURVE = "curve.json"
+_CLEANED = Outcome(
+    "interrupted",
+    reason="What the job had saved was no longer on the node when its turn came.",
+    remedy=f"To go on from the store's copy: {fab('resume')}",
+    cause="lost",
+)
 
 
-class Place(TypedDict):
-    node: str
-    machine: str
-    address: str
+@dataclass
+class _Watched:
+    """A job whose end has yet to be reported."""
 
-
-def measure(machine: str, cards: list[gpus.Gpu]) -> NodeSize:
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return NodeSize(machine, [card.number for card in cards], len(os.sched_getaffinity(0)), memory)
+    queued: float
+    contact: Contact = field(default_factory=Contact)
+    ended: int | None = None
+    """A descriptor that turns readable when its supervisor exits, if this worker started that."""
+    reports: int = 0
+    """Of its curve, when that was last passed on."""
 
 
 class Worker:
-    def __init__(self, root: Path, place: Place, contact: Contact, starts_guard: bool) -> None:
-        self.root, self.place, self.contact, self.starts_guard = root, place, contact, starts_guard
-        self.latest = batches.contact_file(root)
-        self.cards: dict[int, gpus.Gpu] = {}
-        with contextlib.suppress(HerdError):  # With a broken driver it still takes jobs that need no card.
-            self.cards = {card.number: card for card in gpus.available()}
-        self.size, self.began = measure(place["machine"], list(self.cards.values())), time.time()
-        self.watched: dict[str, object] = {}
-        """The jobs whose end has yet to be reported, each with the curve that last was."""
+    def __init__(self, root: Path, seat: Seat, contact: Contact) -> None:
+        self.root, self.seat, self.contact = root, seat, contact
+        self.is_first = seat["node"] == "node0"
+        self.cards = Cards(root, seat["cluster"], seat["machine"])
+        self.watched: dict[str, _Watched] = {}
+        self.deferred: list[Start] = []
+        """Orders for jobs whose last attempt is still ending here."""
+        self.handing: dict[int, tuple[int, HandOver]] = {}
+        """The processes that send outputs to the first node, by the pipe that each answers on."""
+        self._began = time.time()
 
     def run(self) -> None:
         heard = time.monotonic()
-        while time.monotonic() < heard + _PATIENCE and disk.read_json(self.latest) == self.contact:
+        while time.monotonic() < heard + _PATIENCE and self._is_current():
+            self._told = self._availability()
+            join = Join(self.seat["node"], self._told.size, self._told.paused)
             try:
-                self.scheduler = peers.dial(self.contact, Report(join=self.place["node"], size=self.size))[0]
+                self.scheduler = peers.dial(self.contact, kinds.encode(join))[0]
             except (HerdError, OSError):
                 time.sleep(0.2)
                 continue
@@ -65,115 +95,228 @@ class Worker:
                     return
             heard = time.monotonic()
 
+    def _is_current(self) -> bool:
+        """False once a client has named another scheduler, whose worker is waiting for this one to make way."""
+        return disk.read_json(batches.contact_file(self.root)) == self.contact
+
     def _serve(self, scheduler: socket.socket) -> bool:
         """Whether its work is over, and not just the connection."""
-        self.watched, self.paused, due = {}, False, 0.0
+        self.deferred, next_round = [], time.monotonic() + _ROUND
         while True:
-            if select.select([scheduler], [], [], _TICK if self.watched else _ROUND)[0]:
-                order = peers.listen_to(scheduler, Order)
-                if order is None or "quit" in order:
-                    return order is not None
-                self._obey(order)
-            ticketed = {ticket.partition("_")[2] for ticket in job_folder.tickets(self.root)}
-            for name in self.watched.keys() - ticketed:
-                self._look_at(Job(self.root, name))
-            if time.monotonic() > due:
-                due = time.monotonic() + _ROUND
-                if disk.read_json(self.latest) != self.contact:
+            endings = {each.ended: name for name, each in self.watched.items() if each.ended is not None}
+            for source in select.select([scheduler.fileno(), *endings, *self.handing], [], [], _ROUND)[0]:
+                if source in endings:
+                    self._on_exit(endings[source])
+                elif source in self.handing:
+                    self._on_handed_over(source)
+                else:
+                    order = messages.hear(scheduler, messages.Order)
+                    if order is None or isinstance(order, Quit):
+                        return order is not None
+                    self._obey(order)
+                    break  # It may have closed one of the others.
+            if time.monotonic() > next_round:
+                next_round = time.monotonic() + _ROUND
+                if not self._is_current():
                     return True
                 self._make_round()
 
+    def _tell(self, report: messages.Report) -> None:
+        messages.tell(self.scheduler, report)
+
     def _make_round(self) -> None:
-        self._say_if_paused()
         for name in list(self.watched):
-            self._look_at(Job(self.root, name))
-        if self.watched and self.starts_guard and not self.paused:
-            on_host.ensure(self.root, self.place["node"])
-
-    def _say_if_paused(self) -> None:
-        if self.paused != batches.is_paused(self.root):
-            self.paused = not self.paused
-            peers.tell(self.scheduler, Report(paused=self.paused))
-
-    def _obey(self, order: Order) -> None:
-        if "start" in order:
+            self._look_at(name)
+        deferred, self.deferred = self.deferred, []
+        for order in deferred:
             self._start(order)
-        for name, queued in order.get("watch", {}).items():
-            self._acknowledge(Job(self.root, name), queued, {})
-        for name, others in order.get("beside", {}).items():
-            neighbours.note(Job(self.root, name), others)
-        if order.get("stop") in self.watched and not (job := Job(self.root, order["stop"])).stop_request():
-            with contextlib.suppress(OSError):
-                job.ask_to_stop("cancelled", order["reason"], cause=STOPPED_EARLY)
-        if "needed" in order:
+        self._tell_availability()
+        if self.watched and not self._told.paused:
+            self._ensure_guard()
+
+    def _ensure_guard(self) -> None:
+        """A host's guard is on duty only while there are jobs."""
+        if self.seat["limits"]:
+            on_host.ensure(self.root, self.seat["node"])
+
+    def _availability(self, fresh: bool = False) -> Availability:
+        with self.cards.booking():
+            return Availability(self.cards.size(fresh), batches.is_paused(self.root))
+
+    def _tell_availability(self, now: Availability | None = None) -> None:
+        now = now or self._availability()
+        if now != self._told:
+            self._told = now
+            self._tell(now)
+
+    def _obey(self, order: messages.Order) -> None:
+        if isinstance(order, Start):
+            self._start(order)
+        elif isinstance(order, Watch):
+            self._acknowledge(Job(self.root, order.job), order.queued)
+        elif isinstance(order, Beside):
+            neighbours.note(Job(self.root, order.job), [order.other])
+        elif isinstance(order, HandOver):
+            self._hand_over(order)
+        elif isinstance(order, StayAwake):
             disk.mark_busy(self.root)
+        elif isinstance(order, Stop):
+            job, outcome = Job(self.root, order.job), order.outcome
+            if job.id in self.watched and not job.stop_request():
+                with contextlib.suppress(OSError):
+                    job.ask_to_stop(outcome.state, f"{outcome.reason} {outcome.remedy}".strip(), cause=outcome.cause)
 
     def _has(self, job: Job, queued: float) -> bool:
+        """Whether the job has been started here in this turn, or in a later one."""
         try:
             state = job.state()
             if state.get("cause") == "lost" and not (state["attempts"] or (job.folder / "supervisor.log").exists()):
                 disk.remove(job.folder)  # A worker was killed while it started the job.
-            return job.request["about"].get("queued") == queued
+            return job.request["about"].get("queued", 0) >= queued
         except HerdError as error:
             return error.code != "not-on-node"  # A damaged job may well have run.
 
-    def _acknowledge(self, job: Job, queued: float, contact: Contact) -> None:
-        if self._has(job, queued):
-            self.watched[job.id] = None
-            peers.tell(self.scheduler, Report(job=job.id, state={"state": "running"}, contact=contact))
+    def _acknowledge(self, job: Job, queued: float) -> None:
+        watched = self.watched.get(job.id)
+        if watched and watched.queued == queued:
+            self._tell(Taken(job.id, queued, watched.contact))
+        elif not self._has(job, queued):
+            self._tell(Missing(job.id, queued))
+        elif (job.queued or queued) > queued:  # It has been resumed since, and that has the folder now.
+            self._tell(Over(job.id, queued, job_folder.LOST.as_state(time.time())))
         else:
-            peers.tell(self.scheduler, Report(job=job.id, state={}))
+            self.watched[job.id] = _Watched(queued)
+            self._tell(Taken(job.id, queued, {}))
+            self._look_at(job.id)
 
-    def _start(self, order: Order) -> None:
-        about, contact = order["start"]["about"], Contact()
-        job = Job(self.root, about["id"])
+    def _start(self, order: Start) -> None:
+        about = order.request["about"]
+        job, queued = Job(self.root, about["id"]), about["queued"]
+        if job.id in self.watched and self.watched[job.id].queued != queued:
+            self._look_at(job.id)
         try:
-            with disk.locked(batches.folder(self.root) / "start.lock"):
-                self._say_if_paused()
-                if not self.paused and not self._has(job, about["queued"]):
-                    contact = supervisor.submit(self.root, self._for_here(job, order), order["private"])
+            with batches.starting(self.root):
+                if self._has(job, queued):
+                    refusal = None
+                elif job.id in self.watched or job.state().get("state", "unknown") not in FINAL:
+                    self.deferred.append(order)
+                    return
+                else:
+                    refusal = self._start_supervisor(job, order)
         except (HerdError, OSError) as error:
             why = explain(error)
-            failure = Outcome("failed", 1, why.cause, why.remedy, self.place["node"], cause=why.code)
-            state = decode(JobState, {**failure._asdict(), "ended": time.time()})
-            peers.tell(self.scheduler, Report(job=job.id, state=state))
-            return
-        self._acknowledge(job, about["queued"], contact)
+            refusal = Outcome("failed", 1, why.cause, why.remedy, self.seat["node"], cause=why.code)
+        if refusal:
+            self._tell(Over(job.id, queued, refusal.as_state(time.time())))
+        else:
+            self._acknowledge(job, queued)
+            self._ensure_guard()
 
-    def _for_here(self, job: Job, order: Order) -> JobRequest:
+    def _start_supervisor(self, job: Job, order: Start) -> Outcome | None:
+        """Returns why the job has to end instead. A first node can also just not take it, and then it waits again."""
+        request, about = order.request, order.request["about"]
+        if order.is_resumed and not job.has_its_files():
+            return _CLEANED
+        if not self._can_pay():
+            (batches.folder(self.root) / "paused").touch()
+        by_number = isinstance(about["needs"]["gpus"], list)
+        with self.cards.booking():
+            now = Availability(self.cards.size(fresh=bool(order.cards)), batches.is_paused(self.root))
+            self._tell_availability(now)
+            if now.paused and request["rank"]:
+                return Outcome("interrupted", reason="The node is being stopped.", cause="shutdown")
+            is_busy = not by_number and any(card in order.cards for card, _ in now.size.busy)
+            if now.paused or (is_busy and not request["rank"]):
+                return None
+            cards, locks = self.cards.take(order.cards, by_number)
+        ended, alive = os.pipe()
+        with contextlib.ExitStack() as handed_on:
+            handed_on.callback(os.close, alive)
+            for lock in locks:
+                handed_on.enter_context(lock)
+            private: Secrets = {**order.private, "head": {} if self.is_first else self.contact}
+            try:
+                contact = supervisor.start(
+                    self.root,
+                    self._for_here(job, request, cards),
+                    private,
+                    keep=[alive, *(lock.fileno() for lock in locks)],
+                    warnings=self.cards.warnings(cards, about["needs"]["gpus"]),
+                )
+            except BaseException:
+                os.close(ended)
+                raise
+        self.watched[job.id] = _Watched(about["queued"], contact, ended)
+        return None
+
+    def _can_pay(self) -> bool:
+        """Whether a job that starts now gets to do anything before the cap stops it."""
+        if self.seat["limits"]:
+            return on_host.can_pay(self.root)
+        beat = heartbeat.read(self.root)
+        return not beat.is_fresh or time.monotonic() < beat.stop_at
+
+    def _for_here(self, job: Job, request: JobRequest, cards: list[Gpu]) -> JobRequest:
         """The request with its cards, and a folder that no running job is in."""
-        request = order["start"]
-        base, taken = request["checkout"].partition(".")[0], {each["checkout"] for each in queue.booked(self.root)}
+        base, taken = request["checkout"].partition(".")[0], {each["checkout"] for each in queue.requests(self.root)}
         choices = itertools.chain([request["checkout"], base], (f"{base}.{slot}" for slot in itertools.count(1)))
         checkout = next(name for name in choices if name not in taken)
-        if job.folder.exists() and (left := results.checkout_of(job)) and (lock := disk.try_lock(left.lock)):
+        if job.queued is not None and (left := results.checkout_of(job)) and (lock := disk.try_lock(left.lock)):
             with lock:  # What a killed attempt wrote.
                 left.harvest()
-        cards = [self.cards[number] for number in order["cards"]]
-        address = request["address"] if request["rank"] else self.place["address"]
+        address = request["address"] if request["rank"] else self.seat["address"] or self.scheduler.getsockname()[0]
         return {**request, "checkout": checkout, "cards": list(cards), "address": address}
 
-    def _look_at(self, job: Job) -> None:
-        state, report = job.state(), Report(job=job.id)
-        if curve := disk.read_record(job.folder / sweep_curve.FILE_NAME, Curve):
-            report["curve"] = curve
-        if state.get("state", "unknown") in FINAL:
-            del self.watched[job.id]
-            stopped = state.get("state") == "interrupted" and (job.stop_request() or state["cause"] == "unguarded")
-            if stopped and (state["ended"] or 0) > self.began and not self.starts_guard:
-                batches.pause(self.root)  # A guard of the first release does not, and would end job after job.
-                self._say_if_paused()
-            report["state"] = state
-            if state.get("state") == "failed":
-                report["last_line"] = _last_line(job)
-            peers.tell(self.scheduler, report)
-        elif curve and self.watched[job.id] != curve["reports"]:
-            self.watched[job.id] = curve["reports"]
-            peers.tell(self.scheduler, report)
+    def _on_exit(self, name: str) -> None:
+        self._stop_listening(self.watched[name])
+        self._look_at(name)
 
+    def _stop_listening(self, watched: _Watched) -> None:
+        if watched.ended is not None:
+            os.close(watched.ended)
+            watched.ended = None
 
-def _last_line(job: Job) -> str:
-    for name in reversed(results.LOGS):
-        with contextlib.suppress(OSError, IndexError):
-            return results.tail(job.folder / name).decode(errors="replace").strip().splitlines()[-1][:200]
-    return ""
+    def _look_at(self, name: str) -> None:
+        job, watched = Job(self.root, name), self.watched[name]
+        state, curve = job.state(), disk.read_record(job.folder / _CURVE, Curve)
+        if state.get("state", "unknown") not in FINAL:
+            if curve and curve["reports"] != watched.reports:
+                watched.reports = curve["reports"]
+                self._tell(Progress(name, watched.queued, curve))
+            return
+        self._stop_listening(self.watched.pop(name))
+        state = state or job_folder.LOST.as_state(time.time())
+        if state.get("cause") == "unguarded" and (state["ended"] or 0) > self._began:
+            batches.pause(self.root)  # Or job after job would end so.
+        self.cards.look_again()
+        self._tell_availability()
+        self._ensure_guard()  # It tells the hook.
+        last_line = log_tail.last_line(job.folder) if state["state"] == "failed" else ""
+        self._tell(Over(name, watched.queued, state, last_line, curve or None))
+
+    def _hand_over(self, order: HandOver) -> None:
+        """In a process of its own, since outputs can be large."""
+        answer, pipe = os.pipe()
+
+        def send() -> None:
+            report = HandedOver(order.batch, order.name, order.parent_queued)
+            try:
+                first_node = None if self.is_first else self.contact
+                report.source = handover.give(self.root, order.name, order.source, order.parent_queued, first_node)
+            except peers.Unreachable:
+                return
+            except (HerdError, OSError) as error:
+                why = explain(error)
+                report.failure = Outcome("failed", 1, why.cause, why.remedy, cause=why.code)
+            os.write(pipe, json.dumps(kinds.encode(report)).encode())
+
+        self.handing[answer] = process_runner.fork(send, [pipe]), order
+        os.close(pipe)
+
+    def _on_handed_over(self, answer: int) -> None:
+        pid, order = self.handing.pop(answer)
+        with open(answer, "rb") as pipe:
+            said = pipe.read()
+        os.waitpid(pid, 0)
+        report = messages.understood(json.loads(said), messages.Report) if said else None
+        self._tell(report or HandedOver(order.batch, order.name, order.parent_queued))

@@ -8,12 +8,14 @@ import time
 from pathlib import Path
 
 from ..jobs.queue import unfinished
-from ..protocol import store_keys
+from ..protocol import budget, store_keys
+from ..protocol.advice import reconfigure
+from ..protocol.errors import HerdError
 from ..protocol.frames import Message
 from ..store import objects
 from ..system import disk, process_runner, processes
 from .ledger_copies import COPIES_FILE, LedgerCopies
-from .ledgers import LedgerWriter, read_ledgers
+from .ledgers import LedgerWriter, read_ledgers, read_limits
 
 
 def _store(root: Path) -> objects.Folder:
@@ -25,10 +27,26 @@ def ledgers(root: Path) -> list[tuple[Message, float]]:
     return [(entry.ledger._asdict(), entry.age) for entry in found.values()]
 
 
-def start(root: Path, node: str, limits: Message) -> None:
-    """Call once a job is queued. If a guard is on duty it takes the new limits, and this one waits its turn."""
-    set_limits(root, limits)
-    _start_if_needed(root, node)
+def can_pay(root: Path) -> bool:
+    """Whether the host's part of the budget lets a job that starts now do anything before it has to stop."""
+    limits = read_limits(_store(root))
+    if not limits.capped:
+        return True
+    entries = read_ledgers(_store(root), copies=LedgerCopies(root / COPIES_FILE))
+    return budget.worth_starting(limits, list(entries.values()))
+
+
+def check_budget(root: Path) -> None:
+    if not can_pay(root):
+        raise HerdError(
+            "No job can start: this host's part of the budget is used up.",
+            f"Raise it with: {reconfigure('budget', 'DOLLARS')}",
+            "budget",
+        )
+
+
+def has_hook(root: Path) -> bool:
+    return _store(root).get(store_keys.NOTIFY) is not None
 
 
 def ensure(root: Path, node: str) -> None:
@@ -54,12 +72,13 @@ def set_limits(root: Path, limits: Message) -> None:
         objects.write(store, store_keys.NOTIFY, hook)
     else:
         store.delete(store_keys.NOTIFY)
-    objects.write(store, store_keys.LIMITS, limits)
+    if objects.read(store, store_keys.LIMITS) != limits:
+        objects.write(store, store_keys.LIMITS, limits)
 
 
 def _start_if_needed(root: Path, node: str) -> None:
     limits = objects.read(_store(root), store_keys.LIMITS)
-    if limits.get("idle_timeout") or limits.get("hourly_usd") or _store(root).get(store_keys.NOTIFY):
+    if limits.get("idle_timeout") or limits.get("hourly_usd") or has_hook(root):
         process_runner.detach(lambda: _serve(root, node), [], os.devnull)
 
 

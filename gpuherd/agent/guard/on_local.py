@@ -28,6 +28,7 @@ from .activity import Activity
 from .ledger_copies import COPIES_FILE, LedgerCopies
 from .ledgers import LedgerWriter
 from .loop import SHUTDOWN, Guard, Stop, end_jobs, within
+from .vacancies import OwnLogin, Vacancies
 
 _SILENT_SECONDS = 20
 _STANDBY = f"""
@@ -152,6 +153,10 @@ def _guard(folder: Path, mirror: Mirror, copies: LedgerCopies) -> Stop | None:
         time.sleep(PLATFORMS["local"].poll + 1)  # By then the other nodes have written their ledgers anew.
         accountant = open_books()
     activity = Activity(mirror.root, lambda: [process.pid for process in processes_of(folder)])
+    login = OwnLogin(
+        disk.read_json(folder / "sshd.json").get("port", 0), folder / "host_key.pub", folder / "authorized_keys"
+    )
+    Vacancies(mirror.store, mirror.root, mirror.node, "127.0.0.1", login).watch(1)
     guard = Guard(mirror.root, accountant, activity, mirror, _spot_notice())
     stop = guard.run(finished=lambda: _is_abandoned(folder, mirror.root))
     if folder.exists():

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 FRESH = 10.0
 """Seconds for which a beat counts."""
-_NAME, _LAYOUT = "guard.v1.beat", struct.Struct("!ddd")
+_NAME, _LAYOUT = "guard.v2.beat", struct.Struct("!ddd")
+_OLDER_NAME = "guard.v1.beat"
 
 
 class Beat(NamedTuple):
@@ -37,7 +38,16 @@ def write(root: Path, beat: Beat) -> None:
 
 def read(root: Path) -> Beat:
     """The last beat. A node with none that can be read has no guard on duty."""
+    return _read(root / _NAME)
+
+
+def has_older_guard(root: Path) -> bool:
+    """Whether the guard on duty is that of an older release."""
+    return _read(root / _OLDER_NAME).is_fresh and not read(root).is_fresh
+
+
+def _read(path: Path) -> Beat:
     try:
-        return Beat(*_LAYOUT.unpack_from((root / _NAME).read_bytes()))
+        return Beat(*_LAYOUT.unpack_from(path.read_bytes()))
     except (OSError, struct.error):
         return Beat()

@@ -1,8 +1,9 @@
-"""A job's folder on a node: what was asked, how far it has come, and its place in the queue.
+"""A job's folder on a node: what was asked, and how far it has come.
 
 request.json   what to run; never changes within an attempt, and holds no secret
 state.json     written by the supervisor, or by whoever finds the supervisor dead
 stop.json      a request to stop, from `fab cancel` or the guard
+held           a client is about to resume the job or to take its outputs, so `fab clean` leaves them
 shelf.json     where the guard mirrors the results
 setup.txt  log.txt  outputs/  files/  earlier/  telemetry/     the results
 
@@ -19,6 +20,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Collection
 
 from ..protocol import damage
+from ..protocol.advice import fab
 from ..protocol.damage import Damaged
 from ..protocol.errors import JobError
 from ..protocol.records import (
@@ -30,10 +32,12 @@ from ..protocol.records import (
     LaunchPlan,
     Outcome,
     StopRequest,
+    attempts_of,
     decode,
     record_of,
 )
 from ..system import disk, leases, processes
+from .changes import changes_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -57,6 +61,7 @@ class Job:
         self._written: JobState = {}
         self.borrowed = self.folder / "borrowed.json"
         """The stamps of the files that were copied here from the first node."""
+        self.held = self.folder / "held"
 
     @property
     def request(self) -> JobRequest:
@@ -66,8 +71,18 @@ class Job:
         if not request and began:
             raise Damaged.at(path, "missing")
         if not request:
-            raise JobError(f"Job {self.id} is not on this node.", "See what is with: fab jobs", "not-on-node")
+            raise JobError(f"Job {self.id} is not on this node.", f"See what is with: {fab('jobs')}", "not-on-node")
         return request
+
+    @property
+    def queued(self) -> float | None:
+        """The turn in the queue that the folder is of. None if there is no folder, or no telling."""
+        about = disk.read_json(self.folder / "request.json").get("about")
+        return float(about.get("queued", 0)) if isinstance(about, dict) else None
+
+    def has_its_files(self) -> bool:
+        """Whether the node has the job, with what it saved."""
+        return (self.folder / "request.json").exists() and not self.state().get("cleaned")
 
     def has_begun(self) -> bool:
         """Here, which one that is half submitted or half restored has not."""
@@ -95,12 +110,12 @@ class Job:
         return disk.read_record(self.folder / "launch.json", LaunchPlan)
 
     def claim(self, request: JobRequest) -> IO[bytes]:
-        """Queue the job, anew or again. It counts as alive while the returned lock is held."""
+        """Take the job on, anew or again. It counts as alive while the returned lock is held."""
         (self.folder / "outputs").mkdir(parents=True, exist_ok=True)
         with disk.locked(self.root / "queue.lock"):
             lock = disk.try_lock(self.folder / "lock")
             if lock is None:
-                raise JobError(f"Job {self.id} has not ended.", f"Follow it with: fab wait --job {self.id}")
+                raise JobError(f"Job {self.id} has not ended.", f"Follow it with: {fab('wait', job=self.id)}")
             self.reopen(request)
             (self.root / "queue").mkdir(exist_ok=True)
             number = max((int(ticket.partition("_")[0]) for ticket in tickets(self.root)), default=0) + 1
@@ -113,8 +128,13 @@ class Job:
         for name in ("state.json", "stop.json"):
             disk.reserve(self.folder / name)
         disk.remove(self.folder / "stop.json")
+        disk.remove(self.held)
         logged = {log.name: log.stat().st_size for log in self.folder.glob("*.txt")}
-        self._write(Outcome("queued"), version=VERSION, phase="waiting", ended=None, cleaned=False, logged=logged)
+        before = disk.read_record(self.folder / "request.json", JobRequest) or request
+        attempts = attempts_of(before["about"], self._read_state())
+        self._write(
+            Outcome("queued"), version=VERSION, phase="waiting", cleaned=False, logged=logged, attempts=attempts
+        )
         disk.write_json(self.folder / "request.json", request)
 
     def _write(self, outcome: Outcome | None = None, **changes: Unpack[JobState]) -> None:
@@ -127,10 +147,13 @@ class Job:
             with contextlib.suppress(FileNotFoundError):
                 os.link(path, f"{path}.damaged.{time.time_ns():x}")
             before = self._written
-        state = {"attempts": [], **before, **(outcome._asdict() if outcome else {}), **changes}
-        state.pop("retry", None)
-        self._written = decode(JobState, state)
+        state: JobState = {"attempts": [], "behind": None, **before}
+        if outcome:
+            state.update(outcome.as_state())
+        state.update(changes)
+        self._written = state
         disk.write_json(path, state, last=state["state"] in FINAL)
+        changes_of(self.root).note()
 
     def update(self, **changes: Unpack[JobState]) -> None:
         """Note progress, unless the disk is full."""
@@ -144,7 +167,7 @@ class Job:
             with contextlib.suppress(OSError):
                 self.mended(len(attempts)).touch()
         with disk.locked(self.root / "queue.lock"):
-            self._write(outcome, phase="ended", behind=None, hung_since=None, ended=ended, attempts=attempts)
+            self._write(outcome, phase="ended", hung_since=None, ended=ended, attempts=attempts)
             self.leave_queue()
         disk.sync([self.folder])
 
@@ -223,16 +246,31 @@ def tickets(root: Path) -> list[str]:
 
 
 def every(root: Path, ids: Collection[str] | None = None) -> list[Job]:
-    names = os.listdir(root / "jobs") if (root / "jobs").is_dir() else []
-    found = (Job(root, name) for name in sorted(names) if ids is None or name in ids)
+    found = (Job(root, name) for name in _names(root, ids))
     return [job for job in found if (job.folder / "request.json").exists() or job.has_begun()]
+
+
+def _names(root: Path, ids: Collection[str] | None) -> list[str]:
+    if ids is not None and len(ids) < 100:
+        return sorted(name for name in ids if name and "/" not in name)
+    names = os.listdir(root / "jobs") if (root / "jobs").is_dir() else []
+    return sorted(names if ids is None else set(names).intersection(ids))
+
+
+def records(root: Path, ids: Collection[str] | None = None) -> list[JobRecord]:
+    """Of all the jobs that have a folder on the node, or of these."""
+    return [job.record() for job in every(root, ids)]
 
 
 def stamps(root: Path) -> dict[str, int]:
     """For each job, a number that changes with its state, or 0 if the state is lost.
 
-    The guard asks every second, so it builds no `Path` for a job: with thousands, that costs more than the disk.
+    The guard asks every second, so the answer is kept for as long as nothing is known to have changed.
     """
+    return changes_of(root).kept(_stamps)
+
+
+def _stamps(root: Path) -> dict[str, int]:
     found = {}
     with contextlib.suppress(FileNotFoundError), os.scandir(root / "jobs") as folders:
         for folder in folders:

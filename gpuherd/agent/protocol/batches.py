@@ -1,34 +1,51 @@
-"""The records of concurrent jobs, which are queued in batches: a sweep, or a single job."""
+"""A batch: what one deploy or resume puts in the queue. It is a sweep, or a single job."""
 
 from __future__ import annotations
 
 from typing import TypedDict
 
 from .frames import Message
-from .records import Attempt, JobDescription, JobRecord, JobRequest
+from .records import Attempt, Contact, JobDescription, JobRecord, JobRequest, JobState, Secrets
 
-VERSION = 1
+VERSION = 2
+"""Of a batch and its journal."""
 MOST_JOBS = 10_000
 STOPPED_EARLY = "stopped-early"
 """The `cause` of a `cancelled` job that `--stop-early` ended."""
-STALLED = ("held", "secrets", "paused")
-"""The `cause`s of a `queued` job that will not start until the user acts."""
 SCHEDULER = "scheduler"
-"""The `cause` of an unfinished job whose `reason` is news from the cluster's own scheduler."""
+"""The `cause` of an unfinished job whose `reason` is news from a scheduler."""
+_STALLED = ("held", "secrets", "paused", "dependency", "too-large")
 
 
-class Member(TypedDict):
+class Predecessor(TypedDict):
+    """What the client saw of a job that it queues again. The queue takes it only if that is still so."""
+
+    queued: float
+    waiting: bool
+
+
+class Resumption(TypedDict, total=False):
+    follows: Predecessor
+
+
+class Member(Resumption):
     id: str
     vars: dict[str, str]
     """Only those in which it differs from its batch's request."""
 
 
-class Resumed(TypedDict, total=False):
+class BatchOptions(TypedDict, total=False):
     attempts: list[Attempt]
     """Those that the batch's one job has made so far."""
+    released: bool
+    """The user has seen it held and lets it go on unchanged, so it is not held again."""
+    keeps_place: bool
+    """Its jobs were waiting or were interrupted, and do not go to the back."""
+    place: int
+    """In the queue, which sets it."""
 
 
-class Batch(Resumed):
+class Batch(BatchOptions):
     """Jobs that differ only in their values."""
 
     version: int
@@ -37,17 +54,72 @@ class Batch(Resumed):
     jobs: list[Member]
 
 
+class Seat(TypedDict):
+    """What a node needs to know in order to take jobs."""
+
+    cluster: str
+    node: str
+    machine: str
+    address: str
+    """Where other nodes reach it. Empty if there can be none."""
+    limits: Message | None
+    """For a node whose guard has no store to read them from."""
+
+
+class Enqueuing(TypedDict):
+    """What a client asks of the queue: to take new batches, and to go on with those that it has."""
+
+    batches: list[tuple[Batch, Secrets]]
+    secrets: dict[str, Secrets]
+    """For batches that are in the queue already, by name."""
+    seat: Seat
+    nodes: list[str]
+    """All of the cluster's."""
+    running: list[str]
+
+
+class Admission(TypedDict):
+    """The queue's answer."""
+
+    refused: list[str]
+    """The jobs that have been queued again, or have started, since the client looked."""
+    wanted: list[str]
+    """The nodes that it has use for, and that have yet to attend."""
+    scheduler: Contact
+
+
+class Vacancy(TypedDict):
+    """Jobs wait that another node could run."""
+
+    protocol: int
+    cluster: str
+    scheduler: Contact
+
+
+class UnderWay(TypedDict):
+    """What waits or runs anywhere on the cluster, for a node that is being cleaned."""
+
+    jobs: list[str]
+    """With those whose outputs they take."""
+    checkouts: list[str]
+
+
 class KnownJobs(TypedDict):
     """A node's answer about its jobs."""
 
     records: list[JobRecord]
     """Of those that have a folder there."""
     queued: list[JobRecord]
-    """What its queue knows of the others. One that has not been given nodes has none."""
+    """What its queue knows of the others."""
+
+
+def is_stalled(job: JobState | Message) -> bool:
+    """Whether it waits, and will not start until the user acts."""
+    return job["state"] == "queued" and job.get("cause") in _STALLED
 
 
 def shown_state(job: JobRecord | Message) -> str:
-    """Its state for people. Released readers know no other states, so these two are stored as causes."""
+    """Its state for people. In JSON these two are causes."""
     return {STOPPED_EARLY: "stopped early", "held": "held"}.get(job.get("cause", ""), job["state"])
 
 

@@ -21,7 +21,7 @@ def decode(kind: type[Record], values: Mapping[str, Any]) -> Record:
 
 
 class Outcome(NamedTuple):
-    """How a job ended."""
+    """How a job ended, or why it waits."""
 
     state: str
     exit_code: int | None = None
@@ -33,6 +33,18 @@ class Outcome(NamedTuple):
     """Another attempt could do better."""
     cause: str = ""
     """`reason` as a code for programs. docs/python.md lists them."""
+
+    def as_state(self, ended: float | None = None) -> JobState:
+        """The part of a job's state that says this. `ended` is None for a job that has not."""
+        return {
+            "state": self.state,
+            "exit_code": self.exit_code,
+            "reason": self.reason,
+            "remedy": self.remedy,
+            "node": self.node,
+            "cause": self.cause,
+            "ended": ended,
+        }
 
 
 class Hardware(TypedDict, total=False):
@@ -59,12 +71,21 @@ class Experiment(TypedDict, total=False):
     workload_file: str
     own_command: bool
     """It runs its workload's `run`, and not a `--command`."""
+    owner: str
+    """The user name of whoever deployed it."""
     rerun_of: str
+    stages: list[dict[str, str]]
+    """For a rerun: the values of each attempt that has to succeed before the one with the job's own `vars`."""
     metrics: dict[str, str]
 
 
-class Needs(TypedDict):
-    """What a concurrent job takes: so many nodes, and the rest on each."""
+class Exclusiveness(TypedDict, total=False):
+    whole: bool
+    """It has the cluster to itself, and runs on the first of its nodes."""
+
+
+class Needs(Exclusiveness):
+    """What a job takes: so many nodes, and the rest on each."""
 
     nodes: int
     gpus: float | str | list[int]
@@ -79,8 +100,8 @@ class StopEarly(TypedDict):
     lower_is_better: bool
 
 
-class Concurrent(TypedDict, total=False):
-    """What a job that has the cluster to itself lacks."""
+class Scheduling(TypedDict, total=False):
+    """What the queue goes by. `upgraded` adds it where a release stored none."""
 
     needs: Needs
     queued: float
@@ -89,12 +110,12 @@ class Concurrent(TypedDict, total=False):
     """The id of its sweep's first job."""
     stop_early: StopEarly
     node_share: float
-    """The part of its nodes that it pays for, added up: 0.25 for one of four GPUs."""
+    """The part of its nodes that it pays for, added up: 0.25 for one of four GPUs. Set when it starts."""
     slurm_options: dict[str, str]
     """The workload's own `sbatch` options."""
 
 
-class JobDescription(Hardware, Experiment, Concurrent):
+class JobDescription(Hardware, Experiment, Scheduling):
     """What the user asked for, and where it runs."""
 
     id: str
@@ -106,7 +127,7 @@ class JobDescription(Hardware, Experiment, Concurrent):
     inputs: dict[str, str]
     secrets: list[str]
     nodes: list[str]
-    """In runs/, the results of the first are in node0/, whatever its name."""
+    """Empty until it first starts. In runs/, the results of the first are in node0/, whatever its name."""
     gpus_asked: str | float | list[int]
     timeout: float | None
     hang_timeout: float | None
@@ -125,6 +146,10 @@ class Attempt(TypedDict):
     exit_code: int | None
     hourly_usd: float
     code_digest: str | None
+    vars: dict[str, str]
+    """The values that it ran with."""
+    succeeded: bool
+    """On all of its nodes."""
 
 
 class GpuRecord(TypedDict):
@@ -168,6 +193,7 @@ class JobState(TypedDict, total=False):
     ended: float | None
     cleaned: bool
     behind: str | None
+    """The job that it waits for, if it waits for room."""
     hung_since: float | None
     """Set while the job has shown nothing new for so long that it has probably hung."""
     attempt: int
@@ -191,11 +217,50 @@ def folder_name(job: str, node: str) -> str:
     return job if node == "node0" else f"{job}@{node}"
 
 
+def upgraded(about: JobDescription) -> JobDescription:
+    """A description as it is written now. Releases stored no needs for a job that had the cluster to itself."""
+    if "needs" in about or not about["nodes"]:
+        return about
+    count = len(about["nodes"])
+    needs = Needs(nodes=count, gpus=about.get("gpus_asked", "all"), cpus=0, memory=0, whole=True)
+    return {**about, "needs": needs, "queued": 0.0, "node_share": count}
+
+
+def attempts_of(about: JobDescription, state: JobState) -> list[Attempt]:
+    """A job's attempts as they are written now. Releases stored only the values of the last."""
+    found = []
+    for attempt in state.get("attempts", ()):
+        if "vars" not in attempt:
+            attempt = {**attempt, "vars": about.get("vars", {}), "succeeded": attempt.get("exit_code") == 0}
+        found.append(attempt)
+    return found
+
+
 def record_of(about: JobDescription, state: JobState) -> JobRecord:
-    record = decode(JobRecord, {**about, **state})
+    record: JobRecord = {**upgraded(about), **state, "attempts": attempts_of(about, state)}
     if state.get("handed"):
         record["input_digests"] = {**about.get("input_digests", {}), **state["handed"]}
     return record
+
+
+def is_concurrent(job: JobDescription) -> bool:
+    """Whether it runs beside other jobs."""
+    return "needs" in job and not job["needs"].get("whole")
+
+
+def has_started(job: JobDescription) -> bool:
+    """Whether its nodes have it, as it was last queued. Until then only the queue does."""
+    return "node_share" in job or "needs" not in job
+
+
+def time_and_cost(attempts: Sequence[Attempt], now: float) -> tuple[float, float]:
+    """The seconds and dollars of these attempts, set-up included. One that has not ended counts up to `now`."""
+    seconds = usd = 0.0
+    for attempt in attempts:
+        length = (attempt["ended"] or now) - attempt["began"]
+        seconds += length
+        usd += length * attempt["hourly_usd"] / 3600
+    return seconds, usd
 
 
 class JobSummary(JobRecord):
@@ -218,7 +283,7 @@ class InputSource(TypedDict, total=False):
     job: str
     path: str
     key: str
-    """Names its folder on a node."""
+    """Names its folder on a node. For a `job`, it is the digest that the outputs have, or must have."""
     member: str
     """The file in that folder, if the input is one file."""
     inside: str
@@ -269,10 +334,10 @@ class BuildOptions(TypedDict, total=False):
     venvs: list[str]
     """The folders of the workload that are virtual environments on the user's machine."""
     cards: list[Sequence[Any]]
-    """Those that the scheduler has booked for a concurrent job, each a `Gpu`."""
+    """Those that the scheduler has booked for the job, each a `Gpu`."""
     lane: int
     """No other running job has this number, so none picks the same ports."""
-    asks: Concurrent
+    asks: Scheduling
     """For a server that has to ask a scheduler for its place."""
     elsewhere: bool
     """The `cards` are those of another machine."""
@@ -329,9 +394,7 @@ class Secrets(TypedDict, total=False):
     """Where to download each file of each input. An address can hold a signature."""
     contact: Contact
     head: Contact
-    """The scheduler, whose node has a concurrent job's code and uploads."""
-    holder: Contact
-    """Who has the outputs that its `job:` inputs name, if not its own first node."""
+    """The scheduler, whose node has the job's code and uploads. Empty on that node."""
     vars: dict[str, str]
     """For a server, which has no request.json."""
 

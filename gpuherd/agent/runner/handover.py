@@ -1,92 +1,106 @@
-"""Hand saved files on without the client: one job's outputs to the next job, and the first node's to the others."""
+"""Make an upload of one job's outputs, for the `job:` input of another."""
 
 from __future__ import annotations
 
-import os
+import contextlib
 import socket
 import stat
 from pathlib import Path
-from typing import IO, Any, Iterator, TypedDict, cast
+from typing import IO, Iterator
 
+from ..files import blobs as blob_frames
 from ..files.blobs import Blobs
-from ..files.checkout import Checkout
-from ..jobs import results
+from ..jobs import uploads
 from ..jobs.job_folder import Job
 from ..protocol import frames, manifest
+from ..protocol.advice import fab
 from ..protocol.errors import HerdError, SetupError, explain
+from ..protocol.frames import Message
 from ..protocol.manifest import Entry
-from ..protocol.records import Contact, InputSource, Outcome
+from ..protocol.records import Contact, InputSource, JobRecord
 from ..system import disk
 from . import peers
 
-
-class Question(TypedDict, total=False):
-    """To the first node: an input to resolve, or else the job whose saved files are wanted, less those in `own`."""
-
-    job: str
-    name: str
-    source: InputSource
-    own: list[str]
+STAGED_RECORD = "job.json"
 
 
 def staged(root: Path, job: str) -> Path:
-    """Where the results of a job that ran elsewhere, or has been cleaned away, are put from the store."""
+    """Where the results of a job that ran elsewhere, or has been cleaned away, are put from the store.
+
+    Its record is put there last.
+    """
     return root / "staged" / job
 
 
-def unmet(job: Job) -> Outcome | None:
-    """Why the job must not start, if one whose outputs it takes has not succeeded. Call it at the job's turn."""
-    for name, source in job.request["inputs"].items():
-        if source["kind"] == "job" and not _note(job.root, job.id, name).exists():
-            first = source["job"]
-            state = Job(job.root, first).state().get("state", "succeeded")
-            if state != "succeeded":
-                reason = f"Its input {name} comes from job {first}, which is {state}."
-                remedy = f"Once that has succeeded, run: fab resume --job {job.id}"
-                return Outcome("cancelled", reason=reason, remedy=remedy, cause="dependency")
-    return None
+def outputs_here(root: Path, job: str) -> JobRecord | None:
+    """The record of the job's latest turn of which this node has the first rank's outputs."""
+    found = _place(root, job)
+    return found and found[0]
 
 
-def resolve(root: Path, job: str, name: str, source: InputSource, leader: Contact | None) -> InputSource:
-    """A `job:` input as an upload that the first node has. It is then the same on all nodes, and in all attempts."""
-    if leader:
-        with peers.call(leader, "question", Question(job=job, name=name, source=source)) as (answer, _):
-            reply = frames.receive(answer)[0]
-        if "error" in reply:
-            raise SetupError(*reply["error"])
-        return cast(InputSource, reply)
-    note, blobs = _note(root, job, name), Blobs(root)
-    with disk.locked(note.with_suffix(".lock")):
-        found = disk.read_record(note, InputSource)
-        if not found or not os.path.exists(blobs.path(found["key"])) or blobs.missing(blobs.entries(found["key"])):
-            found = _as_upload(blobs, name, source)
-            disk.write_json(note, found)
-    if source.get("key", found["key"]) != found["key"]:
-        raise SetupError(f"Input {name} has changed: job {source['job']} has run again since.", "Use fab deploy.")
+def _place(root: Path, job: str) -> tuple[JobRecord, Path] | None:
+    places = []
+    own = Job(root, job)
+    with contextlib.suppress(HerdError):
+        if own.has_its_files() and own.request["rank"] == 0:
+            places.append((own.record(), own.folder))
+    if record := disk.read_record(staged(root, job) / STAGED_RECORD, JobRecord):
+        places.append((record, staged(root, job)))
+    return max(places, key=lambda place: place[0]["queued"], default=None)
+
+
+def is_at_hand(root: Path, source: InputSource) -> bool:
+    """Whether an input names the bytes that an earlier attempt read, and the node still has them."""
+    if "member" not in source:
+        return False
+    blobs = Blobs(root)
+    with contextlib.suppress(HerdError):
+        return not blobs.missing(blobs.entries(source["key"]))
+    return False
+
+
+def give(root: Path, name: str, source: InputSource, queued: float | None, first_node: Contact | None) -> InputSource:
+    """The input, naming an upload that the first node then has. Empty if this node does not have those outputs.
+
+    They are those of the parent's turn at `queued`, if that is given, and it has succeeded.
+    """
+    blobs, place = Blobs(root), _place(root, source["job"])
+    if place is None or place[0]["state"] != "succeeded" or queued not in (None, place[0]["queued"]):
+        return {}
+    with uploads.in_use(root):
+        try:
+            found = _as_upload(blobs, name, source, place[1])
+        except (HerdError, OSError):
+            if _place(root, source["job"]) == place:
+                raise
+        if _place(root, source["job"]) != place:  # It has been resumed or cleaned meanwhile.
+            return {}
+        if source.get("key", found["key"]) != found["key"]:
+            raise SetupError(
+                f"Input {name} has changed: job {source['job']} has run again since.",
+                f"Start a new job with: {fab('deploy', 'WORKLOAD')}",
+                "input-changed",
+            )
+        blobs.sync()
+        if first_node:
+            _deliver(blobs, found["key"], first_node)
+    disk.remove(Job(root, source["job"]).held)
     return found
 
 
-def _note(root: Path, job: str, name: str) -> Path:
-    return root / "handed" / f"{job}-{name}.json"
-
-
-def _as_upload(blobs: Blobs, name: str, source: InputSource) -> InputSource:
-    first, path = Job(blobs.root, source["job"]), source["path"]
-    here = first.folder.exists() and not first.state().get("cleaned")
-    folder = first.folder if here else staged(blobs.root, first.id)
-    top = next(
-        (each for each in (folder / "outputs" / path, folder / "files" / path, folder / path) if each.exists()), None
-    )
+def _as_upload(blobs: Blobs, name: str, source: InputSource, folder: Path) -> InputSource:
+    parent, path = source["job"], source["path"]
+    choices = (folder / "outputs" / path, folder / "files" / path, folder / path)
+    top = next((each for each in choices if each.exists()), None)
     if top is None:
         saved = ", ".join(sorted(each.name for each in folder.glob("outputs/*"))[:20]) or "nothing"
-        raise SetupError(f"Input {name}: job {first.id} has no {path or 'outputs'}.", f"Its outputs hold: {saved}.")
-    print(f"Taking {name} from job {first.id}", flush=True)
+        raise SetupError(f"Input {name}: job {parent} has no {path or 'outputs'}.", f"Its outputs hold: {saved}.")
     if top.is_dir() and not any(top.iterdir()):
         raise SetupError(
-            f"Input {name}: job {first.id} saved nothing there.", f"Name a path that it wrote: job:{first.id}/PATH"
+            f"Input {name}: job {parent} saved nothing there.", f"Name a path that it wrote: job:{parent}/PATH"
         )
     entries = [_store(blobs, top, top.name)] if top.is_file() else list(_store_below(blobs, top, ""))
-    return {"kind": "upload", "key": blobs.add(manifest.pack(entries)), "member": top.name if top.is_file() else ""}
+    return {**source, "key": blobs.add(manifest.pack(entries)), "member": top.name if top.is_file() else ""}
 
 
 def _store_below(blobs: Blobs, folder: Path, prefix: str) -> Iterator[Entry]:
@@ -100,83 +114,47 @@ def _store_below(blobs: Blobs, folder: Path, prefix: str) -> Iterator[Entry]:
 
 
 def _store(blobs: Blobs, path: Path, name: str) -> Entry:
+    disk.mark_busy(blobs.root)
     status = path.stat()
     mode = stat.S_IFREG | (0o755 if status.st_mode & stat.S_IXUSR else 0o644)
     return Entry(name, blobs.add_file(str(path)), status.st_size, mode, 0)
 
 
-def borrow(job: Job, leader: Contact) -> None:
-    """Copy what the first node saved to this one, except where this one has a file of its own."""
-    import tarfile  # Slow to import, and most jobs never come here.
-
-    checkout = Checkout(job.root, job.request["checkout"])
-    places = {"outputs": job.folder / "outputs", "files": checkout.folder}
-
-    def place(path: str) -> Path:
-        area, _, below = path.partition("/")
-        return places[area] / below
-
-    for path, stamp in disk.read_json(job.borrowed).items():  # The first node may have newer ones by now.
-        if os.path.lexists(place(path)) and results.stamp(place(path).lstat()) == stamp:
-            place(path).unlink()
-    stamps, draft = {}, job.folder / "borrowing"
-    question = Question(job=job.request["about"]["id"], own=list(results.saved(job)))
-    try:
-        with peers.call(leader, "question", question) as (answer, _), tarfile.open(fileobj=answer, mode="r|") as packed:
-            for member in packed:
-                path, target = member.name, place(member.name)
-                if (
-                    any(each.is_file() or each.is_symlink() for each in target.parents if job.root in each.parents)
-                    or target.is_dir()
-                ):
-                    continue
-                disk.remove(draft)
-                disk.need_space(job.root, member.size, "what the first node saved")
-                if member.issym():
-                    draft.symlink_to(member.linkname)
-                else:
-                    packed.makefile(member, str(draft))
-                    draft.chmod(member.mode)
-                    os.utime(draft, (member.mtime, member.mtime))
-                target.parent.mkdir(parents=True, exist_ok=True)
-                stamps[path] = results.stamp(draft.lstat())
-                os.replace(draft, target)
-    except tarfile.TarError as error:
-        raise SetupError(f"The first node stopped sending what it saved: {error}.", "Run: fab resume") from None
-    finally:
-        disk.write_json(job.borrowed, stamps)
-    if stamps:
-        print(f"Took {len(stamps)} saved file{'s' * (len(stamps) > 1)} from the first node", flush=True)
+def _deliver(blobs: Blobs, key: str, first_node: Contact) -> None:
+    entries = blobs.entries(key)
+    with peers.call(first_node, "delivery", {}) as (incoming, outgoing):
+        frames.send(outgoing, {}, entries.packed)
+        outgoing.flush()
+        by_digest = {entry.content: entry for entry in entries}
+        for digest, offset in _answer(incoming).items():
+            blob_frames.send(
+                lambda *frame: frames.send(outgoing, *frame), blobs.path(digest), by_digest[digest], offset
+            )
+            disk.mark_busy(blobs.root)
+        outgoing.flush()
+        _answer(incoming)
 
 
-def answer(root: Path, connection: socket.socket) -> None:
-    """The first node's half of `resolve` and `borrow`."""
-    with connection.makefile("rb") as incoming, connection.makefile("wb") as outgoing:
-        asked: Question = frames.receive(incoming)[0]
-        if "source" in asked:
-            reply: Any
-            try:
-                reply = resolve(root, asked["job"], asked["name"], asked["source"], None)
-            except (HerdError, OSError) as error:
-                reply = {"error": [explain(error).cause, explain(error).remedy]}
-            frames.send(outgoing, reply)
-        else:
-            _send_saved(Job(root, asked["job"]), set(asked["own"]), outgoing)
+def _answer(incoming: IO[bytes]) -> Message:
+    answer: Message = frames.receive(incoming)[0]
+    if "error" in answer:
+        raise HerdError(*answer["error"])
+    return answer
 
 
-def _send_saved(job: Job, own: set[str], outgoing: IO[bytes]) -> None:
-    import tarfile
-
-    with tarfile.open(fileobj=outgoing, mode="w|", bufsize=frames.CHUNK) as packed:
-        for path, (source, status) in results.saved(job).items():
-            if path in own:
-                continue
-            member = tarfile.TarInfo(path)
-            member.mode, member.mtime = stat.S_IMODE(status.st_mode), status.st_mtime
-            if stat.S_ISLNK(status.st_mode):
-                member.type, member.linkname = tarfile.SYMTYPE, results.link_target(path, source)
-                packed.addfile(member)
-            elif os.access(source, os.R_OK):
-                member.size = status.st_size
-                with open(source, "rb") as file:
-                    packed.addfile(member, file)
+def take_delivery(root: Path, connection: socket.socket) -> None:
+    """The first node's half of `give`."""
+    blobs = Blobs(root)
+    with connection.makefile("rb") as incoming, connection.makefile("wb") as outgoing, uploads.in_use(root):
+        try:
+            frames.receive(incoming)
+            wanted = blobs.missing(blobs.entries(blobs.add(frames.receive(incoming)[1])))
+            frames.send(outgoing, wanted)
+            outgoing.flush()
+            for _ in wanted:
+                blobs.receive(incoming, *frames.receive(incoming))
+            blobs.sync()
+            frames.send(outgoing, {})
+        except (HerdError, OSError) as error:
+            why = explain(error)
+            frames.send(outgoing, {"error": [f"node0: {why.cause}", why.remedy, why.code]})

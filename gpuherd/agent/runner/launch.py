@@ -15,20 +15,30 @@ from ..files.checkout import Checkout
 from ..jobs import batches, results
 from ..jobs.job_folder import MARKER, Job
 from ..protocol.advice import fab
-from ..protocol.errors import HerdError, explain
-from ..protocol.records import GRACE, BuildRequest, Contact, GpuShare, JobRequest, LaunchPlan, Secrets
+from ..protocol.errors import HerdError, SetupError, explain
+from ..protocol.records import (
+    GRACE,
+    BuildRequest,
+    Contact,
+    GpuShare,
+    InputSource,
+    JobRequest,
+    LaunchPlan,
+    Secrets,
+    is_concurrent,
+)
 from ..system import disk, gpus, scratch
-from . import handover, inputs, peers, same_inputs, spanning
+from . import borrowing, handover, inputs, peers, same_inputs, spanning
 
 _SCHEDULER_PATIENCE = 120.0
 """Seconds for which a set-up waits for a scheduler, while its node is paid for."""
 
 
-def prepare(job: Job, private: Secrets, attempt: int, share: GpuShare | None = None) -> int:
+def prepare(job: Job, private: Secrets, attempt: int) -> int:
     """The set-up step. Leaves in launch.json what `start` needs, or why the job cannot start."""
 
     def ready() -> LaunchPlan:
-        plan = _outlast_schedulers(job, private, share)
+        plan = _outlast_schedulers(job, private)
         same_inputs.check(job, plan)
         if attempt > 1:
             from ..store.restore import mend
@@ -54,16 +64,14 @@ def prepare(job: Job, private: Secrets, attempt: int, share: GpuShare | None = N
     return report_to(job.folder / "launch.json", ready)
 
 
-def _outlast_schedulers(job: Job, private: Secrets, share: GpuShare | None) -> LaunchPlan:
-    """`make_ready`. A concurrent job gets its files through the scheduler, which can be killed and replaced."""
+def _outlast_schedulers(job: Job, private: Secrets) -> LaunchPlan:
+    """`make_ready`. Other nodes get their files through the scheduler, which can be killed and replaced."""
     for _ in range(3 if private.get("head") else 0):
         with contextlib.suppress(peers.Unreachable):
-            return make_ready(job.root, job.request, private, job.id, share)
+            return make_ready(job.root, job.request, private, job.id)
         print(f"Waiting for the queue's scheduler. If it does not come back by itself, run: {fab('start')}", flush=True)
         private = {**private, "head": _await_scheduler(job.root)}
-        if "holder" in private:
-            private["holder"] = private["head"]
-    return make_ready(job.root, job.request, private, job.id, share)
+    return make_ready(job.root, job.request, private, job.id)
 
 
 def _await_scheduler(root: Path) -> Contact:
@@ -87,7 +95,7 @@ def spoiled(job: Job) -> HerdError | None:
 
 def borrow(job: Job, leader: Contact) -> int:
     def done() -> LaunchPlan:
-        handover.borrow(job, leader)
+        borrowing.borrow(job, leader)
         return job.launch_plan()
 
     return report_to(job.folder / "launch.json", done)
@@ -114,12 +122,8 @@ def make_ready(
     booked = [gpus.Gpu(*card) for card in request.get("cards", ())]
     cards = booked if "cards" in request else gpus.choose(*(share or GpuShare("all")))
     inputs.pull_missing(root, "the code", request["code"], private.get("head"))
-    holder = private.get("holder") or private.get("contact")
-    jobs = {name: source for name, source in request["inputs"].items() if source["kind"] == "job"}
-    handed = {name: handover.resolve(root, label, name, source, holder) for name, source in jobs.items()}
-    for name, source in handed.items():
-        inputs.pull_missing(root, name, source["key"], holder)
-    request = {**request, "inputs": {**request["inputs"], **handed}}
+    sources = {name: _as_upload(root, name, source, private) for name, source in request["inputs"].items()}
+    request = {**request, "inputs": sources}
     checkout = Checkout(root, request["checkout"])
     checkout.harvest()  # A job that died may have left files in its inputs.
     entries, paths, versions = list(Blobs(root).entries(request["code"])), {}, {}
@@ -143,6 +147,18 @@ def make_ready(
     }
 
 
+def _as_upload(root: Path, name: str, source: InputSource, private: Secrets) -> InputSource:
+    """The queue has made an upload of a `job:` input. For a shell in an ended job, that may have to be done again."""
+    if source["kind"] != "job":
+        return source
+    if "member" not in source or not (private.get("head") or handover.is_at_hand(root, source)):
+        given = handover.give(root, name, source, None, None)
+        if not given:
+            raise SetupError(f"Input {name}: the outputs of job {source['job']} are no longer on the node.")
+        source = given
+    return {**source, "kind": "upload"}
+
+
 def start(
     job: Job,
     plan: LaunchPlan,
@@ -157,7 +173,7 @@ def start(
     if attempt > 1 and not script:
         print(f"gpuherd: attempt {attempt}", flush=True)
     defaults = {"PYTHONUNBUFFERED": 1, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": int(GRACE), **request["defaults"]}
-    if "needs" in about:
+    if is_concurrent(about):
         threads = max(1, int(about["needs"]["cpus"]) // (len(plan["gpus"]) or 1))
         defaults.update(dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads))
     if len(about["nodes"]) > 1:
@@ -180,7 +196,9 @@ def start(
         "PET_MASTER_PORT": master[1],
         MARKER: job.folder,
     }
-    given = {**defaults, **place, **about["vars"], **plan["inputs"], **secrets}
+    last_attempt = job.saved_state().get("attempts", [])[-1:]
+    values = last_attempt[0].get("vars", about["vars"]) if last_attempt else about["vars"]
+    given = {**defaults, **place, **values, **plan["inputs"], **secrets}
     variables = {name: str(value) for name, value in given.items()}
     script = script or job.folder / "run.sh"
     command = ["bash", "-e", "-o", "pipefail", str(script)]

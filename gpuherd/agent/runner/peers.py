@@ -15,7 +15,7 @@ from typing import IO, Callable, Iterator, Mapping, TypedDict, cast
 from ..protocol import frames
 from ..protocol.advice import fab
 from ..protocol.errors import NodeError
-from ..protocol.records import Contact, GpuShare, Outcome, Record, decode
+from ..protocol.records import Contact, Outcome, Record, decode
 
 # When a node vanishes or a job is cancelled, ranks fail too. Those failures are effects, not the cause.
 _WEIGHT = {"failed": 1, "interrupted": 2, "cancelled": 3}
@@ -82,9 +82,10 @@ def call(contact: Contact, errand: str, opening: Mapping[str, object]) -> Iterat
 
 
 def listen(address: str) -> tuple[socket.socket, Contact]:
-    """A socket for other nodes to `dial`, and what they need for that."""
+    """A socket for other nodes to `dial`, and what they need for that. With no address, only for this machine."""
     # Behind address translation the name that the client knows may be no good, but the one sshd saw is.
-    own = os.environ.get("SSH_CONNECTION", "").split()[2:3]
+    own = os.environ.get("SSH_CONNECTION", "").split()[2:3] if address else []
+    address = address or "127.0.0.1"
     addresses = list(dict.fromkeys([address, *own]))
     loopback = all(each.startswith("127.") or each == "localhost" for each in addresses)
     both = not loopback and socket.has_dualstack_ipv6()
@@ -117,7 +118,6 @@ class PeerMessage(TypedDict, total=False):
     progress: bool
     verdict: Outcome | None
     port: int
-    shares: dict[str, GpuShare]
 
 
 class Peers:
@@ -165,8 +165,6 @@ class Leader(Peers):
         self.expected = set(followers)
         self.contact: Contact = {}
         self.lane: int | None = None
-        self.shares: dict[str, GpuShare] = {}
-        """What the queue gave each node, which every meeting hands on."""
         self._share, self._answer = share, answer
         self.progressed = time.monotonic()
         """When the job last showed something new on any node."""
@@ -231,7 +229,7 @@ class Leader(Peers):
     def _convene(self) -> None:
         if not self.expected and self._arrived >= {"", *self._peers.values()}:
             self._arrived.clear()
-            self.meeting = {"verdict": self.trouble, "port": _free_port(self.lane), "shares": self.shares}
+            self.meeting = {"verdict": self.trouble, "port": _free_port(self.lane)}
             self.trouble = None
             for peer in self._peers:
                 tell(peer, self.meeting)

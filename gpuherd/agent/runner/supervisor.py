@@ -1,9 +1,8 @@
-"""One job on one node, from the queue to its end: wait, set up, run, and try again if so asked."""
+"""One job on one node, from its start to its end: meet its other nodes, set up, run, and try again if so asked."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import select
 import shutil
@@ -11,17 +10,18 @@ import signal
 import socket
 import time
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from ..files.checkout import Checkout
-from ..jobs import failure_causes, heartbeat, job_folder, neighbours, queue, results
+from ..jobs import failure_causes, heartbeat, job_folder, neighbours, results
 from ..jobs.job_folder import Job
+from ..protocol.advice import fab, pulumi
 from ..protocol.errors import DISK_FULL, HerdError, SetupError, explain
-from ..protocol.records import GRACE, Attempt, Contact, GpuShare, JobRequest, Outcome, Secrets
+from ..protocol.records import GRACE, Attempt, Contact, JobRequest, Outcome, Secrets
 from ..system import disk, process_runner
 from ..system.process_runner import ProcessRunner
 from ..telemetry.sampler import Sampler
-from . import handover, hangs, inputs, launch, spanning
+from . import borrowing, hangs, inputs, launch, spanning
 from .peers import Follower, Leader, PeerMessage, Peers, Unreachable
 
 _TIMED_OUT = 124
@@ -30,10 +30,11 @@ GUARD_PATIENCE = 60.0
 """Seconds for which a paid job waits for its node's guard."""
 
 
-def submit(root: Path, request: JobRequest, private: Secrets) -> Contact:
+def start(root: Path, request: JobRequest, private: Secrets, keep: Sequence[int], warnings: Sequence[str]) -> Contact:
     """Start a detached supervisor, and return what followers need to reach it.
 
-    `private` (secrets, signed addresses, the leader's contact) is never written to disk.
+    `private` (secrets, signed addresses, the leader's contact) is never written to disk. The supervisor holds the
+    descriptors in `keep` open until it exits, and `warnings` go to the job's set-up log.
     """
     job, names = Job(root, request["about"]["id"]), request["about"]["nodes"]
     lock = job.claim(request)
@@ -47,9 +48,11 @@ def submit(root: Path, request: JobRequest, private: Secrets) -> Contact:
         except BaseException:
             job.finish(Outcome("failed", 1, "The nodes could not reach each other.", cause="network"), time.time())
             raise
-        client_gone = _until_exit()
-        keep = [lock.fileno(), client_gone, *(each.fileno() for each in peers.sockets())]
-        supervisor = Supervisor(job, peers, private, client_gone)
+        if warnings:
+            with (job.folder / "setup.txt").open("a") as log:
+                log.writelines(f"Warning: {warning}\n" for warning in warnings)
+        keep = [*keep, lock.fileno(), *(each.fileno() for each in peers.sockets())]
+        supervisor = Supervisor(job, peers, private)
         process_runner.detach(supervisor.run, keep, str(job.folder / "supervisor.log"))
     for each in peers.sockets():
         each.close()
@@ -63,20 +66,14 @@ def leader_for(root: Path, request: JobRequest) -> Leader:
         return lambda caller: process_runner.detach(lambda: serve(root, caller), [caller.fileno()], os.devnull)
 
     followers = request["about"]["nodes"][1:]
-    leader = Leader(followers, request["address"], detached(inputs.share), detached(handover.answer))
+    leader = Leader(followers, request["address"], detached(inputs.share), detached(borrowing.answer))
     leader.lane = request.get("lane")
     return leader
 
 
-@functools.lru_cache(maxsize=None)
-def _until_exit() -> int:
-    """A descriptor that turns readable when this process, which serves the client, has ended."""
-    return os.pipe()[0]
-
-
 class Supervisor:
-    def __init__(self, job: Job, team: Peers, private: Secrets, client_gone: int) -> None:
-        self.job, self.peers, self.private, self.client_gone = job, team, private, client_gone
+    def __init__(self, job: Job, peers: Peers, private: Secrets) -> None:
+        self.job, self.peers, self.private = job, peers, private
         self.request = job.request
         self.node = self.request["about"]["nodes"][self.request["rank"]]
         self.checkout = Checkout(job.root, self.request["checkout"])
@@ -84,12 +81,10 @@ class Supervisor:
         self.time_left: float = self.request["about"]["timeout"] or float("inf")
         self.grace = GRACE
         self.port = 0
-        self.share: GpuShare | None = None
         self.sampler = Sampler(job)
         self.contacts = spanning.Contacts(job.marker, 0, ())
         self.output: hangs.Output | None = None
         self.guarded = self.hung = False
-        self.concurrent = "lane" in self.request
         self.curve = None
         if not self.request["rank"] and (rule := self.request["about"].get("stop_early")):
             from ..telemetry.sweep_curve import CurveWriter
@@ -102,14 +97,24 @@ class Supervisor:
         self.job.finish(self._work(), time.time())
 
     def _work(self) -> Outcome:
-        outcome = self._wait_for_turn()
-        if outcome is None:
-            for _ in range(1 + self.request["about"]["retries"]):
-                outcome, self.output = self._attempt(), None
-                if outcome is None or not outcome.retry:
-                    break
-        success = Outcome("succeeded", 0) if self.contacts.seen else spanning.ALONE
-        return outcome or success
+        if trouble := self._meet_peers():
+            return trouble
+        retries = self.request["about"]["retries"]
+        while True:
+            is_last_stage = not self._stages_left()
+            trouble, self.output = self._attempt(), None
+            if trouble is None and is_last_stage:
+                return Outcome("succeeded", 0) if self.contacts.seen else spanning.ALONE
+            if trouble and not (trouble.retry and retries):
+                return trouble
+            if trouble:
+                retries -= 1
+            else:
+                self.time_left = self.request["about"]["timeout"] or float("inf")
+
+    def _stages_left(self) -> list[dict[str, str]]:
+        """For a rerun, the values of the attempts that have yet to succeed before the one with the job's own."""
+        return self.request["about"].get("stages", [])[sum(attempt["succeeded"] for attempt in self.attempts) :]
 
     def _wait(self, done: Callable[[], object], *watched: Any, tick: float = 0.2) -> None:
         """Keep in touch with the peers, and heed requests to stop, until `done`. `watched` only ends a nap early."""
@@ -144,19 +149,19 @@ class Supervisor:
         return None
 
     def _await_guard(self) -> None:
-        """A guard of the first release has no heartbeat. The client has then made sure of it."""
-        about, patience = self.request["about"], time.monotonic() + GUARD_PATIENCE
-        if not about["hourly_usd"] or (about["backend"] != "ssh" and heartbeat.read(self.job.root) is None):
+        if not self.request["about"]["hourly_usd"]:
             return
+        patience = time.monotonic() + GUARD_PATIENCE
 
         def on_duty() -> bool:
-            return (heartbeat.read(self.job.root) or heartbeat.Beat()).is_fresh
+            return heartbeat.read(self.job.root).is_fresh
 
         self._wait(lambda: self.peers.trouble or on_duty() or time.monotonic() > patience, tick=0.05)
         self.guarded = on_duty()
         if not self.guarded:
             reason = f"The job was not started, since {self.node} has no guard to cap its bill."
-            self.peers.alarm(Outcome("interrupted", None, reason, "See: fab status", self.node, cause="unguarded"))
+            remedy = f"To restart the guard: {pulumi('up')} && {fab('stop', force=True)} && {fab('start')}"
+            self.peers.alarm(Outcome("interrupted", None, reason, remedy, self.node, cause="unguarded"))
 
     def _watch_for_hang(self, output: hangs.Output) -> None:
         """Most ranks never print, so the leader judges, by all nodes."""
@@ -170,7 +175,7 @@ class Supervisor:
             self.job.update(hung_since=time.time() - quiet if self.hung else None)
         if quiet >= output.limit:
             cause = f"The job has probably hung: it wrote no log line, file or metric for {quiet:.0f} seconds."
-            remedy = "If it was at work, raise `hang_timeout` in workload.yaml. To go on: fab resume"
+            remedy = f"If it was at work, raise `hang_timeout` in workload.yaml. To go on: {fab('resume')}"
             self._fail(_TIMED_OUT, HerdError(cause, remedy, "hung"), retry=True)
 
     def _meet(self) -> Outcome | None:
@@ -179,46 +184,34 @@ class Supervisor:
         self._wait(lambda: self.peers.meeting)
         meeting, self.peers.meeting = self.peers.meeting or PeerMessage(), None
         self.port = meeting.get("port", 0)
-        if self.node in meeting.get("shares", ()):
-            self.share = GpuShare(*meeting["shares"][self.node])
         return Outcome(*meeting["verdict"]) if meeting["verdict"] else None
 
-    def _wait_for_turn(self) -> Outcome | None:
+    def _meet_peers(self) -> Outcome | None:
         peers = self.peers
         if isinstance(peers, Leader):
-            if not self.concurrent:
-                self._wait(lambda: not peers.expected or process_runner.readable(self.client_gone), self.client_gone)
-            patience = time.monotonic() + (_JOIN_SECONDS if self.concurrent else 3)
-            self._wait(lambda: not peers.expected or time.monotonic() > patience)
+            patience = time.monotonic() + _JOIN_SECONDS
+            self._wait(lambda: not peers.expected or peers.trouble or time.monotonic() > patience)
             if peers.expected:
-                reason = f"The deploy never reached {', '.join(sorted(peers.expected))}."
-                state, remedy = ("interrupted", "") if self.concurrent else ("cancelled", "Deploy again.")
-                peers.give_up(Outcome(state, reason=reason, remedy=remedy, cause="network"))
-
-            def admitted() -> object:
-                peers.shares = queue.admit(self.job) or {}
-                return peers.shares
-
-            self._wait(lambda: peers.trouble or self.concurrent or admitted())
-            if not peers.trouble and (unmet := handover.unmet(self.job)):
-                peers.alarm(unmet)
+                reason = f"The job never reached {', '.join(sorted(peers.expected))}."
+                peers.give_up(Outcome("interrupted", reason=reason, cause="network"))
         return self._meet()
 
     def _attempt(self) -> Outcome | None:
-        price = self.request["about"]["hourly_usd"]  # A resumed job may be on other machines.
+        """The trouble that ended it. None if it has succeeded on every node."""
+        about = self.request["about"]
         self.attempts.append(
             Attempt(
                 began=time.time(),
                 started=None,
                 ended=None,
                 exit_code=None,
-                hourly_usd=price,
-                code_digest=self.request["about"].get("code_digest"),
+                hourly_usd=about["hourly_usd"],  # A resumed job may be on other machines.
+                code_digest=about.get("code_digest"),
+                vars=next(iter(self._stages_left()), about["vars"]),
+                succeeded=False,
             )
         )
         self.job.update(state="running", phase="setup", attempt=len(self.attempts), attempts=self.attempts)
-        list(queue.unfinished(self.job.root))  # Ends what a dead job left running.
-        self._wait(lambda: self.concurrent or self.peers.trouble or not any(queue.booked(self.job.root)))
         with disk.locked(self.checkout.lock):
             self._try(self._set_up)
             outcome = self._meet()
@@ -229,8 +222,12 @@ class Supervisor:
                 self._try(self._run_script)
             self._put_away()
         self.attempts[-1]["ended"] = time.time()
+        if self.peers.sockets():  # The others may take long.
+            self.job.update(attempts=self.attempts)
+        outcome = outcome or self._meet()
+        self.attempts[-1]["succeeded"] = outcome is None
         self.job.update(attempts=self.attempts)
-        return outcome or self._meet()
+        return outcome
 
     def _try(self, part: Callable[[], None]) -> None:
         try:
@@ -246,7 +243,9 @@ class Supervisor:
         self._wait(lambda: self.peers.trouble or step.has_ended or time.monotonic() > deadline, step)
         if not step.has_ended:
             if not self.peers.trouble:
-                remedy = "Raise `timeout` in workload.yaml for new jobs, and go on with: fab resume --timeout 12h"
+                remedy = (
+                    f"Raise `timeout` in workload.yaml for new jobs, and go on with: {fab('resume', timeout='12h')}"
+                )
                 self._fail(_TIMED_OUT, HerdError("The job ran into its timeout.", remedy, "timeout"))
             self._stop(step)
         code = step.result()
@@ -274,7 +273,7 @@ class Supervisor:
         if self.peers.trouble:
             return
         disk.remove(self.job.folder / "launch.json")
-        self._prepare(lambda: launch.prepare(self.job, self.private, len(self.attempts), self.share))
+        self._prepare(lambda: launch.prepare(self.job, self.private, len(self.attempts)))
 
     def _prepare(self, body: Callable[[], int]) -> None:
         code = self._step(body, "setup.txt")
@@ -320,6 +319,8 @@ class Supervisor:
         self._note_neighbours()
         if self.curve:
             self.curve.tend(now=True)
+        if not self.peers.trouble and (why := launch.spoiled(self.job)):
+            self._fail(code or 1, why)
         if code and not self.peers.trouble:
             self._report_failure(code)
 

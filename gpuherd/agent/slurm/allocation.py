@@ -20,13 +20,12 @@ from typing import TypedDict
 from ..files.blobs import Blobs
 from ..jobs import results
 from ..jobs.job_folder import Job
-from ..protocol.batches import request_of
 from ..protocol.errors import HerdError, explain
-from ..protocol.records import FINAL, GRACE, Allocation, Attempt, JobRequest, Outcome, Secrets, folder_name
+from ..protocol.records import FINAL, GRACE, Allocation, Attempt, JobRequest, Outcome, Secrets, attempts_of, folder_name
 from ..runner.peers import Follower, Leader, Peers
 from ..runner.supervisor import Supervisor, leader_for
 from ..system import disk, leases, process_runner
-from . import batch_script, commands, explanations, requeues, site, slots
+from . import batch_script, commands, explanations, requeues, site, slots, turns
 from .referee import Referee
 from .submissions import OPENING, RECORDED, Submission, appears, names_in
 
@@ -46,7 +45,7 @@ class Briefing(TypedDict):
 
 class SlurmSupervisor(Supervisor):
     def __init__(self, job: Job, team: Peers, briefing: Briefing) -> None:
-        super().__init__(job, team, briefing["private"], -1)
+        super().__init__(job, team, briefing["private"])
         self.time_left = briefing["time_left"]
         self.signalled: tuple[Outcome, float] | None = None
         self.referee: Referee | None = None
@@ -151,16 +150,21 @@ def main(folder: str, first: str) -> None:
     over = submission.has_started(job) and (
         job.saved_state().get("state") in FINAL or job.request["about"]["queued"] != submission.about["queued"]
     )
-    if over or job.id in submission.verdicts():
+    if over or job.id in submission.journal.ended or turns.goes_on_hold(submission, job.id):
         sys.exit(RECORDED)
     try:
-        outcome = _lead(submission, job, request_of(submission.batch, member), int(first))
+        outcome = turns.gather(submission)
+        if outcome is None:
+            if not turns.begin(submission, job.id):
+                sys.exit(RECORDED)
+            outcome = _lead(submission, job, submission.journal.request(job.id), int(first))
     except (HerdError, OSError) as error:
         outcome = _failure(error)
     if outcome is None:
         sys.exit(1)
     if submission.has_started(job):
         job.finish(outcome, time.time())
+        turns.end(submission, job)
     else:
         submission.decide([job.id], outcome)
     submission.forget_secrets()
@@ -189,12 +193,10 @@ def _lead(submission: Submission, job: Job, request: JobRequest, first: int) -> 
     team = leader_for(job.root, request)
     supervisor = SlurmSupervisor(job, team, briefing)
     if "stop_early" in request["about"]:
-        supervisor.referee = Referee(job, list(submission.places))
+        supervisor.referee = Referee(job, submission)
     grace = min(GRACE, batch_script.warning_seconds(submission.options) * 2 / 3)
     signal.signal(signal.SIGUSR1, lambda *_: supervisor.heed(explanations.TIME_LIMIT, grace))
     outcome = supervisor.supervise(_start_others(job, briefing, team) if team.expected else None)
-    if supervisor.referee and outcome.state == "succeeded":
-        supervisor.referee.note_length()
     part = next(each for each in submission.parts() if each.first == first)
     written = explanations.in_output(submission.output(part, job.id) or "")
     allocation["fruitless"] = allocation["fruitless"] + 1 if requeues.saved_work(job) == before else 0
@@ -219,7 +221,7 @@ def _briefing(submission: Submission, job: Job, request: JobRequest, again: bool
         about["needs"] = {**about["needs"], "cpus": int(os.environ.get("SLURM_CPUS_PER_TASK", "1"))}
     request["address"] = commands.own_address() if count > 1 else "127.0.0.1"
     request["lane"] = int(os.environ["SLURM_JOB_ID"])
-    attempts = job.saved_state()["attempts"] if again else list(earlier)
+    attempts = attempts_of(about, job.saved_state() if again else {"attempts": earlier})
     for attempt in attempts:
         attempt["ended"] = attempt["ended"] or max(job.last_sign_of_life(), attempt["began"])
     ran = sum((each["ended"] or 0) - each["started"] for each in attempts[len(earlier) :] if each["started"])
@@ -238,13 +240,8 @@ def _refusal(job: Job, briefing: Briefing) -> Outcome | None:
         return requeues.TOO_MANY
     if {*request["about"]["secrets"]} - briefing["private"]["secrets"].keys():
         return explanations.PURGED
-    for name, source in request["inputs"].items():
-        first = Job(job.root, source.get("job", ""))
-        if first.id and not briefing["attempts"]:
-            appears(first.folder / "state.json", lambda: first.saved_state().get("state") in FINAL)  # noqa: B023
-            if (state := first.saved_state().get("state", "unknown")) != "succeeded":
-                return explanations.unmet(name, first.id, state)
-    keys = [request["code"], *(each["key"] for each in request["inputs"].values() if each["kind"] == "upload")]
+    uploads = [each for each in request["inputs"].values() if each["kind"] in ("upload", "job")]
+    keys = [request["code"], *(each["key"] for each in uploads)]
 
     def uploaded() -> bool:
         with contextlib.suppress(HerdError):

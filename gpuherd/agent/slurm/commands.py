@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple, Sequence
 
 from ..environments import login
+from ..protocol.advice import reconfigure
 from ..protocol.errors import HerdError
 
 _PATIENCE = 60.0
@@ -87,7 +88,7 @@ def find(root: Path) -> None:
     if not shutil.which("sbatch"):
         os.environ.update(login.variables(root))
     if not shutil.which("sbatch"):
-        remedy = "Name the cluster's login node with: pulumi config set hosts login.example.edu && pulumi up"
+        remedy = f"Name the cluster's login node with: {reconfigure('hosts', 'login.example.edu')}"
         raise HerdError("There is no sbatch on this host, even after a login.", remedy, "no-slurm")
 
 
@@ -234,3 +235,10 @@ def cancel(ids: Sequence[str]) -> None:
     with contextlib.suppress(Refused):
         if words:
             run("scancel", *words)
+
+
+def set_held(ids: Sequence[str], held: bool) -> None:
+    """Hold or release waiting jobs, of which some may have started meanwhile."""
+    for start in range(0, len(ids), 1000):
+        with contextlib.suppress(HerdError):
+            run("scontrol", "uhold" if held else "release", ",".join(ids[start : start + 1000]))

@@ -6,6 +6,7 @@ import math
 import re
 from typing import Mapping, Sequence
 
+from ..protocol.advice import fab
 from ..protocol.batches import SCHEDULER
 from ..protocol.errors import HerdError, JobError
 from ..protocol.records import Outcome
@@ -129,9 +130,10 @@ def waiting(reason: str, seconds: float = 0) -> Outcome:
     return Outcome("queued", None, words + f" (Slurm: {reason})" * (reason != "None") + start, remedy, cause=SCHEDULER)
 
 
-def unmet(name: str, job: str, state: str) -> Outcome:
-    reason = f"Its input {name} comes from job {job}, which is {state}."
-    return Outcome("cancelled", None, reason, "Once that has succeeded, run: fab resume", cause="dependency")
+def dropped(name: str, job: str) -> Outcome:
+    """For a job whose parent was interrupted, or has been resumed since it failed."""
+    reason = f"Its input {name} comes from job {job}, which did not succeed at first, so Slurm has dropped it."
+    return Outcome("queued", None, reason, f"Go on with: {fab('resume', all=True)}", cause="dependency")
 
 
 def purged(entries: Sequence[Entry]) -> Outcome:

@@ -5,39 +5,36 @@ from __future__ import annotations
 import time
 
 from ..jobs.job_folder import Job
-from ..protocol import early_stopping
-from ..protocol.batches import STOPPED_EARLY
 from ..protocol.early_stopping import Curve
 from ..protocol.records import Outcome
+from ..queue import rules
 from ..system import disk
 from ..telemetry.sweep_curve import FILE_NAME
-from .submissions import names_in
+from .submissions import Submission
+
+
+def curve_of(job: Job) -> Curve:
+    return disk.read_record(job.folder / FILE_NAME, Curve)
 
 
 class Referee:
-    def __init__(self, job: Job, sweep: list[str]) -> None:
-        self.job, self.others = job, set(sweep) - {job.id}
+    def __init__(self, job: Job, submission: Submission) -> None:
+        self.job, self.submission = job, submission
         self._due, self._reports = 0.0, 0
         self._verdict: Outcome | None = None
 
-    def _curve(self, job: str) -> Curve:
-        return disk.read_record(Job(self.job.root, job).folder / FILE_NAME, Curve)
-
     def verdict(self) -> Outcome | None:
         """Judged anew after each report, but with at most a fiftieth of the time spent on the others' files."""
-        if self._verdict or (began := time.monotonic()) < self._due:
+        began = time.monotonic()
+        if self._verdict or began < self._due:
             return self._verdict
-        if (own := self._curve(self.job.id)) and own["reports"] != self._reports:
+        own = curve_of(self.job)
+        if own and own["reports"] != self._reports:
             self._reports = own["reports"]
-            started = self.others.intersection(names_in(self.job.root / "jobs"))
-            if early_stopping.is_behind(own, list(filter(None, map(self._curve, started)))):
-                metric = self.job.request["about"]["stop_early"]["metric"]
-                reason = f"Its {metric} was clearly behind after {own['reports']} reports."
-                self._verdict = Outcome("cancelled", reason=reason, cause=STOPPED_EARLY)
+            self.submission.catch_up()
+            journal = self.submission.journal
+            running = {job: curve_of(Job(self.job.root, job)) for job in journal.began if job not in journal.ended}
+            curves = {job: curve for job, curve in running.items() if curve}
+            self._verdict = rules.stop_early(journal, curves).get(self.job.id)
         self._due = began + max(0.2, 50 * (time.monotonic() - began))
         return self._verdict
-
-    def note_length(self) -> None:
-        """A run that has succeeded tells the others how long a whole one is."""
-        if own := self._curve(self.job.id):
-            disk.write_json(self.job.folder / FILE_NAME, {**own, "length": own["reports"]})

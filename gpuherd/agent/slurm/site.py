@@ -12,7 +12,8 @@ from typing import Any, Sequence, TypedDict
 from ..environments import login
 from ..jobs import results
 from ..jobs.job_folder import Job
-from ..protocol.errors import HerdError
+from ..protocol.advice import fab
+from ..protocol.errors import GpuError, HerdError
 from ..protocol.records import Outcome
 from ..system import disk, gpus, leases
 
@@ -42,7 +43,12 @@ def gpu_count() -> int:
 
 def own_cards() -> list[gpus.Gpu]:
     """Not every site hides the others, so with no word from Slurm there are none."""
-    return sorted(gpus.available()) if gpu_count() else []
+    if not gpu_count():
+        return []
+    stock = gpus.Stock()
+    if stock.fault:
+        raise GpuError(*stock.fault)
+    return stock.usable
 
 
 def reaches_index(root: Path) -> bool:
@@ -75,5 +81,5 @@ def with_advice(job: Job, outcome: Outcome) -> Outcome:
         words in said for words in ("network", "failed to fetch", "dns", "resolve host")
     ):
         return outcome
-    remedy = "The compute nodes seem to be offline. Run fab doctor, and then fab resume builds on the login node."
+    remedy = f"The compute nodes seem to be offline. To build on the login node: {fab('doctor')} && {fab('resume')}"
     return outcome._replace(remedy=remedy)

@@ -3,7 +3,7 @@
 submission.json   the batch and its options; never changes
 job.sbatch        the batch script
 secrets.json      only its owner can read it; deleted once the last job has ended
-verdicts.json     how jobs ended that could not record it themselves, or are to end
+journal.log       which of its jobs have begun, and how they have ended or are to end
 FIRST-COUNT/      one call of sbatch, for so many jobs from that one on. It is made before the call, and is the jobs'
                   working folder, by which squeue finds them. Slurm's output goes there, and `id` once sbatch answers.
 """
@@ -16,18 +16,21 @@ import os
 import re
 import time
 from pathlib import Path
-from typing import Callable, Iterable, NamedTuple, TypedDict
+from typing import Callable, ContextManager, Iterable, NamedTuple, TypedDict
 
+from ..jobs.batches import JournalFile
 from ..jobs.job_folder import Job
 from ..jobs.results import BATCH_SCRIPT, tail
 from ..protocol import damage
 from ..protocol.batches import Batch
 from ..protocol.errors import HerdError, JobError, VersionError
-from ..protocol.records import FINAL, JobState, Outcome, Secrets, decode
+from ..protocol.records import FINAL, Outcome, Secrets, decode
+from ..queue import rules
+from ..queue.journal import Ended
 from ..system import disk
 from . import batch_script, commands, explanations
 
-VERSION = 1
+VERSION = 2
 LAG_SECONDS = 90
 """How long a new file may take to show on another machine."""
 RECORDED = 3
@@ -68,7 +71,12 @@ def appears(path: Path, ready: Callable[[], object] | None = None) -> bool:
     return True
 
 
-class Submission:
+def locked(root: Path) -> ContextManager[object]:
+    """Held by whoever adds a submission, or an event to one's journal."""
+    return disk.locked(root / "journal.lock")
+
+
+class Submission(JournalFile):
     def __init__(self, root: Path, name: str) -> None:
         self.root, self.folder = root, root / "slurm" / name
         self.secrets, path = self.folder / "secrets.json", self.folder / "submission.json"
@@ -77,7 +85,10 @@ class Submission:
             raise damage.Damaged.at(path, "missing")
         if saved["version"] > VERSION:
             raise VersionError(f"A newer gpuherd wrote {path}.", "Upgrade gpuherd.")
-        self.batch, self.options, self._largest = saved["batch"], saved["options"], saved["largest"]
+        self.options, self._largest = saved["options"], saved["largest"]
+        super().__init__(saved["batch"], self.folder / "journal.log")
+        for job, state in disk.read_json(self.folder / "verdicts.json").get("jobs", {}).items():  # Of version 1.
+            self.journal.take(Ended(job, state))
         self.about = self.batch["request"]["about"]
         self.places = {member["id"]: place for place, member in enumerate(self.batch["jobs"])}
 
@@ -132,7 +143,10 @@ class Submission:
     def _unsent(self) -> list[str]:
         rest = list(self.places)[max((part.first + part.size for part in self.parts()), default=0) :]
         purged = rest and self.has_started(Job(self.root, rest[0]))
-        return rest if rest and not purged and rest - self.verdicts().keys() else []
+        self.catch_up()
+        if purged or rules.hold(self.journal) or not rest - self.journal.ended.keys():
+            return []
+        return rest
 
     def _send(self, size: int) -> None:
         """Slurm does not say how many more it would take, so arrays grow until one is refused, and then shrink."""
@@ -162,16 +176,26 @@ class Submission:
                 folder.rmdir()
             raise
 
-    def verdicts(self) -> dict[str, JobState]:
-        return dict(disk.read_json(self.folder / "verdicts.json").get("jobs", {}))
-
     def decide(self, jobs: Iterable[str], outcome: Outcome) -> None:
-        """Such a job never starts again from this submission. The first verdict on a job stands."""
-        state = decode(JobState, {**outcome._asdict(), "phase": "ended", "ended": time.time()})
-        state.pop("retry", None)  # type: ignore[typeddict-item]
-        with disk.locked(self.folder / "deciding"):
-            verdicts = {**dict.fromkeys(jobs, state), **self.verdicts()}
-            disk.write_json(self.folder / "verdicts.json", {"version": VERSION, "jobs": verdicts})
+        """End jobs that cannot note it themselves. They never start again from this submission."""
+        with locked(self.root):
+            self.end(jobs, outcome)
+
+    def end(self, jobs: Iterable[str], outcome: Outcome) -> None:
+        """As `decide`, for a caller who holds the lock."""
+        self.catch_up()
+        state = outcome.as_state(time.time())
+        self.note(*[Ended(job, state) for job in jobs if job not in self.journal.ended])
+
+    def tasks(self, jobs: Iterable[str]) -> list[str]:
+        """Slurm's ids of those of these jobs that it has taken."""
+        places, found = sorted(self.places[job] for job in jobs), []
+        for part in self.parts():
+            with contextlib.suppress(FileNotFoundError):
+                number = (part.folder / "id").read_text()
+                own = [place - part.first for place in places if part.first <= place < part.first + part.size]
+                found += [f"{number}_{task}" if len(self.places) > 1 else number for task in own]
+        return found
 
     def has_started(self, job: Job) -> bool:
         """Whether the job's folder is this submission's, and not only that of an attempt before a resume."""
@@ -182,8 +206,8 @@ class Submission:
         """Unless a job still needs them."""
         if not self.secrets.exists():
             return
-        verdicts = self.verdicts()
-        jobs = (Job(self.root, each) for each in reversed(list(self.places)) if each not in verdicts)
+        self.catch_up()
+        jobs = (Job(self.root, each) for each in reversed(list(self.places)) if each not in self.journal.ended)
         if all(self.has_started(job) and job.saved_state().get("state") in FINAL for job in jobs):
             disk.remove(self.secrets)
 
@@ -193,4 +217,4 @@ def _write_private(path: Path, private: Secrets) -> None:
         if os.fstat(file.fileno()).st_mode & 0o077:
             remedy = "Choose a `workDir` that keeps file permissions, or run without secrets."
             raise JobError(f"Others could read the job's secrets in {path.parent}.", remedy, "secrets")
-        json.dump({"version": VERSION, **private}, file)
+        json.dump({"version": 1, **private}, file)

@@ -10,9 +10,10 @@ from typing import Callable, Collection
 from ..jobs import job_folder
 from ..jobs.job_folder import Job
 from ..protocol import damage
-from ..protocol.batches import SCHEDULER, request_of
+from ..protocol.batches import SCHEDULER
 from ..protocol.errors import HerdError
-from ..protocol.records import FINAL, GRACE, JobRecord, JobState, Outcome, decode, folder_name, record_of
+from ..protocol.records import FINAL, GRACE, JobRecord, JobState, Outcome, decode, folder_name, has_started, record_of
+from ..queue import rules
 from . import commands, explanations, slots
 from .commands import ENDED, WAITING, Entry
 from .submissions import LAG_SECONDS, RECORDED, Part, Submission, names_in
@@ -24,9 +25,7 @@ DOUBT_SECONDS = 120
 
 
 def _with(record: JobRecord, outcome: Outcome, **more: object) -> JobRecord:
-    fields = {**record, **outcome._asdict(), **more}
-    del fields["retry"]
-    return decode(JobRecord, fields)
+    return decode(JobRecord, {**record, **outcome.as_state(record["ended"]), **more})
 
 
 class Tracker:
@@ -71,42 +70,42 @@ class Tracker:
     def records(self, ids: Collection[str] | None = None, hurry: bool = False) -> list[JobRecord]:
         """Slurm is asked only about unfinished jobs, and ever less often unless one is ending."""
         chosen, present = self.latest(ids), {*names_in(self.root / "jobs")}
-        verdicts = {each: each.verdicts() for each in set(chosen.values())}
-        found = {job: self._saved(each, job, job in present, verdicts[each]) for job, each in chosen.items()}
+        for each in set(chosen.values()):
+            each.catch_up()
+        found = {job: self._saved(each, job, job in present) for job, each in chosen.items()}
         unfinished = {job: chosen[job] for job, record in found.items() if record["state"] not in FINAL}
         hurry = hurry or any(found[job]["phase"] == "stopping" for job in unfinished)
         self._watched.update(unfinished.values())
         if unfinished and time.monotonic() >= self._asked + (FASTEST if hurry else self._pause):
             self.ask()
-            for each in () if self.silence else set(unfinished.values()):
-                each.send_more(or_fail=True)
+            if not self.silence:
+                for each in set(unfinished.values()):
+                    each.send_more(or_fail=True)
         parts = {each: each.parts() for each in set(unfinished.values())}
         endings: dict[tuple[Submission, Outcome], list[str]] = {}
         for job, each in unfinished.items():
-            judged = self._judge(each, found[job], parts[each], verdicts[each].get(job))
+            judged = self._judge(each, found[job], parts[each])
             if isinstance(judged, Outcome):
                 endings.setdefault((each, judged), []).append(job)
             else:
                 found[job] = judged
         for (each, outcome), jobs in endings.items():
             each.decide(jobs, outcome)
-            decided = each.verdicts()
-            found.update({job: self._settle(each, job, decided) for job in jobs})
+            found.update({job: self._settle(each, job) for job in jobs})
             each.forget_secrets()
         others = {job for job in present - chosen.keys() if "@" not in job and (ids is None or job in ids)}
         missing = others or not chosen or (ids is not None and len(chosen) < len(ids))
         return [*found.values(), *(self._purged(others, ids, hurry) if missing else ())]
 
-    def _saved(self, submission: Submission, job: str, present: bool, verdicts: dict[str, JobState]) -> JobRecord:
+    def _saved(self, submission: Submission, job: str, present: bool) -> JobRecord:
         if present and submission.has_started(own := Job(self.root, job)):
             if own.saved_state().get("state") not in FINAL:
                 names_in(own.folder)
             return own.record()
-        about = request_of(submission.batch, submission.batch["jobs"][submission.places[job]])["about"]
-        state: JobState = {"phase": "waiting", "ended": None, "attempts": submission.batch.get("attempts", [])}
+        record = submission.journal.record(job)
         if present:  # It has been resumed, and its GPU-hours so far still count.
-            state["allocation"] = {"gpus": own.saved_state().get("allocation", {}).get("gpus", 0)}
-        return decode(JobRecord, {**_with(record_of(about, state), Outcome("queued")), **verdicts.get(job, {})})
+            record["allocation"] = {"gpus": own.saved_state().get("allocation", {}).get("gpus", 0)}
+        return record
 
     def _place(self, submission: Submission, job: str, parts: list[Part]) -> tuple[Part | None, Entry | None]:
         place = submission.places[job]
@@ -119,14 +118,14 @@ class Tracker:
         found = {job: self._place(each, job, parts[each])[1] for job, each in chosen.items()}
         return {job: entry for job, entry in found.items() if entry and entry.state not in ENDED}
 
-    def _judge(
-        self, submission: Submission, record: JobRecord, parts: list[Part], verdict: JobState | None
-    ) -> JobRecord | Outcome:
+    def _judge(self, submission: Submission, record: JobRecord, parts: list[Part]) -> JobRecord | Outcome:
         """The record of a job that has not said that it has ended; or how it has, all the same."""
         part, entry = self._place(submission, record["id"], parts)
-        began = "node_share" in record
+        began, verdict = has_started(record), submission.journal.ended.get(record["id"])
         if verdict and record["state"] == "queued":  # It has been cancelled between two allocations.
-            return decode(Outcome, verdict)
+            return decode(Outcome, verdict.state)
+        if record["id"] in submission.journal.waiting and (held := rules.hold(submission.journal)):
+            return _with(record, held)
         if not parts and not (submission.folder / "submission.json").exists():
             outcome = explanations.purged(self._orphans().get(submission.batch["jobs"][0]["id"], []))
             return outcome if outcome.state in FINAL else _with(record, outcome)
@@ -145,7 +144,10 @@ class Tracker:
         output = submission.output(part, record["id"])
         if not (began or entry or output is not None or (part.folder / "id").exists()):
             return explanations.NEVER_ARRIVED
-        return (None if began else self.unmet(submission)) or explanations.ending(entry, output, began)
+        unmet = None if began else self._unmet(submission)
+        if unmet and unmet.state == "queued":
+            return _with(record, unmet)
+        return unmet or explanations.ending(entry, output, began)
 
     def _under_way(self, record: JobRecord, entry: Entry) -> JobRecord:
         before = record.get("allocation", {})
@@ -157,20 +159,30 @@ class Tracker:
             why = why._replace(reason=f"It has been requeued, and will go on from what it saved. {why.reason}")
         return _with(record, why, phase="waiting", allocation={**before, "id": entry.id, "expected_start": entry.start})
 
-    def unmet(self, submission: Submission) -> Outcome | None:
-        for name, source in submission.batch["request"]["inputs"].items():
-            for first in self.records([source["job"]]) if "job" in source else ():
-                if first["state"] in FINAL and first["state"] != "succeeded":
-                    return explanations.unmet(name, first["id"], first["state"])
+    def _unmet(self, submission: Submission) -> Outcome | None:
+        """What its parents say of a job that Slurm has dropped before it began."""
+        inputs = submission.journal.job_inputs
+        if not inputs:
+            return None
+        known = {record["id"]: record for record in self.records({source["job"] for source in inputs.values()})}
+        parents = {name: known.get(source["job"]) for name, source in inputs.items()}
+        outcome = rules.dependency(submission.journal, parents)
+        if outcome and outcome.state in FINAL:
+            return outcome
+        for name, parent in parents.items():
+            if parent and (parent["state"] == "interrupted" or parent.get("queued", 0) > submission.journal.queued):
+                return explanations.dropped(name, parent["id"])
         return None
 
-    def _settle(self, submission: Submission, job: str, verdicts: dict[str, JobState]) -> JobRecord:
+    def _settle(self, submission: Submission, job: str) -> JobRecord:
         """Do for a job what it could not do itself."""
-        self._finish(self._saved(submission, job, True, verdicts), decode(Outcome, verdicts[job]))
-        return self._saved(submission, job, True, verdicts)
+        self._finish(self._saved(submission, job, True), decode(Outcome, submission.journal.ended[job].state))
+        return self._saved(submission, job, True)
 
     def _finish(self, record: JobRecord, outcome: Outcome) -> None:
-        for node in reversed(record["nodes"]) if record["state"] not in FINAL else ():
+        if record["state"] in FINAL:
+            return
+        for node in reversed(record["nodes"]):
             own = Job(self.root, folder_name(record["id"], node))
             if own.folder.exists() and own.saved_state().get("state") not in FINAL:
                 ended = own.last_sign_of_life()
@@ -192,8 +204,8 @@ class Tracker:
         unsure = [job for job in jobs.values() if job.saved_state().get("state") not in FINAL]
         if (unsure or not jobs) and time.monotonic() >= self._asked + (FASTEST if hurry else self._pause):
             alive = {entry.id for entry in self.ask().values() if entry.state not in ENDED}
-            for job in () if self.silence else unsure:
-                if job.saved_state().get("allocation", {}).get("id") not in alive:
+            for job in unsure:
+                if not self.silence and job.saved_state().get("allocation", {}).get("id") not in alive:
                     self._finish(job.record(), explanations.PURGED)
         found, known = [job.record() for job in jobs.values()], {*jobs, *self.latest(ids)}
         for name, entries in self._orphans().items():

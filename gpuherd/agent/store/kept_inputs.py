@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..files.blobs import Blobs
 from ..jobs import batches
-from ..jobs.job_folder import Job
+from ..jobs.job_folder import Job, stamps
 from ..protocol import store_keys
 from ..protocol.errors import HerdError
 from ..protocol.store_records import StoredFile
@@ -54,11 +54,11 @@ class KeptInputs:
     def copy(self) -> None:
         with self._lock:
             queued = set(batches.names(self.root))
-            for name in sorted({*queued, *(path.name for path in self.root.glob("jobs/*"))} - self._seen):
+            for name in sorted({*queued, *stamps(self.root)} - self._seen):
                 with contextlib.suppress(HerdError, FileNotFoundError):  # Half submitted, or cleaned away.
                     batch = batches.BatchFile(self.root, name).batch if name in queued else None
                     request = batch["request"] if batch else Job(self.root, name).request
-                    # Only the first node writes this file set, and it has the inputs of concurrent jobs too.
+                    # Only the first node writes this file set, and it has the inputs of every queued job.
                     sources = () if request["rank"] or "lane" in request else request["inputs"].values()
                     for key in {source["key"] for source in sources if source["kind"] == "upload"} - self._kept:
                         self._copy(key)

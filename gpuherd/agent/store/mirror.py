@@ -39,15 +39,11 @@ class Mirror:
 
     def has_news(self) -> bool:
         """Whether a job has been queued, begun, moved on or ended since the last copy."""
-        return stamps(self.root) != self._seen or self._journal_sizes() != self._batches
-
-    def _journal_sizes(self) -> dict[str, int]:
-        logs = {name: batches.folder(self.root) / f"{name}.log" for name in batches.names(self.root)}
-        return {name: log.stat().st_size if log.exists() else 0 for name, log in logs.items()}
+        return stamps(self.root) != self._seen or batches.journal_sizes(self.root) != self._batches
 
     def _copy_batches(self) -> None:
         """With their code, so that jobs which never began can be resumed on another cluster."""
-        for name, size in self._journal_sizes().items():
+        for name, size in batches.journal_sizes(self.root).items():
             if self._batches.get(name) != size:
                 with contextlib.suppress(damage.Damaged, FileNotFoundError, KeyError):
                     path = batches.folder(self.root) / name

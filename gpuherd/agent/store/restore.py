@@ -25,10 +25,6 @@ Source = Callable[[str], "bytes | None"]
 """Gives the part with that digest."""
 
 
-def holds(job: Job) -> bool:
-    return (job.folder / "request.json").exists() and not job.state().get("cleaned")
-
-
 def restore(
     job: Job, request: JobRequest, state: JobState, files: dict[str, StoredFile], addresses: dict[str, str]
 ) -> None:

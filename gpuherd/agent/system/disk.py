@@ -63,10 +63,11 @@ def read_record(path: Path, kind: type[Record]) -> Record:
     return decode(kind, read_json(path))
 
 
-def write_json(path: Path, value: Mapping[str, object], last: bool = False) -> None:
+def write_json(path: Path, value: Mapping[str, object], last: bool = False, lasting: bool = True) -> None:
     """Replace a JSON file whole.
 
-    With `last`, it is written into the room that `reserve` set aside, which works on a full disk.
+    With `last`, it is written into the room that `reserve` set aside, which works on a full disk. Unless it is
+    `lasting`, it is of no use after a power cut, and is not synced.
     """
     draft = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident():x}")
     if last:
@@ -75,7 +76,8 @@ def write_json(path: Path, value: Mapping[str, object], last: bool = False) -> N
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o644), "w") as file:
         file.write(json.dumps(value))
         file.truncate()
-        os.fsync(file.fileno())
+        if lasting:
+            os.fsync(file.fileno())
     os.replace(draft, path)
 
 
@@ -122,6 +124,19 @@ def try_lock(path: Path) -> IO[bytes] | None:
         file.close()
         return None
     return file
+
+
+def is_locked(path: Path, by_anyone: bool = False) -> bool:
+    """Whether someone holds the lock alone; with `by_anyone`, also if it is shared.
+
+    Without that, two who ask at once do not take each other for its holder.
+    """
+    try:
+        with path.open("r+b") as file:
+            fcntl.flock(file, (fcntl.LOCK_EX if by_anyone else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 @contextlib.contextmanager

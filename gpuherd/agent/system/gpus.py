@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import pwd
 import re
@@ -21,6 +23,11 @@ _DAMAGED_INFOROM = 14
 """An exit status that is only a warning."""
 _LOST = re.compile("Unable to determine the device handle.*")
 _MOST_CARDS = 16
+_DESKTOP = (
+    *("Xorg", "X", "Xwayland", "gnome-shell", "kwin_x11", "kwin_wayland"),
+    *("gnome-remote-desktop-daemon", "snapd-desktop-integration", "nautilus", "nvidia-cuda-mps-server"),
+)
+"""Programs that the driver can list among those that compute, though they only draw or stand by."""
 
 
 class Gpu(NamedTuple):
@@ -125,49 +132,103 @@ def as_visible(cards: list[Gpu]) -> str:
     return ",".join(card.uuid if card.by_uuid else str(card.number) for card in cards)
 
 
-def _usable(cards: list[Gpu], visible: str | None, numbers: list[int] | None) -> list[Gpu]:
-    """Those that CUDA_VISIBLE_DEVICES leaves, with a MIG slice in place of its card."""
-    slices = []
-    if any((card.capability or 0) >= 8 and (card.memory_mib or 0) > 20000 for card in cards):  # No other has MIG.
-        listing = smi("-L")
-        for card in cards:
-            block = listing.partition(f"(UUID: {card.uuid})")[2].partition("\nGPU ")[0]
-            for profile, uuid in re.findall(r"MIG (\S+) +Device.*\(UUID: (\S+)\)", block):
-                size = re.search(r"(\d+)gb", profile)
-                name, memory = f"{card.name} MIG {profile}", int(size[1]) * 1024.0 if size else None
-                slices.append(card._replace(uuid=uuid, name=name, memory_mib=memory, by_uuid=True))
-    divided = {each.number for each in slices}
-    whole = [card._replace(by_uuid=card.by_uuid or bool(slices)) for card in cards if card.number not in divided]
-    words = [word.strip() for word in (visible or "").split(",") if word.strip()]
+def _slices(cards: list[Gpu]) -> list[Gpu]:
+    """The MIG slices of these cards."""
+    if not any((card.capability or 0) >= 8 and (card.memory_mib or 0) > 20000 for card in cards):  # No other has MIG.
+        return []
+    listing, slices = smi("-L"), []
+    for card in cards:
+        block = listing.partition(f"(UUID: {card.uuid})")[2].partition("\nGPU ")[0]
+        for profile, uuid in re.findall(r"MIG (\S+) +Device.*\(UUID: (\S+)\)", block):
+            size = re.search(r"(\d+)gb", profile)
+            name, memory = f"{card.name} MIG {profile}", int(size[1]) * 1024.0 if size else None
+            slices.append(card._replace(uuid=uuid, name=name, memory_mib=memory, by_uuid=True))
+    return slices
 
-    def allowed(card: Gpu) -> bool:
-        if numbers is not None and "MIG-" not in (visible or ""):
-            return card.number in numbers or card in whole
-        return visible is None or str(card.number) in words or card.uuid.startswith(tuple(words))
 
-    whole, slices = list(filter(allowed, whole)), list(filter(allowed, slices))
-    if numbers is not None and any(each.number in numbers for each in slices):
-        whole = []
-    if len(slices) > 1 and not whole:
-        print(f"Warning: NCCL cannot join MIG slices, so the job gets one: {slices[0].uuid}.", flush=True)
-    return whole or slices[:1]
+class Stock:
+    """The node's cards, and those that a job can be given."""
+
+    def __init__(self) -> None:
+        self.working: list[Gpu] = []
+        self.warnings: list[str] = []
+        self.fault: list[str] = []
+        """The cause and the remedy, if the driver is broken."""
+        self._slices: list[Gpu] = []
+        self._visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        try:
+            self.working, self.warnings = survey()
+            self._slices = _slices(self.working)
+        except HerdError as refusal:
+            self.working, self.fault = [], [refusal.cause, refusal.remedy]
+        whole, slices = self._allowed(None)
+        self.usable = whole or slices[:1]
+        """Those that CUDA_VISIBLE_DEVICES leaves, with a MIG slice in place of its card."""
+        if len(slices) > 1 and not whole:
+            self.warnings.append(f"NCCL cannot join MIG slices, so the job gets one: {slices[0].uuid}.")
+        elif self.working and not self.usable:
+            self.warnings.append(
+                f"CUDA_VISIBLE_DEVICES={self._visible} on the node leaves no GPU, so the job runs on the CPU."
+            )
+        elif not self.working and not self.fault and any(map(os.path.exists, _DEVICES)):
+            self.warnings.append(
+                "The node seems to have a GPU, but no nvidia-smi reports one, so the job runs on the CPU."
+            )
+
+    def named(self, numbers: list[int]) -> list[Gpu]:
+        """What a job that names these cards can be given, whatever CUDA_VISIBLE_DEVICES says."""
+        whole, slices = self._allowed(numbers)
+        return slices[:1] if any(each.number in numbers for each in slices) else whole
+
+    def _allowed(self, numbers: list[int] | None) -> tuple[list[Gpu], list[Gpu]]:
+        """The whole cards and the slices."""
+        divided = {each.number for each in self._slices}
+        whole = [card for card in self.working if card.number not in divided]
+        if self._slices:
+            whole = [card._replace(by_uuid=True) for card in whole]
+        words = [word.strip() for word in (self._visible or "").split(",") if word.strip()]
+
+        def allowed(card: Gpu) -> bool:
+            if numbers is not None and "MIG-" not in (self._visible or ""):
+                return card.number in numbers or card in whole
+            return self._visible is None or str(card.number) in words or card.uuid.startswith(tuple(words))
+
+        return list(filter(allowed, whole)), list(filter(allowed, self._slices))
+
+
+@functools.lru_cache(maxsize=None)
+def stock() -> Stock:
+    """Taken once in a process, and handed on to those that it forks."""
+    return Stock()
+
+
+class Occupant(NamedTuple):
+    """A process that computes on a card."""
+
+    card: int
+    pid: str
+    uid: int | None
+    """None if the process cannot be seen from here."""
+    line: str
+    """All this in words."""
 
 
 def occupants(cards: list[Gpu]) -> list[str]:
-    """A line for each process that computes on one of the cards. A desktop is not among them."""
-    return [line for _, line in _occupants(cards)]
+    return [each.line for each in occupying(cards)]
 
 
-def _occupants(cards: list[Gpu]) -> list[tuple[int, str]]:
+def occupying(cards: list[Gpu]) -> list[Occupant]:
+    """The processes that compute on these cards. A desktop is not among them."""
     numbers, found = {card.uuid: card.number for card in cards}, []
     for uuid, pid, memory, name in _rows("--query-compute-apps=gpu_uuid,pid,used_memory,process_name", 4):
-        if uuid in numbers and Path(name).name not in ("Xorg", "X", "Xwayland", "gnome-shell"):
-            try:
-                user = pwd.getpwuid(Path("/proc", pid).stat().st_uid).pw_name
-            except (OSError, KeyError):
-                user = "someone"
+        if uuid in numbers and Path(name.partition(" --")[0]).name not in _DESKTOP:
+            uid, user = None, "someone"
+            with contextlib.suppress(OSError, KeyError):
+                uid = Path("/proc", pid).stat().st_uid
+                user = pwd.getpwuid(uid).pw_name
             held = f", {memory} MiB" if reading(memory) else ""
-            found.append((numbers[uuid], f"GPU {numbers[uuid]} is in use by {user} ({name}, pid {pid}{held})"))
+            line = f"GPU {numbers[uuid]} is in use by {user} ({name}, pid {pid}{held})"
+            found.append(Occupant(numbers[uuid], pid, uid, line))
     return found
 
 
@@ -177,43 +238,41 @@ def used_by(pids: set[int]) -> set[int]:
     return {card.number for card in installed() if card.uuid in uuids} if uuids else set()
 
 
-def available() -> list[Gpu]:
-    """The cards that concurrent jobs can be given, those that nobody is computing on first."""
-    cards = _usable(installed(), os.environ.get("CUDA_VISIBLE_DEVICES"), None)
-    busy = dict(_occupants(cards)) if cards else {}
-    return sorted(cards, key=lambda card: card.number in busy)
-
-
 def choose(asked: str | float | list[int], place: int, sharers: int) -> list[Gpu]:
-    """The cards for a node that is number `place` of the job's `sharers` nodes on this machine."""
-    working, faults = ([], []) if asked == 0 else survey()
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    cards = _usable(working, visible, asked if isinstance(asked, list) else None)
-    if working and not cards:
-        faults.append(f"CUDA_VISIBLE_DEVICES={visible} on the node leaves no GPU, so the job runs on the CPU.")
-    elif asked != 0 and not working and any(map(os.path.exists, _DEVICES)):
-        faults.append("The node seems to have a GPU, but no nvidia-smi reports one, so the job runs on the CPU.")
-    for fault in faults:
-        print(f"Warning: {fault}", flush=True)
-    busy = _occupants(cards) if cards else []
+    """The cards for a build or a notebook, which the queue does not book. Those that nobody uses come first.
+
+    The node is number `place` of `sharers` nodes on this machine.
+    """
+    if asked == 0:
+        return []
+    found = Stock()
+    if found.fault:
+        raise GpuError(*found.fault)
+    cards, warnings = found.named(asked) if isinstance(asked, list) else found.usable, found.warnings
+    busy = occupying(cards) if cards else []
     if isinstance(asked, list):
         chosen = [card for number in asked for card in cards if card.number == number]
     else:
         each = len(cards) // sharers  # NCCL refuses two ranks on one card.
         if cards and not each:
-            print(
-                f"Warning: {sharers} nodes cannot share {len(cards)} GPU, so the job runs on the CPU.",
-                flush=True,
-            )
+            warnings.append(f"{sharers} nodes cannot share {len(cards)} GPU, so the job runs on the CPU.")
         chosen = cards[place * each : (place + 1) * each]
+        in_use = {occupant.card for occupant in busy}
         if isinstance(asked, int):
-            chosen = sorted(sorted(chosen, key=lambda card: card.number in dict(busy))[:asked])
+            chosen = sorted(sorted(chosen, key=lambda card: card.number in in_use)[:asked])
+        else:
+            chosen = [card for card in chosen if card.number not in in_use] or chosen
     if asked != "all" and len(chosen) < (len(asked) if isinstance(asked, list) else int(asked)):
-        have = ", ".join(f"{card.number} ({card.name})" for card in cards) or "none"
-        raise GpuError(
-            f"The job asks for `gpus: {asked}`; the node's GPUs are: {have}.",
-            "Change `gpus` in workload.yaml.",
-        )
-    for line in (line for card in chosen for number, line in busy if number == card.number):
-        print(f"Warning: {line}. Choose others with `gpus` in workload.yaml.", flush=True)
+        raise lacking(asked, cards)
+    numbers = {card.number for card in chosen}
+    warnings += [f"{occupant.line}." for occupant in busy if occupant.card in numbers]
+    for warning in warnings:
+        print(f"Warning: {warning}", flush=True)
     return chosen
+
+
+def lacking(asked: object, cards: list[Gpu]) -> GpuError:
+    have = ", ".join(f"{card.number} ({card.name})" for card in cards) or "none"
+    return GpuError(
+        f"The job asks for `gpus: {asked}`; the node's GPUs are: {have}.", "Change `gpus` in workload.yaml."
+    )

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
+from gpuherd.agent.protocol.frames import Message
 from gpuherd.agent.serve import Server
 
 Arguments = ParamSpec("Arguments")
@@ -25,11 +26,9 @@ class AgentClient:
     call: Callable[..., Any]
 
     offer = _remote(Server.offer)
-    submit = _remote(Server.submit)
     size = _remote(Server.size)
     enqueue = _remote(Server.enqueue)
-    waiting = _remote(Server.waiting)
-    go_on = _remote(Server.go_on)
+    unfinished = _remote(Server.unfinished)
     attend = _remote(Server.attend)
     pause = _remote(Server.pause)
     withdraw = _remote(Server.withdraw)
@@ -38,6 +37,7 @@ class AgentClient:
     queued_request = _remote(Server.queued_request)
     ledgers = _remote(Server.ledgers)
     holds = _remote(Server.holds)
+    hold = _remote(Server.hold)
     restore = _remote(Server.restore)
     records = _remote(Server.records)
     glance = _remote(Server.glance)
@@ -59,3 +59,8 @@ class AgentClient:
     shell = _remote(Server.shell)
     stage = _remote(Server.stage)
     take_inputs = _remote(Server.take_inputs)
+
+
+def ahead(request: Callable[[AgentClient], object]) -> Message:
+    """The request that this function makes, as a message for a call's `then`."""
+    return cast(Message, request(AgentClient(lambda do, **arguments: {"do": do, **arguments})))

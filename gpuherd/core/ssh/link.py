@@ -129,7 +129,9 @@ class Link:
         self._ssh: subprocess.Popen[bytes] | None = None
         self._greeted = self._hung_up = self._reused = False
         self._control = multiplexing.control_path(keep_for, route)
-        self._asked_ahead: Message | None = None
+        self._asked_ahead: list[Message] = []
+        """The requests that went with an earlier one, and whose replies have yet to be read."""
+        self._payload_ahead = b""
 
     def __enter__(self) -> Self:
         return self
@@ -184,10 +186,10 @@ class Link:
         source = _BOOTSTRAP.format(work_dir=self.work_dir, size=len(code), name=name, unfit=_UNFIT, **entry)
         return f"exec({source!a})\n".encode() + code
 
-    def expect_job(self) -> None:
-        """As `open`, and have the agent get ready to start a job. Any trouble shows at the next call."""
+    def expect_job(self, leads: bool) -> None:
+        """As `open`, and have the agent get ready for a job; to queue it, if it `leads`. Trouble shows later."""
         with contextlib.suppress(BrokenPipeError):
-            wire.send(outgoing := self.open(), {"do": "expect_job"})
+            wire.send(outgoing := self.open(), {"do": "expect_job", "leads": leads})
             outgoing.flush()
 
     def _end_if_stale(self) -> None:
@@ -208,7 +210,7 @@ class Link:
         except BrokenPipeError:
             self._reply(None)  # Raises the reason.
 
-    def agent(self, frames: Frames | None = None, payload: bytes = b"", then: Message | None = None) -> "AgentClient":
+    def agent(self, frames: Frames | None = None, payload: bytes = b"", then: Sequence[Message] = ()) -> "AgentClient":
         """The agent's requests. `frames` is given what comes before a reply, and `payload` goes with the request."""
         from gpuherd.core.ssh.agent_client import AgentClient  # Not before the agent is starting.
 
@@ -219,19 +221,23 @@ class Link:
         do: str,
         payload: bytes = b"",
         frames: Frames | None = None,
-        then: Message | None = None,
+        then: Sequence[Message] = (),
         **arguments: object,
     ) -> Any:
         """The reply of the agent's method `do`. `frames` is given those that come before it.
 
-        `then` is the request that is expected next. The agent answers it at once, so it costs no round trip.
+        `then` are the requests that are expected next, which get the same payload. The agent answers them at once, so
+        they cost no round trip.
         """
         try:
-            if (request := {"do": do, **arguments}) != self._asked_ahead:
+            request = {"do": do, **arguments}
+            if self._asked_ahead[:1] == [request] and payload in (b"", self._payload_ahead):
+                del self._asked_ahead[0]
+            else:
                 self.put({**request, "then": then} if then else request, payload)
                 with contextlib.suppress(BrokenPipeError):
                     self._outgoing.flush()
-            self._asked_ahead = then
+                self._asked_ahead, self._payload_ahead = list(then), payload
             return self._reply(frames)
         except Unreachable:
             if self._greeted or not (self._reused and self._control):
@@ -290,7 +296,7 @@ class Link:
         return Unreachable(f"{self.name} is unreachable: {last}", self._remedy())
 
     def close(self) -> None:
-        self._asked_ahead = None
+        self._asked_ahead = []
         if ssh := self._ssh:
             self._ssh = None
             self._watchdog.cancel()

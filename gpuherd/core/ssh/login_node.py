@@ -1,6 +1,7 @@
 """Links to a Slurm cluster. One connection, to its login node, serves all nodes of every job."""
 
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from gpuherd.agent.protocol.frames import Message
@@ -17,10 +18,10 @@ class LoginLink(Link):
         self._turn = threading.RLock()
 
     def call(
-        self, do: str, payload: bytes = b"", frames: Frames | None = None, then: Message | None = None, **named: object
+        self, do: str, payload: bytes = b"", frames: Frames | None = None, then: Sequence[Message] = (), **named: object
     ) -> Any:
         with self._turn:
-            return super().call(do, payload, frames, None, **named)
+            return super().call(do, payload, frames, (), **named)
 
 
 class BehindLogin(Link):
@@ -31,6 +32,6 @@ class BehindLogin(Link):
         self._login = login
 
     def call(
-        self, do: str, payload: bytes = b"", frames: Frames | None = None, then: Message | None = None, **named: object
+        self, do: str, payload: bytes = b"", frames: Frames | None = None, then: Sequence[Message] = (), **named: object
     ) -> Any:
-        return self._login.call(do, payload, frames, None, on=self.name, **named)
+        return self._login.call(do, payload, frames, (), on=self.name, **named)

@@ -1,18 +1,16 @@
 """Follow a job to its end on the terminal, and say how it went."""
 
 import contextlib
-import shlex
 from pathlib import Path
 
 from gpuherd.agent.jobs import results as node_results
-from gpuherd.agent.protocol.advice import fab
+from gpuherd.agent.protocol.advice import addressed, fab
 from gpuherd.agent.protocol.batches import shown_state
 from gpuherd.agent.protocol.errors import HerdError
-from gpuherd.agent.protocol.records import JobRecord
+from gpuherd.agent.protocol.records import JobRecord, has_started
 from gpuherd.core.units import format_duration, format_usd
 
 from ...api import Job, Sweep
-from ...jobs.wait import has_run
 from ...report import verdict
 from ...results import download
 from . import console
@@ -50,7 +48,7 @@ def wait_and_show(handle: Job, show_logs: bool) -> int:
         console.say(f"  Wait for its results: {fab('wait', job=handle.id)}")
         console.say(f"  Cancel it: {fab('cancel', job=handle.id)}")
         raise
-    if not has_run(job):
+    if not has_started(job):
         console.say(describe(job))
         return status
     try:
@@ -76,7 +74,7 @@ def describe(job: JobRecord) -> str:
     if job["state"] == "unknown":
         return f"How job {job['id']} ended is unknown. {job['reason']}"
     if job["state"] == "queued":
-        remedy = job["remedy"].replace("NAME", shlex.quote(job.get("name") or ""))
+        remedy = addressed(job["remedy"], "", job["id"])
         return f"Job {job['id']} is queued. {job['reason']}\n{remedy}".strip()
     done = download.summary(job)
     cost = f", {format_usd(done['cost_usd'])}" if done["cost_usd"] else ""

@@ -1,11 +1,10 @@
 """What `fab jobs` prints."""
 
-import shlex
 import time
 from collections.abc import Mapping, Sequence
 
-from gpuherd.agent.protocol.advice import fab
-from gpuherd.agent.protocol.batches import SCHEDULER, STALLED, shown_state
+from gpuherd.agent.protocol.advice import addressed, fab
+from gpuherd.agent.protocol.batches import SCHEDULER, is_stalled, shown_state
 from gpuherd.agent.protocol.records import JobRecord
 from gpuherd.core.units import format_duration
 
@@ -26,9 +25,9 @@ def values(given: Mapping[str, str], names: Sequence[str]) -> str:
 
 def stalls(jobs: Sequence[JobRecord]) -> list[str]:
     """Why jobs wait that will not start by themselves, and what to do."""
-    stalled = {(job.get("name"), job["cause"]): job for job in jobs if job.get("cause") in STALLED}
+    stalled = {(job.get("name"), job["cause"]): job for job in jobs if is_stalled(job)}
     return [
-        f"{name or job['id']}: {job['reason']}\n{job['remedy'].replace('NAME', shlex.quote(name or ''))}"
+        f"{name or job['id']}: {job['reason']}\n{addressed(job['remedy'], '', job['id'])}"
         for (name, _), job in stalled.items()
     ]
 

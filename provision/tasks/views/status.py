@@ -3,6 +3,7 @@
 from gpuherd.agent.protocol.advice import fab, pulumi
 from gpuherd.agent.protocol.batches import shown_state
 from gpuherd.agent.protocol.frames import Message
+from gpuherd.agent.protocol.records import JobRecord, has_started, is_concurrent
 from gpuherd.core.units import format_duration, format_usd
 
 from ...cluster.spending import deletion_notice
@@ -22,10 +23,10 @@ def _kept(item: Retention) -> str:
     return f"mirrored {retention.mirror_age(item)}{expires}"
 
 
-def _where(job: Message) -> str:
+def _where(job: JobRecord) -> str:
     cards = ",".join(str(card["number"]) for card in job.get("gpus", ()))
     hosts = job.get("allocation", {}).get("hosts") or ", ".join(job["nodes"])
-    return f" on {hosts}{f', GPU {cards}' * bool(cards)}" if "node_share" in job else ""
+    return f" on {hosts}{f', GPU {cards}' * bool(cards)}" if has_started(job) and is_concurrent(job) else ""
 
 
 def _money(found: Message) -> str:

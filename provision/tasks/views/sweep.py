@@ -8,7 +8,7 @@ from gpuherd.agent.jobs import results
 from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.batches import shown_state
 from gpuherd.agent.protocol.errors import HerdError
-from gpuherd.agent.protocol.records import FINAL, JobRecord
+from gpuherd.agent.protocol.records import FINAL, JobRecord, is_concurrent
 from gpuherd.agent.telemetry import metric_names
 from gpuherd.core.units import format_duration, format_hours, format_usd
 
@@ -25,7 +25,7 @@ _HEADINGS = ("Job", "State", "Node", "Time", "Cost", "Values")
 
 def is_sweep(jobs: Sweep) -> bool:
     """Whether they are better shown as a table than one after another."""
-    return any("sweep" in job.record or (len(jobs) > 1 and "needs" in job.record) for job in jobs)
+    return any("sweep" in job.record or (len(jobs) > 1 and is_concurrent(job.record)) for job in jobs)
 
 
 def follow_or_detach(sweep: Sweep, detach: bool) -> int:

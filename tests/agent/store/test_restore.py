@@ -39,7 +39,7 @@ def test_contents_links_modes_and_times_come_back(stored, tmp_path):
     old, files, addresses = stored
     assert all("X-Amz-Signature" in address for address in addresses.values())
     restore.restore(job := Job(tmp_path, "j"), {"rank": 0}, STATE, files, addresses)
-    assert restore.holds(job) and described(job.folder / "outputs") == described(old)
+    assert job.has_its_files() and described(job.folder / "outputs") == described(old)
 
 
 @pytest.mark.parametrize("damaged", [False, True])
@@ -49,7 +49,7 @@ def test_with_a_part_expired_or_damaged_the_node_does_not_hold_the_job(stored, c
     cloud.client("s3").put_object(**part, Body=b"other") if damaged else cloud.client("s3").delete_object(**part)
     with pytest.raises(HerdError, match="damaged" if damaged else "404"):
         restore.restore(job := Job(tmp_path, "j"), {"rank": 0}, STATE, files, addresses)
-    assert not restore.holds(job) and not (job.folder / "outputs/model ü.pt").exists()
+    assert not job.has_its_files() and not (job.folder / "outputs/model ü.pt").exists()
 
 
 @pytest.fixture

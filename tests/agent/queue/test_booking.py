@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuherd.agent.protocol.booking import WHOLE, NodeSize, Wish, decide, fits, share_of_node
+from gpuherd.agent.queue.booking import WHOLE, NodeSize, Wish, decide, fits, share_of_node
 
 FOUR = {"node0": NodeSize("a", [0, 1, 2, 3], 16, 64)}
 TWO_NODES = {**FOUR, "node1": NodeSize("b", [0, 1, 2, 3], 16, 64)}
@@ -131,3 +131,45 @@ def test_no_job_starts_later_for_those_that_came_after_it(sizes, queue, dice):
         for first in waiting[:1]:
             earlier = {job: claims for job, claims in running.items() if int(job) < int(first.job)}
             assert decide(sizes, claims_of(earlier), [first]) == {}
+
+
+def alone(job, gpus="all", nodes=2):
+    return Wish(job, {"nodes": nodes, "gpus": gpus, "cpus": 0, "memory": 0, "whole": True}, ["node0", "node1"][:nodes])
+
+
+def test_a_job_that_wants_the_cluster_to_itself_waits_for_all_before_it_and_holds_up_all_after_it():
+    small = claims_of(decide(TWO_NODES, [], [wish("small", 0, pinned=["node1"])]))
+    assert decide(TWO_NODES, small, [alone("alone", nodes=1), wish("later", 0)]) == {}
+    started = decide(TWO_NODES, [], [alone("alone", nodes=1), wish("later", 0)])
+    assert cards(started) == {"alone": [("node0", 0, 1, 2, 3)]}
+    assert decide(TWO_NODES, claims_of(started), [wish("later", 0)]) == {}
+    assert [share_of_node(claim, TWO_NODES) for claim in claims_of(decide(TWO_NODES, [], [alone("cpu", 0)]))] == [1, 1]
+
+
+def test_a_job_whose_inputs_are_on_their_way_keeps_its_place():
+    assert [*decide(FOUR, [], [wish("child", 3)._replace(ready=False), wish("one"), wish("more")])] == ["one"]
+    assert decide(FOUR, [], [wish("child")._replace(ready=False), alone("alone", nodes=1)]) == {}
+
+
+@pytest.mark.parametrize(
+    ("gpus", "busy", "expected"),
+    [
+        ("all", [0], [1, 2, 3]),
+        ("one", [0, 1], [2]),
+        (0.5, [0], [1]),
+        (4, [0], None),
+        ("all", [0, 1, 2, 3], None),
+        ("one", [0, 1, 2, 3], None),
+        ([0], [0], [0]),
+        (0, [0, 1, 2, 3], []),
+    ],
+)
+def test_a_card_that_someone_else_uses_is_given_only_to_a_job_that_names_it(gpus, busy, expected):
+    sizes = {"node0": FOUR["node0"]._replace(busy=[(card, "ann") for card in busy])}
+    started = decide(sizes, [], [wish("job", gpus)])
+    assert (list(started["job"][0].cards) if started else None) == expected
+
+
+def test_a_node_with_a_broken_driver_takes_only_jobs_that_want_no_card():
+    sizes = {"node0": NodeSize("a", [], 4, 16, fault=["It is broken.", ""])}
+    assert [*decide(sizes, [], [wish("any", "one"), wish("every", "all"), wish("none", 0)])] == ["none"]

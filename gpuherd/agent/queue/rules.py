@@ -1,0 +1,147 @@
+"""What the queue decides from its journals: whom it takes, who has to wait, and who is stopped early."""
+
+from __future__ import annotations
+
+from typing import Callable, Mapping
+
+from ..protocol import early_stopping
+from ..protocol.advice import Command, fab, reconfigure
+from ..protocol.batches import SCHEDULER, STOPPED_EARLY, Batch, Member, is_stalled
+from ..protocol.early_stopping import Curve
+from ..protocol.records import FINAL, JobDescription, JobRecord, Outcome
+from .journal import Journal
+
+SEVERAL = 3
+"""If so many of a sweep's first jobs fail alike, and none has succeeded, the rest are held."""
+PAUSED = Outcome("queued", None, "The queue has been stopped.", f"Go on with: {fab('start')}", cause="paused")
+REPLACED = Outcome("cancelled", reason="It was queued again.", cause="requested")
+Parents = Mapping[str, "JobRecord | None"]
+"""For each `job:` input by name, the latest record of the job that it comes from. None if the cluster has none."""
+
+
+def admit(batch: Batch, latest: Callable[[str], Journal | None]) -> tuple[Batch, list[str]]:
+    """The batch with those of its jobs that the queue takes, and the ids of the others.
+
+    `latest` gives the journal in which a job was last queued. A job is taken again only if nothing has happened to it
+    since the client looked, so of several clients that resume it at once, one succeeds.
+    """
+    taken, refused = [], []
+    for member in batch["jobs"]:
+        if _is_as_seen(member, latest(member["id"])):
+            taken.append(member)
+        else:
+            refused.append(member["id"])
+    return {**batch, "jobs": taken}, refused
+
+
+def _is_as_seen(member: Member, journal: Journal | None) -> bool:
+    if journal is None:
+        return True
+    seen = member.get("follows")
+    if seen is None or seen["queued"] != journal.queued:
+        return False
+    return member["id"] in journal.waiting or not seen["waiting"]
+
+
+def hold(journal: Journal) -> Outcome | None:
+    """Why a sweep's waiting jobs are held, if they are."""
+    if journal.released or journal.has_succeeded:
+        return None
+    first = [journal.ended.get(member["id"]) for member in journal.batch["jobs"][:SEVERAL]]
+    failures = [end for end in first if end and end.state["state"] == "failed"]
+    kinds = {(end.state["exit_code"], end.state.get("cause")) for end in failures}
+    if len(failures) < SEVERAL or len(kinds) > 1:
+        return None
+    reason = f"Held, since the first {SEVERAL} runs failed alike. {failures[0].state['reason']}"
+    if failures[0].last_line:
+        reason += f" Its last line: {failures[0].last_line}"
+    name = journal.about.get("name")
+    remedy = f"Once it is mended: {fab('resume', name=name, code='FOLDER')}. To give up: {fab('cancel', name=name)}"
+    return Outcome("queued", None, reason, remedy, cause="held")
+
+
+def lacking_secrets(about: JobDescription) -> Outcome:
+    wanted = ", ".join(about["secrets"]) or "the addresses of its downloads"
+    reason = f"It waits for {wanted}, since no node keeps a secret on its disk."
+    return Outcome("queued", None, reason, f"Hand them over with: {fab('resume', all=True)}", cause="secrets")
+
+
+def too_few_nodes(about: JobDescription, there: int) -> Outcome:
+    wanted = about["needs"]["nodes"]
+    reason = f"It no longer fits: it needs {wanted} nodes, and the cluster has {there}."
+    remedy = f"Run: {reconfigure('nodes', wanted)} && {fab('start')}. To give up: {cancelling(about)}"
+    return Outcome("queued", None, reason, remedy, cause="too-large")
+
+
+def cancelling(about: JobDescription) -> Command:
+    """The command that ends a job, with the rest of its sweep."""
+    return fab("cancel", name=about["name"]) if "sweep" in about else fab("cancel", job=about["id"])
+
+
+def to_gather(journal: Journal, parents: Parents) -> list[str]:
+    """The `job:` inputs whose outputs the batch does not have yet.
+
+    Until its first job is given nodes, it follows the parents' latest attempts. From then on its jobs all read the
+    same bytes, whatever becomes of the parents.
+    """
+    names = []
+    for name in journal.job_inputs:
+        gathered, parent = journal.gathered.get(name), parents[name]
+        if gathered is None:
+            names.append(name)
+        elif gathered.parent_queued is not None and not (journal.began or journal.running):
+            is_stale = parent is not None and parent["queued"] != gathered.parent_queued
+            if is_stale:
+                names.append(name)
+    return names
+
+
+def dependency(journal: Journal, parents: Parents) -> Outcome | None:
+    """What its parents mean for a batch's waiting jobs: they are cancelled, or they wait. None if they need not."""
+    found = []
+    for name in to_gather(journal, parents):
+        if outcome := unmet(name, journal.job_inputs[name]["job"], parents[name]):
+            found.append(outcome)
+    return min(found, key=lambda outcome: (outcome.state == "queued", outcome.cause != "dependency"), default=None)
+
+
+def unmet(name: str, job: str, parent: JobRecord | None) -> Outcome | None:
+    """Why a job cannot have the outputs of this parent now. An interrupted one did nothing wrong, and is waited for."""
+    if parent is None:
+        return outputs_elsewhere(name, job)
+    if parent["state"] == "succeeded":
+        return None
+    reason = f"Its input {name} comes from job {job}, which is {parent['state']}."
+    if parent["state"] == "interrupted":
+        return Outcome("queued", None, reason, f"Go on with: {fab('resume', all=True)}", cause="dependency")
+    if parent["state"] in FINAL:
+        return Outcome("cancelled", None, reason, f"Once that has succeeded, run: {fab('resume')}", cause="dependency")
+    if is_stalled(parent):
+        return Outcome("queued", None, f"{reason} {parent['reason']}", f"See: {fab('jobs')}", cause="dependency")
+    return Outcome("queued", None, f"It waits for job {job}, whose outputs it takes.", cause=SCHEDULER)
+
+
+def outputs_elsewhere(name: str, job: str) -> Outcome:
+    reason = f"Its input {name} comes from job {job}, whose outputs are on no node that takes jobs."
+    return Outcome("queued", None, reason, f"Go on with: {fab('resume', all=True)}", cause="dependency")
+
+
+def stop_early(journal: Journal, curves: Mapping[str, Curve]) -> dict[str, Outcome]:
+    """The runs that are clearly behind the rest of their sweep. `curves` are those of the runs that have not ended."""
+    every = {job: end.curve for job, end in journal.ended.items() if end.curve}
+    running = {job: curve for job, curve in curves.items() if job not in journal.ended}
+    every.update(running)
+    stopped = {}
+    for job, curve in running.items():
+        if early_stopping.is_behind(curve, [other for key, other in every.items() if key != job]):
+            metric = journal.about["stop_early"]["metric"]
+            reason = f"Its {metric} was clearly behind after {curve['reports']} reports."
+            stopped[job] = Outcome("cancelled", reason=reason, cause=STOPPED_EARLY)
+    return stopped
+
+
+def last_curve(curve: Curve | None, state: str) -> Curve | None:
+    """A run's curve as its end is noted. One that has succeeded tells the others how long a whole run is."""
+    if not curve:
+        return None
+    return {**curve, "length": curve["reports"] if state == "succeeded" else None}

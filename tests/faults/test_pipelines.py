@@ -1,0 +1,105 @@
+"""What the queue promises a job that waits: its parents' outputs, its nodes, its place, and a word on why it waits."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from gpuherd.provision.api import Cluster
+from tests.rig import holding, until
+
+HALF_THE_CORES = len(os.sched_getaffinity(0)) / 2
+
+
+def deploy(lab, script, more="cpus: 0", **options):
+    """Returns the id of the job, or of a sweep's first."""
+
+    def queue(stack):
+        (folder := lab.root / "workload").mkdir(exist_ok=True)
+        (folder / "workload.yaml").write_text(f"vars: {{V: 1, GATE: '{lab.root}/gate'}}\n{more}")
+        with Cluster(stack) as cluster:
+            queued = cluster.deploy(folder, command=script, **options)
+        return queued[0].id if "sweep" in options else queued.id
+
+    return lab.ok(queue)
+
+
+def call(lab, job, method, *arguments):
+    def work(stack):
+        with Cluster(stack) as cluster:
+            value = getattr(cluster.job(job), method)(*arguments)
+        return getattr(value, "id", value)
+
+    return lab.ok(work)
+
+
+def sockets_of(pid):
+    return [link for link in Path(f"/proc/{pid}/fd").iterdir() if link.is_socket()]
+
+
+HOLD = 'echo held; until [ -e "$GATE" ]; do sleep 0.05; done'
+
+
+def test_a_job_gets_the_latest_outputs_of_parents_on_any_nodes_and_a_rerun_repeats_what_led_to_them(labs):
+    lab = labs(nodes=2)
+    save = 'echo "$V after $(cat "$OUTPUT_DIR/x" 2>/dev/null)" > x; mv x "$OUTPUT_DIR"'
+    first = deploy(lab, f"{HOLD}; {save}", nodes=1)
+    second = deploy(lab, save, nodes=1, sweep={"V": [5]}, name="grid")
+    assert call(lab, second, "wait") == 0
+    call(lab, second, "resume", {"V": 6})
+    child = deploy(lab, 'cat "$A/x" "$B/x"', input={"A": f"job:{first}", "B": f"job:{second}"})
+    (lab.root / "gate").touch()
+    assert (call(lab, child, "wait"), call(lab, child, "logs", "node1")) == (0, "1 after \n6 after 5 after \n")
+    jobs = lab.ok("jobs")
+    assert [jobs[job]["nodes"] for job in (first, second)] == [["node0"], ["node1"]]
+    assert [attempt["vars"]["V"] for attempt in jobs[second]["attempts"]] == ["5", "6"]
+
+    def rerun(stack):
+        with Cluster(stack) as cluster:
+            again = cluster.rerun(second)
+            return again.wait(), (again.fetch() / "node0/outputs/x").read_text(), len(cluster.jobs("grid"))
+
+    assert lab.ok(rerun) == (0, "6 after 5 after \n", 1)
+
+
+def test_a_stop_leaves_every_job_its_place_and_its_parent(lab):
+    note = f"echo $V >> '{lab.root}/order'"
+    parent = deploy(lab, f'{HOLD}; {note}; touch "$OUTPUT_DIR/x"')
+    deploy(lab, f'ls "$A/x"; {note}', input={"A": f"job:{parent}"}, set={"V": 2})
+    deploy(lab, note, set={"V": 3})
+    until(lambda: call(lab, parent, "logs"))
+    lab.ok("stop")
+    assert [job["state"] for job in lab.ok("jobs").values()] == ["interrupted", "queued", "queued"]
+    (lab.root / "gate").touch()
+    assert lab.ok("resume_all") == 0
+    assert (lab.root / "order").read_text().split() == ["1", "2", "3"]
+
+
+def test_a_new_node_takes_work_with_no_client_and_a_job_that_no_longer_fits_says_so(labs):
+    lab = labs(nodes=1)
+    where = f"echo $HOME >> '{lab.root}/homes'"
+    gate = 'until [ -e "$GATE" ]; do sleep 0.05; done'
+    deploy(lab, f"{where}; {gate}", f"cpus: {HALF_THE_CORES}", sweep={"V": range(6)})
+    until((lab.root / "homes").exists)
+    lab.resize(2)
+    until(lambda: [link for pid in holding(lab.nodes[1].folder, "worker.lock") for link in sockets_of(pid)])
+    (lab.root / "gate").touch()
+    until(lambda: len((lab.root / "homes").read_text().splitlines()) == 6)
+    assert set((lab.root / "homes").read_text().splitlines()) == {str(node.home) for node in lab.nodes}
+
+    (lab.root / "gate").unlink()
+    deploy(lab, gate, "nodes: 1")
+    wide = deploy(lab, "true")
+    lab.resize(1)
+    (lab.root / "gate").touch()
+    assert (lab.ok("jobs")[wide]["cause"], call(lab, wide, "wait")) == ("too-large", 75)
+
+
+@pytest.mark.heavy
+def test_the_first_node_stays_up_for_a_job_whose_parent_runs_elsewhere(labs):
+    lab = labs(nodes=2, idle_timeout=3)
+    deploy(lab, HOLD, nodes=1)
+    parent = deploy(lab, 'for i in $(seq 80); do echo $i; sleep 0.1; done; touch "$OUTPUT_DIR/x"', nodes=1)
+    deploy(lab, f"ls \"$A/x\"; touch '{lab.root}/ran'", nodes=1, input={"A": f"job:{parent}"})
+    (lab.root / "gate").touch()
+    until((lab.root / "ran").exists)
