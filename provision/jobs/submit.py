@@ -12,7 +12,7 @@ from gpuherd.agent.protocol.records import JobDescription, Needs, Scheduling, Se
 from ..cluster import spending
 from ..cluster.destroyed import remember
 from ..cluster.nodes import Cluster
-from ..workload import launchers, sweep
+from ..workload import sweep
 from ..workload.definition import Workload
 from . import find, pipeline, queue
 from .queue import secrets_from_environment as secrets_from_environment
@@ -65,7 +65,6 @@ def submit_all(cluster: Cluster, workload: Workload, wait_next: bool = False) ->
     """Queue a job, or each of a sweep's. `wait_next` says that the job is about to be followed and fetched."""
     workload = as_scheduled(workload, cluster)
     needs, runs = needs_of(workload, cluster), sweep.runs(workload)
-    launchers.check(workload, needs["nodes"], cluster.sink)
     names = queue.nodes_for(cluster, needs)
     secrets = secrets_from_environment(workload.secrets)
     if any(place.startswith("job:") for place in workload.inputs.values()):

@@ -348,6 +348,11 @@ def _timeout(value: object) -> float | None:
     return None if _is(value, "none") else parse_duration(_text(value))
 
 
+def _hang_timeout(value: object) -> float:
+    """`none` is 0, since a job that sets nothing has the default."""
+    return _timeout(value) or 0
+
+
 def _metrics(value: object) -> dict[str, str]:
     from gpuherd.agent.telemetry.metric_logs import check_pattern
 
@@ -413,7 +418,7 @@ _READERS: dict[str, tuple[Callable[[object], object], str]] = {
     "cpus": (_amount, "cpus: 4"),
     "memory": (lambda value: parse_size(_text(value)), "memory: 16GB"),
     "timeout": (_timeout, "timeout: 12h"),
-    "hang_timeout": (_timeout, "hang_timeout: 45m"),
+    "hang_timeout": (_hang_timeout, "hang_timeout: 45m"),
     "retries": (_whole, "retries: 2"),
     "metrics": (_metrics, "metrics: {loss: 'loss ([0-9.]+)'}"),
     "slurm": (slurm_options.parse, "slurm: partition=gpu constraint=a100"),

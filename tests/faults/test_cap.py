@@ -1,9 +1,11 @@
 """The cap holds when the store, a ledger or the guard itself fails, and a job that only spins is noticed."""
 
+import io
 import os
 import shutil
 import signal
 import time
+import zipfile
 
 import pytest
 
@@ -16,6 +18,8 @@ from gpuherd.agent.protocol.budget import Limits
 from gpuherd.agent.protocol.damage import Damaged
 from gpuherd.agent.store import objects
 from gpuherd.agent.system import processes
+from gpuherd.core.ssh import link
+from gpuherd.core.ssh.agent_bundle import bundle
 from gpuherd.provision.cluster import spending
 from gpuherd.provision.tasks.views.status import show
 from tests.faults.lab import spoil, work_dir
@@ -134,3 +138,33 @@ def test_a_job_that_shows_nothing_new_on_any_node_is_reported_and_then_ended(lab
     until(lambda: (lab.job_folder(job, 1) / "outputs/end").exists() and state().get("hung_since"), 60)
     done = lab.do("job", "wait")
     assert done.value == 124 and lab.ok("jobs")[job]["cause"] == "hung" and not state()["hung_since"]
+
+
+@pytest.fixture
+def short_hours(monkeypatch):
+    """Nodes get an agent for which half an hour is two seconds."""
+    changed = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(bundle())) as real, zipfile.ZipFile(changed, "w") as quick:
+        for name in real.namelist():
+            more = b"\nREPORTED_AFTER, ENDED_AFTER = 2.0, 4.0\n" if name.endswith("/hangs.py") else b""
+            quick.writestr(name, real.read(name) + more)
+    monkeypatch.setattr(link, "cached_bundle", changed.getvalue)
+
+
+@pytest.mark.heavy
+def test_by_default_a_silent_job_is_ended_only_once_it_computes_on_no_node(labs, short_hours):
+    lab = labs(nodes=2, hourly_usd=1, budget=1000)
+    script = """
+    trap 'touch "$OUTPUT_DIR/saved"; exit 1' TERM
+    until [ $NODE_RANK = 0 ] || [ -e "$CACHE_DIR/rest" ]; do
+        printf '%100000s' > /dev/null
+    done
+    sleep 600 & wait
+    """
+    job = lab.ok("deploy", script, False)
+    state = Job(work_dir(lab.nodes[0]), job).saved_state
+    until(lambda: state().get("ended") or time.time() - (state().get("hung_since") or time.time()) > 8, 60)
+    assert state()["state"] == "running", "it has been silent for twice the limit, but its second node works"
+    (work_dir(lab.nodes[1]) / "cache/rest").touch()
+    assert lab.do("job", "wait").value == 124 and lab.ok("jobs")[job]["cause"] == "hung"
+    assert all((lab.job_folder(job, rank) / "outputs/saved").exists() for rank in (0, 1))

@@ -12,16 +12,11 @@ from typing import Callable, Iterable, NamedTuple
 from ..jobs import job_folder, results
 from ..jobs.queue import unfinished
 from ..protocol.errors import HerdError
-from ..runner import services
-from ..system import gpus, processes
+from ..protocol.records import JobState
+from ..runner import hangs, services
+from ..system import gpus, load, processes
+from ..system.load import Usage
 from ..telemetry import readings
-
-CORES = 0.1
-BYTES_A_SECOND = 50_000
-GPU_PERCENT = 5
-_TICKS = os.sysconf("SC_CLK_TCK")
-_KERNEL_THREAD = 0x00200000
-_PSEUDO_TERMINALS = 136
 
 
 class Sample(NamedTuple):
@@ -35,19 +30,13 @@ class Sample(NamedTuple):
 
     @property
     def loaded(self) -> bool:
-        gpu = any(percent is None or percent >= GPU_PERCENT for percent in self.gpu_percents)
-        return gpu or self.cores >= CORES or self.bytes_a_second >= BYTES_A_SECOND
+        gpu = any(percent is None or percent >= load.GPU_PERCENT for percent in self.gpu_percents)
+        return gpu or self.cores >= load.CORES or self.bytes_a_second >= load.BYTES_A_SECOND
 
 
 def is_active(before: Sample, now: Sample) -> bool:
     """Whether two samples show work. Load has to last for two samples, or every cron job would keep a node running."""
     return now.touched or (before.loaded and now.loaded)
-
-
-class Usage(NamedTuple):
-    seconds: float
-    moved: int
-    terminal: int | None
 
 
 class Activity:
@@ -64,6 +53,7 @@ class Activity:
         self._last = Sample(False, 0, 0, [])
         self._usage: dict[int, Usage] = {}
         self._marks: object = None
+        self._logs: dict[str, hangs.Log] = {}
         self._traffic = 0
 
     def watch(self) -> None:
@@ -74,14 +64,16 @@ class Activity:
     def sample(self) -> Sample:
         pids = set(self.own() if self.own else map(int, filter(str.isdigit, os.listdir("/proc"))))
         usage = {pid: found for pid in pids - {os.getpid()} for found in [_usage(pid)] if found}
-        now, nothing = time.monotonic(), Usage(0, 0, None)
+        now, nothing = time.monotonic(), Usage()
         pairs = [(used, self._usage.get(pid, nothing)) for pid, used in usage.items()]
         traffic = 0 if self.own else _traffic()
         moved = max(sum(max(0, new.moved - old.moved) for new, old in pairs), traffic - self._traffic)
         seconds = sum(max(0, new.seconds - old.seconds) for new, old in pairs)
         states = {job: job.state() for job in unfinished(self.root)}
         marks = self._fingerprint(states, {used.terminal for used in usage.values()})
-        touched = marks != self._marks or any(state["phase"] == "setup" for state in states.values())
+        self._logs = {job.id: self._logs.get(job.id) or hangs.Log(job.folder / "log.txt") for job in states}
+        logged = [log.has_grown() for log in self._logs.values()]
+        touched = marks != self._marks or any(logged) or any(_sets_up(job, state) for job, state in states.items())
         assigned = {card["number"] for state in states.values() for card in state.get("gpus", ())}
         span = max(now - self._when, 0.001)
         self._usage, self._marks, self._traffic, self._when = usage, marks, traffic, now
@@ -91,8 +83,9 @@ class Activity:
         files = results.workspace(self.root)
         for job in running:
             with contextlib.suppress(HerdError, FileNotFoundError):
-                files.update({f"{job.id}/{path}": item for path, item in results.listing(job).items()})
-        stamps = {path: results.stamp(status) for path, (_, status) in files.items() if "/telemetry/" not in path}
+                saved = {path: item for path, item in results.listing(job).items() if not results.only_grows(path)}
+                files.update({f"{job.id}/{path}": item for path, item in saved.items()})
+        stamps = {path: results.stamp(status) for path, (_, status) in files.items()}
         # A terminal's access time moves when a key is read from it, and not when something is printed.
         typed = {number: _status(f"/dev/pts/{number}", "st_atime") for number in terminals if number is not None}
         return stamps, typed, _status(f"{self.root}/busy", "st_mtime_ns")
@@ -106,14 +99,20 @@ class Activity:
         return [card["utilisation"] for card in cards]
 
 
+def _sets_up(job: job_folder.Job, state: JobState) -> bool:
+    """Whether a set-up is under way. One that has long printed nothing counts only by its load, like a script."""
+    if state["phase"] != "setup":
+        return False
+    times = [attempt["began"] for attempt in state["attempts"]]
+    with contextlib.suppress(OSError):
+        times.append((job.folder / "setup.txt").stat().st_mtime)
+    return time.time() - max(times, default=time.time()) < hangs.ENDED_AFTER
+
+
 def _status(path: str, field: str) -> object:
     with contextlib.suppress(OSError):
         return getattr(os.stat(path), field)
     return None
-
-
-def _is_agent(pid: int) -> bool:
-    return b"\0gpuherd-agent\0" in processes.read(pid, "cmdline")
 
 
 def _is_server(pid: int, parent: int) -> bool:
@@ -122,21 +121,13 @@ def _is_server(pid: int, parent: int) -> bool:
     Jupyter and TensorBoard poll for ever. What Jupyter starts, a kernel or a terminal, is the user's work.
     """
     found = re.search(rf"(?:^|\0){services.MARKER}=([^\0]*)".encode(), processes.read(pid, "environ"))
-    return found is not None and (found[1].endswith(b"/tensorboard") or _is_agent(parent))
+    return found is not None and (found[1].endswith(b"/tensorboard") or load.is_agent(parent))
 
 
 def _usage(pid: int) -> Usage | None:
-    """What a process has used.
-
-    None for what runs on an idle node too: the kernel's threads, the agent with its telemetry, and the servers.
-    """
-    fields = processes.read(pid, "stat").rpartition(b")")[2].split()
-    if not fields or int(fields[6]) & _KERNEL_THREAD or _is_agent(pid) or _is_server(pid, int(fields[1])):
-        return None
-    moved = sum(map(int, re.findall(rb"(?m)^(?:wchar|read_bytes): (\d+)", processes.read(pid, "io"))))
-    device = int(fields[4])
-    terminal = os.minor(device) if os.major(device) == _PSEUDO_TERMINALS else None
-    return Usage(sum(map(int, fields[11:15])) / _TICKS, moved, terminal)
+    """What a process has used. None for the servers too, which run on an idle node."""
+    found = load.usage(pid)
+    return None if found is None or _is_server(pid, found.parent) else found
 
 
 def _traffic() -> int:

@@ -18,7 +18,6 @@ from typing import Callable, NamedTuple
 from ..jobs import batches, heartbeat, job_folder
 from ..jobs.queue import unfinished
 from ..protocol import budget
-from ..protocol.advice import reconfigure
 from ..protocol.errors import HerdError
 from ..protocol.records import GRACE
 from ..store.mirror import Mirror
@@ -209,7 +208,7 @@ class Guard:
             with (job.folder / "log.txt").open("a") as log:
                 log.write(
                     f"gpuherd: warning: over 80% of {whole} is spent, and the job may be stopped in "
-                    f"{_duration(left)}. For more time: {reconfigure('budget', 'DOLLARS')}\n"
+                    f"{_duration(left)}. For more time, raise the stack's `budget`.\n"
                 )
 
     def _copy(self) -> float:

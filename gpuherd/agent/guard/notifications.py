@@ -1,4 +1,4 @@
-"""Tells the `notify` hook, once each, of a job's or sweep's end, 80% of the budget, a stop, and a disk that is kept.
+"""Tells the `notify` hook, once each, of a job's end or silence, 80% of the budget, a stop, and a disk that is kept.
 
 Messages go out in threads of their own, so a hook that hangs holds up nothing.
 """
@@ -14,9 +14,9 @@ from typing import Callable, TypedDict
 
 from ..jobs import batches, job_folder
 from ..protocol import store_keys
-from ..protocol.advice import addressed
+from ..protocol.advice import addressed, fab
 from ..protocol.errors import HerdError
-from ..protocol.records import FINAL
+from ..protocol.records import FINAL, JobState
 from ..protocol.store_records import Hook
 from ..store import objects
 from ..system import disk, webhook
@@ -41,6 +41,20 @@ class SweepNews(TypedDict):
 def _length(seconds: float) -> str:
     minutes = int(seconds // 60)
     return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{int(seconds % 60):02}s"
+
+
+def _name(job: job_folder.Job) -> str:
+    about = job.request["about"]
+    return about.get("name") or about["workload"]
+
+
+def _shown(name: str) -> str:
+    return " ".join(name.split())[:_NAME_LENGTH]
+
+
+def _time_and_cost(state: JobState, until: float) -> tuple[float, float]:
+    spells = [((each["ended"] or until) - each["began"], each["hourly_usd"]) for each in state["attempts"]]
+    return sum(length for length, _ in spells), sum(length * price for length, price in spells) / 3600
 
 
 def _first_to_touch(path: Path) -> bool:
@@ -112,8 +126,7 @@ class Notifier:
         self._told.add(path.name)
         if news := disk.read_record(path, SweepNews):
             counts = ", ".join(f"{count} {state}" for state, count in news["states"].items())
-            shown = " ".join(news["name"].split())[:_NAME_LENGTH]
-            text = f"Sweep {shown}: {counts} after {_length(news['seconds'])}, ${news['usd']:.2f}."
+            text = f"Sweep {_shown(news['name'])}: {counts} after {_length(news['seconds'])}, ${news['usd']:.2f}."
             state = "succeeded" if news["states"].keys() <= {"succeeded", "stopped early"} else "failed"
             event = self._event("sweep", news["name"], state, news["usd"], text)
             event["id"], event["seconds"] = news["id"], round(news["seconds"], 1)
@@ -123,6 +136,8 @@ class Notifier:
         state, request = job.saved_state(), job.request
         if state.get("state") not in FINAL:
             self._leads_a_job = request["rank"] == 0
+            if since := state.get("hung_since"):
+                self._tell_of_silence(job, since)
             return
         ended = state.get("ended") or 0
         restored = ended < (job.folder / "request.json").stat().st_mtime  # It ended on the node that this one replaces.
@@ -130,16 +145,23 @@ class Notifier:
             return
         if request["rank"] or restored or (ended < self._since and job.id not in self._inherited):
             return
-        spells = [((each["ended"] or ended) - each["began"], each["hourly_usd"]) for each in state["attempts"]]
-        seconds, usd = sum(length for length, _ in spells), sum(length * price for length, price in spells) / 3600
-        name = str(dict(request["about"]).get("name") or request["about"]["workload"])
-        shown = " ".join(name.split())[:_NAME_LENGTH]
-        text = f"Job {shown} ({job.id}): {state['state']} after {_length(seconds)}, ${usd:.2f}."
+        name, (seconds, usd) = _name(job), _time_and_cost(state, ended)
+        text = f"Job {_shown(name)} ({job.id}): {state['state']} after {_length(seconds)}, ${usd:.2f}."
         event = self._event("job", name, state["state"], usd, text, ended)
         event["id"], event["seconds"] = job.id, round(seconds, 1)
         if f"{job.id} {ended}" not in self._told:
             self._told.add(f"{job.id} {ended}")
             self._send(event, lambda: _first_to_touch(job.folder / f"notified{ended}"))
+
+    def _tell_of_silence(self, job: job_folder.Job, since: float) -> None:
+        name, (seconds, usd) = _name(job), _time_and_cost(job.saved_state(), time.time())
+        text = (
+            f"Job {_shown(name)} ({job.id}) has written nothing for {_length(time.time() - since)}, and may have hung. "
+            f"It has cost ${usd:.2f}. To end it: {fab('cancel', job=job.id)}"
+        )
+        event = self._event("silence", name, "running", usd, text)
+        event["id"], event["seconds"] = job.id, round(seconds, 1)
+        self._send(event, lambda: _first_to_touch(job.folder / f"notified{since}"))
 
     def _for_cluster(self, forecast: Forecast, event: Event) -> None:
         """Every node sees it. The first of those that run tells, and leaves a note for the others and its next boot."""

@@ -116,6 +116,7 @@ class PeerMessage(TypedDict, total=False):
     trouble: Outcome
     arrived: bool
     progress: bool
+    """The job is at work on that node. True if it has also shown something new."""
     verdict: Outcome | None
     port: int
 
@@ -142,8 +143,8 @@ class Peers:
         """This node has finished its step."""
         raise NotImplementedError
 
-    def progress(self) -> None:
-        """The job has shown something new on this node."""
+    def progress(self, shown: bool) -> None:
+        """The job is at work on this node. `shown` says that it has written something too."""
         raise NotImplementedError
 
     def _note(self, outcome: Outcome) -> bool:
@@ -166,8 +167,8 @@ class Leader(Peers):
         self.contact: Contact = {}
         self.lane: int | None = None
         self._share, self._answer = share, answer
-        self.progressed = time.monotonic()
-        """When the job last showed something new on any node."""
+        self.progressed = self.worked = time.monotonic()
+        """When the job last showed something new on any node, and when it last did any work."""
         self._peers: dict[socket.socket, str] = {}
         self._arrived: set[str] = set()
         self._listeners = []
@@ -189,7 +190,7 @@ class Leader(Peers):
             elif "trouble" in message:
                 self.alarm(Outcome(*message["trouble"]))
             elif "progress" in message:
-                self.progress()
+                self.progress(message["progress"])
             else:
                 self._arrived.add(self._peers[source])
         self._convene()
@@ -223,8 +224,10 @@ class Leader(Peers):
         self._arrived.add("")
         self._convene()
 
-    def progress(self) -> None:
-        self.progressed = time.monotonic()
+    def progress(self, shown: bool) -> None:
+        self.worked = time.monotonic()
+        if shown:
+            self.progressed = self.worked
 
     def _convene(self) -> None:
         if not self.expected and self._arrived >= {"", *self._peers.values()}:
@@ -260,8 +263,8 @@ class Follower(Peers):
         if self._note(outcome):
             tell(self._leader, {"trouble": outcome})
 
-    def progress(self) -> None:
-        tell(self._leader, {"progress": True})
+    def progress(self, shown: bool) -> None:
+        tell(self._leader, {"progress": shown})
 
     def arrive(self) -> None:
         self._waiting = True

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Iterable
 
 from ..protocol.records import Outcome
-from ..system import processes
+from ..system import processes, sockets
 
 _SIOCGIFADDR = 0x8915
 _LISTENING = "0A"
@@ -94,18 +94,9 @@ class Contacts:
         ends = [(near, far, inode) for near, far, inode in ends if far[0] in self.peers]
         if any(self.port in (near[1], far[1]) for near, far, _ in ends):
             return True
-        held = self._sockets()
-        own = {(near, far) for near, far, inode in ends if f"socket:[{inode}]" in held}
+        held = sockets.held_by(process.pid for process in processes.family(self.marker))
+        own = {(near, far) for near, far, inode in ends if int(inode) in held}
         return any((far, near) not in own for near, far in own)
-
-    def _sockets(self) -> set[str]:
-        held = set()
-        for process in processes.family(self.marker):
-            with contextlib.suppress(OSError):
-                for name in os.listdir(f"/proc/{process.pid}/fd"):
-                    with contextlib.suppress(OSError):
-                        held.add(os.readlink(f"/proc/{process.pid}/fd/{name}"))
-        return held
 
 
 def _end(text: str) -> tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int]:

@@ -21,7 +21,7 @@ from ..protocol.records import GRACE, Attempt, Contact, JobRequest, Outcome, Sec
 from ..system import disk, process_runner
 from ..system.process_runner import ProcessRunner
 from ..telemetry.sampler import Sampler
-from . import borrowing, hangs, inputs, launch, spanning
+from . import borrowing, hangs, inputs, launch, launchers, spanning
 from .peers import Follower, Leader, PeerMessage, Peers, Unreachable
 
 _TIMED_OUT = 124
@@ -83,7 +83,8 @@ class Supervisor:
         self.port = 0
         self.sampler = Sampler(job)
         self.contacts = spanning.Contacts(job.marker, 0, ())
-        self.output: hangs.Output | None = None
+        self.output: hangs.Watch | None = None
+        self.launchers = launchers.Watch(job.marker, self.request["rank"], len(self.request["about"]["nodes"]))
         self.guarded = self.hung = False
         self.curve = None
         if not self.request["rank"] and (rule := self.request["about"].get("stop_early")):
@@ -130,6 +131,8 @@ class Supervisor:
                 self.contacts.look()
             if self.output and not (self.peers.trouble or self.peers.meeting):
                 self._watch_for_hang(self.output)
+                if refusal := self.launchers.look():
+                    self._fail(1, refusal)
                 if self.curve:
                     self.curve.tend()
             for source in select.select([*self.peers.sockets(), *watched], [], [], tick)[0]:
@@ -163,20 +166,19 @@ class Supervisor:
             remedy = f"To restart the guard: {pulumi('up')} && {fab('stop', force=True)} && {fab('start')}"
             self.peers.alarm(Outcome("interrupted", None, reason, remedy, self.node, cause="unguarded"))
 
-    def _watch_for_hang(self, output: hangs.Output) -> None:
+    def _watch_for_hang(self, output: hangs.Watch) -> None:
         """Most ranks never print, so the leader judges, by all nodes."""
-        if output.has_grown():
-            self.peers.progress()
+        signs = output.look()
+        if signs.output or signs.work:
+            self.peers.progress(signs.output)
         if not isinstance(self.peers, Leader):
             return
-        quiet = time.monotonic() - self.peers.progressed
-        if self.hung != (quiet >= output.suspect_after):
+        silent, idle = time.monotonic() - self.peers.progressed, time.monotonic() - self.peers.worked
+        if self.hung != (silent >= output.patience.reported):
             self.hung = not self.hung
-            self.job.update(hung_since=time.time() - quiet if self.hung else None)
-        if quiet >= output.limit:
-            cause = f"The job has probably hung: it wrote no log line, file or metric for {quiet:.0f} seconds."
-            remedy = f"If it was at work, raise `hang_timeout` in workload.yaml. To go on: {fab('resume')}"
-            self._fail(_TIMED_OUT, HerdError(cause, remedy, "hung"), retry=True)
+            self.job.update(hung_since=time.time() - silent if self.hung else None)
+        if why := output.patience.verdict(silent, idle):
+            self._fail(_TIMED_OUT, why, retry=True)
 
     def _meet(self) -> Outcome | None:
         """Wait for the other nodes. All then get the same answer: the trouble that came first, if any."""
@@ -299,8 +301,8 @@ class Supervisor:
         self.attempts[-1]["started"] = time.time()
         self.job.update(phase="running", attempts=self.attempts, gpus=plan["gpus"], handed=plan["handed"])
         self._note_neighbours()
-        self.output = hangs.Output(self.job, self.request["about"].get("hang_timeout"))
-        self.peers.progress()
+        self.output = hangs.Watch(self.job, [card["number"] for card in plan["gpus"]])
+        self.peers.progress(shown=True)
         meeting_point = (self.peers.address, self.port)
         own = next((each.getsockname()[0] for each in reversed(self.peers.sockets())), "")
         self.contacts = spanning.Contacts(

@@ -54,6 +54,12 @@ class Cards:
         self.names.update({int(row[0]): row[-1].strip() for row in rows})
         return [{**dict(zip(fields, map(_number, row))), "throttle": _mask(row[-2])} for row in rows]
 
+    def figures(self, *fields: str) -> dict[int, list[float | None]]:
+        """These fields of nvidia-smi's, by card. A card that does not answer is left out."""
+        rows = [line.split(",") for line in self._ask(",".join(["index", *fields])).splitlines()]
+        rows = [row for row in rows if len(row) == len(fields) + 1 and re.fullmatch("[0-9]{1,4}", row[0].strip())]
+        return {int(row[0]): [_number(cell) for cell in row[1:]] for row in rows}
+
     def _ask(self, fields: str) -> str:
         if self._last and self._last.poll() is None:
             return ""  # Stuck in the driver, where even SIGKILL waits. More of them would only pile up.

@@ -8,7 +8,9 @@ import time
 
 import pytest
 
+from gpuherd.agent.guard import activity
 from gpuherd.agent.guard.activity import Activity, Sample, is_active
+from gpuherd.agent.jobs.job_folder import Job
 from gpuherd.agent.runner import services
 from gpuherd.agent.system import disk
 from tests.rig import until
@@ -86,6 +88,15 @@ def test_a_transfer_and_a_saved_notebook_count_once(node):
         node.next_sample(0)
         act()
         assert [node.next_sample(0).touched, node.next_sample(0).touched] == [True, False]
+
+
+def test_a_set_up_counts_until_it_has_printed_nothing_for_an_hour(tmp_path):
+    job = Job(tmp_path, "job")
+    job.folder.mkdir(parents=True)
+    state = {"phase": "setup", "attempts": [{"began": time.time() - 7200}]}
+    assert not activity._sets_up(job, state)
+    (job.folder / "setup.txt").write_text("Building wheels")
+    assert activity._sets_up(job, state)
 
 
 def test_typing_counts_and_a_forgotten_shell_does_not(node):

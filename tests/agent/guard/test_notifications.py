@@ -1,6 +1,7 @@
 """The `notify` hook, called by real guards on a server of the test's own."""
 
 import json
+import time
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from gpuherd.agent.protocol.budget import Entry, Ledger, Limits
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.store import objects
 from gpuherd.agent.store.objects import Folder
-from gpuherd.agent.system import webhook
+from gpuherd.agent.system import disk, webhook
 from gpuherd.core.spec import ClusterSpec
 from tests.hooks import SECRET, Hook
 from tests.hosts import use_hosts
@@ -96,6 +97,22 @@ def test_a_host_tells_of_a_job_s_end_with_no_client_attached(project, hosts, hoo
     second = project.detach(project.workload("v", "run: 'false'"))
     until(lambda: len(hook.events) > 1)
     assert [(each["id"], each["state"]) for each in hook.events] == [(first, "succeeded"), (second, "failed")]
+
+
+def test_a_silent_job_is_told_of_once_with_advice_that_names_its_stack(tmp_path, hook):
+    store, job, now = Folder(tmp_path / "store"), tmp_path / "jobs/j", time.time()
+    objects.write(store, store_keys.NOTIFY, {"url": hook.url, "stack": "p/s"})
+    about = {"id": "j", "workload": "w", "nodes": ["node0"], "submitted": now, "cluster": "c"}
+    attempts = [{"began": now - 3600, "ended": None, "hourly_usd": 2}]
+    job.mkdir(parents=True)
+    disk.write_json(job / "request.json", {"about": about, "rank": 0, "checkout": "w", "code": ""})
+    disk.write_json(
+        job / "state.json", {"state": "running", "ended": None, "attempts": attempts, "hung_since": now - 1800}
+    )
+    for _ in range(2):
+        Notifier(store, tmp_path, "node0").finish()
+    (event,) = hook.events
+    assert event["event"] == "silence" and event["text"].endswith("To end it: fab cancel --job j --stack s")
 
 
 def test_80_percent_is_told_once_for_each_budget_by_the_first_node_that_runs(tmp_path, hook):

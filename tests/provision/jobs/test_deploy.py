@@ -67,6 +67,13 @@ dist.destroy_process_group()
     assert "sum 3 over 2" in cluster.log("node1")
 
 
+@pytest.mark.heavy
+def test_a_launcher_that_would_wait_for_ever_is_refused_however_it_is_started(cluster):
+    script = 'flag=standalone; if true; then python -m torch.distributed.run "--$flag" train.py; fi'
+    workload = cluster.workload("lone", "run: bash train.sh", {"train.sh": script, "train.py": ""})
+    assert "Take --standalone out" in cluster.refused("fab", "deploy", workload)
+
+
 def test_when_a_rank_fails_with_no_client_its_peers_stop_and_it_is_shown(cluster, tmp_path):
     script = f"""
         if [ $NODE_RANK = 0 ]; then echo $$ > '{tmp_path}/pid'; exec sleep 600; fi
