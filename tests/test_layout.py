@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from gpuherd.agent.protocol.budget import PLATFORMS
 from gpuherd.core.ssh.agent_bundle import bundle
 from tests.rig import REPO
 
@@ -21,7 +22,7 @@ ORDER = [
     *("agent.runner", "agent.guard", "agent.dispatch", "agent", "agent.slurm"),
     *("core", "core.ssh", "core.backends", "core.backends.local", "core.backends.aws", "core.backends.aws.planning"),
     *("infra.aws", "infra"),
-    *("provision", "provision.workload", "provision.cluster", "provision.results", "provision.jobs"),
+    *("provision", "provision.git", "provision.workload", "provision.cluster", "provision.results", "provision.jobs"),
     *("provision.report", "provision.interactive", "provision.operations", "provision.api"),
     *("provision.tasks.views", "provision.tasks"),
 ]
@@ -79,6 +80,28 @@ def test_imports_go_one_way():
         or (module.startswith("provision") and target.startswith("infra"))
     ]
     assert backwards == []
+
+
+def backend_tests_in(source):
+    """The lines that compare something with a backend's name, or look one up in `PLATFORMS`."""
+    lines = []
+    for node in ast.walk(ast.parse(source)):
+        is_lookup = isinstance(node, ast.Subscript) and ast.unparse(node.value).endswith("PLATFORMS")
+        if isinstance(node, ast.Compare | ast.MatchValue) or is_lookup:
+            constants = (each.value for each in ast.walk(node) if isinstance(each, ast.Constant))
+            lines += [node.lineno for value in constants if value in PLATFORMS]
+    return lines
+
+
+def test_only_a_backend_s_own_code_tests_its_name_or_imports_it():
+    samples = ['backend == "aws"', 'x in ("lab", "ssh")', 'budget.PLATFORMS["local"]', 'find_program("ssh")']
+    assert [backend_tests_in(sample) for sample in samples] == [[1], [1], [1], []]
+    # The tasks in `account` are about an AWS account: its quotas and prices.
+    own = ("core.backends.", "infra.", "agent.slurm.", "agent.guard.on_local", "provision.tasks.account")
+    others = [module for module in MODULES if not module.startswith(own)]
+    assert [(module, line) for module in others for line in backend_tests_in(MODULES[module].read_text())] == []
+    backends = tuple(f"gpuherd.core.backends.{name}" for name in ("aws", "local", "hosts", "slurm"))
+    assert [(module, name) for module in others for name in imports_of(module) if name.startswith(backends)] == []
 
 
 def test_workloads_do_not_import_gpuherd():

@@ -20,8 +20,6 @@ from gpuherd.core.home import home_folder
 from gpuherd.core.programs import find_program
 from gpuherd.core.pulumi_state import Locked, current_login, pulumi_environment, state_folder
 
-__all__ = ["Locked", "clear_dead", "may_be_updating", "update"]
-
 _LOCKED = re.compile(r"the stack is currently locked|Another update is currently in progress")
 _HOLDER = re.compile(r"created by (\S+)@(\S+) \(pid (\d+)\)")
 

@@ -1,6 +1,5 @@
 """End a cluster with nothing lost: let its job save, fetch what is not home yet, destroy it, and ask the backend."""
 
-import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -14,13 +13,14 @@ from gpuherd.agent.system import disk
 from gpuherd.core.audit_findings import RESULTS
 from gpuherd.core.backends.interface import backend_for, backends_in
 from gpuherd.core.inventory import Inventory
-from gpuherd.core.pulumi_state import pulumi_environment
+from gpuherd.core.pulumi_state import Locked
 from gpuherd.core.ssh import login
 
 from ..cluster import locks, spending
 from ..cluster.destroyed import Unknown, is_destroyed, last_known, open_cluster, remaining
 from ..cluster.nodes import Cluster
 from ..cluster.stack import NoCluster, Stack
+from ..cluster.up import PulumiUpdates
 from ..jobs import find
 from ..results import download, receiver, stored
 from . import audit, live_stacks
@@ -60,7 +60,7 @@ def _unless_forced(stack: Stack, force: bool, state: str, failures: list[HerdErr
     """Not even a fault of our own may keep the user from ending the bill."""
     try:
         yield
-    except (CalledOff, locks.Locked):
+    except (CalledOff, Locked):
         raise
     except Exception as raised:
         known = isinstance(raised, HerdError | OSError)
@@ -235,24 +235,10 @@ def _was_fetched(cluster: Cluster, job: str) -> bool:
 
 
 def destroy(stack: Stack) -> None:
-    command = stack.command("--non-interactive", "destroy", "--yes", "--skip-preview", "--suppress-outputs")
     resources = stack.resources()
-    for kind in backends_in(resources):
-        command += kind.destroy_options(resources)
+    options = [option for kind in backends_in(resources) for option in kind.destroy_options(resources)]
     # Through us, Pulumi can use the password that was given for one of the user's hosts.
-    environment = pulumi_environment() | login.if_answering()
-
-    def attempt() -> str:
-        said = []
-        with subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-        ) as pulumi:
-            for line in pulumi.stdout or ():
-                said.append(line.decode(errors="replace").rstrip())
-                stack.sink.say(said[-1])
-        return "\n".join([*said, "It failed."]) if pulumi.returncode else ""
-
-    if locks.update(stack.folder, stack.name, attempt):
+    if PulumiUpdates(stack).run(["destroy", *options], login.if_answering()):
         raise HerdError(
             "pulumi destroy failed, so the charges may go on.",
             f"Put right what it says above, and run: fab down{stack.flag}",

@@ -8,9 +8,9 @@ from pathlib import Path
 from gpuherd.agent.protocol import manifest
 from gpuherd.agent.protocol.records import Experiment, GitState
 
+from ..git.repository import git
 from .definition import Workload
 from .package import Package
-from .repository import git
 
 
 def describe(workload: Workload, package: Package) -> Experiment:

@@ -16,10 +16,10 @@ from gpuherd.agent.protocol.manifest import Manifest
 from gpuherd.core.home import home, home_folder
 from gpuherd.core.units import format_size
 
+from ..git import repository
+from ..git.repository import git
 from ..progress import QUIET, Sink
-from . import repository
 from .digests import Found, describe
-from .repository import git
 
 MAX_CODE_BYTES = 2_000_000_000
 MAX_CODE_FILES = 200_000
@@ -83,7 +83,7 @@ def _ignored(folder: Path, prefix: str) -> set[str]:
     """The paths that git ignores. A folder that no rule names, but that holds only ignored files, ends in a slash."""
     paths = _ask_git(folder) if shutil.which("git") else None
     if paths is None:
-        from .ignore_rules import ignored_in
+        from ..git.ignore_rules import ignored_in
 
         paths = ignored_in(folder)
     return {prefix + path for path in paths if not _ALWAYS_SENT.search(path)}
