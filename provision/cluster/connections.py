@@ -1,7 +1,6 @@
 """A stack's nodes as they are now, and the means to work on all of them side by side."""
 
 from collections.abc import Callable, Iterable
-from functools import cached_property
 from typing import Self, TypeVar
 
 from gpuherd.agent.protocol.advice import fab
@@ -28,6 +27,7 @@ class Connections:
         self.inventory = inventory or stack.inventory()
         self.backend = backend_for(self.inventory)
         self._links: dict[str, Link] = {}
+        self._live: dict[str, LiveNode] | None = None
         self._warned: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -53,21 +53,32 @@ class Connections:
         """Forget connections, states and addresses."""
         while self._links:
             self._links.popitem()[1].close()
-        self.__dict__.pop("live", None)
+        self._live = None
 
     def look_again(self) -> None:
         """Forget the nodes' states, and the connections that have ended."""
         for name in [name for name, link in self._links.items() if not link.is_open]:
             self._links.pop(name).close()
-        self.__dict__.pop("live", None)
+        self._live = None
 
     def still_connected(self) -> bool:
         """Whether every node was running, and no connection to one has ended since."""
         return self.running == self.names and all(link.is_open for link in self._links.values())
 
-    @cached_property
+    @property
     def live(self) -> dict[str, LiveNode]:
-        return {found.node.name: found for found in self.backend.live_nodes()}
+        """The nodes by name, as the backend last gave them.
+
+        It is no `cached_property`, whose one lock in Python 3.11 would let a silent cluster hold up all others.
+        """
+        live = self._live
+        if live is None:
+            live = self._live = {found.node.name: found for found in self.backend.live_nodes()}
+            self._on_new_states(live)
+        return live
+
+    def _on_new_states(self, live: dict[str, LiveNode]) -> None:
+        """Called each time that the backend has been asked."""
 
     @property
     def names(self) -> list[str]:

@@ -1,7 +1,5 @@
 """A stack's nodes for a command to work on: it is told what stopped ones cost, and can start them within the budget."""
 
-from functools import cached_property
-
 from gpuherd.core.backends.interface import LiveNode
 from gpuherd.core.inventory import Inventory
 
@@ -17,14 +15,11 @@ class Cluster(Connections):
         self.woken = False
         """`wake` has started it, and its queue has not been told yet."""
 
-    @cached_property
-    def live(self) -> dict[str, LiveNode]:
-        live = super().live  # That keeps it before the warning, which reads it.
+    def _on_new_states(self, live: dict[str, LiveNode]) -> None:
         stopped = [name for name, found in live.items() if found.state == "stopped"]
         if set(stopped) - self._seen_stopped:
             self._seen_stopped.update(stopped)
             spending.warn_of_kept_disks(self, stopped)
-        return live
 
     def wake(self, names: list[str]) -> None:
         """Start the cluster if one of these nodes is stopped."""

@@ -8,6 +8,7 @@ from gpuherd.core.backends.interface import LiveNode
 
 from ..cluster import spending
 from ..cluster.destroyed import is_destroyed, open_cluster
+from ..cluster.nodes import Cluster
 from ..cluster.stack import Stack
 from ..jobs import find
 from ..results import retention
@@ -30,36 +31,40 @@ def _reason(found: LiveNode, books: spending.Spending) -> str:
 
 def survey(stack: Stack) -> Message:
     with open_cluster(stack) as cluster:
-        books, destroyed = spending.read(cluster), is_destroyed(cluster)
-        nodes = [
-            {
-                "name": name,
-                "state": found.state,
-                "reason": _reason(found, books),
-                "host": found.node.host,
-                "port": found.node.port,
-                "seconds_until_deletion": books.deletion(name) if found.state == "stopped" else None,
-                "guard_silent": found.state == "running" and books.is_silent(name),
-            }
-            for name, found in cluster.live.items()
-        ]
-        answers = find.ask(cluster, everyone=True)
-        for name, answer in answers.items():
-            if isinstance(answer, HerdError) and name in cluster.running:
-                nodes[cluster.names.index(name)].update(state="unreachable", reason=" ".join(str(answer).split()))
-        known = retention.with_retention(cluster, find.merged(cluster, answers))
-        under_way, inventory = find.unfinished(known), cluster.inventory
-        return {
-            "cluster": inventory.cluster,
-            "backend": inventory.backend,
-            "destroyed": destroyed,
-            "hourly_usd": inventory.hourly_usd,
-            "budget_usd": books.limits.budget,
-            "spent_usd": books.spent,
-            "seconds_until_cap": None if destroyed else books.seconds_until_stop(len(cluster.running)),
-            "idle_timeout": books.limits.idle_timeout,
-            "nodes": [] if destroyed else nodes,
-            "jobs": under_way,
-            "unfetched": [job for job in known if not job["fetched"] and job["state"] in FINAL],
-            "unfetched_notebooks": retention.notebooks(cluster),
+        return of_cluster(cluster)
+
+
+def of_cluster(cluster: Cluster) -> Message:
+    books, destroyed = spending.read(cluster), is_destroyed(cluster)
+    nodes = [
+        {
+            "name": name,
+            "state": found.state,
+            "reason": _reason(found, books),
+            "host": found.node.host,
+            "port": found.node.port,
+            "seconds_until_deletion": books.deletion(name) if found.state == "stopped" else None,
+            "guard_silent": found.state == "running" and books.is_silent(name),
         }
+        for name, found in cluster.live.items()
+    ]
+    answers = find.ask(cluster, everyone=True)
+    for name, answer in answers.items():
+        if isinstance(answer, HerdError) and name in cluster.running:
+            nodes[cluster.names.index(name)].update(state="unreachable", reason=" ".join(str(answer).split()))
+    known = retention.with_retention(cluster, find.merged(cluster, answers))
+    under_way, inventory = find.unfinished(known), cluster.inventory
+    return {
+        "cluster": inventory.cluster,
+        "backend": inventory.backend,
+        "destroyed": destroyed,
+        "hourly_usd": inventory.hourly_usd,
+        "budget_usd": books.limits.budget,
+        "spent_usd": books.spent,
+        "seconds_until_cap": None if destroyed else books.seconds_until_stop(len(cluster.running)),
+        "idle_timeout": books.limits.idle_timeout,
+        "nodes": [] if destroyed else nodes,
+        "jobs": under_way,
+        "unfetched": [job for job in known if not job["fetched"] and job["state"] in FINAL],
+        "unfetched_notebooks": retention.notebooks(cluster),
+    }

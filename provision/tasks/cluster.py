@@ -1,18 +1,39 @@
 """Tasks for the cluster as a whole."""
 
+from dataclasses import asdict
+
+from gpuherd.agent.protocol.errors import UsageError
+
 from .connecting import open_nodes, stack_named
 from .decorator import task
 from .views import console
 
 
-@task()
-def status(json: bool = False, stack: str = "") -> None:
+@task(all="Show every stack that this machine or its Pulumi login knows, each on one line.")
+def status(json: bool = False, all: bool = False, stack: str = "") -> None:
     """Show the nodes, why any stopped, the spend and time until the cap, and the jobs."""
     from ..operations import status as library
     from .views.status import show
 
+    if all and stack:
+        raise UsageError("--all and --stack both pick stacks.", "Keep one of the two.")
+    if all:
+        _status_of_all(json)
+        return
     found = library.survey(stack_named(stack))
     console.print_json(found) if json else show(found)
+
+
+def _status_of_all(json: bool) -> None:
+    from ..operations import overview
+    from .views.overview import show
+
+    here = stack_named("")
+    rows = overview.survey(here.base, here.sink)
+    if json:
+        console.print_json({"version": overview.VERSION, "stacks": [asdict(row) for row in rows]})
+    else:
+        show(rows)
 
 
 @task(force="Stop even if a job is running; it gets 60 seconds to save.")
