@@ -62,7 +62,7 @@ def provide(
         if recipe["kind"] == "host":
             recipe = {**recipe, "python": shutil.which("python", path=path)}
         elif recipe["kind"] == "rapids":
-            from .builders import resolve
+            from .rapids import resolve
 
             recipe = resolve(recipe, cards)
         prefix, added = builds.provide(recipe, checkout, entries, cards)

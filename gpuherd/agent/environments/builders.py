@@ -12,28 +12,15 @@ from ..protocol.errors import SetupError
 from ..protocol.package_names import name_in
 from ..protocol.records import Recipe
 from ..system import disk
-from ..system.gpus import Gpu
-from . import cuda, host_layer
+from . import host_layer
 from .install import CUDA_PARTS, install, listed
 from .install import Site as Site
 from .installers import Failed
 from .variables import host_path
 
-_WITHOUT_RAPIDS = ["pandas", "pyarrow", "networkx", "scipy", "dask[distributed,dataframe]", "jupyterlab"]
 _TORCH_BUILDS = ("torch", "torchvision", "torchaudio", "torchcodec", "torchao", "xformers")
 _SETTLED_PYTHON = "<3.14"
 """Left to itself uv fetches the newest Python, for which PyTorch and TensorFlow have no wheels for months."""
-
-
-def resolve(recipe: Recipe, cards: list[Gpu]) -> Recipe:
-    """RAPIDS as the conda recipe that suits these cards; without one, the libraries that it mirrors."""
-    if recipe["kind"] != "rapids":
-        return recipe
-    if not cards:
-        print("The node has no GPU, so pandas, NetworkX and Dask stand in for RAPIDS.", flush=True)
-        return {**recipe, "kind": "pip", "name": "pandas, NetworkX and Dask", "lines": _WITHOUT_RAPIDS}
-    packages = [f"rapids={recipe['version']}", cuda.rapids_cuda(recipe["version"], cards), "jupyterlab"]
-    return {**recipe, "kind": "conda", "channels": ["rapidsai", "conda-forge"], "packages": packages}
 
 
 def build(site: Site, recipe: Recipe) -> None:

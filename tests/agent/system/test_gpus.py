@@ -5,7 +5,7 @@ import os
 import pytest
 
 from gpuherd.agent import facts
-from gpuherd.agent.environments import builders, cuda
+from gpuherd.agent.environments import cuda, rapids
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.system import gpus
 
@@ -25,7 +25,7 @@ def stand_in(folder, cards=FOUR, processes=BUSY, status=0):
 @pytest.mark.parametrize(
     ("asked", "share", "numbers", "warned"),
     [
-        ("all", (0, 1), [0, 1, 2, 3], True),
+        ("all", (0, 1), [1, 2, 3], False),
         (2, (0, 1), [1, 2], False),
         ([3, 1], (0, 1), [3, 1], False),
         ("all", (1, 2), [2, 3], False),
@@ -123,18 +123,18 @@ def test_the_torch_build_fits_the_driver_and_the_card(cards, backend):
 
 
 def test_rapids_gets_the_cuda_that_fits_or_is_refused_before_any_download():
-    def packages(version, cards):
-        return builders.resolve({"kind": "rapids", "version": version}, cards)["packages"]
+    def recipe(version, cards):
+        return rapids.resolve({"kind": "rapids", "version": version}, cards)
 
-    assert packages("26.10", card("595.58", 7.5)) == ["rapids=26.10", "cuda-version>=13.0,<14", "jupyterlab"]
-    assert (
-        packages("26.10", card("595.58", 7.0))[1]
-        == packages("25.08", card("595.58", 9.0))[1]
-        == "cuda-version>=12.0,<13"
-    )
+    newest = recipe("26.10", card("595.58", 7.5))
+    assert newest["kind"] == "pip" and {"cugraph-cu13==26.10.*", "dask-cuda==26.10.*"} <= {*newest["lines"]}
+    for cards in card("595.58", 7.0), card("550.1", 9.0):
+        assert "cudf-cu12==26.08.*" in recipe("26.08", cards)["lines"]
+    assert recipe("26.06", card("595.58", 7.5))["packages"][:2] == ["rapids=26.06", "cuda-version>=13.0,<14"]
+    assert recipe("25.08", card("595.58", 9.0))["packages"][1] == "cuda-version>=12.0,<13"
     for cards, reason in ((card("525.1", 8.0), "driver 535"), (card("550.1", 6.1), "capability 7.0")):
         with pytest.raises(HerdError, match=reason):
-            packages("26.10", cards)
+            recipe("26.10", cards)
 
 
 @pytest.mark.heavy
