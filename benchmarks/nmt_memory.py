@@ -40,7 +40,8 @@ def measure(folder: Path) -> dict[str, int]:
     settings, recipe = Settings(), RECIPES["base"]
     corpus = open_corpus(settings)
     vocabulary = Vocabulary(learn_vocabulary(corpus, recipe.vocab_size, settings.cache))
-    tokens = encode_corpus(corpus, vocabulary, recipe.max_length, settings.cache)
+    tokens = encode_corpus(corpus, vocabulary, settings.cache)
+    tokens.keep_within(recipe.max_length)
     seconds, peak = round(time.process_time() - began), memory_mib("VmHWM")
     batches = training_batches(tokens, recipe.rows, recipe.max_length, 1, 0, 1, Place())
     held = max(memory_mib("RssAnon") for _ in islice(batches, BATCHES)) - imported

@@ -1,5 +1,6 @@
 """The harness that the training workloads share: how it is shipped, and how ranks keep one model."""
 
+import math
 import os
 import shutil
 import socket
@@ -16,7 +17,7 @@ from uv import find_uv_bin
 
 from tests.rig import REPO
 from tests.workloads.nmt_rig import modules
-from tests.workloads.training_rig import BERT, LLM, NMT, RESNET, TOLERANCE, distance, new_trainer
+from tests.workloads.training_rig import BERT, LLM, NMT, RESNET, TOLERANCE, distance, new_trainer, train, write_text
 
 WORKLOADS = [NMT, BERT, RESNET, LLM]
 
@@ -159,3 +160,48 @@ def test_precision_suits_the_oldest_device(bert, names, bf16_on_cpu, precision):
 )
 def test_a_batch_is_cut_into_equal_passes_that_fit(bert, batch, room, rows):
     assert bert.trainer.rows_that_fit(batch, 10, room) == rows
+
+
+@pytest.mark.parametrize(
+    ("seconds", "waited", "steps_left", "minutes_left", "pays"),
+    [
+        (0.005, 0, 10_000, math.inf, False),
+        (0.05, 0, 10_000, math.inf, True),
+        (0.05, 0, 10_000, 1, False),
+        (0.05, 0.02, 10**6, math.inf, False),
+    ],
+    ids=["a short run", "a long run", "a run that MINUTES ends", "a run that waits for its data"],
+)
+def test_compiling_waits_for_a_run_that_it_would_shorten(bert, seconds, waited, steps_left, minutes_left, pays):
+    pace = bert.compiling.Pace()
+    while not pace.due:
+        pace.add(seconds if pace.steps else 30, waited)  # the first step loads libraries
+    assert pace.repays(bert.trainer.Model(), steps_left, 60 * minutes_left) == pays
+
+
+@pytest.mark.heavy
+def test_a_run_that_compiles_midway_goes_on_as_an_uncompiled_one(bert, tmp_path, monkeypatch, capsys):
+    """A CPU is told that it may compile, and what would be compiled is only counted."""
+    values = {"DATA": write_text(tmp_path / "text"), "STEPS": 20, "PHASE2": 0}
+    plain = train(bert, tmp_path / "plain", **values)
+    build = bert.trainer.Trainer.__init__
+
+    def willing(trainer, *arguments, **more):
+        build(trainer, *arguments, **more)
+        trainer.may_compile = True
+
+    monkeypatch.setattr(bert.trainer.Trainer, "__init__", willing)
+    monkeypatch.setattr(bert.trainer.Model, "compile_seconds", 0)
+    monkeypatch.setattr(bert.compiling, "MOST_WAITING", math.inf)
+    compiled = []
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda part, **_: compiled.append(part))
+    late = train(bert, tmp_path / "late", **values)
+    assert len(compiled) == 5, "the embeddings, two layers, the tasks and the optimiser, once each"
+    assert (plain["compiled"], late["compiled"], capsys.readouterr().out.count("Compiling")) == (False, True, 1)
+    assert late["weights_norm"] == pytest.approx(plain["weights_norm"])
+
+
+def test_a_model_that_overflows_fp16_is_stopped_at_once_with_the_remedy(bert, tmp_path, monkeypatch):
+    monkeypatch.setattr(bert.model.Layer, "attend", lambda _, qkv: 1e9 * qkv.chunk(3, -1)[0])
+    with pytest.raises(SystemExit, match="Set PRECISION=fp32"):
+        train(bert, tmp_path / "out", DATA=write_text(tmp_path / "text"), PRECISION="fp16")

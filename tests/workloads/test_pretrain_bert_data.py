@@ -54,11 +54,11 @@ def test_a_long_corpus_fills_several_shards_and_its_held_out_part_is_not_trained
     "save",
     [
         lambda text: text.encode("utf-8-sig"),
-        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.replace("\n", "\r").encode(),
         lambda text: text.replace("\n", " \n\n").strip().encode(),
     ],
-    ids=["bom", "utf-16 and crlf", "cr", "blank lines and no final newline"],
+    ids=["bom", "crlf", "cr", "blank lines and no final newline"],
 )
 def test_text_as_people_save_it_reads_like_clean_text(open_corpus, tmp_path, save):
     folder = write_text(tmp_path / "text")
@@ -93,9 +93,10 @@ def test_names_decide_what_is_held_out(bert, tmp_path, names, train, val):
         (b"\n\n", "no text in"),
         (b"too short", "Add more text"),
         (prose().encode("cp1252"), r"a\.txt is not UTF-8"),
+        (prose().encode("utf-16"), r"a\.txt is not UTF-8"),
         (b"a\0b\0", r"a\.txt is not UTF-8"),
     ],
-    ids=["no file", "blank", "short", "cp1252", "utf-16 with no mark"],
+    ids=["no file", "blank", "short", "cp1252", "utf-16", "utf-16 with no mark"],
 )
 def test_unusable_text_is_refused_with_the_reason(open_corpus, tmp_path, content, complaint):
     (tmp_path / "text").mkdir()
@@ -103,6 +104,15 @@ def test_unusable_text_is_refused_with_the_reason(open_corpus, tmp_path, content
         (tmp_path / "text" / "a.txt").write_bytes(content)
     with pytest.raises(SystemExit, match=complaint):
         open_corpus(tmp_path / "text")
+
+
+def test_no_part_of_a_folder_is_passed_over_in_silence(bert, tmp_path):
+    folder = write_text(tmp_path / "text")
+    (folder / "linked").symlink_to(write_text(tmp_path / "more"))
+    assert bert.corpus.find_files(folder)[0] == [folder / "linked" / "train.txt", folder / "train.txt"]
+    (folder / "half.jsonl").write_text(prose())
+    with pytest.raises(SystemExit, match=r"such as half\.jsonl.*Convert"):
+        bert.corpus.find_files(folder)
 
 
 def test_wikitext_is_downloaded_and_formatted_once_and_a_broken_download_is_not_kept(open_corpus):

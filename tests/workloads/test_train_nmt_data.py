@@ -92,9 +92,6 @@ def test_a_bad_setting_is_named_with_its_remedy(nmt, refused, name, value, messa
 SAVED_AS = {
     "BOM": TEXT.encode("utf-8-sig"),
     "CRLF": TEXT.replace("\n", "\r\n").encode(),
-    "UTF-16 with CRLF": TEXT.replace("\n", "\r\n").encode("utf-16"),
-    "UTF-16 big-endian": f"\ufeff{TEXT}".encode("utf-16-be"),
-    "UTF-32": TEXT.encode("utf-32"),
     "no final newline": TEXT.strip().encode(),
     "empty lines at the end": f"{TEXT}\n \n".encode(),
     "Ctrl-Z": f"{TEXT}\x1a".encode(),
@@ -103,7 +100,7 @@ SAVED_AS = {
     "tabs and spaces": TEXT.replace(" ", " \t").replace("\n", " \n").encode(),
     "decomposed accents": unicodedata.normalize("NFD", TEXT).encode(),
     "joined files": b"".join(f"{line}\n".encode("utf-8-sig") for line in GERMAN),
-    "gzip under a plain name": gzip.compress(TEXT.encode("utf-16")),
+    "gzip under a plain name": gzip.compress(TEXT.encode("utf-8-sig")),
 }
 
 
@@ -116,12 +113,18 @@ def test_a_file_reads_like_a_clean_one(open_corpus, folder, form):
     assert corpus.fingerprint == clean
 
 
-def test_empty_lines_keep_the_files_aligned(open_corpus, folder):
-    (folder / "train.en").write_text("a\n\n\nd\ne\n")
-    (folder / "train.de").write_text("A\nB\n\nD\n\n")
+def test_empty_lines_keep_the_files_aligned_and_may_cost_only_a_trace(open_corpus, folder, refused):
+    def write(more):
+        (folder / "train.en").write_text("a\n\n\nd\ne\n" + "f\n" * more)
+        (folder / "train.de").write_text("A\nB\n\nD\n\n" + "F\n" * more)
+
+    write(196)
     corpus = open_corpus()
-    assert list(corpus.pairs("train")) == [("a", "A"), ("", "B"), ("", ""), ("d", "D"), ("e", "")]
-    assert corpus.train_pairs == 2
+    assert list(corpus.pairs("train"))[:5] == [("a", "A"), ("", "B"), ("", ""), ("d", "D"), ("e", "")]
+    assert corpus.train_pairs == 198
+    write(195)
+    with refused("2 of 199 sentences"):
+        open_corpus()
 
 
 @pytest.mark.parametrize(
@@ -131,11 +134,12 @@ def test_empty_lines_keep_the_files_aligned(open_corpus, folder):
         (b"", "test.en has 3 lines but FOLDER/test.de has 0"),
         (b"\n\n\n", "hold no pair of sentences"),
         (TEXT.encode("cp1252"), "Line 2 of FOLDER/test.de is not UTF-8"),
+        (TEXT.encode("utf-16"), "Line 1 of FOLDER/test.de is not UTF-8"),
         (TEXT.encode("utf-16-le"), "Line 1 of FOLDER/test.de is not UTF-8"),
         (TEXT.replace("\n", "\r").encode(), "ends its lines with CR alone"),
         (gzip.compress(TEXT.encode())[:-12], "Could not read FOLDER/test.de"),
     ],
-    ids=["longer", "empty", "blank", "Windows-1252", "UTF-16 with no mark", "CR", "torn gzip"],
+    ids=["longer", "empty", "blank", "Windows-1252", "UTF-16", "UTF-16 with no mark", "CR", "torn gzip"],
 )
 def test_a_file_that_cannot_be_trusted_is_refused_before_training(open_corpus, folder, refused, content, message):
     open_corpus()
@@ -156,20 +160,28 @@ def test_a_missing_or_doubled_file_is_named(open_corpus, folder, refused):
         open_corpus()
 
 
-def test_encoding_keeps_every_character_and_leaves_out_long_pairs(nmt, open_corpus, folder, tmp_path, refused):
+def test_encoding_keeps_every_character_and_long_pairs(nmt, open_corpus, folder, tmp_path, refused):
     (folder / "train.en").write_text("\n".join([*ENGLISH, "very " * 99]))
     (folder / "train.de").write_bytes(f"{TEXT}sehr".encode())
     corpus = open_corpus()
     vocabulary = nmt.tokens.Vocabulary(nmt.tokens.learn_vocabulary(corpus, 400, tmp_path))
-    tokens = nmt.tokens.encode_corpus(corpus, vocabulary, 64, tmp_path)
+    tokens = nmt.tokens.encode_corpus(corpus, vocabulary, tmp_path)
+    debug = nmt.settings.RECIPES["debug"]
+    grown = nmt.tokens.long_enough(debug, tokens, 4, settings(nmt))
+    assert (grown.max_length, tokens.count_within(grown.max_length)) == (128, 4)
+    assert settings(nmt).recipe(False, 4, "debug", 128) == grown, "a resume keeps the length"
+    with refused("1 of 4 training pairs have over 64 pieces, and at most 1% may be left out. Raise MAX_LENGTH to 128"):
+        nmt.tokens.long_enough(debug, tokens, 4, settings(nmt, MAX_LENGTH=64))
+    tokens.keep_within(64)
     ends = zip(tokens.starts[:, 1], tokens.lengths[:, 1], strict=True)
     assert [vocabulary.decode(tokens.pieces[start:][:length].tolist()) for start, length in ends] == GERMAN
     unseen = "½ 你好\uff0c…"
     assert vocabulary.decode(vocabulary.encode([unseen])[0]) == unseen
-    with refused("Raise MAX_LENGTH"):
-        nmt.tokens.encode_corpus(corpus, vocabulary, 1, tmp_path)
     with refused("Raise VOCAB_SIZE"):
         nmt.tokens.learn_vocabulary(corpus, 270, tmp_path)
+    (folder / "train.en").write_text("\n".join([*ENGLISH, "very " * 2000]))
+    with refused("Put one sentence on each line"):
+        nmt.tokens.encode_corpus(open_corpus(), vocabulary, tmp_path)
 
 
 def test_a_download_is_checked_and_then_kept(nmt, open_corpus, folder, refused, monkeypatch):

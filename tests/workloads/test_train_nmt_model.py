@@ -227,7 +227,7 @@ def test_the_base_batch_fits_a_small_card(nmt, tokens, gib, precision, compiled)
 @pytest.mark.parametrize(("count", "precision"), [(1, "fp16"), (2, "bf16")])
 def test_compiled_training_on_a_gpu_learns(tmp_path, count, precision):
     with Nodes(tmp_path, count, DATA=write_numbers(tmp_path / "text"), CUDA_VISIBLE_DEVICES=0) as nodes:
-        metrics = nodes.finish(PRECISION=precision, STEPS=300)
+        metrics = nodes.finish(PRECISION=precision, STEPS=300, COMPILE=1)
     assert metrics["compiled"] and metrics["cuda_graph"]
     assert metrics["test_bleu"] > 80
     assert len(set(metrics["weights_sha256"])) == 1

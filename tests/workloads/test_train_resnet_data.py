@@ -37,7 +37,6 @@ def test_labels_follow_class_names_though_validation_lacks_a_class(open_dataset,
     shutil.rmtree(tmp_path / "photos" / "val" / "green")
     shutil.copytree(tmp_path / "photos" / "val" / "red", tmp_path / "photos" / "Train" / ".ipynb_checkpoints")
     (tmp_path / "photos" / "Train" / "red" / "._00.jpg").write_bytes(b"resource fork")
-    (tmp_path / "photos" / "Train" / "red" / "gone.jpg").symlink_to("nowhere")
     data = open_dataset(tmp_path / "photos")
     assert (data.classes, data.train.labels, data.val.labels) == (
         list(COLOURS),
@@ -60,6 +59,8 @@ def test_with_no_validation_folder_a_tenth_of_each_class_is_held_out(open_datase
         ("cats/a.jpg dogs/a.jpg", "too few images"),
         ("train/cats/a.jpg train/dogs/a.jpg val/a.jpg", "val has no folders"),
         ("train/cats/a.jpg train/dogs/a.jpg val/cat/a.jpg", "val/cat is a class that"),
+        ("cats/a.jpg dogs/a.jpg dogs/b.HEIC", "1 of 3 images, such as .*b.HEIC"),
+        ("cats/a.jpg dogs/a.jpg b.jpg", "1 of 3 images, such as .*b.jpg"),
         ("train-images-idx3-ubyte.gz", "Could not read"),
         ("", "Use fashion-mnist, imagenette or a folder"),
     ],
@@ -72,7 +73,9 @@ def test_an_unusable_folder_is_refused_with_the_reason(open_dataset, tmp_path, n
         open_dataset(tmp_path / "photos")
 
 
-def test_images_as_people_save_them_load_alike_and_broken_ones_are_left_out(resnet, open_dataset, tmp_path, capsys):
+def test_images_as_people_save_them_load_alike_and_only_a_trace_may_be_broken(
+    resnet, open_dataset, tmp_path, monkeypatch
+):
     folder = write_photos(tmp_path / "photos" / "train", each=0)
     write_photos(tmp_path / "photos" / "val", each=1)
     grey = np.repeat(np.linspace(0, 255, 300).astype(np.uint8)[:, None], 400, axis=1)
@@ -85,11 +88,13 @@ def test_images_as_people_save_them_load_alike_and_broken_ones_are_left_out(resn
     Image.fromarray(grey.astype(np.uint16) * 257).save(folder / "red" / "16 bits.png")
     image.transpose(Image.Transpose.ROTATE_90).save(folder / "red" / "phone.jpg", exif=sideways)
 
+    with pytest.raises(SystemExit, match=r"1 of 8 images .* cannot be read, such as green/broken\.jpg"):
+        resnet.pack.pack(open_dataset(folder.parent).train, 32, tmp_path / "cache")
+    monkeypatch.setattr(resnet.errors, "TRACE", 0.2)
     photos = resnet.pack.pack(open_dataset(folder.parent).train, 32, tmp_path / "cache")
     pixels, labels = photos.load(range(len(photos.labels)), None)
     assert labels.tolist() == [0, 0, 0, 0, 1, 2, 2]
     assert abs(pixels - np.linspace(19, 236, 32)[:, None, None]).max() < 6
-    assert "broken.jpg" in capsys.readouterr().out
 
 
 def test_images_are_shrunk_once_and_again_when_one_changes(resnet, open_dataset, tmp_path, capsys):
@@ -165,3 +170,21 @@ def test_a_stuck_loader_is_ended_and_cannot_keep_the_job_alive(resnet):
         assert worker.exitcode == -signal.SIGKILL
     finally:
         worker.kill()
+
+
+@pytest.mark.parametrize("seed", [None, 1], ids=["validation", "training"])
+def test_the_crops_of_a_gpu_are_those_of_pillow(resnet, open_dataset, tmp_path, seed):
+    folder = write_photos(tmp_path / "photos")
+    for name, size in ("dot", (1, 1)), ("wide", (400, 9)), ("tall", (9, 400)):
+        Image.effect_noise(size, 60).save(folder / "red" / f"{name}.png")
+    photos = resnet.pack.pack(open_dataset(folder).train, 32, tmp_path / "cache")
+    rows = len(photos.labels)
+    expected, labels = resnet.loader.Share(photos, rows, 0, 1, seed)[0]
+    joined, lengths, boxes, same_labels = resnet.loader.Share(resnet.jpegs.Jpegs(photos, 1), rows, 0, 1, seed)[0]
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    decoded = [np.array(Image.open(io.BytesIO(file.numpy()))) for file in joined.split(lengths.tolist())]
+    images = [torch.from_numpy(image).permute(2, 0, 1).to(device) for image in decoded]
+    pixels = resnet.crops.crop(images, boxes, 32).cpu()
+    assert torch.equal(labels, same_labels)
+    assert (pixels.int() - expected.int()).abs().max() <= 1

@@ -1,4 +1,4 @@
-"""One forward and backward pass into the flat gradient: eager, or compiled and replayed as a CUDA graph."""
+"""One forward and backward pass into the flat gradient: eager or compiled, and replayed as a CUDA graph."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -126,7 +126,8 @@ class BackwardPass:
         """Record a graph, which replays the thousands of kernels of a pass with one launch."""
         self.graph, graph = None, torch.cuda.CUDAGraph()
         # Other threads go on meanwhile: NCCL's watchdog, and a data loader's that pins memory.
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"), warnings.catch_warnings(action="ignore"):
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             torch.cuda.set_sync_debug_mode("error")  # raises before CUDA would spoil the stream
             try:
                 self.graph_loss, self.graph = self.run(), graph

@@ -53,7 +53,8 @@ class Options:
         self.minutes = number("MINUTES", math.inf, 0.001)
         self.seed = integer("SEED", 1, 0, 2**32 - 1)
         self.precision = choice("PRECISION", ["auto", "bf16", "fp16", "fp32"])
-        self.compile = choice("COMPILE", ["1", "0"]) == "1"
+        when = choice("COMPILE", ["auto", "1", "0"])
+        self.compile, self.compile_at_once = when != "0", when == "1"
         self.profile = choice("PROFILE", ["0", "1"]) == "1"
         self.save_minutes = number("SAVE_MINUTES", save_minutes, 0)
         self.exchange = choice("EXCHANGE", ["auto", *EXCHANGES])

@@ -1,5 +1,6 @@
 """The bookkeeping around a training loop: how far it is, when to validate, save and stop, and what it leaves."""
 
+import gc
 import math
 import resource
 import signal
@@ -15,6 +16,7 @@ import torch
 from . import checkpoint, link
 from .backward import Batch
 from .checkpoint import Saved
+from .compiling import Pace
 from .errors import UserError
 from .exchange import PowerSgd
 from .files import whole_file, write_json
@@ -71,6 +73,10 @@ class Run:
         kernels = options.output / f"kernels-rank{world.rank}.csv"
         self.profile = KernelProfile(kernels, trainer.on_gpu) if options.profile else None
         self.exchange: dict[str, Any] | None = None
+        self.pace = Pace()
+        if trainer.on_gpu:
+            # The host only copies small batches now. Waking more threads for that can take longer than a step.
+            torch.set_num_threads(1)
         self.signalled = self.stopping = self.validation_due = False
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(self, "signalled", True))
@@ -96,11 +102,18 @@ class Run:
         `examples` counts towards the rate, in place of the rows. The logged loss is the model's over `weight`.
         """
         trainer = self.trainer
+        if trainer.may_compile and self.pace.due and self.compiling_pays():
+            self.save()
+            trainer.compile()
+            self.exchange = None  # a shorter step hides less of it, so it is planned anew
         if [tensor.shape for tensor in batch] != trainer.shapes:
             self.save()  # compiling may outlast the time that SIGTERM allows
             trainer.prepare(batch)
             if self.world.distributed and not self.exchange:
                 self.plan_exchange()
+            if trainer.on_gpu:
+                gc.collect()
+                gc.freeze()  # or a collection walks through all that PyTorch has loaded, while the card waits
             self.lap = time.perf_counter()
         # Dropout depends on the seed, the rank and the step alone, so a resumed run repeats an unbroken one.
         trainer.seed(self.options.seed, self.world.rank, self.step + 1)
@@ -109,6 +122,11 @@ class Run:
         yield
         compiling = trainer.compiled and (updates, trainer.updates) == (0, 1)  # the first update compiles too
         self.record(lr, len(batch[0]) if examples is None else examples, weight, timed=not compiling)
+
+    def compiling_pays(self) -> bool:
+        """For any rank, since the others wait for the slowest."""
+        seconds_left = 60 * self.options.minutes - self.progress.seconds
+        return any(self.world.gather(self.pace.repays(self.trainer.model, self.steps - self.step, seconds_left)))
 
     def plan_exchange(self) -> None:
         """Time a step and the link, and choose how to exchange gradients."""
@@ -143,6 +161,8 @@ class Run:
         seconds, self.lap, self.unclocked = now - self.lap, now, now - sent
         loss, self.stopping = outcome.loss / weight, bool(stopping)
         progress.step += 1
+        if progress.step == 1 and self.trainer.precision == "fp16" and not math.isfinite(loss):
+            raise UserError("This model's numbers are too large for fp16 even before training. Set PRECISION=fp32.")
         if outcome.diverged:
             raise self.divergence(loss)
         progress.first_loss = progress.first_loss or loss
@@ -154,8 +174,10 @@ class Run:
             and int(self.done * VALIDATIONS) > int(before * VALIDATIONS)
             and progress.seconds >= self.next_validation
         )
+        waits = data_wait, outcome.comm_wait + comm_wait
+        if self.trainer.may_compile:
+            self.pace.add(seconds, sum(waits))
         if self.log:
-            waits = data_wait, outcome.comm_wait + comm_wait
             iteration = Iteration(
                 self.step, seconds, *waits, int(total), loss, lr, outcome.grad_norm, outcome.loss_scale
             )
@@ -169,7 +191,7 @@ class Run:
     def divergence(self, loss: float) -> UserError:
         return UserError(
             f"Training diverged at step {self.step:,}: the loss is {loss:.4g} and the gradient is not finite. "
-            "Start again with a lower LR."
+            f"Start again with a lower LR{', or with PRECISION=fp32' if self.trainer.precision == 'fp16' else ''}."
         )
 
     @contextmanager
@@ -193,7 +215,7 @@ class Run:
     def evaluating(self) -> Iterator[None]:
         """The model without dropout, gradients or compiled code, whose shapes are fixed."""
         trainer, began = self.trainer, time.perf_counter()
-        with self.pause(), torch.no_grad(), torch.compiler.set_stance("force_eager"), trainer.autocast():
+        with self.pause(), torch.no_grad(), trainer.uncompiled(), trainer.autocast():
             self.world.broadcast(*trainer.statistics().values())
             trainer.model.eval()
             # cuDNN's attention stalls on every new shape.

@@ -4,7 +4,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,6 +29,9 @@ class Model(nn.Module):
     """What the trainer needs of a model. Define the parameters in the order in which they are used."""
 
     bf16_on_cpu = False  # whether it is faster so, on a CPU that has bf16
+    capturable = True  # in a CUDA graph: a pass has fixed shapes and never waits for the GPU
+    compile_seconds = 30.0  # that compiling takes on four cores, with nothing cached
+    compile_saving = 0.35  # the share of an uncompiled step that it saves
 
     def batch_loss(self, *batch: Tensor) -> Tensor:
         """The mean over the rows, so that passes and ranks can be averaged."""
@@ -92,23 +95,34 @@ class Trainer:
         self.optimizer = optimizer(model, DTYPES[self.precision])
         self.backward = BackwardPass(self.loss, self.optimizer)
         self.plan, self.exchange, self.alone = Plan("fp32"), Exchange(world, self.optimizer), True
-        self.compiled = options.compile and self.on_gpu
-        if self.compiled:
-            torch._dynamo.config.recompile_limit = 64
-            warnings.filterwarnings("ignore", module="torch._inductor")  # notes for its own developers
-            model.compile_parts()
-            self.optimizer.compile(dynamic=False)
+        self.may_compile, self.compiled = options.compile and self.on_gpu, False
+        self.captures = self.may_compile and model.capturable
         # fp16 needs the loss scaled up, or small gradients vanish.
         self.loss_scale, self.steps_at_scale = FIRST_LOSS_SCALE if self.precision == "fp16" else 1.0, 0
         self.shapes: list[torch.Size] = []
-        self.unshared = self.updates = 0  # steps since the last exchange; updates by this process
+        self.unshared = self.updates = 0  # steps since the last exchange; updates by this process, or since `compile`
         self.lr = torch.zeros((), device=self.device)
         self.figures = torch.zeros(2, pin_memory=self.on_gpu)  # the loss, and the gradient's norm
         self.skipped = False
         self.waits: list[tuple[Timestamp, Timestamp]] = []
+        if self.may_compile and options.compile_at_once:
+            self.compile()
+
+    def compile(self) -> None:
+        """Use the compiled model and optimiser from now on. The next `prepare` does the work."""
+        torch._dynamo.config.recompile_limit = 64
+        warnings.filterwarnings("ignore", module="torch._inductor")  # notes for its own developers
+        self.model.compile_parts()
+        self.optimizer.compile(dynamic=False)
+        self.may_compile, self.compiled = False, True
+        self.shapes, self.updates = [], 0
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, DTYPES[self.precision], self.precision != "fp32", False)
+
+    def uncompiled(self) -> AbstractContextManager[object]:
+        """For shapes other than those of training. Even turning the compiler off takes seconds to load it."""
+        return torch.compiler.set_stance("force_eager") if self.compiled else nullcontext()
 
     def loss(self, batch: Batch) -> Tensor:
         with self.autocast():
@@ -150,12 +164,14 @@ class Trainer:
             if self.compiled:
                 self.world.print("Compiling")
                 self.compiled = self.backward.compile()
-            if self.compiled:
+            if self.captures:
+                if not self.compiled:
+                    self.backward.run()  # libraries set themselves up in their first pass, which a graph cannot hold
                 self.backward.capture()
 
     def fit(self, batch: Batch, rows: int) -> int:
         """Rows for a pass, from what one row keeps for the backward pass."""
-        with torch.compiler.set_stance("force_eager"):
+        with self.uncompiled():
             kept = self.loss([tensor[:1].to(self.device) for tensor in batch])
         used = torch.cuda.memory_allocated()
         del kept

@@ -1,9 +1,9 @@
 """Download, format and encode text into shards, once. `python corpus.py` does only that."""
 
-import codecs
 import hashlib
 import io
 import json
+import os
 import re
 import zipfile
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import sentencepiece
-from harness.errors import UserError
+from harness.errors import UserError, check_left_out
 from harness.files import cached, downloaded
 from numpy.typing import NDArray
 from settings import Settings
@@ -24,6 +24,11 @@ VERSION = 1
 UNK, CLS, SEP, MASK, FIRST_PIECE = range(5)
 WIKITEXT = {name: f"https://wikitext.smerity.com/{name}-raw-v1.zip" for name in ("wikitext-2", "wikitext-103")}
 SUFFIXES = (".txt", ".md", ".raw", ".tokens")
+# These hold text too, in forms that are not read.
+UNREAD_SUFFIXES = (
+    *(".json", ".jsonl", ".csv", ".tsv", ".parquet", ".xml", ".html", ".rst", ".tex", ".text"),
+    *(".pdf", ".doc", ".docx", ".epub", ".gz", ".bz2", ".xz", ".zst"),
+)
 BIG_CORPUS_BYTES = 50_000_000
 VOCABULARY_SAMPLE_BYTES = 30_000_000
 SHARD_TOKENS = 2**25
@@ -56,23 +61,33 @@ def find_files(place: Path) -> tuple[list[Path], list[Path]]:
     if not place.is_dir():
         raise UserError(f"DATA is {str(place)!r}. Use {', '.join(WIKITEXT)} or a folder: --input DATA=FOLDER.")
     splits: dict[str, list[Path]] = {"train": [], "val": [], "test": [], "": []}
-    for path in sorted(place.rglob("*")):
+    unread = []
+    for path in sorted(Path(folder, name) for folder, _, names in os.walk(place, followlinks=True) for name in names):
         name = path.relative_to(place).as_posix().lower()
-        if path.is_file() and name.endswith(SUFFIXES) and not re.search(r"(^|/)\.", name):
+        if not path.is_file() or re.search(r"(^|/)\.", name):
+            continue
+        if name.endswith(UNREAD_SUFFIXES):
+            unread.append(path)
+        elif name.endswith(SUFFIXES):
             label = re.search(r"(?:^|[./])(train|test|val)(?:id|idation|ing)?(?:[-_]?\d+)?[./]", name)
             splits[label[1] if label else ""].append(path)
     # A test file is kept back only where another file is called train.
     train = (splits["train"] or splits["test"]) + splits[""]
     if not train:
         raise UserError(f"{place} holds no text to train on. Add files whose names end in {', '.join(SUFFIXES)}.")
+    if unread:
+        what = f"bytes are in files that cannot be read, such as {unread[0].name}"
+        check_left_out(size_of(unread), size_of(unread + train), what, "Convert those to .txt, or move them away.")
     return train, splits["val"]
+
+
+def size_of(paths: list[Path]) -> int:
+    return sum(path.stat().st_size for path in paths)
 
 
 def read_lines(paths: list[Path]) -> Iterator[str]:
     for path in paths:
-        with path.open("rb") as raw:
-            utf16 = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            file = io.TextIOWrapper(raw, "utf-16" if utf16 else "utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
             try:
                 while line := file.readline(10_000):  # a whole book may be one line
                     if "\0" in line:
@@ -87,7 +102,7 @@ def read_lines(paths: list[Path]) -> Iterator[str]:
 
 def learn_vocabulary(paths: list[Path], size: int) -> bytes:
     """BPE on an even sample. It involves no chance, so nodes with the same text learn the same pieces."""
-    every = 1 + sum(path.stat().st_size for path in paths) // VOCABULARY_SAMPLE_BYTES
+    every = 1 + size_of(paths) // VOCABULARY_SAMPLE_BYTES
     sample = list(islice(read_lines(paths), 0, None, every))
     if not sample:
         raise UserError(f"There is no text in {paths[0]} or beside it. Add some, or set DATA to another folder.")
@@ -127,12 +142,17 @@ def write_shards(paths: list[Path], vocabulary: bytes, folder: Path, split: str)
     return digest.hexdigest()
 
 
+def open_shards(folder: Path, split: str) -> list[Shard]:
+    """As plain arrays over the mapped files, which are sliced several times faster than a memmap."""
+    return [np.asarray(np.memmap(path, "<u2", "r")) for path in sorted(folder.glob(f"{split}-*.u16"))]
+
+
 def open_corpus(settings: Settings) -> Corpus:
     place = Path(settings.data).expanduser()
     if url := WIKITEXT.get(name := settings.data.lower()):
         place = cached(settings.cache / name, lambda folder: fetch_wikitext(url, settings.mirror, folder))
     train_files, val_files = find_files(place)
-    big = sum(path.stat().st_size for path in train_files) >= BIG_CORPUS_BYTES
+    big = size_of(train_files) >= BIG_CORPUS_BYTES
     vocab_size = settings.vocab_size or (30_528 if big else 8_192)
     key = hashlib.sha256(f"{vocab_size} {len(train_files)}".encode())
     for path in train_files + val_files:
@@ -154,8 +174,7 @@ def open_corpus(settings: Settings) -> Corpus:
         (folder / "index.json").write_text(json.dumps({"version": VERSION, "fingerprint": digest[:16]}))
 
     folder = cached(settings.cache / f"shards-v{VERSION}-{key.hexdigest()[:16]}", encode)
-    train: list[Shard] = [np.memmap(path, "<u2", "r") for path in sorted(folder.glob("train-*.u16"))]
-    val: list[Shard] = [np.memmap(path, "<u2", "r") for path in sorted(folder.glob("val-*.u16"))]
+    train, val = open_shards(folder, "train"), open_shards(folder, "val")
     if train and not val_files:  # hold out the end of the first shard
         cut = max(0, len(train[0]) - max(MIN_TOKENS, len(train[0]) // 50))
         train[0], val = train[0][:cut], [train[0][cut:]]

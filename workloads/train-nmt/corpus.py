@@ -1,9 +1,7 @@
-"""Parallel text: find the files, read them a line at a time however they were saved, and check them."""
+"""Parallel text: find the files, read them a line at a time, and check them."""
 
-import codecs
 import gzip
 import hashlib
-import io
 import json
 import unicodedata
 import zlib
@@ -13,24 +11,20 @@ from itertools import zip_longest
 from pathlib import Path
 
 import download
-from harness.errors import UserError
+from harness.errors import UserError, check_left_out
 from harness.files import locked, whole_file
 from harness.options import suggest
 from settings import Settings
 
 SPLITS = ("train", "val", "test")
-# UTF-32 comes first because its little-endian mark starts with UTF-16's.
-MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
+CHECKS = 2  # the version of what `survey` asks of a corpus
 
 
 @dataclass(frozen=True)
 class Corpus:
     files: dict[str, tuple[Path, Path]]
     train_pairs: int
-    fingerprint: str  # of the training text, whatever its place, encoding or compression
+    fingerprint: str  # of the training text, whatever its place or compression
 
     def pairs(self, split: str) -> Iterator[tuple[str, str]]:
         return read_pairs(*self.files[split])
@@ -43,7 +37,7 @@ def open_corpus(settings: Settings) -> Corpus:
 
     # Checking millions of lines takes a while, so the outcome is kept until a file changes.
     stats = [(path.resolve(), path.stat()) for both in files.values() for path in both]
-    stamp = repr([(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats])
+    stamp = repr((CHECKS, [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]))
     record = settings.cache / "checked" / f"{hashlib.sha256(stamp.encode()).hexdigest()[:16]}.json"
     with locked(record.parent):
         if not record.exists():
@@ -88,12 +82,18 @@ def find(folder: Path, name: str) -> Path:
 
 def survey(source: Path, target: Path) -> tuple[int, str]:
     """Count the pairs that have text on both sides, and hash them."""
-    count, digest = 0, hashlib.sha256()
-    for pair in filter(all, read_pairs(source, target)):
-        count += 1
-        digest.update("{}\t{}\n".format(*pair).encode())
+    count, halves, digest = 0, 0, hashlib.sha256()
+    for left, right in read_pairs(source, target):
+        if left and right:
+            count += 1
+            digest.update(f"{left}\t{right}\n".encode())
+        elif left or right:
+            halves += 1
     if count == 0:
         raise UserError(f"{source} and {target} hold no pair of sentences. Put one sentence on each line.")
+    if source.name.startswith("train."):  # the other splits are scored whole
+        what = f"sentences in {source} and {target} face an empty line"
+        check_left_out(halves, count + halves, what, "Translate them, or delete those lines from both files.")
     return count, digest.hexdigest()[:16]
 
 
@@ -120,28 +120,25 @@ def read_lines(path: Path) -> Iterator[str]:
     try:
         with path.open("rb") as plain:
             stream = gzip.GzipFile(fileobj=plain) if plain.peek(2).startswith(b"\x1f\x8b") else plain
-            start = stream.peek(4)
-            encoding = next((name for name, marks in MARKS.items() if start.startswith(marks)), "utf-8")
-            # Bad bytes become lone surrogates and fail in is_text, where the line's number is known.
-            text = io.TextIOWrapper(stream, encoding, errors="surrogateescape", newline="\n")
-            for number, line in enumerate(text, start=1):
-                if not is_text(line):
-                    raise UserError(
-                        f"Line {number:,} of {path} is not {encoding.upper()} text. Save the file as UTF-8, "
-                        "for example with: iconv -f ITS_ENCODING -t UTF-8"
-                    )
+            for number, raw in enumerate(stream, start=1):
+                try:
+                    line = raw.decode("utf-8")
+                except UnicodeDecodeError:
+                    raise not_utf8(path, number) from None
+                if "\0" in line:
+                    raise not_utf8(path, number)
                 if number == 1 and not line.endswith("\n") and "\r" in line.strip():
                     raise UserError(f"{path} ends its lines with CR alone. Save it with LF or CRLF.")
                 yield tidy(line)
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"Could not read {path}: {error}. Replace it with a whole, readable copy.") from error
 
 
-def is_text(line: str) -> bool:
-    try:
-        return b"\0" not in line.encode()
-    except UnicodeEncodeError:
-        return False
+def not_utf8(path: Path, number: int) -> UserError:
+    return UserError(
+        f"Line {number:,} of {path} is not UTF-8 text. Save the file as UTF-8, "
+        "for example with: iconv -f ITS_ENCODING -t UTF-8"
+    )
 
 
 def tidy(line: str) -> str:

@@ -21,10 +21,11 @@ def identity(fingerprint: str, recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def saved_size(output: Path) -> str:
-    """The size of the checkpoint in `output`, if there is one. SIZE=auto keeps to it on any hardware."""
+def saved_shape(output: Path) -> tuple[str, int]:
+    """The SIZE and MAX_LENGTH of the checkpoint in `output`. They are empty if there is none."""
     path = output / checkpoint.NAME
-    return str(checkpoint.load(path).get("recipe", {}).get("size", "")) if path.exists() else ""
+    recipe = checkpoint.load(path).get("recipe", {}) if path.exists() else {}
+    return recipe.get("size", ""), recipe.get("max_length", 0)
 
 
 def find_checkpoint(output: Path, corpus: Corpus, recipe: Recipe) -> Saved | None:

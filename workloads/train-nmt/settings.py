@@ -12,6 +12,7 @@ from harness.errors import UserError
 from harness.options import Options, choice, integer, number, text
 
 FORMAT = 1  # the version of the cache and of model.pt
+LONGEST = 1024  # pieces in a sentence to train on
 WARMUP_SHARE = 0.2  # warm-up ends within this share of a run, however short the run is
 
 
@@ -35,6 +36,9 @@ class Recipe:
     @property
     def rows(self) -> int:
         return self.batch_tokens // self.max_length
+
+    def with_length(self, length: int) -> "Recipe":
+        return replace(self, max_length=length, batch_tokens=max(self.batch_tokens, length))
 
     def learning_rate(self, step: int, done: float) -> float:
         """Up in a line, then down in a line to zero as `done` reaches 1, by steps or by the clock."""
@@ -67,7 +71,7 @@ OVERRIDES: dict[str, tuple[type, float, float]] = {
     "DROPOUT": (float, 0, 0.9),
     "RDROP": (float, 0, 100),
     "BATCH_TOKENS": (int, 8, math.inf),
-    "MAX_LENGTH": (int, 8, 1024),
+    "MAX_LENGTH": (int, 8, LONGEST),
     "VOCAB_SIZE": (int, 300, 65_535),
 }
 
@@ -85,11 +89,14 @@ class Settings(Options):
             if text(name)
         }
 
-    def recipe(self, on_gpu: bool, pairs: int, resumed_size: str = "") -> Recipe:
+    def recipe(self, on_gpu: bool, pairs: int, resumed_size: str = "", resumed_length: int = 0) -> Recipe:
+        """What is not set stays as in the checkpoint, on any hardware."""
         size = self.size
         if size == "auto":
             size = resumed_size or ("tiny" if not on_gpu else "small-rdrop" if pairs < BASE_NEEDS_PAIRS else "base")
         recipe = replace(RECIPES[size], **self.overrides)
+        if resumed_length and "max_length" not in self.overrides:
+            recipe = recipe.with_length(resumed_length)
         if recipe.rows == 0:
             raise UserError(
                 f"A batch of {recipe.batch_tokens} tokens cannot hold a sentence of {recipe.max_length}. "

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 import sentencepiece
 from corpus import Corpus
-from harness.errors import UserError
+from harness.errors import TRACE, UserError, check_left_out
 from harness.files import locked, whole_file
+from settings import LONGEST, Recipe, Settings
 
 PAD, UNKNOWN, START, END = range(4)
 SAMPLE_PAIRS = 250_000  # SentencePiece holds its input in memory, and more text changes little
@@ -84,35 +85,47 @@ class Tokens:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def count_within(self, length: int) -> int:
+        return int(np.count_nonzero(np.maximum(*self.lengths.T) <= length))
 
-def encode_corpus(corpus: Corpus, vocabulary: Vocabulary, max_length: int, cache: Path) -> Tokens:
-    """Encode once, a chunk at a time. Pairs that are too long or have an empty side are left out."""
-    key = hashlib.sha256(f"{corpus.fingerprint} {max_length} ".encode() + vocabulary.model).hexdigest()[:16]
+    def keep_within(self, length: int) -> None:
+        fits = np.maximum(*self.lengths.T) <= length
+        self.lengths, self.starts = self.lengths[fits], self.starts[fits]
+
+
+def encode_corpus(corpus: Corpus, vocabulary: Vocabulary, cache: Path) -> Tokens:
+    """Encode once, a chunk at a time. Pairs with an empty side, or too long for any recipe, are left out."""
+    key = hashlib.sha256(f"{corpus.fingerprint} {LONGEST} ".encode() + vocabulary.model).hexdigest()[:16]
     folder = cache / "tokens" / key
     with locked(folder):
         if not (folder / "lengths").exists():
-            check_lengths(corpus, vocabulary, max_length)
-            write_tokens(corpus, vocabulary, max_length, folder)
+            write_tokens(corpus, vocabulary, folder)
+    kept = (folder / "lengths").stat().st_size // 4  # two lengths of 16 bits for each pair
+    what = f"training pairs have over {LONGEST:,} pieces"
+    check_left_out(corpus.train_pairs - kept, corpus.train_pairs, what, "Put one sentence on each line.")
     return Tokens(folder)
 
 
-def check_lengths(corpus: Corpus, vocabulary: Vocabulary, max_length: int) -> None:
-    pairs = (vocabulary.encode(list(pair)) for pair in filter(all, corpus.pairs("train")))
-    if all(max(map(len, pair)) > max_length for pair in pairs):
-        raise UserError(
-            f"Every training pair is longer than {max_length} pieces. "
-            "Raise MAX_LENGTH, or put one sentence on each line."
-        )
+def long_enough(recipe: Recipe, tokens: Tokens, pairs: int, settings: Settings) -> Recipe:
+    """The recipe, with its length doubled until nearly all of the corpus's pairs fit. A length that was set stays."""
+    length = recipe.max_length
+    while length < LONGEST and pairs - tokens.count_within(length) > TRACE * pairs:
+        length = min(2 * length, LONGEST)
+    if "max_length" in settings.overrides:
+        left_out = pairs - tokens.count_within(recipe.max_length)
+        what = f"training pairs have over {recipe.max_length} pieces"
+        check_left_out(left_out, pairs, what, f"Raise MAX_LENGTH to {length}, or leave it empty.")
+    return recipe.with_length(length)
 
 
-def write_tokens(corpus: Corpus, vocabulary: Vocabulary, max_length: int, folder: Path) -> None:
+def write_tokens(corpus: Corpus, vocabulary: Vocabulary, folder: Path) -> None:
     stream, done = filter(all, corpus.pairs("train")), 0
     # `lengths` is renamed last, so it marks the folder as complete.
     with whole_file(folder / "lengths") as lengths, whole_file(folder / "pieces") as pieces:
         while chunk := list(islice(stream, CHUNK_PAIRS)):
             encoded = vocabulary.encode(list(chain.from_iterable(chunk)))
             both = zip(encoded[0::2], encoded[1::2], strict=True)
-            kept = [side for pair in both if max(map(len, pair)) <= max_length for side in pair]
+            kept = [side for pair in both if max(map(len, pair)) <= LONGEST for side in pair]
             lengths.write(np.fromiter(map(len, kept), np.uint16).tobytes())
             pieces.write(np.fromiter(chain.from_iterable(kept), np.uint16).tobytes())
             done += len(chunk)

@@ -20,7 +20,7 @@ from harness.run import Run
 from harness.trainer import Trainer
 from model import OPTIMIZER, Transformer
 from settings import Recipe, Settings, run_program
-from tokens import PAD, Vocabulary, encode_corpus, learn_vocabulary
+from tokens import PAD, Vocabulary, encode_corpus, learn_vocabulary, long_enough
 
 EXAMPLES = 3
 
@@ -45,11 +45,13 @@ def main() -> None:
     corpus = open_corpus(settings)
     if len(set(world.gather(corpus.fingerprint))) > 1:
         raise UserError("The nodes hold different training text. Upload it with: --input DATA=FOLDER")
-    recipe = settings.recipe(
-        world.on_gpus, corpus.train_pairs, world.from_main(lambda: resume.saved_size(settings.output))
-    )
+    resumed_size, resumed_length = world.from_main(lambda: resume.saved_shape(settings.output))
+    recipe = settings.recipe(world.on_gpus, corpus.train_pairs, resumed_size, resumed_length)
     vocabulary, place = starting_point(settings, world, corpus, recipe)
-    data = encode_corpus(corpus, vocabulary, recipe.max_length, settings.cache)
+    data = encode_corpus(corpus, vocabulary, settings.cache)
+    if not resumed_length:
+        recipe = long_enough(recipe, data, corpus.train_pairs, settings)
+    data.keep_within(recipe.max_length)
     batches = training_batches(data, recipe.rows, recipe.max_length, settings.seed, world.rank, world.size, place)
     languages = "-".join(settings.languages)
     world.print(

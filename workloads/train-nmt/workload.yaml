@@ -18,7 +18,7 @@ vars:                 # an empty value means "not set"
   SEED: "1"
   BEAM: "4"
   PRECISION: auto     # bf16, fp16 or fp32; auto suits the hardware
-  COMPILE: "1"        # 0 turns off torch.compile and CUDA graphs on GPUs
+  COMPILE: auto       # on GPUs: auto compiles once that shortens the run, 1 at once, and 0 never
   EXCHANGE: auto      # of gradients: fp32, bf16, accumulate, powersgd or local; auto suits the link
   EXCHANGE_STEPS: ""  # between exchanges, for accumulate and local
   PROFILE: "0"        # 1 writes a table of kernels for each process
@@ -31,5 +31,5 @@ vars:                 # an empty value means "not set"
   DROPOUT: ""
   RDROP: ""           # the weight of R-Drop, which trains on each batch twice and makes the two agree
   BATCH_TOKENS: ""    # for each process and step
-  MAX_LENGTH: ""      # in pieces; longer training pairs are left out
+  MAX_LENGTH: ""      # in pieces; at most 1% of the training pairs may be longer, and are left out
   VOCAB_SIZE: ""

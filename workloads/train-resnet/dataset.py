@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import numpy as np
-from harness.errors import UserError
+from harness.errors import UserError, check_left_out
 from harness.files import DAMAGED, cached, downloaded
 from images import Arrays
 from numpy.typing import NDArray
@@ -19,7 +19,8 @@ from settings import Settings
 FASHION_MNIST = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion"
 IMAGENETTE = "https://s3.amazonaws.com/fast-ai-imageclas/imagenette2-320.tgz"
 IDX_FILES = [f"{split}-{part}-ubyte" for split in ("train", "t10k") for part in ("images-idx3", "labels-idx1")]
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm")
+SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".jfif", ".avif")
+UNREAD_SUFFIXES = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".arw", ".dcm")
 LAYOUT = "Lay the images out as CLASS/IMAGE, or as train/CLASS/IMAGE and val/CLASS/IMAGE."
 HOLD_OUT_EVERY = 10
 
@@ -84,15 +85,23 @@ def open_arrays(folder: Path) -> Dataset:
 def list_images(root: Path) -> dict[str, list[str]]:
     """The names of each class's images, relative to `root`."""
     found: dict[str, list[str]] = {}
+    unusable = []
     for folder, folders, files in os.walk(root, followlinks=True):
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         inside = Path(folder).relative_to(root)
-        names = sorted(name for name in files if name.lower().endswith(SUFFIXES) and not name.startswith("."))
-        names = [name for name in names if Path(folder, name).exists()]  # a link may lead nowhere
-        if inside.parts and names:
-            found.setdefault(inside.parts[0], []).extend(f"{inside}/{name}" for name in names)
+        for name in sorted(files):
+            if name.startswith(".") or not name.lower().endswith(SUFFIXES + UNREAD_SUFFIXES):
+                continue
+            if inside.parts and name.lower().endswith(SUFFIXES) and Path(folder, name).exists():
+                found.setdefault(inside.parts[0], []).append(f"{inside}/{name}")
+            else:
+                unusable.append(Path(folder, name))
     if not found:
-        raise UserError(f"{root} has no folders with images in them. {LAYOUT}")
+        raise UserError(f"{root} has no folders with images in them, such as JPEGs. {LAYOUT}")
+    if unusable:
+        what = f"images, such as {unusable[0]}, lie in no class, are links to nothing or have a format that is not read"
+        total = len(unusable) + sum(map(len, found.values()))
+        check_left_out(len(unusable), total, what, "Put JPEGs of them in their classes, or remove them.")
     return found
 
 

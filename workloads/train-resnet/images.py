@@ -3,9 +3,10 @@
 import io
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +34,13 @@ def choose_box(width: int, height: int, rng: np.random.Generator | None) -> Box:
     return (width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2
 
 
+class Photo(NamedTuple):
+    jpeg: bytes
+    image: Image.Image  # not decoded yet
+    box: Box
+    mirrored: bool
+
+
 @dataclass(frozen=True)
 class Photos:
     path: Path  # JPEGs, end to end
@@ -40,15 +48,20 @@ class Photos:
     labels: Labels
     side: int
 
-    def load(self, indices: Sequence[int], rng: np.random.Generator | None) -> tuple[Pixels, Labels]:
+    def read(self, indices: Sequence[int], rng: np.random.Generator | None) -> Iterator[Photo]:
         """Training, which has `rng`, takes a random crop and flips half of them."""
-        pixels = np.empty((len(indices), self.side, self.side, 3), np.uint8)
         with self.path.open("rb") as file:
-            for row, index in enumerate(indices):
+            for index in indices:
                 start, end = self.offsets[index : index + 2]
-                image = Image.open(io.BytesIO(os.pread(file.fileno(), end - start, start)), formats=["JPEG"])
-                crop = image.resize((self.side,) * 2, Image.Resampling.BILINEAR, choose_box(*image.size, rng))
-                pixels[row] = np.asarray(ImageOps.mirror(crop) if rng and rng.random() < 0.5 else crop)
+                jpeg = os.pread(file.fileno(), end - start, start)
+                image = Image.open(io.BytesIO(jpeg), formats=["JPEG"])
+                yield Photo(jpeg, image, choose_box(*image.size, rng), rng is not None and rng.random() < 0.5)
+
+    def load(self, indices: Sequence[int], rng: np.random.Generator | None) -> tuple[Pixels, Labels]:
+        pixels = np.empty((len(indices), self.side, self.side, 3), np.uint8)
+        for row, photo in enumerate(self.read(indices, rng)):
+            crop = photo.image.resize((self.side,) * 2, Image.Resampling.BILINEAR, photo.box)
+            pixels[row] = np.asarray(ImageOps.mirror(crop) if photo.mirrored else crop)
         return pixels, self.labels[list(indices)]
 
 

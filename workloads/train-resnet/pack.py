@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from harness.errors import UserError
+from harness.errors import check_left_out
 from harness.files import cached
 from images import Photos
 from PIL import Image, ImageOps
@@ -64,6 +64,7 @@ def pack(files: Files, side: int, cache: Path) -> Photos:
     folder = cached(cache / f"photos-v{VERSION}-{side}-{key.hexdigest()[:16]}", fill)
     sizes = np.load(folder / "sizes.npy")
     readable = sizes > 0
-    if not readable.any():
-        raise UserError(f"{files.root} has too few readable images to both train and validate on. Add more.")
+    if unreadable := [files.names[index] for index in np.flatnonzero(~readable)]:
+        what = f"images in {files.root} cannot be read, such as {unreadable[0]}"
+        check_left_out(len(unreadable), len(sizes), what, "Replace them, or remove them.")
     return Photos(folder / "jpegs", np.cumsum([0, *sizes[readable]]), np.array(files.labels)[readable], side)

@@ -9,6 +9,8 @@ from dataset import open_dataset
 from harness.distributed import World
 from harness.run import Run
 from harness.trainer import Trainer
+from images import Arrays, Photos
+from jpegs import Jpegs, crops_on_gpu
 from loader import Share, batches
 from model import ResNet
 from pack import Files, pack
@@ -35,16 +37,20 @@ def main() -> None:
     name = settings.size
     if name == "auto":
         name = "tiny" if not world.on_gpus else "resnet50" if isinstance(data.train, Files) else "resnet18"
-    size = SIZES[name]
-    train, val = (
-        pack(split, settings.pixels or size.pixels, settings.cache) if isinstance(split, Files) else split
-        for split in (data.train, data.val)
-    )
+    size, workers = SIZES[name], settings.loaders(world.on_gpus)
+
+    def loadable(split: Files | Arrays) -> Photos | Jpegs | Arrays:
+        if isinstance(split, Arrays):
+            return split
+        photos = pack(split, settings.pixels or size.pixels, settings.cache)
+        return Jpegs(photos, threads=workers + 1) if crops_on_gpu(world.device, workers) else photos
+
+    train, val = loadable(data.train), loadable(data.val)
     images, side, rows = len(train.labels), train.side, (settings.batch or size.batch) * settings.accumulate
     world.print(f"Training on {images:,} images in {len(data.classes):,} classes, at {side} x {side} pixels")
     training = Share(train, rows, world.rank, world.size, settings.seed)
     validation = Share(val, VALIDATION_ROWS, world.rank, world.size, seed=None)
-    load = partial(batches, workers=settings.loaders(world.on_gpus), device=world.device)
+    load = partial(batches, workers=workers, device=world.device)
 
     # Model
     torch.manual_seed(settings.seed)

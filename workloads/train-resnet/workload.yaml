@@ -17,7 +17,7 @@ vars:                  # an empty value means "not set"
   WORKERS: ""          # processes that load images for each GPU; the spare cores
   SEED: "1"
   PRECISION: auto      # bf16, fp16 or fp32; auto suits the hardware
-  COMPILE: "1"         # 0 turns off torch.compile and CUDA graphs on GPUs
+  COMPILE: auto        # on GPUs: auto compiles once that shortens the run, 1 at once, and 0 never
   EXCHANGE: auto       # of gradients: fp32, bf16, accumulate, powersgd or local; auto suits the link
   EXCHANGE_STEPS: ""   # between exchanges, for accumulate and local
   PROFILE: "0"         # 1 writes a table of kernels for each process
