@@ -1,7 +1,7 @@
-"""pretrain-bert against the typical script, in sequences a second: `python benchmarks/bert.py`.
+"""pretrain-bert beside transformers' BERT at its fastest, in sequences a second: `python benchmarks/bert.py`.
 
-BERT-Large, phase 1, batch 64 x 128, random tokens. The typical script needs `transformers` and reuses one
-batch on the GPU. Ours also cuts, masks and uploads each batch, and clips the gradient.
+BERT-Large, phase 1, batch 64 x 128, random tokens. The peer is compiled, scores only the masked positions, has a fused
+AdamW and reuses one batch on the GPU. Ours also cuts, masks and uploads each batch, and clips the gradient.
 """
 
 import argparse
@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch.nn.functional import cross_entropy
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "workloads" / "pretrain-bert"))
 
@@ -19,20 +20,19 @@ from batches import sample
 from comparison import report, report_peers
 from corpus import FIRST_PIECE
 from harness.distributed import World
-from harness.hardware import DTYPES, pick_precision
 from harness.trainer import Trainer
 from lamb import Lamb
 from model import Bert
 from settings import SIZES, Settings, Size
-from step_timing import alone_and_with_peers, rate, world_of_one
+from step_timing import alone_and_with_peers, peer_rate, world_of_one
 
-TARGET = 2.0
+TARGET = 1
 BEST_PUBLISHED = 243_000 / 128  # tokens a second for each H100 in MLPerf Training 3.0, whose rows hold 512
 PIECES, LENGTH = 30_528, 128
 SHARDS = [np.random.default_rng(0).integers(FIRST_PIECE, PIECES, 1_000_000, dtype=np.uint16)]
 
 
-def typical(size: Size, world: World) -> float:
+def peer(size: Size, world: World) -> float:
     from transformers import BertConfig, BertForPreTraining
 
     config = BertConfig(
@@ -44,23 +44,22 @@ def typical(size: Size, world: World) -> float:
     )
     with world.device:
         model = BertForPreTraining(config).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    precision = pick_precision("auto", world.hardware)
-    scaler = torch.amp.GradScaler(world.device.type, enabled=precision == "fp16")
+    if world.on_gpus:
+        for part in (model.bert.embeddings, *model.bert.encoder.layer, model.cls):
+            part.compile(dynamic=False)
     tokens, segments, positions, answers, unrelated = (
         tensor.to(world.device) for tensor in sample(SHARDS, PIECES, size.batch, LENGTH, [0])
     )
-    labels = torch.full_like(tokens, -100).scatter(1, positions, answers)
 
-    def step() -> None:
-        with torch.autocast(world.device.type, DTYPES[precision], precision != "fp32"):
-            loss = model(tokens, token_type_ids=segments, labels=labels, next_sentence_label=unrelated).loss
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
+    def loss() -> torch.Tensor:
+        x = model.bert.embeddings(tokens, segments)
+        for layer in model.bert.encoder.layer:  # `model.bert` itself would wait for the GPU, to look for padding
+            x = layer(x)
+        masked = x.gather(1, positions[..., None].expand(-1, -1, size.width))
+        words, order = model.cls(masked, model.bert.pooler(x))
+        return cross_entropy(words.flatten(0, 1), answers.flatten()) + cross_entropy(order, unrelated)
 
-    return rate(step, size.batch)
+    return peer_rate(loss, torch.optim.AdamW(model.parameters(), 1e-4, fused=True, capturable=True), size.batch)
 
 
 def ours(size: Size, world: World) -> list[float]:
@@ -78,10 +77,17 @@ def main() -> None:
     if name == "large" and not torch.cuda.is_available():
         parser.error("BERT-Large needs a GPU. To try the benchmark on a CPU, add: --size debug")
     if not importlib.util.find_spec("transformers"):
-        parser.error("The typical script needs: pip install transformers")
+        parser.error("The peer needs: pip install transformers")
     world = world_of_one()
     alone, with_peers = ours(SIZES[name], world)
-    report("pretrain-bert", "sequences/s", TARGET, alone, typical(SIZES[name], world), public=BEST_PUBLISHED)
+    report(
+        "pretrain-bert, beside transformers",
+        "sequences/s",
+        TARGET,
+        alone,
+        peer(SIZES[name], world),
+        public=BEST_PUBLISHED,
+    )
     report_peers("pretrain-bert", "sequences/s", with_peers, alone)
 
 

@@ -4,18 +4,20 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 WORKLOADS = Path(__file__).resolve().parents[1] / "workloads"
 PEERS_TARGET = 0.9
+FEW_CORES = 4  # as the cheapest GPU instances have
 
 
-def report(name: str, unit: str, target: float, ours: float, typical: float, **more: float) -> None:
+def report(name: str, unit: str, target: float, ours: float, peer: float, **more: float) -> None:
     """`public`, among `more`, is the highest published figure in the same unit."""
-    ratio = round(ours / typical, 3)
-    print(f"{name}: {ours:,.1f} beside {typical:,.1f} {unit}, {ratio}x")
-    figures = {key: round(value, 2) for key, value in {"ours": ours, "typical": typical, **more}.items()}
+    ratio = round(ours / peer, 3)
+    print(f"{name}: {ours:,.1f} beside {peer:,.1f} {unit}, {ratio}x")
+    figures = {key: round(value, 2) for key, value in {"ours": ours, "peer": peer, **more}.items()}
     print(json.dumps({"name": name, "ratio": ratio, "target": target, "unit": unit, **figures}), flush=True)
 
 
@@ -31,3 +33,10 @@ def run_workload(name: str, output: Path, **settings: object) -> dict[str, Any]:
         sys.exit(done.stdout + done.stderr)
     metrics: dict[str, Any] = json.loads((output / "metrics.json").read_text())
     return metrics
+
+
+def use_cores(cores: list[int]) -> None:
+    """Keep all threads of this process, and whatever it starts from now on, to these cores."""
+    for thread in os.listdir("/proc/self/task"):
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), cores)

@@ -21,24 +21,25 @@ from device import Gpu
 ELEMENTS = 2**28
 BATCH, HEADS, LENGTH = 4, 16, 4096
 ROUNDS, CALLS = 7, 20
+BACK_ENDS = [("cuDNN", SDPBackend.CUDNN_ATTENTION, 0), ("flash", SDPBackend.FLASH_ATTENTION, 0.7)]
 
 
-def compare(gpu, name, target, unit, amount, ours, typical):
+def compare(gpu, name, target, unit, amount, ours, peer):
     """The two take turns, so that a card which slows as it warms is as slow for both."""
 
     def rate(work):
         work()  # Keeps the GPU busy while the timed calls are queued.
         return amount * CALLS * 1000 / gpu.once_ms(lambda: [work() for _ in range(CALLS)])
 
-    rounds = [(rate(ours), rate(typical)) for _ in range(ROUNDS)]
-    ours, typical = map(statistics.median, zip(*rounds, strict=True))
+    rounds = [(rate(ours), rate(peer)) for _ in range(ROUNDS)]
+    ours, peer = map(statistics.median, zip(*rounds, strict=True))
     return {
         "name": name,
-        "ratio": ours / typical,
+        "ratio": ours / peer,
         "target": target,
         "unit": unit,
         "ours": ours,
-        "typical": typical,
+        "peer": peer,
     }
 
 
@@ -48,11 +49,12 @@ def vector_add(gpu):
     ours()
     if not torch.equal(total, a + b):
         raise SystemExit("vector_add.cu gives a wrong sum.")
-    typical = partial(torch.add, a, b, out=total)
-    return compare(gpu, "vector add", 0.95, "GB/s", 3 * a.nbytes / 1e9, ours, typical)
+    peer = partial(torch.add, a, b, out=total)
+    return compare(gpu, "vector add", 0.95, "GB/s", 3 * a.nbytes / 1e9, ours, peer)
 
 
 def attention(gpu, size, causal):
+    """Beside each of SDPA's two fast back ends."""
     name = f"attention, head size {size}{', causal' if causal else ''}"
     q, k, v, out = tensors = torch.randn(4, BATCH, HEADS, LENGTH, size, device="cuda", dtype=torch.float16)
     shape = (BATCH * HEADS, LENGTH, size)
@@ -62,10 +64,13 @@ def attention(gpu, size, causal):
     error = float((out - expected).abs().max())
     if not error < TOLERANCE:
         raise SystemExit(f"{name}: the error is {error}, over {TOLERANCE}.")
-    typical = partial(scaled_dot_product_attention, q, k, v, is_causal=causal)
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        result = compare(gpu, name, 0.7, "TFLOP/s", operations(*shape, causal) / 1e12, ours, typical)
-    return {**result, "error": error}
+    peer = partial(scaled_dot_product_attention, q, k, v, is_causal=causal)
+    for label, backend, target in BACK_ENDS:
+        with sdpa_kernel(backend):
+            result = compare(
+                gpu, f"{name}, beside {label}", target, "TFLOP/s", operations(*shape, causal) / 1e12, ours, peer
+            )
+        yield {**result, "error": error}
 
 
 def main():
@@ -76,7 +81,8 @@ def main():
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     results = [vector_add(gpu)]
     if major >= 8:
-        results += [attention(gpu, size, causal) for size, causal in product(HEAD_SIZES, (False, True))]
+        for size, causal in product(HEAD_SIZES, (False, True)):
+            results += attention(gpu, size, causal)
     else:
         print("Skipped attention: PyTorch's flash back end needs compute capability 8.0.")
     for result in results:

@@ -9,8 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-BENCHMARKS = ("nmt", "multi30k", "bert", "resnet", "llm", "cuda_kernels")
-FIELDS = {"name", "ratio", "target", "unit", "ours", "typical"}
+BENCHMARKS = ("nmt", "multi30k", "bert", "resnet", "from_files", "llm", "cuda_kernels")
+FIELDS = {"name", "ratio", "target", "unit", "ours", "peer"}
 
 
 def comparison(line: str) -> dict | None:
@@ -39,7 +39,7 @@ def run(script: Path) -> tuple[list[dict], str]:
 def table(results: list[dict]) -> str:
     rows = [["Benchmark", "Unit", "Ours", "Beside", "Ratio", "Of the best published", "Target", "Verdict"]]
     for result in results:
-        rates = [f"{result[key]:,.{int(result[key] < 100)}f}" for key in ("ours", "typical")]
+        rates = [f"{result[key]:,.{int(result[key] < 100)}f}" for key in ("ours", "peer")]
         share = f"{result['ours'] / result['public']:.0%}" if "public" in result else ""
         verdict = [f"{result['target']:.2f}x", "met" if met(result) else "MISSED"] if result["target"] else ["", ""]
         rows.append([result["name"], result["unit"], *rates, f"{result['ratio']:.2f}x", share, *verdict])

@@ -1,4 +1,4 @@
-"""How bert.py, resnet.py and llm.py time a training step. Import it once a workload is on the path."""
+"""How the benchmarks time a training step, ours or a peer's. Import it once a workload is on the path."""
 
 import gc
 import os
@@ -39,6 +39,33 @@ def rate(step: Callable[[], object], batch: float, warm_up: int = WARM_UP_STEPS)
     return statistics.median(rates)
 
 
+def peer_rate(loss: Callable[[], torch.Tensor], optimizer: torch.optim.Optimizer, batch: float) -> float:
+    """Of a peer in bf16, whose batch is already on the card and whose whole step is replayed as a CUDA graph."""
+    on_gpu = torch.cuda.is_available()
+    torch._dynamo.config.recompile_limit = 64
+
+    def step() -> None:
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16, enabled=on_gpu, cache_enabled=False):
+            value = loss()
+        value.backward()
+        optimizer.step()
+
+    if not on_gpu:
+        return rate(step, batch)
+    graph = torch.cuda.CUDAGraph()
+    step()
+    step()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        step()
+
+    def replay() -> None:
+        graph.replay()
+        settle()
+
+    return rate(replay, batch)
+
+
 def world_of_one() -> World:
     """With process groups, as EXCHANGE=fp32 gives a lone process."""
     with patch.dict(os.environ, EXCHANGE="fp32"):
@@ -48,8 +75,11 @@ def world_of_one() -> World:
 def stepper(trainer: Trainer, batches: Iterator[Batch], lr: float, peers: bool = False) -> Callable[[], None]:
     """A step as the workloads take it. With `peers` it also all-reduces the gradient and the step's figures."""
     batch = next(batches)
+    if trainer.may_compile:
+        trainer.compile()
     if not trainer.shapes:
         trainer.prepare(batch)
+    torch.set_num_threads(1)
     if peers:
         trainer.use(Plan("fp32"))
     else:

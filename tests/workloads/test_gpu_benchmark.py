@@ -10,7 +10,7 @@ from tests.rig import REPO
 
 
 def printing(name, ours):
-    result = {"name": name, "ratio": ours / 1000, "target": 2, "unit": "GB/s", "ours": ours, "typical": 1000}
+    result = {"name": name, "ratio": ours / 1000, "target": 2, "unit": "GB/s", "ours": ours, "peer": 1000}
     result |= {"public": 5000} if name == "add" else {}
     return f"print('warming up'); print(5); print({json.dumps(result)!r})\n"
 
