@@ -41,7 +41,7 @@ def keep_open(
     # OpenSSH would serve every account on a port, so its end is a private socket. That needs a short path.
     with tempfile.TemporaryDirectory(prefix="gpuherd-tunnel-", dir="/tmp") as folder:
         end = Path(folder, "socket")
-        with relaying(listener, end):
+        with relaying(listener, end, server.get("certificate", "")):
             _forward(cluster, node, end, f"{server.get('host', '127.0.0.1')}:{server['port']}", opened)
 
 

@@ -384,6 +384,8 @@ class Contact(TypedDict, total=False):
     addresses: list[str]
     port: int
     token: str
+    certificate: str
+    """The listener's. Without one it is reached only over loopback, with no TLS."""
 
 
 class Secrets(TypedDict, total=False):
@@ -411,6 +413,8 @@ class LaunchPlan(TypedDict, total=False):
     image: str
     options: list[str]
     cleanup: list[str]
+    secret_files: list[str]
+    """The paths of those in `folder`."""
     cause: str
     remedy: str
     code: str

@@ -77,4 +77,6 @@ class ServiceRecord(TypedDict, total=False):
     """Where the node reaches it, if not on its own loopback."""
     port: int
     token: str
+    certificate: str
+    """That of a server which speaks TLS."""
     cleanup: list[str] | None

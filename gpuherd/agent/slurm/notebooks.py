@@ -1,4 +1,4 @@
-"""JupyterLab as a Slurm job. It listens on its compute node, where the login node reaches it, and wants its token."""
+"""JupyterLab as a Slurm job. It listens on its compute node, speaks TLS to the user's machine, and wants its token."""
 
 from __future__ import annotations
 
@@ -15,19 +15,19 @@ from ..protocol.batches import Batch
 from ..protocol.records import BuildRequest, JobRequest, Secrets
 from ..protocol.replies import ServiceRecord
 from ..runner import services
-from ..system import disk
+from ..system import disk, tls
 from .submissions import Submission, names_in
 
 WORKLOAD, TOKEN = "jupyter", "JUPYTER_TOKEN"
 HOURS = 8
 _SCRIPT = """host=$(scontrol show node "$SLURMD_NODENAME" | sed -n 's/.*NodeAddr=\\([^ ]*\\).*/\\1/p')
 echo "$host $MASTER_PORT" > "$GPUHERD_JOB/listening"
-export JUPYTER_CONFIG_DIR={tools}/jupyter_config_dir JUPYTER_DATA_DIR={tools}/jupyter_data_dir
-export IPYTHONDIR={tools}/ipythondir
 cd {workspace}
-exec jupyter lab --no-browser --allow-root --ip "$host" --port "$MASTER_PORT" --ServerApp.port_retries=0 \\
-  --ServerApp.allow_remote_access=True --LabApp.news_url=None
+{jupyter}
 """
+# The browser sees plain HTTP on its own machine, so its cookie cannot be one for HTTPS alone.
+_OPTIONS = """--ip "$host" --port "$MASTER_PORT" --ServerApp.allow_remote_access=True \\
+  --certfile {key} --keyfile {key} --IdentityProvider.secure_cookie=False"""
 
 
 def seed(root: Path, request: BuildRequest, workload: str) -> list[str]:
@@ -41,7 +41,8 @@ def as_batch(root: Path, name: str, request: BuildRequest, private: Secrets) -> 
     """Adds the token to `private`."""
     private["secrets"][TOKEN], now = os.urandom(24).hex(), time.time()
     about = damage.unknown_description(time.strftime("%Y%m%d-%H%M%S-", time.gmtime(now)) + os.urandom(2).hex())
-    script = _SCRIPT.format(tools=shlex.quote(str(root / "tools")), workspace=shlex.quote(str(root / "workspace")))
+    jupyter = services.jupyter_script(root, _OPTIONS.format(key=shlex.quote(str(root / tls.KEY_FILE))))
+    script = _SCRIPT.format(jupyter=jupyter, workspace=shlex.quote(str(root / "workspace")))
     about.update({"workload": WORKLOAD, "name": name, "command": script, "environment": request["environment"]["name"]})
     about.update({"vars": private.get("vars", {}), "secrets": list(private["secrets"]), "timeout": HOURS * 3600})
     about.update({"cluster": root.parent.name, "backend": "slurm", "queued": now})
@@ -60,4 +61,5 @@ def record(submission: Submission) -> ServiceRecord:
     except (OSError, IndexError):
         return {}
     token = disk.read_record(submission.secrets, Secrets).get("secrets", {}).get(TOKEN, "")
-    return ServiceRecord(version=1, host=words[0], port=int(words[1]), token=token)
+    certificate = tls.certificate(submission.root)
+    return ServiceRecord(version=1, host=words[0], port=int(words[1]), token=token, certificate=certificate)

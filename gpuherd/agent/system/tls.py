@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,7 +18,10 @@ _CERTIFICATE = "-----BEGIN CERTIFICATE-----"
 
 
 def certificate(root: Path) -> str:
-    return _CERTIFICATE + (root / KEY_FILE).read_text().partition(_CERTIFICATE)[2]
+    """The public half of a node's key. Empty if it has none."""
+    with contextlib.suppress(FileNotFoundError):
+        return "".join((root / KEY_FILE).read_text().partition(_CERTIFICATE)[1:])
+    return ""
 
 
 def server_context(root: Path) -> ssl.SSLContext:

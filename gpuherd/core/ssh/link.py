@@ -20,9 +20,11 @@ from typing import IO, TYPE_CHECKING, Any, Self
 from gpuherd.agent.protocol import frames as wire
 from gpuherd.agent.protocol.errors import HerdError, NodeError
 from gpuherd.agent.protocol.frames import Message
+from gpuherd.agent.system import tls
 from gpuherd.core.programs import find_program
 from gpuherd.core.ssh import login, multiplexing
 from gpuherd.core.ssh.agent_bundle import cached_bundle, sources
+from gpuherd.core.ssh.certificates import key_for
 from gpuherd.core.ssh.route import Route
 
 if TYPE_CHECKING:
@@ -68,6 +70,15 @@ if not whole():
         if not whole():
             unfit("gpuherd cannot write to %s: %s" % (root, error.strerror))
         shutil.rmtree(draft)
+key = os.path.join(root, {key_file!r})
+try:
+    if not (os.path.exists(key) and os.path.getsize(key)):
+        draft = "%s.%d" % (key, os.getpid())
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+            file.write({key!r})
+        os.rename(draft, key)
+except OSError:
+    pass  # A node with a full disk must still give its results.
 if sys.version_info < (3, 8):  # What has been read ahead would be lost in an exec, so the input is passed on.
     import subprocess, threading
     serve = "import sys; sys.path.insert(0, %a); from gpuherd_agent.{module} import main; main(*%a)"
@@ -179,10 +190,11 @@ class Link:
         return self._outgoing
 
     def _first_bytes(self) -> bytes:
-        """The bootstrap as one line, and the agent."""
+        """The bootstrap as one line, and the agent. The bootstrap leaves a key for TLS on a node that has none."""
         code = cached_bundle()
         name = hashlib.sha256(code).hexdigest()[:16]
         entry = {"module": self.module, "arguments": list(self.arguments), "files": len(sources())}
+        entry |= {"key_file": tls.KEY_FILE, "key": key_for(f"{self.route.destination} {self.work_dir}")}
         source = _BOOTSTRAP.format(work_dir=self.work_dir, size=len(code), name=name, unfit=_UNFIT, **entry)
         return f"exec({source!a})\n".encode() + code
 
