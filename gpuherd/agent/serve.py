@@ -291,10 +291,7 @@ class Server:
     def code(self, job: str) -> JobRequest:
         """Send the blobs of a job's code, each frame with its `digest`."""
         request = Job(self.root, job).request
-        for digest in {
-            request["code"],
-            *(each.content for each in self.blobs.entries(request["code"]) if each.is_file),
-        }:
+        for digest in self.blobs.entries(request["code"]).keepable():
             with open(self.blobs.path(digest), "rb") as file:
                 for _ in range(0, os.fstat(file.fileno()).st_size or 1, frames.CHUNK):
                     self._put({"digest": digest}, file.read(frames.CHUNK))

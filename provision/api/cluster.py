@@ -1,7 +1,7 @@
 """`connect`, and the cluster that it returns."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +12,7 @@ from gpuherd.core.errors import explained
 
 from ..cluster.stack import NoStack, Stack
 from ..jobs import find, submit
+from ..jobs.secret_values import with_secrets
 from ..progress import QUIET, Sink
 from ..results import download
 from ..workload.definition import for_one_run, load, with_resources
@@ -67,6 +68,7 @@ class Cluster:
         *,
         nodes: int | str = "",
         gpus: float | str = "",
+        secrets: Iterable[str] = (),
         wait_next: bool = False,
     ) -> Job: ...
 
@@ -85,6 +87,7 @@ class Cluster:
         gpus: float | str = "",
         sweep: Grid,
         stop_early: str = "",
+        secrets: Iterable[str] = (),
         wait_next: bool = False,
     ) -> Sweep: ...
 
@@ -102,6 +105,7 @@ class Cluster:
         gpus: float | str = "",
         sweep: Grid = (),
         stop_early: str = "",
+        secrets: Iterable[str] = (),
         wait_next: bool = False,
     ) -> Job | Sweep:
         """Queue a job as `fab deploy` does, and return at once. With `sweep`, one for each combination of values.
@@ -117,6 +121,7 @@ class Cluster:
             loaded = load(os.fspath(workload), set, input, command, base=self.stack.base, sink=self.stack.sink)
             loaded = with_resources(for_one_run(loaded, env, as_duration(timeout), str(name)), str(nodes), str(gpus))
             loaded = with_sweep(loaded, sweep, [*set, *env], stop_rule(stop_early))
+            loaded = with_secrets(loaded, secrets, [*set, *env])
         with self.sessions.borrow() as cluster:
             queued = submit.submit_all(cluster, loaded, wait_next)
             if not loaded.sweep:

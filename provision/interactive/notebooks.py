@@ -9,7 +9,8 @@ from gpuherd.agent.protocol.records import GpuShare, Recipe, Secrets
 from gpuherd.agent.protocol.replies import ServiceRecord
 
 from ..cluster.nodes import Cluster
-from ..jobs.submit import as_scheduled, secrets_from_environment
+from ..jobs import secret_values
+from ..jobs.submit import as_scheduled
 from ..jobs.upload import send_package
 from ..workload.definition import Workload
 from ..workload.package import Package, pack
@@ -42,7 +43,7 @@ def start_tensorboard(cluster: Cluster, node: str) -> ServiceRecord:
 
 def _start(cluster: Cluster, node: str, package: Package, workload: Workload | None) -> ServiceRecord:
     name, workload = package.checkout, workload or Workload("", Path())
-    secrets = secrets_from_environment(workload.secrets)
+    workload, secrets = secret_values.separated(replace(workload, run=""))
     cluster.wake([node])
     link = cluster.link(node)
     if record := link.agent().service(name):

@@ -1,8 +1,7 @@
 """The client's side of the queue: what fits, putting jobs in, and having it go on."""
 
-import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
@@ -31,7 +30,7 @@ from gpuherd.core.units import format_size
 
 from ..cluster import spending
 from ..cluster.nodes import Cluster
-from . import find
+from . import find, secret_values
 
 
 class NewBatch(NamedTuple):
@@ -176,18 +175,12 @@ def _private(cluster: Cluster, request: JobRequest) -> Secrets | None:
     if about["secrets"] and not find.is_own(about):  # One's own token is not for a colleague's job.
         return None
     try:
-        return Secrets(secrets=secrets_from_environment(about["secrets"]), addresses=addresses(cluster, about, request))
+        secrets = secret_values.from_environment(about["secrets"])
+        return Secrets(secrets=secrets, addresses=addresses(cluster, about, request))
     except HerdError as error:
         label = about.get("name") or about["id"]
         cluster.warn_once(f"{label} goes on waiting. {error}\nThen run: {fab('resume', all=True)}")
         return None
-
-
-def secrets_from_environment(names: Iterable[str]) -> dict[str, str]:
-    for name in names:
-        if not os.environ.get(name):
-            raise JobError(f"The job needs the secret {name}, which is not set here.", f"Run: export {name}=...")
-    return {name: os.environ[name] for name in names}
 
 
 def addresses(cluster: Cluster, job: JobDescription, request: JobRequest) -> dict[str, dict[str, str]]:

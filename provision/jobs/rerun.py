@@ -16,11 +16,11 @@ from gpuherd.core.home import home_folder
 
 from ..cluster.nodes import Cluster
 from ..results.code import read_code
-from ..workload import inputs
+from ..workload import inputs, secret_files
 from ..workload.definition import of_job, override
 from ..workload.package import Package
 from ..workload.scan import Tree
-from . import find, pipeline, queue, submit
+from . import find, pipeline, queue, secret_values, submit
 from .upload import send_package
 
 
@@ -41,9 +41,13 @@ def rerun(
             f"For others, use: {fab('deploy', 'WORKLOAD')}",
         )
     submit.nodes_for(now, cluster)  # Refuses a cluster that is too small.
-    secrets = submit.secrets_from_environment(now.secrets)
+    now, secrets = secret_values.separated(now)
+    own = [Path(job["source"])] if find.is_own(job) else []  # One's own secrets are not for a colleague's job.
+    remedy = f"Put your own in {folder / 'code'}, or an empty one if the job needs none."
+    code = secret_files.renewed(Tree(folder / "code", entries), [folder / "code", *own], remedy)
     changed = {name: now.vars[name] for name in (word.partition("=")[0] for word in settings) if name in now.vars}
     stages = [{**values, **changed} for values in _stages(cluster, job)]
+    stages = [{name: value for name, value in values.items() if name not in secrets} for values in stages]
     found = {name: _same_input(cluster, folder, job, request, name, place) for name, place in now.inputs.items()}
     listed = folder / "node0" / "packages.txt"
     if not listed.exists() or request["environment"]["kind"] in ("host", "docker", "dockerfile", "rapids"):
@@ -51,11 +55,11 @@ def rerun(
             "The job's package versions cannot be pinned. `fab compare` tells whether the rerun's differ."
         )
     recipe = pinned(request["environment"], listed.read_text().splitlines() if listed.exists() else [])
-    package = Package(request["checkout"], Tree(folder / "code", entries), recipe, found)
+    package = Package(request["checkout"], code, recipe, found)
     cluster.wake(cluster.names)
     sources = package.build_request()["inputs"]
     pipeline.stage(cluster, sources)
-    queue.check_fit(cluster, job["needs"], manifest=entries.packed)
+    queue.check_fit(cluster, job["needs"], manifest=code.entries.packed)
     send_package(package, cluster, cluster.names[:1])
     about: JobDescription = {
         **request["about"],
@@ -66,6 +70,7 @@ def rerun(
         "nodes": [],
         "needs": job["needs"],
         "vars": now.vars,
+        "secrets": list(secrets),
         "stages": stages,
         "inputs": {name: inputs.public(place) for name, place in now.inputs.items()},
     }
@@ -73,7 +78,7 @@ def rerun(
         about["name"] = f"{about['name']}-rerun"
     for key in ("instance_type", "spot", "region", "link_gbps", "sweep", "stop_early"):
         about.pop(key, None)  # type: ignore[misc]
-    request.update({"about": about, "code": entries.digest, "environment": recipe, "inputs": sources})
+    request.update({"about": about, "code": code.entries.digest, "environment": recipe, "inputs": sources})
     batch = queue.batch_of(cluster, request, [Member(id=about["id"], vars={})])
     return queue.add(cluster, [queue.NewBatch(batch, Secrets(secrets=secrets, addresses=package.addresses))])[0]
 

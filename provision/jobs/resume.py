@@ -30,10 +30,11 @@ from gpuherd.core.ssh.link import Link
 from ..cluster.nodes import Cluster
 from ..progress import Meter
 from ..results import kept_inputs, stored, stored_queue
-from ..workload import inputs, provenance
+from ..workload import inputs, provenance, secret_files
 from ..workload.definition import Workload, for_one_run, load, of_job, override
 from ..workload.package import pack
-from . import find, pipeline, queue, submit
+from ..workload.scan import Tree
+from . import find, pipeline, queue, secret_values
 from .upload import send_package, send_tree
 
 _MENDED_BY_QUEUEING = ("held", "dependency", "too-large")
@@ -96,28 +97,29 @@ def _batch_of(cluster: Cluster, jobs: list[JobRecord], changes: Changes, resumed
     _check_changes(job, changes)
     before = _with_new_code(cluster, job, changes.code) if changes.code else of_job(job)
     limit = for_one_run(replace(before, timeout=before.timeout or job["timeout"]), (), changes.timeout, "").timeout
-    values = override(before, changes.settings, (), sink=cluster.sink).vars
-    secrets = submit.secrets_from_environment(before.secrets)
+    now, secrets = secret_values.separated(override(before, changes.settings, (), sink=cluster.sink))
+    values = now.vars
     cluster.wake(cluster.names)
     queue.check_fit(cluster, job["needs"], pinned=names)
-    request = _on_its_nodes(cluster, job, names) if names else _never_run(cluster, job)
+    request = _on_its_nodes(cluster, job, names, changes) if names else _never_run(cluster, job, changes)
     private = Secrets(secrets=secrets, addresses=queue.addresses(cluster, job, request))
     for name, source in request["inputs"].items():
         if source["kind"] == "job" and (digest := job.get("handed", {}).get(name)):
             source["key"] = digest  # All of a job's attempts read the same bytes.
     pipeline.stage(cluster, request["inputs"], resumed)
     request["about"] = {**upgraded(request["about"]), "vars": values, "timeout": limit, "nodes": names}
+    request["about"]["secrets"] = list(secrets)
     if changes.code:
-        request = _send_new_code(cluster, before, request)
+        request = _send_new_code(cluster, now, request)
     else:
         cluster.say_once("Resuming with the code as it was deployed. For edited code, add --code FOLDER.")
     fixed = {word.partition("=")[0] for word in changes.settings}
     for name, value in job["vars"].items():
-        if values[name] != value:
+        if values.get(name, value) != value:
             cluster.say_once(f"{name} was {value!r}. It is now {values[name]!r}, for later resumes too.")
     if names:
         request["about"].pop("stop_early", None)  # Or a run that was stopped early would be again.
-    swept = [name for name in find.differing(jobs) if name not in fixed]
+    swept = [name for name in find.differing(jobs) if name not in {*fixed, *secrets}]
     members = [
         Member(
             id=each["id"],
@@ -157,16 +159,16 @@ def _nodes_to_return_to(cluster: Cluster, job: JobRecord) -> list[str]:
     return job["nodes"] if set(job["nodes"]) <= {*cluster.names, *room} else room  # Or it ran on a larger cluster.
 
 
-def _on_its_nodes(cluster: Cluster, job: JobRecord, names: list[str]) -> JobRequest:
+def _on_its_nodes(cluster: Cluster, job: JobRecord, names: list[str], changes: Changes) -> JobRequest:
     held = cluster.each(lambda link: link.agent().hold(job["id"]), names)
     if lacking := [name for name, holds in zip(names, held, strict=True) if not holds]:
-        _restore(cluster, job, names, lacking)
+        _restore(cluster, job, names, lacking, changes)
     if not has_started(job) and (request := cluster.link(cluster.names[0]).agent().queued_request(job["id"])):
         return request  # It was resumed before, perhaps with newer code, and that turn never came.
     return cluster.link(names[0]).agent().request(job["id"])
 
 
-def _never_run(cluster: Cluster, job: JobRecord) -> JobRequest:
+def _never_run(cluster: Cluster, job: JobRecord, changes: Changes) -> JobRequest:
     """The request of a job that has only been in a queue. If that was another's, its files come from the store."""
     first = cluster.link(cluster.names[0])
     if request := first.agent().queued_request(job["id"]):
@@ -175,14 +177,17 @@ def _never_run(cluster: Cluster, job: JobRecord) -> JobRequest:
         if job["id"] in batch.journal.members:
             _check_reachable(cluster, job)
             request = batch.journal.request_to_resume(job["id"])
-            files, addresses = _code(batch.store, batch.code, request)
+            files, addresses, entries = _code(batch.store, batch.code, request)
             first.agent().take_inputs({path.removeprefix("blobs/"): each for path, each in files.items()}, addresses)
+            if tree := _with_secret_files(job, entries, changes):
+                send_tree(first, tree, Meter("Sent", cluster.sink))
+                request["code"] = tree.entries.digest
             return {**request, "inputs": request["inputs"] | _send_inputs(cluster, job, first, request["inputs"])}
     raise JobError(f"Job {job['id']} is neither in the queue nor in a store.", _START_ANEW)
 
 
 def _with_new_code(cluster: Cluster, job: JobRecord, code: str) -> Workload:
-    """The workload as the folder has it now, with the job's own values, inputs and `--command`."""
+    """The workload as the folder has it now, with the job's own values, secrets, inputs and `--command`."""
     own_file = cluster.stack.base / Path(code).expanduser() / job.get("workload_file", "")
     word = str(own_file) if own_file.is_file() else code
     command = "" if job.get("own_command", True) else job["command"]
@@ -192,7 +197,9 @@ def _with_new_code(cluster: Cluster, job: JobRecord, code: str) -> Workload:
     values = {name: value for name, value in {**new.vars, **job["vars"]}.items() if name not in job["inputs"]}
     for name in (name for name, value in new.vars.items() if values.get(name, value) != value):
         cluster.say_once(f"{name} stays {values[name]!r}, as the job had it. To change it: --set {name}=VALUE")
-    return replace(new, run=new.run or job["command"], vars=values, inputs=job["inputs"])
+    written = {name for name, value in new.vars.items() if value}
+    new = replace(new, run=new.run or job["command"], vars=values, inputs=job["inputs"])
+    return secret_values.with_secrets(new, [name for name in job["secrets"] if name not in written])
 
 
 def _send_new_code(cluster: Cluster, workload: Workload, request: JobRequest) -> JobRequest:
@@ -223,7 +230,7 @@ def _check_reachable(cluster: Cluster, job: JobRecord) -> None:
         )
 
 
-def _restore(cluster: Cluster, job: JobRecord, names: list[str], lacking: list[str]) -> None:
+def _restore(cluster: Cluster, job: JobRecord, names: list[str], lacking: list[str], changes: Changes) -> None:
     """Put a job on those of its nodes that lack it. They are `names` from now on.
 
     The nodes download from the store themselves, so checkpoints never pass through this machine.
@@ -236,12 +243,14 @@ def _restore(cluster: Cluster, job: JobRecord, names: list[str], lacking: list[s
     _check_reachable(cluster, job)
     request = first.record["request"]
     request["about"]["nodes"], code = names, _code(first.store, first.record["code"], request)
+    if tree := _with_secret_files(job, code.entries, changes):
+        request["code"] = tree.entries.digest
     if names[0] in lacking:
         request["inputs"] |= _send_inputs(cluster, job, cluster.link(cluster.names[0]), request["inputs"])
     state = decode(JobState, {key: value for key, value in job.items() if key in first.record["state"]})
 
     def restore(link: Link) -> None:
-        files, addresses = dict(code[0]), dict(code[1])
+        files, addresses = dict(code.files), dict(code.addresses)
         if copy := copies.get(link.name):
             files |= {f"jobs/{job['id']}/{path}": entry for path, entry in copy.files.items()}
             addresses |= stored.addresses(copy.store, copy.prefix, copy.files)
@@ -251,22 +260,40 @@ def _restore(cluster: Cluster, job: JobRecord, names: list[str], lacking: list[s
         )
         own: JobRequest = {**request, "rank": names.index(link.name)}
         link.agent().restore(job["id"], own, state, files, addresses)
+        if tree:
+            send_tree(link, tree, Meter("Sent", cluster.sink))
+            link.agent().holds(job["id"])  # Its answer comes once the files are there.
 
     cluster.each(restore, lacking)
 
 
-def _code(store: ReadableStore, prefix: str, request: JobRequest) -> tuple[dict[str, StoredFile], dict[str, str]]:
-    """The job's blobs by their paths on a node, and where their parts are."""
+def _with_secret_files(job: JobRecord, entries: manifest.Manifest, changes: Changes) -> Tree | None:
+    """Stored code with the secret files that the store never had. None if it needs none."""
+    if changes.code or not any(entry.is_secret for entry in entries):
+        return None
+    source = Path(job["source"])
+    remedy = f"Take the code from a folder that has it: {fab('resume', job=job['id'], code='FOLDER')}"
+    return secret_files.renewed(Tree(source, entries), [source] if find.is_own(job) else [], remedy)
+
+
+class _StoredCode(NamedTuple):
+    files: dict[str, StoredFile]
+    """A job's blobs, by their paths on a node."""
+    addresses: dict[str, str]
+    """Where their parts are."""
+    entries: manifest.Manifest
+
+
+def _code(store: ReadableStore, prefix: str, request: JobRequest) -> _StoredCode:
     top, job, kept = request["code"], request["about"]["id"], file_set.contents(store, prefix)
     try:
         entries = manifest.Manifest(
             b"".join(stored.read_part(store, prefix, digest, job) for digest, _ in kept[top]["parts"])
         )
-        needed = {top, *(entry.content for entry in entries if entry.is_file)}
-        files = {f"blobs/{digest}": kept[digest] for digest in needed}
+        files = {f"blobs/{digest}": kept[digest] for digest in entries.keepable()}
     except KeyError:
         raise JobError(f"The code of job {job} is no longer in the store.", _START_ANEW) from None
-    return files, stored.addresses(store, prefix, files)
+    return _StoredCode(files, stored.addresses(store, prefix, files), entries)
 
 
 def _send_inputs(

@@ -14,8 +14,7 @@ from ..cluster.destroyed import remember
 from ..cluster.nodes import Cluster
 from ..workload import sweep
 from ..workload.definition import Workload
-from . import find, pipeline, queue
-from .queue import secrets_from_environment as secrets_from_environment
+from . import find, pipeline, queue, secret_values
 
 
 def nodes_for(workload: Workload, cluster: Cluster) -> list[str]:
@@ -63,10 +62,9 @@ def submit(cluster: Cluster, workload: Workload) -> JobDescription:
 
 def submit_all(cluster: Cluster, workload: Workload, wait_next: bool = False) -> list[JobDescription]:
     """Queue a job, or each of a sweep's. `wait_next` says that the job is about to be followed and fetched."""
-    workload = as_scheduled(workload, cluster)
+    workload, secrets = secret_values.separated(as_scheduled(workload, cluster))
     needs, runs = needs_of(workload, cluster), sweep.runs(workload)
     names = queue.nodes_for(cluster, needs)
-    secrets = secrets_from_environment(workload.secrets)
     if any(place.startswith("job:") for place in workload.inputs.values()):
         cluster.wake(cluster.names)  # The store's word on a job may be old.
         workload = pipeline.with_full_ids(cluster, workload)

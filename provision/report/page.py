@@ -38,8 +38,9 @@ def _render(template: str, target: Path, **values: object) -> Path:
     )
     templates.filters |= {"brief": brief, "dollars": format_usd, "duration": format_duration, "state": shown_state}
     text = templates.get_template(template).render(width=chart.WIDTH, **values)
-    target.parent.mkdir(exist_ok=True)
+    target.parent.mkdir(mode=0o700, exist_ok=True)
     draft = target.with_name(f".report.{os.getpid()}")
+    draft.touch(mode=0o600)  # runs/ may be the user's own folder, and open to all.
     draft.write_text(text, encoding="utf-8", errors="replace")
     return draft.replace(target)
 

@@ -28,6 +28,7 @@ _DETACH = "Return once the job is queued, and print its id."
     nodes="Run beside other jobs, on so many nodes.",
     gpus="Run beside other jobs, with so many GPUs on each node, or a share of one, like 0.25.",
     stop_early="End the runs of a sweep that are clearly behind in this metric. Add :min or :max if need be.",
+    secret="NAME: give the job this variable from your environment, and record it nowhere. May be repeated.",
 )
 def deploy(
     workload: str,
@@ -43,6 +44,7 @@ def deploy(
     nodes: str = "",
     gpus: str = "",
     stop_early: str = "",
+    secret: Sequence[str] = (),
 ) -> int:
     """Run a workload on the cluster, follow it and fetch its results."""
     with connect(stack=stack) as cluster:
@@ -59,6 +61,7 @@ def deploy(
                 gpus=gpus,
                 sweep=sweep,
                 stop_early=stop_early,
+                secrets=secret,
                 wait_next=not detach,
             )
         except KeyboardInterrupt:

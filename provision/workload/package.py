@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 
 from gpuherd.agent.protocol import credentials, manifest
+from gpuherd.agent.protocol.errors import WorkloadError
 from gpuherd.agent.protocol.records import BuildOptions, BuildRequest, JobDescription, JobRequest, Recipe
 
 from ..progress import QUIET, Sink
@@ -55,6 +56,11 @@ def pack(
     places = {name: inputs.inside(place, workload.folder) for name, place in workload.inputs.items()}
     code = scan_code(workload.folder, [*filter(None, places.values()), *_file_with_credential(workload)], sink)
     environment = recipe_for(workload, code.entries, sink)
+    if any(credentials.found_in(repr(environment))):
+        raise WorkloadError(
+            "The list of packages, or `setup`, holds a credential, and is recorded with the job.",
+            "Write ${TOKEN} in its place. Run `export TOKEN=...`, and deploy with --secret TOKEN",
+        )
     found = {
         name: inputs.resolve(name, workload.inputs[name], workload.folder, sink, profile)
         for name in places

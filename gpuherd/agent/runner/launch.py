@@ -14,6 +14,7 @@ from ..files.blobs import Blobs
 from ..files.checkout import Checkout
 from ..jobs import batches, results
 from ..jobs.job_folder import MARKER, Job
+from ..protocol import credentials
 from ..protocol.advice import fab
 from ..protocol.errors import HerdError, SetupError, explain
 from ..protocol.records import (
@@ -49,7 +50,8 @@ def prepare(job: Job, private: Secrets, attempt: int) -> int:
             same_inputs.give_way_to_new_code(job)
         results.note_code(job, job.request["code"])
         Checkout(job.root, job.request["checkout"]).hand_to(job.folder)
-        (job.folder / results.PACKAGES).write_text("".join(f"{line}\n" for line in packages.installed(job.root, plan)))
+        listed = (_without_secrets(line, private["secrets"]) for line in packages.installed(job.root, plan))
+        (job.folder / results.PACKAGES).write_text("".join(f"{line}\n" for line in listed))
         script = job.request["about"]["command"]
         if len(job.request["about"]["nodes"]) > 1:
             # In the script, since a container has a PATH of its own. On its first line, so that none changes number.
@@ -62,6 +64,26 @@ def prepare(job: Job, private: Secrets, attempt: int) -> int:
 
     os.environ[MARKER] = str(job.folder)
     return report_to(job.folder / "launch.json", ready)
+
+
+def _without_secrets(requirement: str, secrets: dict[str, str]) -> str:
+    """An installer may note a package's address with the token that it was fetched with."""
+    for name, value in secrets.items():
+        requirement = requirement.replace(f"{value}@", f"${{{name}}}@")
+    return requirement
+
+
+def credentials_in(plan: LaunchPlan) -> list[str]:
+    """Those that a job gets apart from its secrets: from its secret files, and from the user's login."""
+    variables = plan.get("variables", {})
+    found = [value for name, value in variables.items() if value and credentials.is_credential(name, value)]
+    for path in plan.get("secret_files", ()):
+        with contextlib.suppress(OSError):
+            text = Path(plan["folder"], path).read_text("utf-8", "surrogateescape")
+            found += [value for _, value in credentials.found_in(text)]
+            if "PRIVATE KEY" in text:
+                found.append(text)
+    return found
 
 
 def _outlast_schedulers(job: Job, private: Secrets) -> LaunchPlan:
@@ -142,6 +164,7 @@ def make_ready(
     return {
         **plan,
         "inputs": paths,
+        "secret_files": [entry.path for entry in entries if entry.is_secret],
         "handed": versions,
         "gpus": [card.record for card in cards],
     }
