@@ -28,7 +28,7 @@ class Sessions:
 
         With `or_destroyed`, a cluster that is gone is opened too, for what its store knows.
         """
-        with explained(), ExitStack() as closing:
+        with explained(self.stack.given), ExitStack() as closing:
             cluster = self._reuse() or (open_cluster if or_destroyed else Cluster)(self.stack)
             yield closing.enter_context(cluster)
             with self._lock:

@@ -67,10 +67,10 @@ def follow(
     return records[0]
 
 
-def probably_hung(job: str, since: float, flag: str = "") -> str:
+def probably_hung(job: str, since: float) -> str:
     return (
         f"Job {job} has probably hung: it has written no log line, file or metric for "
-        f"{format_duration(max(0, time.time() - since))}. To end it: fab cancel --job {job}{flag}"
+        f"{format_duration(max(0, time.time() - since))}. To end it: {fab('cancel', job=job)}"
     )
 
 
@@ -109,7 +109,7 @@ class _Watch:
         if record.get("cause") == SCHEDULER:
             news = f"{record['reason']} {record['remedy']}".strip()
         if since := record.get("hung_since"):
-            news = probably_hung(self.job, since, self.cluster.stack.flag)
+            news = probably_hung(self.job, since)
         if record["phase"] == "stopping":
             news = f"Stopping {self.link.name}; the job has up to {GRACE:.0f} seconds to save"
         if news and news != self.news:

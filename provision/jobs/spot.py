@@ -2,6 +2,7 @@
 
 import time
 
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import JobError
 from gpuherd.agent.protocol.records import JobDescription, JobRecord
 from gpuherd.core.backends.interface import backend_for
@@ -36,7 +37,7 @@ def rent_and_resume(cluster: Cluster, job: JobRecord) -> JobDescription:
     from ..cluster.up import bring_up
 
     cluster.sink.say("A spot node was taken back. Renting another, to go on from what the job saved")
-    _wait_until_gone(cluster)
+    _wait_until_gone(cluster, job["id"])
     spending.check_start(cluster)
     stack = cluster.stack
     if stack.inventory().cluster != cluster.inventory.cluster:
@@ -48,7 +49,7 @@ def rent_and_resume(cluster: Cluster, job: JobRecord) -> JobDescription:
     return resume(cluster, job)
 
 
-def _wait_until_gone(cluster: Cluster) -> None:
+def _wait_until_gone(cluster: Cluster, job: str) -> None:
     """Wait until a reclaimed node is gone. Until then Pulumi would take the doomed node for a good one."""
     deadline, before = time.monotonic() + _NOTICE_SECONDS, None
     while time.monotonic() < deadline:
@@ -58,4 +59,7 @@ def _wait_until_gone(cluster: Cluster) -> None:
             return
         before = gone
         time.sleep(cluster.inventory.guarded.platform.poll / 2)
-    raise JobError("The spot node that was to be taken back is still there.", "Once it is gone: fab up && fab resume")
+    raise JobError(
+        "The spot node that was to be taken back is still there.",
+        f"Once it is gone: {fab('up')} && {fab('resume', job=job)}",
+    )

@@ -1,21 +1,12 @@
 """Tasks that say what a cluster costs, and make sure that the costs end."""
 
-import sys
-
 from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import UsageError
 
 from .connecting import open_nodes, stack_named
 from .decorator import task
+from .questions import agreed, ask
 from .views import console
-
-
-def _ask(question: str) -> None:
-    from ..operations.down import CalledOff
-
-    console.say(f"{question} [y/N] ", end="" if sys.stdin.isatty() else "\n")
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        raise CalledOff("Called off; nothing was deleted.", "To go ahead without being asked, add --yes.")
 
 
 @task()
@@ -55,7 +46,7 @@ def audit(
         )
     done = library.audit(target := stack_named(stack), abandoned=cluster)
     if delete and (doomed := library.deletable(done, running, results, target.sink)):
-        library.delete(doomed, (lambda _: None) if yes else _ask, target.sink)
+        library.delete(doomed, agreed if yes else ask, target.sink)
         done = library.audit(target, abandoned=cluster)
     elif delete:
         console.say("There is nothing to delete.")
@@ -73,7 +64,7 @@ def down(yes: bool = False, force: bool = False, stack: str = "") -> int:
     from .views.audit import show
 
     try:
-        done, region = take_down(stack_named(stack), (lambda _: None) if yes else _ask, force)
+        done, region = take_down(stack_named(stack), agreed if yes else ask, force)
     except KeyboardInterrupt:
         console.say(f"\nInterrupted, so the charges may go on. To finish: {fab('down')}")
         raise

@@ -9,6 +9,7 @@ from gpuherd.agent.protocol.errors import HerdError, UsageError
 
 from .connecting import open_nodes, stack_named
 from .decorator import task
+from .questions import agreed, ask
 from .views import console
 
 if TYPE_CHECKING:
@@ -134,13 +135,17 @@ def _announce(name: str, address: str) -> None:
     print(address, flush=True)
 
 
-@task(cache="Empty CACHE_DIR as well.", unfetched="Also delete results that are not in ./runs.")
-def clean(cache: bool = False, unfetched: bool = False, stack: str = "") -> None:
+@task(
+    cache="Empty CACHE_DIR as well.",
+    unfetched="Also delete results that are not in ./runs, after asking.",
+    yes="With --unfetched: do not ask.",
+)
+def clean(cache: bool = False, unfetched: bool = False, stack: str = "", yes: bool = False) -> None:
     """Free the nodes' disks of environments, uploads and fetched results."""
     from ..operations.clean import clean as clean_nodes
 
     with open_nodes(stack) as cluster:
-        console.show("\n".join(clean_nodes(cluster, cache, unfetched)))
+        console.show("\n".join(clean_nodes(cluster, cache, unfetched, agreed if yes else ask)))
 
 
 @task(notify="Send a test message to the stack's notify hook.")

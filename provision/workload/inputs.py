@@ -121,7 +121,7 @@ def _from_s3(name: str, place: str, profile: str | None, sink: Sink) -> Input:
     if session.get_credentials().token:
         sink.warn(
             f"Input {name} can be downloaded only while your AWS login lasts, often an hour. "
-            f"If the job starts later than that, it fails; then run: {fab('resume')}"
+            f"If the job starts later than that, it fails; then run: {fab('resume', job='JOB')}"
         )
     identity = manifest.digest(repr([place, [(each, objects[each]) for each in paths.values()]]).encode())
     addresses = {

@@ -51,7 +51,7 @@ def _submit(root: Path, options: Mapping[str, str]) -> Path:
     folder = root / "slurm" / "probes" / f"{time.time_ns():x}"
     folder.mkdir(parents=True)
     script = batch_script.script(
-        options, "Written by fab doctor, to try a compute node.", "site", str(root), str(folder)
+        options, "Written by `fab doctor`, to try a compute node.", "site", str(root), str(folder)
     )
     (folder / "probe.sbatch").write_bytes(script)
     words = batch_script.as_words({**options, "chdir": str(folder), "output": "slurm.out"})

@@ -6,24 +6,26 @@ import math
 import re
 from typing import Mapping, Sequence
 
-from ..protocol.advice import fab
+from ..protocol.advice import fab, pulumi, reconfigure
 from ..protocol.batches import SCHEDULER
 from ..protocol.errors import HerdError, JobError
 from ..protocol.records import Outcome
 from .commands import ENDED, FULL, WAITING, Entry, Shape
 
-_CHANGE = "in `slurmOptions` (then run pulumi up), or under `slurm` in workload.yaml."
-_RESUME = "Go on with: fab resume"
+_CHANGE = f"in `slurmOptions` (then run {pulumi('up')}), or under `slurm` in workload.yaml."
+_RESUME = f"Go on with: {fab('resume')}"
 _TOO_MANY = re.compile(f"MaxSubmit|GrpSubmit|{FULL}|temporarily unavailable")
 _ANY_POLICY = r"Job violates accounting/QOS policy \(.*?\)"
 _REFUSALS = {
     _TOO_MANY.pattern: "You have as many jobs there as the site allows. Deploy again when some have ended.",
-    "account": f"Set `account` {_CHANGE} To list yours: fab run 'sacctmgr -n show assoc user=$USER format=account'",
+    "account": f"Set `account` {_CHANGE} To list yours: "
+    f"{fab('run', 'sacctmgr -n show assoc user=$USER format=account')}",
     "MaxWall|time limit": f"Set `time` to what the site allows {_CHANGE} The job is requeued as often as it needs.",
     "qos": f"Set `qos` {_CHANGE} The site's manual says what each allows.",
-    "configuration is not available|gres|memory|count": "Change `nodes`, `gpus`, `cpus` or `memory`. See: fab doctor",
+    "configuration is not available|gres|memory|count": f"Change `nodes`, `gpus`, `cpus` or `memory`. "
+    f"See: {fab('doctor')}",
 }
-_NEVER = "It will wait for ever. Cancel it, and ask for less or name another partition; fab doctor lists them."
+_NEVER = f"It will wait for ever. Cancel it, and ask for less or name another partition from: {fab('doctor')}"
 _WAITS = {
     "Priority": ("Jobs with a higher priority go first.", ""),
     "Resources": ("It is next, once enough nodes are free.", ""),
@@ -33,7 +35,7 @@ _WAITS = {
     "Dependency": ("It waits for the job whose outputs it takes.", ""),
     "JobHeldUser": ("It is on hold.", "Release it with `scontrol release` on the login node."),
     "JobHeldAdmin": ("An administrator has put it on hold.", "Ask the site why."),
-    "launch.failed": ("A node failed to start it, so Slurm holds it.", "Cancel it, and run: fab resume"),
+    "launch.failed": ("A node failed to start it, so Slurm holds it.", f"Cancel it, and run: {fab('resume')}"),
     "PartitionDown|PartitionInactive": ("Its partition is closed.", "Wait, or cancel it and name another."),
     "ReqNodeNotAvail|Nodes.required|NodeDown": (
         "The nodes that it needs are down, or reserved for maintenance or others.",
@@ -70,11 +72,15 @@ NOT_SHARED = Outcome(
     "failed",
     1,
     "Slurm could not start it in `workDir`, so the compute nodes probably do not share that folder.",
-    "Choose one that they do: pulumi config set workDir /scratch/NAME && pulumi up",
+    f"Choose one that they do: {reconfigure('workDir', '/scratch/NAME')}",
     cause="not-shared",
 )
 NEVER_ARRIVED = Outcome(
-    "failed", 1, "sbatch got no answer, and Slurm does not have the job.", "Submit it with: fab resume", cause="slurm"
+    "failed",
+    1,
+    "sbatch got no answer, and Slurm does not have the job.",
+    f"Submit it with: {fab('resume')}",
+    cause="slurm",
 )
 UNANSWERED = Outcome(
     "queued",
@@ -166,7 +172,9 @@ def ending(entry: Entry | None, output: str | None, began: bool) -> Outcome:
         return NOT_SHARED
     if output is None and not began:
         reason = "Slurm no longer knows it, and it left no trace: it was cancelled with scancel or could not start."
-        remedy = "fab doctor checks that the compute nodes share `workDir`. To submit it again: fab resume"
+        remedy = (
+            f"To check that the compute nodes share `workDir`: {fab('doctor')}. To submit it again: {fab('resume')}"
+        )
         return Outcome("interrupted", None, reason, remedy, cause="lost")
     last = "".join(f" Slurm's output ends: {line.strip()[:300]}" for line in (output or "").strip().splitlines()[-1:])
     return Outcome("interrupted", None, f"Its allocation ended without a word from it.{last}", _RESUME, cause="lost")

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from gpuherd.agent.protocol.advice import addressed
 from gpuherd.agent.protocol.batches import shown_state
 from gpuherd.core.units import format_duration
 
@@ -16,7 +17,7 @@ def show(found: Analysis, page: Path) -> None:
     times = [f"{PHASES[name]} {format_duration(seconds)}" for name, seconds in found.phases.seconds().items()]
     lines = [
         ("Job", f"{job['id']}: {job['workload']} on {hardware(found)}, {shown_state(job)}"),
-        ("Reason", " ".join(filter(None, (job.get("reason"), job.get("remedy"))))),
+        ("Reason", " ".join(filter(None, (job.get("reason"), addressed(job.get("remedy", ""), "", job["id"]))))),
         ("Bottleneck", f"{found.bottleneck.verdict}. {found.bottleneck.summary}"),
         ("  Try", found.bottleneck.advice),
         ("Share", found.share.advice if found.share else ""),

@@ -1,5 +1,6 @@
 """run, ssh, ssh-config, doctor and clean, on two real local nodes."""
 
+import shutil
 from pathlib import Path
 
 from gpuherd.provision.operations.doctor import judge
@@ -48,6 +49,8 @@ def test_clean_frees_what_can_be_had_again_and_keeps_unfetched_results(project):
     project.fab("logs", "--follow")
     assert "fab fetch --all" in project.fab("clean").stdout
     assert [path.parts[-3] for path in root.glob("jobs/*/outputs/big")] == [unfetched]
+    question = project.refused("fab", "clean", "--unfetched")
+    assert "In the stack test," in question and unfetched in question and any(root.glob("jobs/*/outputs/big"))
     project.fab("fetch", "--all")
     assert "fab clean --cache" in project.fab("clean").stdout
     assert [*root.glob("jobs/*/outputs/*"), *root.glob("blobs/*"), *root.glob("work/*")] == []
@@ -56,3 +59,7 @@ def test_clean_frees_what_can_be_had_again_and_keeps_unfetched_results(project):
     assert not (root / "cache/kept").exists()
     project.fab("deploy", folder)
     assert list(project.states().values()) == ["succeeded"] * 3
+    project.fab("wait", "--job", project.detach(folder))
+    shutil.rmtree(project.last_run())
+    project.fab("clean", "--unfetched", input="y\n")
+    assert not any(root.glob("jobs/*/outputs/big"))
