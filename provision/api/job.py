@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from gpuherd.agent.protocol.advice import with_advice_for
 from gpuherd.agent.protocol.errors import JobError
 from gpuherd.agent.protocol.records import JobDescription, JobRecord, JobSummary, decode, has_started
 
@@ -34,6 +35,14 @@ class Job:
     def __init__(self, sessions: Sessions, record: JobDescription, rerent: int = 0) -> None:
         self.sessions, self.id, self._rerent = sessions, record["id"], rerent
         self.record = decode(JobRecord, {"state": "queued", "attempts": [], "ended": None, **record})
+
+    @property
+    def record(self) -> JobRecord:
+        return self._record
+
+    @record.setter
+    def record(self, record: JobRecord) -> None:
+        self._record = with_advice_for(record, self.sessions.stack.given)
 
     @classmethod
     def announced(cls, sessions: Sessions, cluster: Cluster, queued: JobDescription) -> "Job":

@@ -14,13 +14,14 @@ from ..jobs import find
 from ..results import download
 
 
-def clean(
-    cluster: Cluster, cache: bool, unfetched: bool, agree: Callable[[str], None] = lambda question: None
-) -> list[str]:
-    """What happened on each node, in sentences. `agree` is asked before results go that are not home, and raises for no."""
+def clean(cluster: Cluster, cache: bool, unfetched: bool, agree: Callable[[str], None] | None = None) -> list[str]:
+    """What happened on each node, in sentences.
+
+    Results that are not home go only with `unfetched`, and once `agree` has been asked. It raises for no.
+    """
     reports = _clean(cluster, cache, unfetched=False)
     kept = [each for report in reports for each in report["unfetched"].items()]
-    if unfetched and kept:
+    if unfetched and kept and agree:
         jobs = sorted({folder.partition("@")[0] for folder, _ in kept})
         agree(
             f"In the stack {cluster.stack.name}, {format_size(sum(size for _, size in kept))} of the results of "

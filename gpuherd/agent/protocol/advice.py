@@ -13,6 +13,8 @@ import re
 import shlex
 from typing import NamedTuple
 
+from .records import JobRecord
+
 TASKS = (
     "audit", "bootstrap", "cancel", "clean", "compare", "cost", "deploy", "doctor", "down", "fetch", "jobs", "jupyter",
     "logs", "prices", "quota", "report", "rerun", "resume", "run", "ssh", "ssh-config", "start", "status", "stop",
@@ -87,6 +89,13 @@ def addressed(text: str, stack: str, job: str = "") -> str:
     if not (stack or job) or not ("fab " in text or "pulumi " in text):
         return text
     return re.sub(_COMMAND, lambda found: str(Command(tuple(shlex.split(found[0]))).on(stack, job)), text)
+
+
+def with_advice_for(record: JobRecord, stack: str) -> JobRecord:
+    """A job's record, with its remedy aimed at that job and that stack."""
+    if not record.get("remedy"):
+        return record
+    return {**record, "remedy": addressed(record["remedy"], stack, record["id"])}
 
 
 def _command(*words: object, **options: object) -> Command:

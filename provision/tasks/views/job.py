@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 
 from gpuherd.agent.jobs import results as node_results
-from gpuherd.agent.protocol.advice import addressed, fab
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.batches import shown_state
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.records import JobRecord, has_started
@@ -74,8 +74,7 @@ def describe(job: JobRecord) -> str:
     if job["state"] == "unknown":
         return f"How job {job['id']} ended is unknown. {job['reason']}"
     if job["state"] == "queued":
-        remedy = addressed(job["remedy"], "", job["id"])
-        return f"Job {job['id']} is queued. {job['reason']}\n{remedy}".strip()
+        return f"Job {job['id']} is queued. {job['reason']}\n{job['remedy']}".strip()
     done = download.summary(job)
     cost = f", {format_usd(done['cost_usd'])}" if done["cost_usd"] else ""
     where = f" on {job['node']}" if job["state"] == "failed" and job["node"] else ""
