@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 def connect(project: str | os.PathLike[str] = ".", stack: str | None = None, sink: Sink = QUIET) -> "Cluster":
     """The cluster of a stack, by default the one selected now. It acts as `fab` would in the folder `project`."""
-    with explained():
+    with explained(stack or ""):
         found = Stack(stack or "", Path(project).expanduser().resolve(), sink)
         with suppress(NoStack):  # A removed stack's results can still be fetched.
             found = replace(found, given=found.name)
@@ -112,7 +112,7 @@ class Cluster:
 
         `wait_next` says that `wait(logs=True, fetch_next=True)` follows at once, which then costs no round trip.
         """
-        with explained():
+        with explained(self.stack.given):
             set, input, env = as_words(set), as_words(input), as_words(env)
             if twice := {word.partition("=")[0] for word in set} & {word.partition("=")[0] for word in env}:
                 raise UsageError(f"{min(twice)} is given by both --set and --env.", "Keep one of the two.")

@@ -91,7 +91,7 @@ def _outlast_schedulers(job: Job, private: Secrets) -> LaunchPlan:
     for _ in range(3 if private.get("head") else 0):
         with contextlib.suppress(peers.Unreachable):
             return make_ready(job.root, job.request, private, job.id)
-        print(f"Waiting for the queue's scheduler. If it does not come back by itself, run: {fab('start')}", flush=True)
+        print("Waiting for the queue's scheduler. `fab start` brings it back, if need be.", flush=True)
         private = {**private, "head": _await_scheduler(job.root)}
     return make_ready(job.root, job.request, private, job.id)
 
