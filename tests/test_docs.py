@@ -29,7 +29,7 @@ def test_links_tasks_options_and_keys_exist(page):
     assert set(re.findall(r"pulumi config set ([a-z][A-Za-z]+) ", text)) <= CONFIG_KEYS.keys()
     for name, rest in re.findall(r"(?:`|^|; do |&& )fab ([a-z][a-z-]+)([^`#;&'\n]*)", text, re.MULTILINE):
         options = {argument.names[0] for argument in getattr(tasks, name.replace("-", "_")).get_arguments(True)}
-        assert set(re.findall(r" --([a-z-]+)", rest)) <= options | {"help"}, f"fab {name}{rest}"
+        assert set(re.findall(r" --([a-z-]+)", rest.partition(" -- ")[0])) <= options | {"help"}, f"fab {name}{rest}"
 
 
 def test_the_example_workload_loads_and_shows_every_key(tmp_path):

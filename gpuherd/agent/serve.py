@@ -54,7 +54,20 @@ def main(work_dir: str, server: Callable[[Path, IO[bytes], IO[bytes]], Server] |
 
 REQUESTS = (
     *("size", "offer", "enqueue", "attend", "unfinished", "await_start", "queued_request", "pause", "withdraw"),
-    *("jobs", "records", "request", "follow", "tail", "glance", "cancel", "shell", "ledgers"),
+    *(
+        "jobs",
+        "records",
+        "request",
+        "follow",
+        "tail",
+        "glance",
+        "metrics",
+        "curves",
+        "stop_early",
+        "cancel",
+        "shell",
+        "ledgers",
+    ),
     *("fetch", "code", "holds", "hold", "restore", "stage", "take_inputs", "has_workspace", "clean", "leave"),
     *("command", "build", "service", "start_service", "stop_services", "facts"),
 )
@@ -194,6 +207,22 @@ class Server:
         from .telemetry.snapshot import take
 
         return take(self._job(job))
+
+    def metrics(self, job: str) -> dict[str, float]:
+        from .telemetry.run_reader import latest_run
+
+        return latest_run(self._job(job)).last_values()
+
+    def curves(self, job: str) -> dict[str, list[tuple[float, float]]]:
+        from .telemetry.run_reader import latest_run
+
+        return latest_run(self._job(job)).points()
+
+    def stop_early(self, job: str, outcome: Outcome) -> None:
+        """Ask for a running job's end, and do not wait for it."""
+        found, wanted = self._job(job), Outcome(*outcome)
+        if found.state()["state"] not in FINAL:
+            found.ask_to_stop(wanted.state, wanted.reason, cause=wanted.cause)
 
     def request(self, job: str) -> JobRequest:
         return Job(self.root, job).request

@@ -17,7 +17,7 @@ from ..progress import QUIET, Sink
 from ..results import download
 from ..workload.definition import for_one_run, load, with_resources
 from ..workload.sweep import Grid, with_sweep
-from .job import Job, Values, as_duration, as_words
+from .job import Job, Values, as_arguments, as_changes, as_duration, as_words
 from .sessions import Sessions
 from .sweep import Sweep, stop_rule
 
@@ -68,6 +68,7 @@ class Cluster:
         *,
         nodes: int | str = "",
         gpus: float | str = "",
+        args: Sequence[object] = (),
         secrets: Iterable[str] = (),
         wait_next: bool = False,
     ) -> Job: ...
@@ -85,7 +86,10 @@ class Cluster:
         *,
         nodes: int | str = "",
         gpus: float | str = "",
+        args: Sequence[object] = (),
         sweep: Grid,
+        samples: int | str = "",
+        sample_seed: int | str = "",
         stop_early: str = "",
         secrets: Iterable[str] = (),
         wait_next: bool = False,
@@ -103,7 +107,10 @@ class Cluster:
         *,
         nodes: int | str = "",
         gpus: float | str = "",
+        args: Sequence[object] = (),
         sweep: Grid = (),
+        samples: int | str = "",
+        sample_seed: int | str = "",
         stop_early: str = "",
         secrets: Iterable[str] = (),
         wait_next: bool = False,
@@ -118,9 +125,17 @@ class Cluster:
                 raise UsageError(f"{min(twice)} is given by both --set and --env.", "Keep one of the two.")
             if not isinstance(command, str):
                 raise UsageError("`command` is a bash script, in one string.", "For a list of words, use shlex.join.")
-            loaded = load(os.fspath(workload), set, input, command, base=self.stack.base, sink=self.stack.sink)
+            loaded = load(
+                os.fspath(workload),
+                set,
+                input,
+                command,
+                args=as_arguments(args),
+                base=self.stack.base,
+                sink=self.stack.sink,
+            )
             loaded = with_resources(for_one_run(loaded, env, as_duration(timeout), str(name)), str(nodes), str(gpus))
-            loaded = with_sweep(loaded, sweep, [*set, *env], stop_rule(stop_early))
+            loaded = with_sweep(loaded, sweep, [*set, *env], stop_rule(stop_early), samples, sample_seed)
             loaded = with_secrets(loaded, secrets, [*set, *env])
         with self.sessions.borrow() as cluster:
             queued = submit.submit_all(cluster, loaded, wait_next)
@@ -130,13 +145,20 @@ class Cluster:
             return Sweep(self.sessions, (Job(self.sessions, each) for each in queued))
 
     def resume(
-        self, name: str = "", set: Values = (), code: str | os.PathLike[str] = "", timeout: str | float = ""
+        self,
+        name: str = "",
+        set: Values = (),
+        code: str | os.PathLike[str] = "",
+        timeout: str | float = "",
+        *,
+        env: Values = (),
+        args: Sequence[object] = (),
     ) -> Sweep:
         """Resume one's jobs of that name that did not succeed; with no name, those that a stop or fault interrupted.
 
         Jobs that wait for their secrets get them. Returns all that are under way again.
         """
-        from ..jobs.resume import Changes, resume_all
+        from ..jobs.resume import resume_all
 
         with self.sessions.borrow() as cluster:
             find.named(find.records(cluster), name)  # A wrong name starts no node.
@@ -144,7 +166,7 @@ class Cluster:
             states = ("failed", "cancelled", "interrupted", "queued") if name else ("interrupted", "queued")
             chosen = [job for job in find.named(find.records(cluster), name) if job["state"] in states]
             chosen = [job for job in chosen if find.is_own(job) and (name or job.get("cause") != "held")]
-            queued = resume_all(cluster, chosen, Changes(as_words(set), os.fspath(code), as_duration(timeout)))
+            queued = resume_all(cluster, chosen, as_changes(set, code, timeout, env, args))
             if queued:
                 submit.announce(cluster, queued[0], len(queued))
             return Sweep(self.sessions, (Job(self.sessions, each) for each in queued))
@@ -154,7 +176,14 @@ class Cluster:
         with self.sessions.borrow(or_destroyed=True) as cluster:
             return Sweep(self.sessions, (Job(self.sessions, each) for each in find.named(find.records(cluster), name)))
 
-    def rerun(self, job: Job | str | os.PathLike[str] = "", set: Values = (), input: Values = ()) -> Job:
+    def rerun(
+        self,
+        job: Job | str | os.PathLike[str] = "",
+        set: Values = (),
+        input: Values = (),
+        *,
+        args: Sequence[object] = (),
+    ) -> Job:
         """Queue a new job with an earlier one's code, values, inputs and package versions.
 
         `job` can also be a folder from `fab fetch --code`. `input` says where inputs lie now.
@@ -171,7 +200,7 @@ class Cluster:
                 if not word or not (folder / "job.json").is_file():
                     raise
         with self.sessions.borrow() as cluster:
-            queued = rerun(cluster, folder, read_job(folder), as_words(set), as_words(input))
+            queued = rerun(cluster, folder, read_job(folder), as_words(set), as_words(input), as_arguments(args))
             return Job.announced(self.sessions, cluster, queued)
 
     def job(self, id: str = "") -> Job:

@@ -1,12 +1,16 @@
 """A job, as the Python API hands it out."""
 
+import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 from gpuherd.agent.protocol.advice import with_advice_for
-from gpuherd.agent.protocol.errors import JobError
-from gpuherd.agent.protocol.records import JobDescription, JobRecord, JobSummary, decode, has_started
+from gpuherd.agent.protocol.batches import STOPPED_EARLY
+from gpuherd.agent.protocol.errors import JobError, NodeError, UsageError
+from gpuherd.agent.protocol.records import JobDescription, JobRecord, JobSummary, Outcome, decode, has_started
+from gpuherd.core.ssh.agent_client import AgentClient
 
 from ..cluster.nodes import Cluster
 from ..jobs import find, queue, submit, wait
@@ -15,6 +19,12 @@ from ..progress import LogStream, Sink
 from ..results import download
 from .sessions import Sessions
 
+if TYPE_CHECKING:
+    from gpuherd.agent.telemetry.run_reader import RunMetrics
+
+    from ..jobs.resume import Changes
+
+Reading = TypeVar("Reading")
 Values = Mapping[str, object] | Sequence[str]
 """Names with their values, or `NAME=VALUE` words."""
 
@@ -23,6 +33,20 @@ def as_words(values: Values) -> list[str]:
     if isinstance(values, Mapping):
         return [f"{name}={f'job:{each.id}' if isinstance(each, Job) else each}" for name, each in values.items()]
     return [values] if isinstance(values, str) else list(values)
+
+
+def as_arguments(args: Sequence[object]) -> list[str]:
+    if isinstance(args, str | bytes | Mapping):
+        raise UsageError("`args` is a list of words.", "For a line of them, use shlex.split.")
+    return [str(word) for word in args]
+
+
+def as_changes(
+    set: Values, code: str | os.PathLike[str], timeout: str | float, env: Values, args: Sequence[object]
+) -> "Changes":
+    from ..jobs.resume import Changes
+
+    return Changes(as_words(set), os.fspath(code), as_duration(timeout), as_words(env), as_arguments(args))
 
 
 def as_duration(value: str | float) -> str:
@@ -105,19 +129,63 @@ class Job:
                 fetch_code(cluster, self.record)
             return download.fetch(cluster, self.record)
 
+    def metrics(self) -> dict[str, float]:
+        """The numbers in its metrics.json and the last value of each curve, so far. They are read on its node."""
+        return self._read(lambda agent: agent.metrics(self.id), lambda run: run.last_values()) or {}
+
+    def curves(self) -> dict[str, list[tuple[float, float]]]:
+        """The steps and values of each curve, so far. They are read on its node."""
+        found = self._read(lambda agent: agent.curves(self.id), lambda run: run.points()) or {}
+        return {name: [(step, value) for step, value in points] for name, points in found.items()}
+
+    def _read(
+        self, on_node: Callable[[AgentClient], Reading], at_home: Callable[["RunMetrics"], Reading]
+    ) -> Reading | None:
+        """None if it has not started. The logs are fetched only if its node is gone or no longer has them."""
+        job = self.refresh()
+        if not job["attempts"]:
+            return None
+        with self.sessions.borrow(or_destroyed=True) as cluster:
+            first = job["nodes"][0]
+            if job["cluster"] == cluster.inventory.cluster and not job.get("cleaned"):
+                with contextlib.suppress(NodeError):
+                    return on_node(cluster.link(first).agent())
+        from ..report.run import read_metrics
+
+        return at_home(read_metrics(self.fetch(refresh=False) / "node0", job).runs()[-1])
+
+    def stop_early(self) -> None:
+        """Have it end as `--stop-early` would, with 60 seconds to save, and return without waiting for that."""
+        outcome = Outcome("cancelled", reason="It was stopped early by a program.", cause=STOPPED_EARLY)
+        if self.refresh()["state"] == "queued":
+            with self.sessions.borrow() as cluster:
+                cluster.link(cluster.names[0]).agent().withdraw([self.id], outcome)
+            self.refresh()
+        if self.record["state"] == "running":
+            with self.sessions.borrow() as cluster:
+                cluster.link(self.record["nodes"][0]).agent().stop_early(self.id, outcome)
+
     def cancel(self) -> None:
         """End it, with 60 seconds to save, and return once nothing of it is left. One that has ended stays as it is."""
         with self.sessions.borrow(or_destroyed=True) as cluster:
             find.cancel(cluster, [self.id])
 
-    def resume(self, set: Values = (), code: str | os.PathLike[str] = "", timeout: str | float = "") -> "Job":
+    def resume(
+        self,
+        set: Values = (),
+        code: str | os.PathLike[str] = "",
+        timeout: str | float = "",
+        *,
+        env: Values = (),
+        args: Sequence[object] = (),
+    ) -> "Job":
         """Queue another attempt, which starts with what the last one saved. `code` is a folder with newer code."""
-        from ..jobs.resume import Changes, resume
+        from ..jobs.resume import resume
 
         with self.sessions.borrow() as cluster:
             cluster.wake(cluster.names)
             record = find.pick(find.records(cluster, ids=[self.id]), self.id)
-            queued = resume(cluster, record, Changes(as_words(set), os.fspath(code), as_duration(timeout)))
+            queued = resume(cluster, record, as_changes(set, code, timeout, env, args))
             return Job.announced(self.sessions, cluster, queued)
 
 

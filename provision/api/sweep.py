@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from gpuherd.agent.protocol.records import StopEarly
 
 from ..jobs import find, wait
+from ..results import download
 from .job import Job
 from .sessions import Sessions
 
@@ -51,6 +53,18 @@ class Sweep(list[Job]):
         for job in self:
             job.record = latest.get(job.id, job.record)
         return [job.fetch(refresh=False) for job in self if job.record["nodes"]]
+
+    def compare(self, metric: str | None = None) -> dict[str, Any]:
+        """Their ranking, as `fab compare --json` prints it. `metric` is as `--metric` takes it."""
+        from ..report.entrants import Entrant
+        from ..report.ranking import rank
+
+        self.fetch()
+        runs = self.sessions.stack.runs
+        ranking = rank([Entrant(download.summary(job.record), runs / job.id) for job in self], metric or "")
+        if ranking.question:
+            raise ranking.question
+        return ranking.as_json()
 
     def cancel(self) -> None:
         with self.sessions.borrow(or_destroyed=True) as cluster:

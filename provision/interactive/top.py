@@ -46,7 +46,7 @@ def snapshot(cluster: Cluster, given: str, stops_at: float) -> Message:
         return {
             **{key: costed.get(key) for key in _KEYS},
             **progress(job, lead[job["id"]] if isinstance(lead, dict) else Snapshot(), stops_at - time.time()),
-            "vars": {name: text for name, text in job["vars"].items() if name in varied},
+            "vars": {name: text for name, text in find.settings(job).items() if name in varied},
             "cards": cards[job["id"]],
             "share": booked(job),
         }

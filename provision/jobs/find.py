@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
+from gpuherd.agent.protocol import arguments
 from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.batches import KnownJobs, shown_state
 from gpuherd.agent.protocol.damage import Damaged
@@ -138,10 +139,16 @@ def named(known: list[Job], name: str) -> list[Job]:
     return found
 
 
+def settings(job: JobDescription) -> dict[str, str]:
+    """A job's values, and its arguments by name."""
+    return {**arguments.by_name(job.get("args", ())), **job["vars"]}
+
+
 def differing(jobs: Sequence[JobRecord]) -> list[str]:
-    """The variables whose values are not the same in all of these jobs."""
-    names = dict.fromkeys(name for job in jobs for name in job["vars"])
-    return [name for name in names if len({job["vars"].get(name) for job in jobs}) > 1]
+    """The names of the `settings` that are not the same in all of these jobs."""
+    every = [settings(job) for job in jobs]
+    names = dict.fromkeys(name for each in every for name in each)
+    return [name for name in names if len({each.get(name) for each in every}) > 1]
 
 
 def counts(jobs: Iterable[JobRecord]) -> str:

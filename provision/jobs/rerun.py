@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from gpuherd.agent.protocol import manifest
+from gpuherd.agent.protocol import arguments, manifest
 from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.batches import Member
 from gpuherd.agent.protocol.errors import HerdError, JobError
-from gpuherd.agent.protocol.records import JobDescription, JobRecord, JobRequest, Recipe, Secrets, record_of
+from gpuherd.agent.protocol.records import JobDescription, JobRecord, JobRequest, Recipe, Secrets, Stage, record_of
 from gpuherd.core.home import home_folder
 
 from ..cluster.nodes import Cluster
 from ..results.code import read_code
 from ..workload import inputs, secret_files
-from ..workload.definition import of_job, override
+from ..workload.definition import arguments_of, of_job, override, with_args
 from ..workload.package import Package
 from ..workload.scan import Tree
 from . import find, pipeline, queue, secret_values, submit
@@ -25,7 +25,12 @@ from .upload import send_package
 
 
 def rerun(
-    cluster: Cluster, folder: Path, job: JobRecord, settings: Sequence[str] = (), places: Sequence[str] = ()
+    cluster: Cluster,
+    folder: Path,
+    job: JobRecord,
+    settings: Sequence[str] = (),
+    places: Sequence[str] = (),
+    args: Sequence[str] = (),
 ) -> JobDescription:
     """Queue the new job.
 
@@ -34,7 +39,7 @@ def rerun(
     request, entries = read_code(folder)
     job = record_of(job, job)
     before = replace(of_job(job), inputs=job["inputs"], nodes=len(job["nodes"]), base=cluster.stack.base)
-    now = override(before, settings, places, sink=cluster.sink)
+    now = override(with_args(before, args), settings, places, sink=cluster.sink)
     if now.inputs.keys() != before.inputs.keys():
         raise JobError(
             "A rerun has the same inputs, and only their paths can be given.",
@@ -46,8 +51,9 @@ def rerun(
     remedy = f"Put your own in {folder / 'code'}, or an empty one if the job needs none."
     code = secret_files.renewed(Tree(folder / "code", entries), [folder / "code", *own], remedy)
     changed = {name: now.vars[name] for name in (word.partition("=")[0] for word in settings) if name in now.vars}
-    stages = [{**values, **changed} for values in _stages(cluster, job)]
-    stages = [{name: value for name, value in values.items() if name not in secrets} for values in stages]
+    stages = [_with_changes(stage, changed, args) for stage in _stages(cluster, job)]
+    for stage in stages:
+        stage["vars"] = {name: value for name, value in stage["vars"].items() if name not in secrets}
     found = {name: _same_input(cluster, folder, job, request, name, place) for name, place in now.inputs.items()}
     listed = folder / "node0" / "packages.txt"
     if not listed.exists() or request["environment"]["kind"] in ("host", "docker", "dockerfile", "rapids"):
@@ -70,20 +76,26 @@ def rerun(
         "nodes": [],
         "needs": job["needs"],
         "vars": now.vars,
+        "args": arguments_of(now),
         "secrets": list(secrets),
         "stages": stages,
         "inputs": {name: inputs.public(place) for name, place in now.inputs.items()},
     }
     if "sweep" in about:  # Under the sweep's name it would be ranked among its runs.
         about["name"] = f"{about['name']}-rerun"
-    for key in ("instance_type", "spot", "region", "link_gbps", "sweep", "stop_early"):
+    for key in ("instance_type", "spot", "region", "link_gbps", "sweep", "sample_seed", "stop_early"):
         about.pop(key, None)  # type: ignore[misc]
     request.update({"about": about, "code": code.entries.digest, "environment": recipe, "inputs": sources})
     batch = queue.batch_of(cluster, request, [Member(id=about["id"], vars={})])
     return queue.add(cluster, [queue.NewBatch(batch, Secrets(secrets=secrets, addresses=package.addresses))])[0]
 
 
-def _stages(cluster: Cluster, job: JobRecord) -> list[dict[str, str]]:
+def _with_changes(stage: Stage, values: dict[str, str], args: Sequence[str]) -> Stage:
+    changed = arguments.with_overrides(arguments.changed(stage["args"], args), values)
+    return Stage(vars={**stage["vars"], **values}, args=changed)
+
+
+def _stages(cluster: Cluster, job: JobRecord) -> list[Stage]:
     """The values of the attempts that succeeded before the job was taken further, which a rerun repeats first.
 
     An attempt that failed or was cut short cannot be repeated to the same point. The next one went on with its work.
@@ -92,10 +104,10 @@ def _stages(cluster: Cluster, job: JobRecord) -> list[dict[str, str]]:
     for number, attempt in enumerate(job["attempts"][:-1], 1):
         following = job["attempts"][number]
         if attempt["succeeded"]:
-            stages.append(attempt["vars"])
+            stages.append(Stage(vars=attempt["vars"], args=attempt["args"]))
             if attempt.get("code_digest") != job.get("code_digest"):
                 cluster.sink.warn(f"Attempt {number} ran other code. It is repeated with the job's latest.")
-        elif attempt["vars"] != following["vars"] and attempt["started"]:
+        elif (attempt["vars"], attempt["args"]) != (following["vars"], following["args"]) and attempt["started"]:
             cluster.sink.warn(
                 f"Attempt {number} had other values, and did not run to its end. Its part is done with the next one's."
             )

@@ -1,5 +1,6 @@
 """Run another attempt of a job that has ended, with the outputs that it left on the nodes or in the store."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -31,7 +32,7 @@ from ..cluster.nodes import Cluster
 from ..progress import Meter
 from ..results import kept_inputs, stored, stored_queue
 from ..workload import inputs, provenance, secret_files
-from ..workload.definition import Workload, for_one_run, load, of_job, override
+from ..workload.definition import Workload, arguments_of, for_one_run, load, of_job, override, with_args
 from ..workload.package import pack
 from ..workload.scan import Tree
 from . import find, pipeline, queue, secret_values
@@ -50,6 +51,10 @@ class Changes(NamedTuple):
     code: str = ""
     """A folder to take its code from."""
     timeout: str = ""
+    env: Sequence[str] = ()
+    """Like `settings`, but for any variable."""
+    args: Sequence[str] = ()
+    """Arguments, which replace those of the job's that they name."""
 
 
 UNCHANGED = Changes()
@@ -97,8 +102,9 @@ def _batch_of(cluster: Cluster, jobs: list[JobRecord], changes: Changes, resumed
     _check_changes(job, changes)
     before = _with_new_code(cluster, job, changes.code) if changes.code else of_job(job)
     limit = for_one_run(replace(before, timeout=before.timeout or job["timeout"]), (), changes.timeout, "").timeout
-    now, secrets = secret_values.separated(override(before, changes.settings, (), sink=cluster.sink))
-    values = now.vars
+    now = override(with_args(before, changes.args), changes.settings, (), sink=cluster.sink)
+    now, secrets = secret_values.separated(for_one_run(now, changes.env, "", ""))
+    values, args = now.vars, arguments_of(now)
     cluster.wake(cluster.names)
     queue.check_fit(cluster, job["needs"], pinned=names)
     request = _on_its_nodes(cluster, job, names, changes) if names else _never_run(cluster, job, changes)
@@ -107,19 +113,21 @@ def _batch_of(cluster: Cluster, jobs: list[JobRecord], changes: Changes, resumed
         if source["kind"] == "job" and (digest := job.get("handed", {}).get(name)):
             source["key"] = digest  # All of a job's attempts read the same bytes.
     pipeline.stage(cluster, request["inputs"], resumed)
-    request["about"] = {**upgraded(request["about"]), "vars": values, "timeout": limit, "nodes": names}
+    request["about"] = {**upgraded(request["about"]), "vars": values, "args": args, "timeout": limit, "nodes": names}
     request["about"]["secrets"] = list(secrets)
     if changes.code:
         request = _send_new_code(cluster, now, request)
     else:
         cluster.say_once("Resuming with the code as it was deployed. For edited code, add --code FOLDER.")
-    fixed = {word.partition("=")[0] for word in changes.settings}
+    fixed = {word.partition("=")[0] for word in (*changes.settings, *changes.env)}
     for name, value in job["vars"].items():
         if values.get(name, value) != value:
             cluster.say_once(f"{name} was {value!r}. It is now {values[name]!r}, for later resumes too.")
+    if changes.args:
+        cluster.say_once(f"The arguments are now, for later resumes too: {shlex.join(args)}")
     if names:
         request["about"].pop("stop_early", None)  # Or a run that was stopped early would be again.
-    swept = [name for name in find.differing(jobs) if name not in {*fixed, *secrets}]
+    swept = [name for name in find.differing(jobs) if name in values and name not in fixed]
     members = [
         Member(
             id=each["id"],
@@ -136,10 +144,10 @@ def _batch_of(cluster: Cluster, jobs: list[JobRecord], changes: Changes, resumed
 
 
 def _check_changes(job: JobRecord, changes: Changes) -> None:
-    if job["state"] == "succeeded" and not (changes.settings or changes.code):
+    if job["state"] == "succeeded" and not (changes.settings or changes.code or changes.env or changes.args):
         remedy = f"To take it further, change a value: {fab('resume', job=job['id'], set='NAME=VALUE')}"
         raise JobError(f"Job {job['id']} succeeded.", remedy)
-    if fixed := {word.partition("=")[0] for word in changes.settings} & job["inputs"].keys():
+    if fixed := {word.partition("=")[0] for word in (*changes.settings, *changes.env)} & job["inputs"].keys():
         raise JobError(f"{min(fixed)} is an input, and a job keeps its inputs.", _START_ANEW)
 
 
@@ -198,7 +206,9 @@ def _with_new_code(cluster: Cluster, job: JobRecord, code: str) -> Workload:
     for name in (name for name, value in new.vars.items() if values.get(name, value) != value):
         cluster.say_once(f"{name} stays {values[name]!r}, as the job had it. To change it: --set {name}=VALUE")
     written = {name for name, value in new.vars.items() if value}
-    new = replace(new, run=new.run or job["command"], vars=values, inputs=job["inputs"])
+    new = replace(
+        new, run=new.run or job["command"], vars=values, args=tuple(job.get("args", ())), inputs=job["inputs"]
+    )
     return secret_values.with_secrets(new, [name for name in job["secrets"] if name not in written])
 
 

@@ -13,7 +13,7 @@ from ..cluster import spending
 from ..cluster.destroyed import remember
 from ..cluster.nodes import Cluster
 from ..workload import sweep
-from ..workload.definition import Workload
+from ..workload.definition import Workload, arguments_of
 from . import find, pipeline, queue, secret_values
 
 
@@ -64,6 +64,7 @@ def submit_all(cluster: Cluster, workload: Workload, wait_next: bool = False) ->
     """Queue a job, or each of a sweep's. `wait_next` says that the job is about to be followed and fetched."""
     workload, secrets = secret_values.separated(as_scheduled(workload, cluster))
     needs, runs = needs_of(workload, cluster), sweep.runs(workload)
+    args = arguments_of(workload)
     names = queue.nodes_for(cluster, needs)
     if any(place.startswith("job:") for place in workload.inputs.values()):
         cluster.wake(cluster.names)  # The store's word on a job may be old.
@@ -89,6 +90,7 @@ def submit_all(cluster: Cluster, workload: Workload, wait_next: bool = False) ->
         "command": workload.run,
         "environment": package.environment["name"],
         "vars": workload.vars,
+        "args": args,
         "inputs": {name: inputs.public(place) for name, place in workload.inputs.items()},
         "secrets": list(secrets),
         "nodes": [],
@@ -109,6 +111,8 @@ def submit_all(cluster: Cluster, workload: Workload, wait_next: bool = False) ->
         width = len(str(len(runs)))
         members = [Member(id=f"{about['id']}-{number:0{width}}", vars=each) for number, each in enumerate(runs, 1)]
         about["sweep"], about["name"] = members[0]["id"], workload.job_name or f"sweep-{about['id'][-4:]}"
+    if workload.sample_seed is not None:
+        about["sample_seed"] = workload.sample_seed
     if workload.slurm:
         about["slurm_options"] = workload.slurm
     if workload.stop_early:
@@ -127,6 +131,8 @@ def announce(cluster: Cluster, job: JobDescription, count: int = 1) -> None:
     """Tell the sink of a job that has been queued, or of so many like it, and of how long the budget lasts."""
     if count > 1:
         cluster.sink.say(f"Queued {count:,} jobs" + (f" named {job['name']}" if job.get("name") else ""))
+        if "sample_seed" in job:
+            cluster.sink.say(f"To draw the same values again, add: --sample-seed {job['sample_seed']}")
     elif is_concurrent(job):
         cluster.sink.say(f"Job {job['id']}: {job['workload']}, with {queue.describe(job['needs'])}")
     else:

@@ -13,6 +13,7 @@ from gpuherd.agent.protocol.records import JobSummary
 from gpuherd.agent.telemetry import metric_names
 from gpuherd.agent.telemetry.run_reader import RunMetrics
 
+from ..jobs import find
 from . import curves
 from .curves import Curve
 from .run import read_metrics
@@ -67,6 +68,10 @@ class Entrant:
     @property
     def label(self) -> str:
         return f"{self.job['id']} {self.part.partition('/')[2]}".strip()
+
+    @cached_property
+    def settings(self) -> dict[str, str]:
+        return find.settings(self.job)
 
     @property
     def has_succeeded(self) -> bool:

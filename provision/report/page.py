@@ -200,7 +200,7 @@ def _affordable(runs: list[Entrant]) -> int:
 
 def _label(run: Entrant, varied: list[str]) -> str:
     job = run.job
-    label = " ".join(f"{name}={job['vars'][name]}" for name in varied if name in job["vars"])
+    label = " ".join(f"{name}={run.settings[name]}" for name in varied if name in run.settings)
     label = label if 0 < len(label) <= _LONGEST_LABEL else run.label
     return label if job["state"] == "succeeded" else f"{label} ({shown_state(job)})"
 

@@ -106,13 +106,13 @@ class Ranking:
 
     def seed_groups(self) -> list[SeedGroup]:
         """Those with two or more finished runs, best first."""
-        names = {name for run, _ in self.runs for name in run.job["vars"]}
+        names = {name for run, _ in self.runs for name in run.settings}
         seeds = {name for name in names if "seed" in metric_names.words(name)}
         groups: dict[str, tuple[dict[str, str], list[float | None]]] = {}
         for run, value in self.runs if seeds and not self.question else ():
             job = run.job
-            rest = {name: text for name, text in job["vars"].items() if name not in seeds}
-            if len(rest) < len(job["vars"]):
+            rest = {name: text for name, text in run.settings.items() if name not in seeds}
+            if len(rest) < len(run.settings):
                 same = json.dumps(
                     [rest, job.get("code_digest"), job.get("input_digests"), job["command"]], sort_keys=True
                 )
@@ -153,6 +153,7 @@ class Ranking:
                 "state": run.job["state"],
                 "cause": run.job.get("cause") or None,
                 "vars": run.job["vars"],
+                "args": run.job.get("args", []),
                 "value": value,
                 "seconds": run.job["seconds"],
                 "cost_usd": run.job["cost_usd"],
@@ -202,7 +203,9 @@ def rank(jobs: list[Entrant], asked: str = "") -> Ranking:
         )
     if not goal.metric:
         stated = _stated_goal([each.job for each in likely], offered)
-        goal = stated._replace(best_point=goal.best_point or stated.best_point) if stated else goal
+        if stated:
+            low = stated.lower_is_better if goal.lower_is_better is None else goal.lower_is_better
+            goal = Goal(stated.metric, low, goal.best_point or stated.best_point)
     by_merit = metric_names.by_merit(offered)
     metric = metric_names.resolve(goal.metric, offered) if goal.metric else next(iter(by_merit or offered))
     if not metric:
@@ -239,7 +242,9 @@ def _on_offer(jobs: list[Entrant], asked: str) -> dict[str, str]:
 
 
 def _stated_goal(jobs: list[JobDescription], offered: Mapping[str, str]) -> Goal | None:
-    """What `--stop-early` judged all the jobs by."""
+    """The latest job's `rank_by`, or else what `--stop-early` judged all the jobs by."""
+    if stated := max(jobs, key=lambda job: job["submitted"]).get("rank_by"):
+        return Goal.parse(stated)
     rule = jobs[0].get("stop_early")
     if rule and all(job.get("stop_early") == rule for job in jobs) and metric_names.resolve(rule["metric"], offered):
         return Goal(rule["metric"], rule["lower_is_better"])

@@ -2,6 +2,7 @@
 
 from math import isfinite, nan
 
+from gpuherd.agent.protocol import arguments
 from gpuherd.agent.protocol.advice import fab
 
 from .analysis import Analysis
@@ -84,13 +85,16 @@ def _unlike(runs: list[Analysis]) -> list[str]:
     jobs = [run.run.job for run in runs]
     if len({job["workload"] for job in jobs}) > 1:
         return ["their workloads"]
-    values = [{**job.get("vars", {}), **job.get("inputs", {})} for job in jobs]
+    values = [
+        {**arguments.by_name(job.get("args", ())), **job.get("vars", {}), **job.get("inputs", {})} for job in jobs
+    ]
     names = {name for each in values for name in each} - {"STEPS", "MINUTES"}
     return sorted(name for name in names if any(each.get(name) != values[0].get(name) for each in values))
 
 
 def _same_job(run: Analysis, other: Analysis) -> bool:
     same = all(run.run.job.get(key) == other.run.job.get(key) for key in ("workload", "command", "vars", "inputs"))
+    same &= run.run.job.get("args", []) == other.run.job.get("args", [])
     timed = bool(run.run.job.get("vars", {}).get("MINUTES"))
     return same and not timed and run.run.job["state"] == "succeeded" and run.phases.steady >= 1
 

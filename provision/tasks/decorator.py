@@ -41,15 +41,19 @@ def task(*, alone: bool = False, bare: str = "", **help: str) -> Callable[[Body]
     A parameter with no default is positional, and one whose default is `()` may be repeated.
     With `alone`, no word may follow the arguments: in `fab run echo stop`, `stop` must not run as a task.
     The option named by `bare` may come without a value, and is then True.
+    A parameter `args` is no option, and is given the words after `--`.
     """
 
     def decorate(body: Body) -> Task[Any]:
         name = body.__name__.replace("_", "-")
-        parameters = inspect.signature(body).parameters
+        parameters = dict(inspect.signature(body).parameters)
+        takes_args = bool(parameters.pop("args", None))
         repeated = [key for key, parameter in parameters.items() if parameter.default == ()]
 
         def run(context: Context, **arguments: Any) -> None:
             _check_words(name, [arguments[key] for key in made.positional], made if alone else None)
+            if takes_args:  # Invoke joins them into one text.
+                arguments["args"] = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
             if status := _call(body, arguments):
                 raise Exit(code=status)
 
@@ -61,6 +65,7 @@ def task(*, alone: bool = False, bare: str = "", **help: str) -> Callable[[Body]
         made = fabric_flags.OwnTask(
             run, name=name, help=texts, iterable=repeated, optional=bare.split(), auto_shortflags=False
         )
+        made.takes_args = takes_args
         return made
 
     return decorate

@@ -29,11 +29,14 @@ _UNHEEDED = {
 class OwnTask(Task[Any]):
     """One of gpuherd's tasks, which runs once however many hosts are named."""
 
+    takes_args = False
+    """Whether it takes the words after `--`."""
+
 
 def _heed(call: Call, core: Any) -> Call:
     """The call, with the nodes of `-H` as its `--node`."""
     name, flags = call.task.name, core[0].args
-    if core.remainder:
+    if core.remainder and not getattr(call.task, "takes_args", False):
         raise Exit(f"fab {name} takes nothing after --. Quote a command as one word. See: fab {name} --help", 2)
     for flag, why in _REFUSED.items():
         if flags[flag].value:
@@ -66,6 +69,7 @@ def install() -> None:
         checked = [
             (_heed(call, executor.core), False) if isinstance(call.task, OwnTask) else (call, True) for call in calls
         ]
+        executor.core.remainder = ""  # Or Fabric would run it as a command.
         return [each for call, per_host in checked for each in expand(executor, [call], per_host)]
 
     def context(call: Any, config: Any, *more: Any, **named: Any) -> Any:

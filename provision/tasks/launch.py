@@ -10,7 +10,8 @@ from .decorator import task
 from .views import console
 
 _WORKLOAD = "A bundled workload's name, a folder, or a YAML file in one."
-_SET = "NAME=VALUE: change one of the workload's variables. May be repeated."
+_SET = "NAME=VALUE: change one of the workload's variables. A name like a.b is passed as an argument. May be repeated."
+_ENV = "NAME=VALUE: set a variable, also one that the workload does not mention. May be repeated."
 _TIMEOUT = "End the job after this long, like 12h, or none."
 _DETACH = "Return once the job is queued, and print its id."
 
@@ -21,10 +22,13 @@ _DETACH = "Return once the job is queued, and print its id."
     input="NAME=PATH: send a file, a folder or job:ID's outputs, and put its path in NAME. May be repeated.",
     command="A bash script to run instead of the workload's own; the folder then needs no workload.yaml.",
     detach=_DETACH,
-    env="NAME=VALUE: set a variable, also one that the workload does not mention. May be repeated.",
+    env=_ENV,
     timeout=_TIMEOUT,
     name="A name for the job. Several jobs can share one.",
-    sweep="NAME=a,b,c: run a job for each value, side by side. Repeat it for a grid. Write \\, for a comma.",
+    sweep="NAME=a,b,c: run a job for each value, side by side. Repeat it for a grid. Also range(a,b), uniform(a,b) and "
+    "loguniform(a,b).",
+    samples="Draw so many runs at random from the values of --sweep.",
+    sample_seed="Draw the same runs as the sweep that recorded this seed.",
     nodes="Run beside other jobs, on so many nodes.",
     gpus="Run beside other jobs, with so many GPUs on each node, or a share of one, like 0.25.",
     stop_early="End the runs of a sweep that are clearly behind in this metric. Add :min or :max if need be.",
@@ -44,9 +48,13 @@ def deploy(
     nodes: str = "",
     gpus: str = "",
     stop_early: str = "",
+    samples: str = "",
+    sample_seed: str = "",
     secret: Sequence[str] = (),
+    *,
+    args: Sequence[str],
 ) -> int:
-    """Run a workload on the cluster, follow it and fetch its results."""
+    """Run a workload on the cluster, follow it and fetch its results. Words after -- are the script's arguments."""
     with connect(stack=stack) as cluster:
         try:
             job = cluster.deploy(
@@ -60,6 +68,9 @@ def deploy(
                 nodes=nodes,
                 gpus=gpus,
                 sweep=sweep,
+                args=args,
+                samples=samples,
+                sample_seed=sample_seed,
                 stop_early=stop_early,
                 secrets=secret,
                 wait_next=not detach,
@@ -78,6 +89,7 @@ def deploy(
     code="Take the code from this folder, and keep the outputs.",
     timeout=_TIMEOUT,
     name="The jobs with this name that did not succeed.",
+    env=_ENV,
     all="Every job that was interrupted, and the queue, which is handed its secrets again.",
 )
 def resume(
@@ -89,16 +101,19 @@ def resume(
     name: str = "",
     timeout: str = "",
     all: bool = False,
+    env: Sequence[str] = (),
+    *,
+    args: Sequence[str],
 ) -> int:
-    """Go on with a job that was interrupted, cancelled or failed, from what it saved."""
+    """Go on with a job that did not succeed, from what it saved. Words after -- change its arguments."""
     from .views.job import follow_or_detach
 
     with connect(stack=stack) as cluster:
         if sum(map(bool, (job, name, all))) > 1:
             raise UsageError("--job, --name and --all each pick jobs.", "Keep one of them.")
         if not (name or all):
-            return follow_or_detach(cluster.job(job).resume(set, code, timeout), detach)
-        if resumed := cluster.resume(name, set, code, timeout):
+            return follow_or_detach(cluster.job(job).resume(set, code, timeout, env=env, args=args), detach)
+        if resumed := cluster.resume(name, set, code, timeout, env=env, args=args):
             return follow_or_detach(resumed, detach)
     console.say(f"Every job named {name} has succeeded or is under way." if name else "No job is interrupted or waits.")
     return 0
@@ -111,13 +126,19 @@ def resume(
     detach=_DETACH,
 )
 def rerun(
-    job: str = "", set: Sequence[str] = (), input: Sequence[str] = (), detach: bool = False, stack: str = ""
+    job: str = "",
+    set: Sequence[str] = (),
+    input: Sequence[str] = (),
+    detach: bool = False,
+    stack: str = "",
+    *,
+    args: Sequence[str],
 ) -> int:
-    """Start a new job with an earlier one's code, values, inputs and package versions."""
+    """Start a new job with an earlier one's code, values, arguments, inputs and package versions."""
     from .views.job import follow_or_detach
 
     with connect(stack=stack) as cluster:
-        return follow_or_detach(cluster.rerun(job, set, input), detach)
+        return follow_or_detach(cluster.rerun(job, set, input, args=args), detach)
 
 
 @task(workload=_WORKLOAD)

@@ -136,7 +136,12 @@ def load(
 def of_job(job: JobDescription) -> Workload:
     """The command, values and secrets that a job ran with."""
     return Workload(
-        job["workload"], Path(job["source"]), job["command"], vars=job["vars"], secrets=tuple(job["secrets"])
+        job["workload"],
+        Path(job["source"]),
+        job["command"],
+        vars=job["vars"],
+        args=tuple(job.get("args", ())),
+        secrets=tuple(job["secrets"]),
     )
 
 
@@ -196,6 +201,13 @@ def with_args(workload: Workload, args: Sequence[str]) -> Workload:
         name: value for name, value in workload.vars.items() if name not in named or not arguments.is_override(name)
     }
     return replace(workload, args=tuple(arguments.changed(workload.args, words)), vars=values)
+
+
+def arguments_of(workload: Workload) -> list[str]:
+    """All that its script is given. Refuses a `run` that has no place for them."""
+    args = arguments.with_overrides(workload.args, workload.vars)
+    arguments.script_with(workload.run, args)
+    return args
 
 
 def for_one_run(workload: Workload, env: Sequence[str], timeout: str, name: str) -> Workload:
@@ -421,6 +433,7 @@ _READERS: dict[str, tuple[Callable[[object], object], str]] = {
     "hang_timeout": (_hang_timeout, "hang_timeout: 45m"),
     "retries": (_whole, "retries: 2"),
     "metrics": (_metrics, "metrics: {loss: 'loss ([0-9.]+)'}"),
+    "rank_by": (lambda value: _text(value).strip(), "rank_by: val_accuracy, or rank_by: val_wobble:min:best"),
     "slurm": (slurm_options.parse, "slurm: partition=gpu constraint=a100"),
     "version": (lambda value: _whole(value, 1), "version: 1"),
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TypedDict
 
+from . import arguments
 from .frames import Message
 from .records import Attempt, Contact, JobDescription, JobRecord, JobRequest, JobState, Secrets
 
@@ -126,4 +127,5 @@ def shown_state(job: JobRecord | Message) -> str:
 def request_of(batch: Batch, member: Member) -> JobRequest:
     shared = batch["request"]["about"]
     about: JobDescription = {**shared, "id": member["id"], "vars": {**shared["vars"], **member["vars"]}}
+    about["args"] = arguments.with_overrides(shared.get("args", []), about["vars"])
     return {**batch["request"], "about": about}

@@ -60,6 +60,13 @@ class GitState(TypedDict):
     dirty: bool
 
 
+class Stage(TypedDict):
+    """What an attempt is to run with."""
+
+    vars: dict[str, str]
+    args: list[str]
+
+
 class Experiment(TypedDict, total=False):
     """Where a job's result came from, and how to read it. The first release's jobs have none of this."""
 
@@ -74,9 +81,14 @@ class Experiment(TypedDict, total=False):
     owner: str
     """The user name of whoever deployed it."""
     rerun_of: str
-    stages: list[dict[str, str]]
+    stages: list[Stage]
     """For a rerun: the values of each attempt that has to succeed before the one with the job's own `vars`."""
     metrics: dict[str, str]
+    rank_by: str
+    args: list[str]
+    """The script's arguments, with the overrides among its `vars`."""
+    sample_seed: int
+    """That from which its sweep's values were drawn."""
 
 
 class Exclusiveness(TypedDict, total=False):
@@ -148,6 +160,7 @@ class Attempt(TypedDict):
     code_digest: str | None
     vars: dict[str, str]
     """The values that it ran with."""
+    args: list[str]
     succeeded: bool
     """On all of its nodes."""
 
@@ -194,6 +207,8 @@ class JobState(TypedDict, total=False):
     cleaned: bool
     behind: str | None
     """The job that it waits for, if it waits for room."""
+    missing_metric: str
+    """Says that the job reports other metrics than that of `--stop-early`."""
     hung_since: float | None
     """Set while the job has shown nothing new for so long that it has probably hung."""
     attempt: int
@@ -228,11 +243,11 @@ def upgraded(about: JobDescription) -> JobDescription:
 
 def attempts_of(about: JobDescription, state: JobState) -> list[Attempt]:
     """A job's attempts as they are written now. Releases stored only the values of the last."""
-    found = []
+    found: list[Attempt] = []
     for attempt in state.get("attempts", ()):
         if "vars" not in attempt:
             attempt = {**attempt, "vars": about.get("vars", {}), "succeeded": attempt.get("exit_code") == 0}
-        found.append(attempt)
+        found.append({**attempt, "args": attempt.get("args", [])})
     return found
 
 

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import shlex
 import time
 from pathlib import Path
-from typing import Callable, NoReturn, cast
+from typing import Callable, NoReturn, Sequence, cast
 
 from ..environments import accelerate, activation, containers, copies, login, packages
 from ..files.blobs import Blobs
 from ..files.checkout import Checkout
 from ..jobs import batches, results
 from ..jobs.job_folder import MARKER, Job
-from ..protocol import credentials
+from ..protocol import arguments, credentials
 from ..protocol.advice import fab
 from ..protocol.errors import HerdError, SetupError, explain
 from ..protocol.records import (
@@ -26,11 +27,15 @@ from ..protocol.records import (
     JobRequest,
     LaunchPlan,
     Secrets,
+    Stage,
+    attempts_of,
     is_concurrent,
 )
 from ..system import disk, gpus, scratch
 from . import borrowing, handover, inputs, peers, same_inputs, spanning
 
+_IN_ARGUMENTS = ("JOB_ID", "ATTEMPT", "OUTPUT_DIR", "CACHE_DIR", "NODE_RANK", "NUM_NODES", "GPUS_PER_NODE")
+"""Besides a job's values, inputs and secrets, the variables that an argument can name in braces."""
 _SCHEDULER_PATIENCE = 120.0
 """Seconds for which a set-up waits for a scheduler, while its node is paid for."""
 
@@ -52,7 +57,9 @@ def prepare(job: Job, private: Secrets, attempt: int) -> int:
         Checkout(job.root, job.request["checkout"]).hand_to(job.folder)
         listed = (_without_secrets(line, private["secrets"]) for line in packages.installed(job.root, plan))
         (job.folder / results.PACKAGES).write_text("".join(f"{line}\n" for line in listed))
-        script = job.request["about"]["command"]
+        stage = _stage(job)
+        names = {*arguments.variables(stage["vars"]), *plan["inputs"], *job.request["about"]["secrets"], *_IN_ARGUMENTS}
+        script = arguments.script_with(job.request["about"]["command"], stage["args"], names)
         if len(job.request["about"]["nodes"]) > 1:
             # In the script, since a container has a PATH of its own. On its first line, so that none changes number.
             launchers = job.root / "tools" / "launchers"
@@ -84,6 +91,14 @@ def credentials_in(plan: LaunchPlan) -> list[str]:
             if "PRIVATE KEY" in text:
                 found.append(text)
     return found
+
+
+def _stage(job: Job) -> Stage:
+    """The values and arguments of the attempt that is under way, or of the last."""
+    about = job.request["about"]
+    for attempt in attempts_of(about, job.saved_state())[-1:]:
+        return Stage(vars=attempt["vars"], args=attempt["args"])
+    return Stage(vars=about["vars"], args=about.get("args", []))
 
 
 def _outlast_schedulers(job: Job, private: Secrets) -> LaunchPlan:
@@ -190,6 +205,7 @@ def start(
     master: tuple[str, int],
     script: Path | None = None,
     own_address: str = "",
+    workers: Sequence[str] = (),
 ) -> NoReturn:
     request = job.request
     about = request["about"]
@@ -201,6 +217,9 @@ def start(
         defaults.update(dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads))
     if len(about["nodes"]) > 1:
         spanned = spanning.launcher_variables(len(about["nodes"]), len(plan["gpus"]), own_address)
+        if workers:
+            task = {"type": "worker", "index": request["rank"]}
+            spanned["TF_CONFIG"] = json.dumps({"cluster": {"worker": workers}, "task": task})
         defaults.update({name: value for name, value in spanned.items() if name not in {*defaults, *plan["variables"]}})
     place = {
         "JOB_ID": about["id"],
@@ -219,8 +238,7 @@ def start(
         "PET_MASTER_PORT": master[1],
         MARKER: job.folder,
     }
-    last_attempt = job.saved_state().get("attempts", [])[-1:]
-    values = last_attempt[0].get("vars", about["vars"]) if last_attempt else about["vars"]
+    values = arguments.variables(_stage(job)["vars"])
     given = {**defaults, **place, **values, **plan["inputs"], **secrets}
     variables = {name: str(value) for name, value in given.items()}
     script = script or job.folder / "run.sh"

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import hmac
 import os
+import re
 import socket
 import time
 from typing import IO, Callable, Iterator, Mapping, TypedDict, cast
@@ -119,6 +120,8 @@ class PeerMessage(TypedDict, total=False):
     """The job is at work on that node. True if it has also shown something new."""
     verdict: Outcome | None
     port: int
+    workers: list[str]
+    """For each node in the order of their ranks, its address with a free port."""
 
 
 class Peers:
@@ -171,6 +174,7 @@ class Leader(Peers):
         """When the job last showed something new on any node, and when it last did any work."""
         self._peers: dict[socket.socket, str] = {}
         self._arrived: set[str] = set()
+        self._workers = dict.fromkeys(followers, "")
         self._listeners = []
         if followers:
             listener, self.contact = listen(address)
@@ -193,6 +197,8 @@ class Leader(Peers):
                 self.progress(message["progress"])
             else:
                 self._arrived.add(self._peers[source])
+                with contextlib.suppress(OSError):
+                    self._workers[self._peers[source]] = _with_port(source.getpeername()[0], message.get("port", 0))
         self._convene()
 
     def _admit(self, connection: socket.socket) -> None:
@@ -232,7 +238,9 @@ class Leader(Peers):
     def _convene(self) -> None:
         if not self.expected and self._arrived >= {"", *self._peers.values()}:
             self._arrived.clear()
-            self.meeting = {"verdict": self.trouble, "port": _free_port(self.lane)}
+            port = _free_port(self.lane)
+            workers = [_with_port(self.address, port), *self._workers.values()]
+            self.meeting = {"verdict": self.trouble, "port": port, "workers": workers}
             self.trouble = None
             for peer in self._peers:
                 tell(peer, self.meeting)
@@ -271,7 +279,12 @@ class Follower(Peers):
         if self._alone:
             self.meeting = {"verdict": self.trouble}
         else:
-            tell(self._leader, {"arrived": True})
+            tell(self._leader, {"arrived": True, "port": _free_port(None)})
+
+
+def _with_port(address: str, port: int) -> str:
+    address = re.sub(r"^::ffff:(?=[0-9.]+$)", "", address)
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
 
 
 def _free_port(lane: int | None) -> int:

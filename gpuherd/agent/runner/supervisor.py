@@ -17,7 +17,7 @@ from ..jobs import failure_causes, heartbeat, job_folder, neighbours, results
 from ..jobs.job_folder import Job
 from ..protocol.advice import fab, pulumi
 from ..protocol.errors import DISK_FULL, HerdError, SetupError, explain
-from ..protocol.records import GRACE, Attempt, Contact, JobRequest, Outcome, Secrets
+from ..protocol.records import GRACE, Attempt, Contact, JobRequest, Outcome, Secrets, Stage
 from ..system import disk, process_runner
 from ..system.process_runner import ProcessRunner
 from ..telemetry.sampler import Sampler
@@ -81,6 +81,7 @@ class Supervisor:
         self.time_left: float = self.request["about"]["timeout"] or float("inf")
         self.grace = GRACE
         self.port = 0
+        self.workers: list[str] = []
         self.sampler = Sampler(job)
         self.contacts = spanning.Contacts(job.marker, 0, ())
         self.output: hangs.Watch | None = None
@@ -113,7 +114,7 @@ class Supervisor:
             else:
                 self.time_left = self.request["about"]["timeout"] or float("inf")
 
-    def _stages_left(self) -> list[dict[str, str]]:
+    def _stages_left(self) -> list[Stage]:
         """For a rerun, the values of the attempts that have yet to succeed before the one with the job's own."""
         return self.request["about"].get("stages", [])[sum(attempt["succeeded"] for attempt in self.attempts) :]
 
@@ -185,7 +186,7 @@ class Supervisor:
         self.peers.arrive()
         self._wait(lambda: self.peers.meeting)
         meeting, self.peers.meeting = self.peers.meeting or PeerMessage(), None
-        self.port = meeting.get("port", 0)
+        self.port, self.workers = meeting.get("port", 0), meeting.get("workers", [])
         return Outcome(*meeting["verdict"]) if meeting["verdict"] else None
 
     def _meet_peers(self) -> Outcome | None:
@@ -201,6 +202,7 @@ class Supervisor:
     def _attempt(self) -> Outcome | None:
         """The trouble that ended it. None if it has succeeded on every node."""
         about = self.request["about"]
+        stage = next(iter(self._stages_left()), Stage(vars=about["vars"], args=about.get("args", [])))
         self.attempts.append(
             Attempt(
                 began=time.time(),
@@ -209,7 +211,8 @@ class Supervisor:
                 exit_code=None,
                 hourly_usd=about["hourly_usd"],  # A resumed job may be on other machines.
                 code_digest=about.get("code_digest"),
-                vars=next(iter(self._stages_left()), about["vars"]),
+                vars=stage["vars"],
+                args=stage["args"],
                 succeeded=False,
             )
         )
@@ -310,7 +313,9 @@ class Supervisor:
         )
         began = time.monotonic()
         code = self._step(
-            lambda: launch.start(self.job, plan, self.private["secrets"], len(self.attempts), meeting_point, None, own),
+            lambda: launch.start(
+                self.job, plan, self.private["secrets"], len(self.attempts), meeting_point, None, own, self.workers
+            ),
             "log.txt",
             began + self.time_left,
         )

@@ -63,6 +63,15 @@ class RunMetrics:
     def last_values(self) -> dict[str, float]:
         return {**{name: curve.series.values[-1] for name, curve in self.curves.items()}, **self.results}
 
+    def points(self) -> dict[str, list[tuple[float, float]]]:
+        """Each curve's steps and values. A whole step is an `int`."""
+        return {
+            name: [
+                (int(step) if step.is_integer() else step, value) for step, value in zip(series.steps, series.values)
+            ]
+            for name, (_, series, _) in self.curves.items()
+        }
+
 
 @dataclass
 class _Source:

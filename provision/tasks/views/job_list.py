@@ -8,7 +8,7 @@ from gpuherd.agent.protocol.batches import SCHEDULER, is_stalled, shown_state
 from gpuherd.agent.protocol.records import JobRecord
 from gpuherd.core.units import format_duration
 
-from ...jobs.find import differing
+from ...jobs.find import differing, settings
 from ...results.retention import KeptJob, expiry, mirror_age
 from . import console
 
@@ -38,6 +38,12 @@ def scheduler_news(jobs: Sequence[JobRecord]) -> list[str]:
     return [f"{job['id']}: {job['reason']} {job['remedy']}".strip() for job in reversed(first.values())]
 
 
+def missing_metrics(jobs: Sequence[JobRecord]) -> list[str]:
+    """For each sweep whose runs do not report the metric of `--stop-early`, a sentence that says so."""
+    by_sweep = {job.get("sweep"): job for job in jobs if job.get("missing_metric")}
+    return [f"{job.get('name')}: {job['missing_metric']}" for job in by_sweep.values()]
+
+
 def show(jobs: list[KeptJob], has_store: bool) -> None:
     if not jobs:
         console.say(f"There are no jobs yet. Start one with: {fab('deploy', 'WORKLOAD')}")
@@ -58,11 +64,11 @@ def show(jobs: list[KeptJob], has_store: bool) -> None:
             "Cost": f"${job['cost_usd']:.2f}",
             "Fetched": "yes" if job["fetched"] else "no",
             **({"Mirrored": mirror_age(job), "Expires": job["mirrored"] and expiry(job)} if has_store else {}),
-            "Values": values(job["vars"], varied[job["workload"], job.get("workload_file")]),
+            "Values": values(settings(job), varied[job["workload"], job.get("workload_file")]),
         }
         for job in jobs
     ]
     headings = [key for key in rows[0] if key not in ("Name", "Values") or any(row[key] for row in rows)]
     console.print_table(headings, [[row[key] for key in headings] for row in rows])
-    for line in [*stalls(jobs), *scheduler_news(jobs)]:
+    for line in [*stalls(jobs), *scheduler_news(jobs), *missing_metrics([job for job in jobs if not job["ended"]])]:
         console.say(line)

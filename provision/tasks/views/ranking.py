@@ -23,7 +23,7 @@ def table(found: Ranking) -> tuple[list[str], list[list[str]], list[str]]:
             run.job.get("name") or "",
             shown_state(run.job),
             "n/a" if value is None else f"{value:.5g}",
-            values(run.job["vars"], varied),
+            values(run.settings, varied),
             format_duration(run.job["seconds"]),
             format_usd(run.job["cost_usd"]),
         ]

@@ -9,7 +9,6 @@ from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.batches import shown_state
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.records import FINAL, JobRecord, is_concurrent
-from gpuherd.agent.telemetry import metric_names
 from gpuherd.core.units import format_duration, format_hours, format_usd
 
 from ...api import Job, Sweep
@@ -17,7 +16,7 @@ from ...cluster import spending
 from ...jobs import find, watch
 from ...results import download
 from . import console
-from .job_list import stalls, values
+from .job_list import missing_metrics, stalls, values
 
 _LIVE_ROWS, _RANKED_ROWS = 20, 30
 _HEADINGS = ("Job", "State", "Node", "Time", "Cost", "Values")
@@ -79,7 +78,7 @@ class _Follower:
         self.sweep, self.draw = sweep, draw
         self.varied = find.differing([job.record for job in sweep])
         self.ended: dict[str, None] = {}
-        self.unfetched = self.projected = False
+        self.unfetched = self.projected = self.named_missing_metric = False
         self.at_a_time = 1
 
     def update(self) -> None:
@@ -90,6 +89,9 @@ class _Follower:
             self.ended[job.id] = None
             if job.record["nodes"]:
                 self._fetch(job)
+        if not self.named_missing_metric and (missing := missing_metrics(jobs)):
+            self.named_missing_metric = True
+            console.warn(f"{missing[0]} To end the sweep: {fab('cancel', name=self.sweep.name)}")
         if not self.projected and any(map(watch.is_under_way, jobs)):
             self._project(jobs)
         if self.draw:
@@ -111,7 +113,7 @@ class _Follower:
     def _row(self, job: JobRecord) -> list[str]:
         done = download.summary(job)
         spent = [format_duration(done["seconds"]), format_usd(done["cost_usd"])] if job["attempts"] else ["", ""]
-        return [job["id"], shown_state(job), ",".join(job["nodes"]), *spent, values(job["vars"], self.varied)]
+        return [job["id"], shown_state(job), ",".join(job["nodes"]), *spent, values(find.settings(job), self.varied)]
 
     def _project(self, jobs: list[JobRecord]) -> None:
         if not (ahead := watch.project(jobs, self.at_a_time)):
@@ -156,7 +158,7 @@ def _show_ranking(sweep: Sweep) -> None:
     from ...report.ranking import rank
     from .ranking import table
 
-    runs, rule = sweep.sessions.stack.runs, sweep[0].record.get("stop_early")
+    runs = sweep.sessions.stack.runs
     entrants = [Entrant(download.summary(job.record), runs / job.id) for job in sweep if job.record["nodes"]]
     try:
         ranking = rank(entrants)
@@ -171,5 +173,3 @@ def _show_ranking(sweep: Sweep) -> None:
     sys.stdout.flush()
     if ranking.question:
         console.say(str(ranking.question))
-    if rule and not metric_names.resolve(rule["metric"], ranking.offered):
-        console.warn(f"No run has a metric {rule['metric']!r}, so none could be stopped early.")

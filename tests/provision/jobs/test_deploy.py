@@ -223,7 +223,7 @@ def test_fetch_leaves_a_file_that_the_user_edited_and_restores_one_that_was_dele
         (["deploy", "train-nmt", "--set", "5X=1"], "not a variable name"),
         (["deploy", "train-nmt", "--input", "DATA=/no/such"], "there is no /no/such"),
         (["deploy", "train-nmt", "--stack", "tests"], "Did you mean test?"),
-        (["deploy", "train-nmt", "--", "--lr", "1"], "nothing after --"),
+        (["bootstrap", "train-nmt", "--", "--lr", "1"], "nothing after --"),
         (["logs", "--job", "nonsense"], "no job"),
         (["run", "true", "--node", "node7"], "no node 'node7'"),
         (["run", "echo", "stop"], "fab run 'echo stop'"),

@@ -1,2 +1,3 @@
 defaults: [_self_, trainer: default]
-learning_rate: 0.1
+model:
+  lr: 0.1
