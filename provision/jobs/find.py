@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from gpuherd.agent.protocol import arguments
-from gpuherd.agent.protocol.advice import fab
+from gpuherd.agent.protocol.advice import fab, with_advice_for
 from gpuherd.agent.protocol.batches import KnownJobs, shown_state
 from gpuherd.agent.protocol.damage import Damaged
 from gpuherd.agent.protocol.errors import HerdError, JobError
@@ -97,7 +97,7 @@ def merged(cluster: Cluster, answers: Answers, ids: list[str] | None = None) -> 
         leaders = {each.record["nodes"][0] for each in kept if each.record["nodes"]}
         answers = answers | _ask(cluster, sorted(leaders.intersection(cluster.running) - answers.keys()), ids)
         heard = [*_observations(answers), *kept]
-    found = _resolved(heard, _view(cluster, answers))
+    found = [with_advice_for(job, cluster.stack.given) for job in _resolved(heard, _view(cluster, answers))]
     for job in found:
         if job.get("cause") == Damaged.code:
             cluster.warn_once(f"Little is known of job {job['id']}: {job['reason']} Its files can still be fetched.")

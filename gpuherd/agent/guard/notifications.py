@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Callable, TypedDict
 
 from ..jobs import batches, job_folder
+from ..jobs.changes import changes_of
 from ..protocol import store_keys
 from ..protocol.advice import addressed, fab
 from ..protocol.errors import HerdError
-from ..protocol.records import FINAL, JobState
+from ..protocol.records import FINAL, time_and_cost
 from ..protocol.store_records import Hook
 from ..store import objects
 from ..system import disk, webhook
@@ -52,9 +53,8 @@ def _shown(name: str) -> str:
     return " ".join(name.split())[:_NAME_LENGTH]
 
 
-def _time_and_cost(state: JobState, until: float) -> tuple[float, float]:
-    spells = [((each["ended"] or until) - each["began"], each["hourly_usd"]) for each in state["attempts"]]
-    return sum(length for length, _ in spells), sum(length * price for length, price in spells) / 3600
+def _sweep_news(root: Path) -> list[Path]:
+    return list(batches.folder(root).glob("*.news"))
 
 
 def _first_to_touch(path: Path) -> bool:
@@ -118,9 +118,10 @@ class Notifier:
                 with contextlib.suppress(OSError, HerdError):  # It is being made or deleted.
                     self._look_at(job_folder.Job(self.root, name))
                     self._seen[name] = stamps[name]
-            for path in batches.folder(self.root).glob("*.news"):
-                if path.name not in self._told and path.stat().st_mtime > self._since:
-                    self._tell_of_sweep(path)
+            for path in changes_of(self.root).kept(_sweep_news):
+                with contextlib.suppress(FileNotFoundError):  # It has been cleaned away.
+                    if path.name not in self._told and path.stat().st_mtime > self._since:
+                        self._tell_of_sweep(path)
 
     def _tell_of_sweep(self, path: Path) -> None:
         self._told.add(path.name)
@@ -145,7 +146,7 @@ class Notifier:
             return
         if request["rank"] or restored or (ended < self._since and job.id not in self._inherited):
             return
-        name, (seconds, usd) = _name(job), _time_and_cost(state, ended)
+        name, (seconds, usd) = _name(job), time_and_cost(state["attempts"], ended)
         text = f"Job {_shown(name)} ({job.id}): {state['state']} after {_length(seconds)}, ${usd:.2f}."
         event = self._event("job", name, state["state"], usd, text, ended)
         event["id"], event["seconds"] = job.id, round(seconds, 1)
@@ -154,7 +155,7 @@ class Notifier:
             self._send(event, lambda: _first_to_touch(job.folder / f"notified{ended}"))
 
     def _tell_of_silence(self, job: job_folder.Job, since: float) -> None:
-        name, (seconds, usd) = _name(job), _time_and_cost(job.saved_state(), time.time())
+        name, (seconds, usd) = _name(job), time_and_cost(job.saved_state()["attempts"], time.time())
         text = (
             f"Job {_shown(name)} ({job.id}) has written nothing for {_length(time.time() - since)}, and may have hung. "
             f"It has cost ${usd:.2f}. To end it: {fab('cancel', job=job.id)}"

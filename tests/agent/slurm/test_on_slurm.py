@@ -301,7 +301,10 @@ def test_a_silent_controller_loses_no_job_and_submits_none_twice(campus, slurm, 
         lost = campus.api.deploy(folder)
     assert "sbatch got no answer" in now(campus, lost)["reason"]
     os.utime(*campus.shared.glob(f"slurm/*{lost.id}/0-1"), (0, 0))  # Slurm has had its time.
-    assert [now(campus, lost)[key] for key in ("state", "remedy")] == ["failed", "Submit it with: fab resume"]
+    assert [now(campus, lost)[key] for key in ("state", "remedy")] == [
+        "failed",
+        f"Submit it with: fab resume --job {lost.id}",
+    ]
     assert lost.resume().wait() == 0
     job = holding(campus, "steady")
     slurm.stop_controller()
