@@ -12,10 +12,13 @@ from ..jobs.job_folder import Job
 from ..protocol.batches import Admission, Enqueuing, KnownJobs, is_stalled
 from ..protocol.records import FINAL, JobRecord, JobRequest, Outcome
 from ..queue.booking import NodeSize
+from .ended_records import every_record
 
 if TYPE_CHECKING:
     from .lasting_queue import LastingQueue
 
+_MANY = 500
+"""Jobs, of which it is quicker to go through all."""
 _DELIVERY_SECONDS = 35
 """For which a job that has been given nodes may be on its way to them."""
 
@@ -74,16 +77,21 @@ class Dispatch(Executor):
 
     def jobs(self, ids: Collection[str] | None) -> KnownJobs:
         if not (batches.folder(self.root) / "lock").exists():  # The queue is on another node.
-            return {"records": job_folder.records(self.root, ids), "queued": []}
+            return {"records": self._records(ids), "queued": []}
         queue = self.queue
         turns = {job: queue.turns[job] for job in queue.turns.keys() & ids} if ids is not None else dict(queue.turns)
         under_way = [job for job, turn in turns.items() if not queue.has_finished(turn.batch)]
         queued = queue.records(under_way)  # Before the folders, so that no job slips between the two.
-        records = job_folder.records(self.root, ids)
+        records = self._records(ids)
         led_here = {job["id"]: job.get("queued") for job in records if job["nodes"][:1] == ["node0"]}
         elsewhere = {job for job, turn in turns.items() if led_here.get(job) != turn.queued}
         queued += queue.records(elsewhere.difference(under_way))
         return {"records": records, "queued": [job for job in queued if job["id"] in elsewhere]}
+
+    def _records(self, ids: Collection[str] | None) -> list[JobRecord]:
+        if ids is not None and len(ids) < _MANY:
+            return job_folder.records(self.root, ids)
+        return [job for job in every_record(self.root) if ids is None or job["id"] in ids]
 
     def request(self, job: str) -> JobRequest | None:
         batch = self.queue.latest(job)

@@ -47,7 +47,7 @@ class LastingQueue:
         self._last = 0
         self._unfinished: dict[str, None] = {}
         self._unindexed: list[str] = []
-        """Lines that the index lacks."""
+        """Lines that could not be written. No later one may go ahead of them."""
         self._loaded: dict[str, BatchFile] = {}
         self.catch_up()
 
@@ -59,11 +59,13 @@ class LastingQueue:
             self._read += len(text)
             for line in text.decode(errors="replace").splitlines():
                 self._take(line)
+        lines = []
         if not self._last:
             for name in batches.listed(self.root):
-                self._discover(name)
+                lines += self._discover(name)
         while os.path.exists(f"{self.root}/batches/{self._last + 1:09}.json"):
-            self._discover(f"{self._last + 1:09}")
+            lines += self._discover(f"{self._last + 1:09}")
+        self._write_index(lines)
 
     def _take(self, line: str) -> None:
         """A line is `NAME QUEUED JOB... .` for a new batch, and `NAME .` for one that has finished."""
@@ -78,18 +80,25 @@ class LastingQueue:
                 self.turns.update(dict.fromkeys(words[2:-1], Turn(name, float(words[1]))))
                 self._last, self._unfinished[name] = int(name), None
 
-    def _discover(self, name: str) -> None:
+    def _discover(self, name: str) -> list[str]:
+        """Take in a batch that the index lacks, and return its lines."""
         found = self.batch(name)
         queued, jobs = (found.journal.queued, list(found.journal.members)) if found else (0, [])
-        line = " ".join([name, repr(queued), *jobs, _END])
-        self._take(line)
-        self._unindexed.append(line)
+        lines = [" ".join([name, repr(queued), *jobs, _END])]
+        if found and found.journal.is_finished:
+            lines.append(f"{name} {_END}")
+        for line in lines:
+            self._take(line)
+        return lines
 
-    def _write_index(self, *lines: str) -> None:
-        with contextlib.suppress(OSError):
-            with open(self._index, "a") as file:
-                file.write("".join(f"\n{line}" for line in (*self._unindexed, *lines)) + "\n")
-            self._unindexed = []
+    def _write_index(self, lines: list[str]) -> None:
+        """No lock is needed: whoever writes a batch's lines writes the same, and a repeated line is passed over."""
+        self._unindexed += lines
+        if lines:
+            with contextlib.suppress(OSError):
+                with open(self._index, "ab") as file:
+                    file.write("".join(f"\n{line}" for line in self._unindexed).encode() + b"\n")
+                self._unindexed = []
 
     def batch(self, name: str) -> BatchFile | None:
         """A batch, with all of its events so far. None if it is damaged, which spoils only its own jobs."""
@@ -125,7 +134,6 @@ class LastingQueue:
             log.touch()
             disk.write_json(log.with_suffix(".json"), batch)
             self.catch_up()
-            self._write_index()
         disk.sync([batches.folder(self.root), self.root])
         changes_of(self.root).note()
         return name, refused
@@ -149,8 +157,7 @@ class LastingQueue:
         for each in finished:
             del self._unfinished[each.name]
             del self._loaded[each.name]
-        if finished:
-            self._write_index(*(f"{each.name} {_END}" for each in finished))
+        self._write_index([f"{each.name} {_END}" for each in finished])
         return finished
 
     def withdraw(self, ids: Collection[str], outcome: Outcome, now: float) -> bool:
