@@ -45,7 +45,10 @@ def multiply(project: Project, count: int) -> None:
         for suffix in (".json", ".log"):
             copy_renamed(batch.with_suffix(suffix), batch.with_name(f"{number:09}{suffix}"), old, new)
         places = [node / "jobs", store / "records", store / "shelves", project.folder / "runs"]
-        for path in [*(place / old for place in places), *(each for each in stored_batches if each.name.startswith(old))]:
+        for path in [
+            *(place / old for place in places),
+            *(each for each in stored_batches if each.name.startswith(old)),
+        ]:
             copy_renamed(path, path.with_name(path.name.replace(old, new)), old, new)
     project.fab("start")
 
