@@ -13,7 +13,7 @@ from gpuherd.agent.runner import launch, peers, supervisor
 launch._SCHEDULER_PATIENCE, supervisor.GUARD_PATIENCE = 0.3, 0
 job = Job(pathlib.Path(sys.argv[1]), "j")
 with job.claim({request!r}):
-    supervisor.Supervisor(job, peers.Leader([], "", print), {private!r}).run()
+    supervisor.Supervisor(job, peers.Leader([], "", job.root, print), {private!r}).run()
 """
 
 

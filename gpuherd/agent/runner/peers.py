@@ -1,6 +1,6 @@
 """The supervisors of one job, one on each node, keeping in step with no client attached.
 
-The first node leads. The others hold a TCP connection to it, over which they report trouble and meet between steps.
+The first node leads. The others hold a TLS connection to it, over which they report trouble and meet between steps.
 """
 
 from __future__ import annotations
@@ -11,16 +11,22 @@ import os
 import re
 import socket
 import time
-from typing import IO, Callable, Iterator, Mapping, TypedDict, cast
+from pathlib import Path
+from typing import IO, Any, Callable, Iterator, Mapping, TypedDict, cast
 
 from ..protocol import frames
 from ..protocol.advice import fab
 from ..protocol.errors import NodeError
 from ..protocol.records import Contact, Outcome, Record, decode
+from ..system import tls
 
 # When a node vanishes or a job is cancelled, ranks fail too. Those failures are effects, not the cause.
 _WEIGHT = {"failed": 1, "interrupted": 2, "cancelled": 3}
-_TOKEN_SIZE = 32
+_PROOF_SIZE = 32
+_TLS_HANDSHAKE = b"\x16"
+"""The first byte of one. A token's is a hexadecimal digit."""
+_GREETING_SECONDS, _ACCEPT_SECONDS = 5, 60
+"""How long a listener waits for a caller to speak, and a caller for a listener that is busy."""
 _LANES = 1000
 
 
@@ -52,16 +58,14 @@ def listen_to(connection: socket.socket, kind: type[Record]) -> Record | None:
 
 
 def dial(contact: Contact, purpose: Mapping[str, object]) -> tuple[socket.socket, str]:
-    """A connection to the leader, and the address at which it answered."""
+    """A connection to the leader, and the address at which it answered. It returns once the leader has accepted."""
     complaint: object = ""
     for address in contact["addresses"]:
         try:
-            connection = socket.create_connection((address, contact["port"]), timeout=5)
+            connection = _connect(contact, address)
         except OSError as error:
             complaint = error.strerror or error
             continue
-        _keep_alive(connection)
-        connection.sendall(contact["token"].encode())
         tell(connection, {**purpose, "address": address})
         return connection, address
     raise Unreachable(
@@ -73,36 +77,113 @@ def dial(contact: Contact, purpose: Mapping[str, object]) -> tuple[socket.socket
 @contextlib.contextmanager
 def call(contact: Contact, errand: str, opening: Mapping[str, object]) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
     """The streams from and to the leader, for one errand, once its `opening` frame is sent."""
+    from ssl import SSLError
+
     try:
         with dial(contact, {errand: True})[0] as line, line.makefile("rb") as incoming, line.makefile("wb") as outgoing:
             frames.send(outgoing, opening)
             outgoing.flush()
             yield incoming, outgoing
-    except (EOFError, ConnectionError):
+    except (EOFError, ConnectionError, SSLError):
         raise Unreachable("The first node stopped sending files.", f"Go on from there with: {fab('resume')}") from None
 
 
-def listen(address: str) -> tuple[socket.socket, Contact]:
+def _is_loopback(address: str) -> bool:
+    return address.startswith("127.") or address == "localhost"
+
+
+def _proofs(contact: Contact) -> tuple[bytes, bytes]:
+    """What a caller says, and what the listener answers. A neighbour who takes over a freed port cannot answer."""
+    token = contact["token"].encode()
+    return token[:_PROOF_SIZE], token[_PROOF_SIZE:]
+
+
+def _connect(contact: Contact, address: str) -> socket.socket:
+    """Over TLS, unless the contact is for the listener's own node."""
+    context = tls.client_context(contact["certificate"]) if contact.get("certificate") else None
+    greeting, answer = _proofs(contact)
+    with contextlib.ExitStack() as on_failure:
+        connection = on_failure.enter_context(socket.create_connection((address, contact["port"]), timeout=5))
+        _keep_alive(connection)
+        connection.settimeout(_ACCEPT_SECONDS)
+        if context:
+            connection = on_failure.enter_context(context.wrap_socket(connection))
+        connection.sendall(greeting)
+        if not hmac.compare_digest(connection.recv(_PROOF_SIZE), answer):
+            raise ConnectionError("something else answers there")
+        on_failure.pop_all()
+    connection.settimeout(None)
+    return connection
+
+
+class Listener(socket.socket):
+    """Speaks TLS to the callers that begin with it, which are all but those on its own node."""
+
+    root: Path
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        connection, address = super().accept()
+        with contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(connection)
+            _keep_alive(connection)
+            connection.settimeout(_GREETING_SECONDS)
+            if connection.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE:
+                connection = tls.server_context(self.root).wrap_socket(connection, server_side=True)
+            on_failure.pop_all()
+        return connection, address
+
+
+def listen(address: str, root: Path | None = None) -> tuple[socket.socket, Contact]:
     """A socket for other nodes to `dial`, and what they need for that. With no address, only for this machine."""
     # Behind address translation the name that the client knows may be no good, but the one sshd saw is.
     own = os.environ.get("SSH_CONNECTION", "").split()[2:3] if address else []
     address = address or "127.0.0.1"
     addresses = list(dict.fromkeys([address, *own]))
-    loopback = all(each.startswith("127.") or each == "localhost" for each in addresses)
+    loopback = all(map(_is_loopback, addresses))
     both = not loopback and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET
-    listener = socket.create_server((address if loopback else "", 0), family=family, backlog=512, dualstack_ipv6=both)
-    token = os.urandom(_TOKEN_SIZE // 2).hex()
-    return listener, {"addresses": addresses, "port": listener.getsockname()[1], "token": token}
+    bound = socket.create_server((address if loopback else "", 0), family=family, backlog=512, dualstack_ipv6=both)
+    listener = Listener(fileno=bound.detach())
+    port, token = listener.getsockname()[1], os.urandom(_PROOF_SIZE).hex()
+    if root is None:
+        return listener, {"addresses": addresses, "port": port, "token": token}
+    listener.root = root
+    return listener, {"addresses": addresses, "port": port, "token": token, "certificate": tls.certificate(root)}
+
+
+def from_own_node(listener: socket.socket, contact: Contact) -> Contact:
+    """The contact over loopback, where nobody can listen in. A host cannot always reach itself by its public name."""
+    bound = listener.getsockname()[0]
+    return {**contact, "addresses": [bound if _is_loopback(bound) else "127.0.0.1"], "certificate": ""}
 
 
 def purpose_of(connection: socket.socket, own: Contact, kind: type[Record]) -> Record:
     """What a caller has come for. Empty unless it knows the token."""
-    connection.settimeout(2)
-    known = hmac.compare_digest(connection.recv(_TOKEN_SIZE, socket.MSG_WAITALL), own["token"].encode())
-    purpose = listen_to(connection, kind) if known else None
-    _keep_alive(connection)
+    greeting, answer = _proofs(own)
+    if not hmac.compare_digest(connection.recv(_PROOF_SIZE), greeting):
+        return kind()
+    connection.sendall(answer)
+    purpose = listen_to(connection, kind)
+    connection.settimeout(None)
     return purpose or kind()
+
+
+def share_key(root: Path, connection: socket.socket) -> None:
+    """The first node's half of `obtain_key`."""
+    tell(connection, {"key": (root / tls.KEY_FILE).read_text()})
+
+
+def obtain_key(root: Path, first_node: Contact) -> None:
+    """A node that has joined with no client was given no key over SSH, and needs one to lead a job."""
+    if not tls.certificate(root):
+        with dial(first_node, {"key": True})[0] as connection:
+            if answer := listen_to(connection, dict):
+                tls.keep(root, answer["key"])
+
+
+def _secret_of(contact: Contact) -> str:
+    token = contact["token"].encode() if contact else os.urandom(_PROOF_SIZE)
+    return hmac.new(token, b"job", "sha256").hexdigest()
 
 
 def _lost(node: str) -> Outcome:
@@ -127,6 +208,8 @@ class PeerMessage(TypedDict, total=False):
 class Peers:
     address = "127.0.0.1"
     """The leader's, as this node's ranks should use it."""
+    secret: str
+    """Known to the job's nodes alone. The script gets it as `JOB_SECRET`."""
     trouble: Outcome | None = None
     """Set on every node soon after one raises the alarm."""
     meeting: PeerMessage | None = None
@@ -162,6 +245,7 @@ class Leader(Peers):
         self,
         followers: list[str],
         address: str,
+        root: Path,
         share: Callable[[socket.socket], None],
         answer: Callable[[socket.socket], None] | None = None,
     ) -> None:
@@ -177,8 +261,9 @@ class Leader(Peers):
         self._workers = dict.fromkeys(followers, "")
         self._listeners = []
         if followers:
-            listener, self.contact = listen(address)
+            listener, self.contact = listen(address, root)
             self._listeners.append(listener)
+        self.secret = _secret_of(self.contact)
 
     def sockets(self) -> list[socket.socket]:
         return [*self._listeners, *self._peers]
@@ -248,7 +333,7 @@ class Leader(Peers):
 
 class Follower(Peers):
     def __init__(self, name: str, contact: Contact, first: str = "node0") -> None:
-        self._first = first
+        self._first, self.secret = first, _secret_of(contact)
         self._leader, self.address = dial(contact, {"join": name})
         self._alone = self._waiting = False
 

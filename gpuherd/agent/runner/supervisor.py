@@ -66,7 +66,7 @@ def leader_for(root: Path, request: JobRequest) -> Leader:
         return lambda caller: process_runner.detach(lambda: serve(root, caller), [caller.fileno()], os.devnull)
 
     followers = request["about"]["nodes"][1:]
-    leader = Leader(followers, request["address"], detached(inputs.share), detached(borrowing.answer))
+    leader = Leader(followers, request["address"], root, detached(inputs.share), detached(borrowing.answer))
     leader.lane = request.get("lane")
     return leader
 
@@ -240,10 +240,12 @@ class Supervisor:
         except OSError as error:
             self._fail(1, explain(error))
 
-    def _step(self, body: Callable[[], int | None], log: str, deadline: float = float("inf")) -> int | None:
+    def _step(
+        self, body: Callable[[], int | None], log: str, deadline: float = float("inf"), masked: Sequence[str] = ()
+    ) -> int | None:
         """The exit code of a step that ended by itself. If it did not, `Peers` has the reason."""
         output = os.open(self.job.folder / log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
-        step = ProcessRunner(body, output, self.private["secrets"].values(), self.job.marker)
+        step = ProcessRunner(body, output, [*self.private["secrets"].values(), *masked], self.job.marker)
         os.close(output)
         self._wait(lambda: self.peers.trouble or step.has_ended or time.monotonic() > deadline, step)
         if not step.has_ended:
@@ -311,13 +313,13 @@ class Supervisor:
         self.contacts = spanning.Contacts(
             self.job.marker, self.port, () if self.request["rank"] else self.peers.sockets()
         )
+        secrets = {"JOB_SECRET": self.peers.secret, **self.private["secrets"]}
         began = time.monotonic()
         code = self._step(
-            lambda: launch.start(
-                self.job, plan, self.private["secrets"], len(self.attempts), meeting_point, None, own, self.workers
-            ),
+            lambda: launch.start(self.job, plan, secrets, len(self.attempts), meeting_point, None, own, self.workers),
             "log.txt",
             began + self.time_left,
+            launch.credentials_in(plan),
         )
         self.time_left -= time.monotonic() - began
         self.attempts[-1]["exit_code"] = code

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,13 @@ def certificate(root: Path) -> str:
     with contextlib.suppress(FileNotFoundError):
         return "".join((root / KEY_FILE).read_text().partition(_CERTIFICATE)[1:])
     return ""
+
+
+def keep(root: Path, key: str) -> None:
+    draft = root / f"{KEY_FILE}.{os.getpid()}"
+    draft.touch(mode=0o600)
+    draft.write_text(key)
+    draft.replace(root / KEY_FILE)
 
 
 def server_context(root: Path) -> ssl.SSLContext:
