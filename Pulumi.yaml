@@ -29,7 +29,7 @@ config:
   budget: {default: "", description: "Dollars for the cluster from up to destroy (default 20), or none"}
   idleTimeout: {default: "", description: "Stop an idle node after this long (default 30m on aws, else none)"}
   deleteAfter: {default: "", description: "Terminate a node that has been stopped this long (default: before the cap), or none"}
-  keepResults: {default: "", description: "Expiry of results in the S3 store (default 90d, or as long as the budget keeps a disk)"}
+  keepResults: {default: "", description: "Expiry of all results in the S3 store (default: 90d, for those that have been fetched)"}
   notify: {default: "", description: "A webhook to call when a job ends, at 80% of the budget and at a stop; set it with --secret"}
   hosts: {default: "", description: "For ssh: [user@]host[:port] or SSH config aliases, comma-separated. For slurm: the login node"}
   workDir: {default: "", description: "For ssh and slurm: the one folder gpuherd writes in (default ~/.gpuherd)"}

@@ -13,7 +13,7 @@ from gpuherd.core.inventory import Inventory
 from gpuherd.core.spec import ClusterSpec
 
 from .blueprint import Blueprint
-from .dynamic import Owned
+from .dynamic import Owned, declare_disk
 from .hosts import HostsBlueprint
 from .local import LocalBlueprint
 from .slurm import SlurmBlueprint
@@ -58,7 +58,7 @@ def _blueprint(name: str, spec: ClusterSpec) -> Blueprint:
     if spec.backend == "aws":
         from .aws.blueprint import AwsBlueprint  # pulumi_aws and boto3 are slow to import.
 
-        return AwsBlueprint(name, spec)
+        return AwsBlueprint(name, spec, declare_disk)
     if spec.backend == "slurm":
         return SlurmBlueprint(spec)
     if spec.backend == "local":

@@ -3,7 +3,8 @@
 Stack state holds the import path of `Provider`, so this module and that class never move.
 """
 
-import re
+import json
+import logging
 import secrets
 import sys
 from collections.abc import Sequence
@@ -19,9 +20,10 @@ from gpuherd.agent.protocol.errors import HerdError, VersionError
 from gpuherd.agent.store import objects
 from gpuherd.agent.store.objects import Folder
 from gpuherd.core import notify
-from gpuherd.core.backends import hosts
+from gpuherd.core.backends import hosts, only_copies
 from gpuherd.core.backends.local.node import LocalNode
 from gpuherd.core.home import home_folder
+from gpuherd.core.inventory import Inventory, cluster_label
 from gpuherd.core.ssh import multiplexing
 from gpuherd.core.ssh.link import Link
 from gpuherd.core.ssh.login_node import LoginLink
@@ -36,6 +38,7 @@ _IDENTIFIED_BY = {
     "notify": "folder",
     "host": "work_dir",
     "login": "work_dir",
+    "ec2-disk": "instance",
 }
 
 
@@ -55,8 +58,7 @@ class Provider(dynamic.ResourceProvider):
     def create(self, props: Properties) -> dynamic.CreateResult:
         given, made = props["given"], {}
         if props["kind"] == "identity":
-            label = re.sub("[^a-z0-9]+", "-", given["stack"].lower()).strip("-")[:20] or "cluster"
-            identifier = f"{label}-{secrets.token_hex(4)}"
+            identifier = f"{cluster_label(given['stack'])}-{secrets.token_hex(4)}"
         elif props["kind"] == "local-node":
             node = LocalNode.create(given["cluster"], given["name"])
             identifier, made = str(node.folder), {"port": node.port}
@@ -67,6 +69,8 @@ class Provider(dynamic.ResourceProvider):
             identifier = "notify"
             if given["folder"]:
                 Folder(Path(given["folder"])).put(store_keys.NOTIFY, given["text"].encode())
+        elif props["kind"] == "ec2-disk":
+            identifier = given["instance"]
         else:
             identifier = given["host"]
         return dynamic.CreateResult(identifier, {**props, "made": made})
@@ -89,8 +93,19 @@ class Provider(dynamic.ResourceProvider):
     def delete(self, _id: str, _props: Properties) -> None:
         if _props["version"] > PROPERTIES_VERSION:
             raise VersionError("A newer gpuherd made this stack.", "Upgrade gpuherd.")
+        try:
+            self._delete(_id, _props)
+        except HerdError as error:
+            logging.getLogger("grpc._server").disabled = True  # Or it prints a traceback.
+            raise RuntimeError(str(error)) from None
+
+    def _delete(self, _id: str, _props: Properties) -> None:
         if _props["kind"] == "local-node":
-            LocalNode(Path(_id)).destroy()
+            LocalNode(Path(_id)).destroy(force=only_copies.are_checked())
+        elif _props["kind"] == "ec2-disk" and not only_copies.are_checked():
+            from gpuherd.core.backends.aws.last_call import let_go
+
+            let_go(Inventory.from_output(json.loads(_props["given"]["inventory"])), _say)
         elif _props["kind"] == notify.RESOURCE_KIND and _props["given"]["folder"]:
             Folder(Path(_props["given"]["folder"])).delete(store_keys.NOTIFY)
         elif _props["kind"] in ("host", "login"):
@@ -126,14 +141,20 @@ def _refusal(kind: str, old: Properties, new: Properties) -> str:
     return ""
 
 
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
 def _leave(host: str, work_dir: str, kind: type[Link]) -> None:
-    """Clean up a host. A host that is gone for good must not keep a stack from being destroyed."""
+    """Clean up a host. One that cannot be reached stays in the stack, since a job may be running there."""
     try:
         for folder in hosts.leave(host, work_dir, kind):
-            print(f"Results stay on {host} in {folder}", file=sys.stderr, flush=True)
+            _say(f"Results stay on {host} in {folder}. To bring them home: {advice.fab('fetch', all=True)}")
     except HerdError as error:
+        if not only_copies.are_checked():
+            raise only_copies.refusal(host, f"{error.cause} A job may be running there.") from None
         left = f"Any job there is still running, and its results are in {work_dir}: see to both yourself."
-        print(f"Warning: nothing was cleared up on {host}. {error.cause} {left}", file=sys.stderr, flush=True)
+        _say(f"Warning: nothing was cleared up on {host}. {error.cause} {left}")
 
 
 class Owned(dynamic.Resource, module="gpuherd", name="Owned"):
@@ -144,6 +165,13 @@ class Owned(dynamic.Resource, module="gpuherd", name="Owned"):
     ) -> None:
         properties = {"version": PROPERTIES_VERSION, "kind": kind, "given": given, "made": None}
         super().__init__(Provider(), name, properties, pulumi.ResourceOptions(parent=parent, depends_on=list(after)))
+
+
+def declare_disk(
+    name: str, instance: pulumi.Output[str], inventory: pulumi.Output[str], parent: pulumi.Resource
+) -> None:
+    """Stands for what is on an EC2 node's disk. Pulumi deletes it before the instance, which stays if that fails."""
+    Owned(name, "ec2-disk", {"instance": instance, "inventory": inventory}, parent)
 
 
 def declare_hook(name: str, url: str, folder: pulumi.Input[str], parent: pulumi.Resource) -> None:

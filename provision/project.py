@@ -31,7 +31,7 @@ CONFIG_KEYS = {
     "budget": "Dollars for the cluster from up to destroy (default 20), or none",
     "idleTimeout": "Stop an idle node after this long (default 30m on aws, else none)",
     "deleteAfter": "Terminate a node that has been stopped this long (default: before the cap), or none",
-    "keepResults": "Expiry of results in the S3 store (default 90d, or as long as the budget keeps a disk)",
+    "keepResults": "Expiry of all results in the S3 store (default: 90d, for those that have been fetched)",
     "notify": "A webhook to call when a job ends, at 80% of the budget and at a stop; set it with --secret",
     "hosts": "For ssh: [user@]host[:port] or SSH config aliases, comma-separated. For slurm: the login node",
     "workDir": "For ssh and slurm: the one folder gpuherd writes in (default ~/.gpuherd)",

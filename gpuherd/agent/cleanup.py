@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import stat
 import time
 from pathlib import Path
 
+from . import selection
 from .dispatch.lasting_queue import LastingQueue
 from .environments import containers
 from .environments.builds import Built
 from .files.blobs import Blobs
 from .files.checkout import UNMOVED, Checkout
-from .jobs import batches, job_folder, results, uploads
+from .jobs import batches, by_hand, job_folder, results, uploads
 from .jobs.batches import BatchFile
 from .jobs.job_folder import Job
 from .jobs.queue import unfinished
@@ -22,11 +24,20 @@ from .protocol.damage import Damaged
 from .protocol.errors import HerdError
 from .protocol.records import FINAL, JobRequest
 from .protocol.replies import CleanReport, Stamps
+from .protocol.store_records import Remains
 from .runner import services
 from .system import disk, scratch
 
-_RECORDS = ("request.json", "state.json", "telemetry", results.PACKAGES, results.BATCH_SCRIPT, *results.LOGS)
-_SAVED = ("outputs", "files", "earlier", UNMOVED)
+_RECORDS = (
+    "request.json",
+    "state.json",
+    "borrowed.json",
+    "telemetry",
+    results.PACKAGES,
+    results.BATCH_SCRIPT,
+    *results.LOGS,
+)
+_SAVED = ("outputs", "files", "earlier", UNMOVED, by_hand.FOLDER)
 MADE_BY_US = ".made-by-gpuherd"
 """Marks a `workDir` that did not exist before."""
 _DISCARDED = "discarded-"
@@ -118,14 +129,20 @@ def _drop_fetched(
     cached = tuple(os.path.realpath(path) + "/" for path in scratch.both(root, "cache"))
     for job in job_folder.every(root):
         state, have = job.state(), fetched.get(job.id, {})
-        if state["state"] not in FINAL or job.id.partition("@")[0] in awaited or _is_held(job):
+        if (
+            state["state"] not in FINAL
+            or job.id.partition("@")[0] in awaited
+            or _is_held(job)
+            or by_hand.is_open(job.folder)
+        ):
             needed.append(job)
             continue
         left: results.Left = {}
+        in_store = selection.matcher(_left_in_store(job))
         lacking = [
             (source, status.st_size or 1)
             for path, (source, status) in results.listing(job, left).items()
-            if path.startswith(_SAVED) and have.get(path) != results.stamp(status)
+            if path.startswith(_SAVED) and have.get(path) != results.stamp(status) and not in_store(path)
         ]
         missing = sum(size for _, size in lacking) + len(left)
         if missing and not unfetched:
@@ -135,6 +152,15 @@ def _drop_fetched(
         elif not state.get("cleaned"):
             _drop_results(job)
     return needed, kept, cache_needed
+
+
+def _left_in_store(job: Job) -> list[str]:
+    """The job's `leave`, if the store has all of the job."""
+    from .store.mirror import is_mirrored
+
+    with contextlib.suppress(HerdError):
+        return job.request["about"].get("leave", []) if is_mirrored(job) else []
+    return []
 
 
 def _is_held(job: Job) -> bool:
@@ -180,8 +206,10 @@ def _drop_uploads(root: Path, needed: list[JobRequest], keep_inputs: bool) -> No
         disk.remove(Path(blobs.folder, name))
 
 
-def leave(root: Path) -> list[str]:
-    """End all that is ours, and delete all but results. Returns the folder if it still holds some."""
+def leave(root: Path) -> Remains:
+    """End all that is ours, and delete all but results and the code that made them."""
+    from .guard.on_host import ledgers
+
     batches.pause(root)
     for job in reversed(list(unfinished(root))):
         job.ask_to_stop("interrupted", "The cluster was destroyed.")
@@ -193,14 +221,38 @@ def leave(root: Path) -> list[str]:
         service.stop()
     _harvest_all(root)
     containers.remove_images(root)
+    remains = Remains(folders=[str(root)], jobs=[], ledgers=[])
+    with contextlib.suppress(HerdError):
+        remains["ledgers"] = [ledger for ledger, _ in ledgers(root)]
+    blobs = Blobs(root)
+    needed: set[str] = set()
+    for job in job_folder.every(root):
+        needed.update(source for source, _ in results.listing(job).values())  # Some lie in the cache, behind a link.
+        with contextlib.suppress(HerdError):
+            remains["jobs"].append({"request": job.request, "state": job.state(), "complete": False})
+            needed.update(map(blobs.path, blobs.of_tree(job.request["code"])))
+    for folder in ("blobs", "cache"):
+        _keep_only(root / folder, needed)
     for path in [*root.glob("jobs/*/*"), *root.iterdir()]:
-        if path.name not in (("jobs", "workspace") if path.parent == root else (*_RECORDS, *_SAVED)):
+        if path.name not in (("jobs", "workspace", "blobs", "cache") if path.parent == root else (*_RECORDS, *_SAVED)):
             disk.remove(path)
     if any(root.iterdir()):
-        return [str(root)]
+        return remains
     with contextlib.suppress(OSError):  # Other nodes may still be there.
         root.rmdir()
         root.parent.rmdir()
         if os.listdir(root.parents[1]) == [MADE_BY_US]:
             disk.remove(root.parents[1])
-    return []
+    return {**remains, "folders": []}
+
+
+def _keep_only(folder: Path, needed: set[str]) -> None:
+    """Delete the folder, or if some of its files are needed, all the others. Links stay, since they may lead there."""
+    tops = (str(folder), os.path.realpath(folder))
+    if not any(path.startswith(f"{top}/") for path in needed for top in tops):
+        disk.remove(folder)
+        return
+    disk.unprotect(folder)
+    for path, status in disk.walk(folder):
+        if stat.S_ISREG(status.st_mode) and needed.isdisjoint(f"{top}/{path}" for top in tops):
+            (folder / path).unlink()

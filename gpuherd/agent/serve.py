@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any, Callable, Mapping
 
 from .files.blobs import Blobs
-from .jobs import batches, log_tail, results, uploads
+from .jobs import batches, log_tail, results, torn, uploads
 from .jobs.changes import changes_of
 from .jobs.executor import Executor
 from .jobs.job_folder import Job
@@ -34,8 +34,9 @@ from .protocol.records import (
     record_of,
 )
 from .protocol.replies import CleanReport, FileFrame, LogFrame, NodeFacts, ServiceRecord, Snapshot, Stamps
-from .protocol.store_records import StoredFile
+from .protocol.store_records import Remains, StoredFile
 from .queue.booking import NodeSize
+from .selection import Selection, choose
 from .system import disk
 
 
@@ -312,7 +313,7 @@ class Server:
         self._uploading.close()
         return clean(self.root, fetched, under_way, cache, unfetched)
 
-    def leave(self) -> list[str]:
+    def leave(self) -> Remains:
         from .cleanup import leave
 
         return leave(self.root)
@@ -362,7 +363,7 @@ class Server:
     def has_workspace(self) -> bool:
         return (self.root / "workspace").exists()
 
-    def fetch(self, job: str, have: Stamps, begun: Stamps) -> None:
+    def fetch(self, job: str, have: Stamps, begun: Stamps, wanted: Selection | None = None) -> None:
         """A job's results; with no job, the notebook workspace."""
 
         def put(message: FileFrame, payload: bytes) -> None:
@@ -377,10 +378,14 @@ class Server:
             return
         found = self._job(job)
         state = found.state()
-        known = state.get("state") in FINAL and state["state"] != "unknown"
-        if known and not found.mended(len(state["attempts"])).exists():
+        ended = state.get("state") in FINAL
+        if ended and state["state"] not in ("succeeded", "unknown") and torn.are_noted(found.folder):
             from .store.restore import mend
 
-            for warning in mend(found, len(state["attempts"])):
+            for warning in mend(found):
                 put({"warning": warning}, b"")
-        results.send(put, results.listing(found, left), have, begun, left)
+        files, last = results.listing(found, left), None
+        if wanted:
+            chosen, last = choose(wanted, {path: results.stamp(status) for path, (_, status) in files.items()}, have)
+            files = {path: files[path] for path in chosen}
+        results.send(put, files, have, begun, left, not ended, last)

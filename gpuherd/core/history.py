@@ -43,14 +43,14 @@ def recall(cluster: str) -> KnownCluster | None:
     return _read(_path(cluster))
 
 
-def remember(inventory: Inventory, folder: Path, project: str, stack: str) -> KnownCluster:
+def remember(inventory: Inventory, folder: Path, project: str, stack: str, began: float | None = None) -> KnownCluster:
     before = recall(inventory.cluster)
     known = KnownCluster(
         login=current_login(folder),
         project=project,
         stack=stack.rpartition("/")[2],
         folder=str(folder),
-        first_seen=before.first_seen if before else time.time(),
+        first_seen=before.first_seen if before else began or time.time(),
         inventory=inventory,
     )
     disk.write_json(_path(inventory.cluster), asdict(known))

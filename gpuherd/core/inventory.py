@@ -1,5 +1,6 @@
 """The stack output `inventory`: all that running a job knows about a cluster."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -8,6 +9,11 @@ from gpuherd.agent.protocol.errors import VersionError
 from gpuherd.agent.protocol.records import decode
 
 VERSION = 1
+
+
+def cluster_label(stack: str) -> str:
+    """What the ids of a stack's clusters begin with."""
+    return re.sub("[^a-z0-9]+", "-", stack.lower()).strip("-")[:20] or "cluster"
 
 
 # Not pydantic models: importing that would be a fifth of a warm deploy.

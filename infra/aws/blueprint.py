@@ -1,7 +1,10 @@
 """The `aws` backend: preflight, then network, roles, store and nodes."""
 
+import json
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import asdict
 from typing import Any
 
 import pulumi
@@ -25,12 +28,14 @@ from .roles import declare_roles
 from .scope import Scope
 from .store import declare_store
 
+DeclareDisk = Callable[[str, pulumi.Output[str], pulumi.Output[str], pulumi.Resource], None]
 _MAX_RETRIES = 5
 """The provider's own 25 turn a sold-out zone into 50 minutes of silence."""
 
 
 class AwsBlueprint:
-    def __init__(self, name: str, spec: ClusterSpec) -> None:
+    def __init__(self, name: str, spec: ClusterSpec, declare_disk: DeclareDisk) -> None:
+        self.declare_disk = declare_disk
         self.config = config = ProviderConfig()
         spec, origin = config.with_default_tags(spec), _origin(name)
         instance_type, zone, region, *_ = *os.environ.get(ATTEMPT_VARIABLE, "").split(), None, None, None
@@ -73,6 +78,9 @@ class AwsBlueprint:
             node: [instance.id, instance.public_ip, instance.private_ip]
             for node, instance in declare_nodes(scope, network, roles, store).items()
         }
+        for node, found in addresses.items():
+            alone = pulumi.Output.all(cluster, store.address, node, found[0]).apply(self._alone)
+            self.declare_disk(f"{name}-{node}-disk", found[0], alone, parent)
         # One by one, so that a node is covered even if the next cannot be had.
         armed = [pulumi.Output.all(store.address, node, found[0]).apply(self._arm) for node, found in addresses.items()]
         pulumi.Output.all(*armed).apply(lambda _: until_armed.close())
@@ -87,6 +95,11 @@ class AwsBlueprint:
         if not pulumi.runtime.is_dry_run():
             store = Objects(self.account, address, self.plan.identity.account_id)
             stop_schedule.arm(store, self.limits, {node: instance}, pulumi.log.warn, started=False)
+
+    def _alone(self, got: list[str]) -> str:
+        """An inventory of one node, with no addresses, as text: Pulumi would make floats of its numbers."""
+        cluster, store, node, instance = got
+        return json.dumps(asdict(self._inventory(cluster, store, {node: [instance, "", ""]})))
 
     def _inventory(self, cluster: str, store: str, addresses: dict[str, Any]) -> Inventory:
         plan, spec = self.plan, self.plan.spec

@@ -36,8 +36,9 @@ def declare_store(scope: Scope, account: Account, roles: Roles, limits: Limits) 
         The bucket is no resource of the stack, since it and its expiry rules must outlive the stack.
         """
         try:
+            keep, only_fetched = limits.keep_results or limits.keep_fetched, limits.keep_results is None
             if not pulumi.runtime.is_dry_run() and (
-                warning := prepare_store(account, cluster, limits.keep_results, plan.spec.tags)
+                warning := prepare_store(account, cluster, keep, plan.spec.tags, only_fetched)
             ):
                 pulumi.log.warn(warning)
         except HerdError as error:

@@ -12,6 +12,7 @@ from gpuherd.agent.protocol.errors import JobError, NodeError, UsageError
 from gpuherd.agent.protocol.records import JobDescription, JobRecord, JobSummary, Outcome, decode, has_started
 from gpuherd.core.ssh.agent_client import AgentClient
 
+from ..cluster.destroyed import holder_of
 from ..cluster.nodes import Cluster
 from ..jobs import find, queue, submit, wait
 from ..jobs.follow import follow
@@ -108,7 +109,8 @@ class Job:
             shown = [node if node in ran_on else cluster.known(node) for node in nodes] or ran_on
             if others := set(shown) - set(ran_on):
                 raise JobError(f"Job {self.id} did not run on {min(others)}.", f"It ran on: {', '.join(ran_on)}.")
-            followed = follow(cluster, self.record, shown, to_end, sink=sink, tail=tail)
+            with holder_of(cluster, self.record) as holder:
+                followed = follow(holder, self.record, shown, to_end, sink=sink, tail=tail)
             self.record = followed if has_started(self.record) else self.record
 
     def logs(self, node: str = "", tail: int | None = None) -> str:
@@ -118,8 +120,11 @@ class Job:
         names = [name for name in ("", *self.record["nodes"]) if name in collector.streams]
         return "".join(collector.streams[name].text(name) for name in names)
 
-    def fetch(self, refresh: bool = True, code: bool = False) -> Path:
-        """Bring its results to `runs/JOB_ID`, also while it runs. Without `refresh`, job.json holds `record`."""
+    def fetch(self, refresh: bool = True, code: bool = False, only: str | Sequence[str] = ()) -> Path:
+        """Bring its results to `runs/JOB_ID`, also while it runs. Without `refresh`, job.json holds `record`.
+
+        `only` has globs for the files to bring, by name or path, whether or not the workload says to `leave` them.
+        """
         if refresh:
             self.refresh()
         with self.sessions.borrow(or_destroyed=True) as cluster:
@@ -127,7 +132,7 @@ class Job:
                 from ..results.code import fetch_code
 
                 fetch_code(cluster, self.record)
-            return download.fetch(cluster, self.record)
+            return download.fetch(cluster, self.record, [only] if isinstance(only, str) else only)
 
     def metrics(self) -> dict[str, float]:
         """The numbers in its metrics.json and the last value of each curve, so far. They are read on its node."""

@@ -1,14 +1,18 @@
 """Open a stack's cluster, or what is left of it after `destroy`."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from gpuherd.agent.protocol.advice import fab, pulumi
 from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.agent.protocol.records import JobDescription
 from gpuherd.core import history
-from gpuherd.core.backends.interface import Backend, LiveNode
+from gpuherd.core.backends.interface import Backend, LiveNode, backend_named
+from gpuherd.core.backends.left_on_hosts import as_left
+from gpuherd.core.home import home_folder
 from gpuherd.core.inventory import Inventory
 from gpuherd.core.pulumi_state import project_file
 
@@ -39,6 +43,9 @@ def open_cluster(stack: Stack) -> Cluster:
     except (NoCluster, NoStack) as error:
         name = stack.name if isinstance(error, NoCluster) else stack.given  # The stack may have been removed too.
         past = history.of_stack(stack.project, name, stack.folder)
+        if name and not isinstance(error, HalfUp):
+            _look_for_past(stack, name, past[-1].inventory.backend if past else "")
+            past = history.of_stack(stack.project, name, stack.folder)
         if not name and len({each.stack for each in past}) == 1 and not project_file(Path(past[-1].folder)):
             # Pulumi remembers the selected stack by the project's path.
             stack.sink.say(
@@ -47,7 +54,8 @@ def open_cluster(stack: Stack) -> Cluster:
             return open_cluster(replace(stack, given=past[-1].stack))
         for path in history.damaged():
             stack.sink.warn(f"{path} is damaged, so the results of that cluster cannot be found. See: {fab('audit')}")
-        if name and past and past[-1].inventory.is_borrowed:
+        past = [replace(each, inventory=as_left(each.inventory)) for each in past]
+        if name and past and past[-1].inventory.is_borrowed and not past[-1].inventory.store:
             places = ", ".join(f"{node.id}:{node.work_dir}" for node in past[-1].inventory.nodes)
             remedy = f"Any results are still on the hosts, for scp: {places}. For a new cluster, run: {pulumi('up')}"
             raise NoCluster(error.cause, remedy) from None
@@ -55,11 +63,11 @@ def open_cluster(stack: Stack) -> Cluster:
         if isinstance(error, HalfUp) and known:
             stack.sink.warn(str(error))
         if type(error) is NoCluster and not known:
-            raise NoCluster(f"{error.cause} This machine knows of no stored results for it.", error.remedy) from None
+            raise NoCluster(f"{error.cause} No stored results were found for it.", error.remedy) from None
         if len({each.stack for each in known}) != 1:
             raise
     cluster = Cluster(stack, known[-1].inventory)
-    if not (names := remaining(cluster.backend)):
+    if cluster.inventory.is_borrowed or not (names := remaining(cluster.backend)):
         return Destroyed(stack, cluster.inventory)
     still, owner = f"the cluster {cluster.inventory.cluster} still has {', '.join(names)}", known[-1].stack
     if not name:
@@ -68,6 +76,21 @@ def open_cluster(stack: Stack) -> Cluster:
         f"The stack lists no nodes, but {still}. To end the charges: {fab('down', force=True, stack=owner)}"
     )
     return cluster
+
+
+def _look_for_past(stack: Stack, name: str, backend: str) -> None:
+    """Note the destroyed clusters that another machine has used. With no `backend`, that of the stack's config."""
+    if not backend:
+        from gpuherd.core.spec import ClusterSpec
+
+        backend = ClusterSpec.model_fields["backend"].default
+        with suppress(HerdError):
+            backend = stack.spec().backend
+    with suppress(HerdError):
+        name = name.rpartition("/")[2]
+        for inventory, began in backend_named(backend).past_clusters(stack, stack.project, name):
+            if not history.recall(inventory.cluster):
+                history.remember(inventory, stack.folder, stack.project, name, began)
 
 
 def remaining(backend: Backend) -> list[str]:
@@ -99,14 +122,30 @@ def is_destroyed(cluster: Cluster) -> bool:
 
 
 def known_clusters(cluster: Cluster) -> list[Inventory]:
-    """The stack's clusters that this machine has used, this one included, oldest first."""
+    """The stack's clusters, this one included, oldest first."""
     known = remember(cluster)
-    return [each.inventory for each in history.of_stack(known.project, known.stack, cluster.stack.folder)]
+    searched = home_folder("cache", "searched") / cluster.inventory.cluster
+    if not (cluster.destroyed or searched.exists()):
+        _look_for_past(cluster.stack, known.stack, cluster.inventory.backend)
+        searched.touch()
+    return [as_left(each.inventory) for each in history.of_stack(known.project, known.stack, cluster.stack.folder)]
 
 
 def earlier_clusters(cluster: Cluster) -> list[Inventory]:
-    """The stack's other clusters that this machine has used, oldest first."""
+    """The stack's other clusters, oldest first."""
     return [inventory for inventory in known_clusters(cluster) if inventory.cluster != cluster.inventory.cluster]
+
+
+@contextmanager
+def holder_of(cluster: Cluster, job: JobDescription) -> Iterator[Cluster]:
+    """Whom to ask for a job's files. Those of a destroyed cluster of the user's own hosts are still on the hosts."""
+    is_past = cluster.destroyed or job["cluster"] != cluster.inventory.cluster
+    known = history.recall(job["cluster"]) if is_past else None
+    if known and known.inventory.is_borrowed:
+        with Cluster(cluster.stack, known.inventory) as hosts:
+            yield hosts
+    else:
+        yield cluster
 
 
 def remember(cluster: Cluster) -> history.KnownCluster:

@@ -21,7 +21,8 @@ class PulumiUpdates:
         return self.run(["up", "--refresh"], variables)
 
     def destroy(self, urns: list[str]) -> str:
-        return self.run(["destroy", *(f"--target={urn}" for urn in urns)], {})
+        targets = [*(f"--target={urn}" for urn in urns), "--target-dependents"] if urns else []
+        return self.run(["destroy", *targets], {})
 
     def run(self, words: list[str], variables: Mapping[str, str]) -> str:
         """Run a Pulumi command and pass its output on to the sink. Returns that output if it fails, else nothing."""

@@ -4,6 +4,7 @@ import os
 import shlex
 from contextlib import closing
 
+from gpuherd.agent.jobs.by_hand import SHELL_SUFFIX
 from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import JobError
 from gpuherd.agent.protocol.records import GpuShare, JobRecord, Secrets
@@ -77,7 +78,7 @@ def job_shell_command(cluster: Cluster, job: JobRecord, name: str, terminal: boo
         )
     if job["phase"] not in ("running", "stopping"):
         request = link.agent().request(job["id"])
-        request["checkout"] += "-shell"
+        request["checkout"] += SHELL_SUFFIX
         secrets = {key: os.environ[key] for key in job["secrets"] if key in os.environ}
         private = Secrets(secrets=secrets, addresses=queue.addresses(cluster, job, request))
         here = [each for each in job["nodes"] if each in cluster.names]

@@ -139,6 +139,8 @@ def _same_input(
         )
     elif found.source["kind"] == "job":
         found.source["key"] = digest  # The node compares them.
+    elif found.source["kind"] == "download" and digest != old["key"]:  # It is of the content, which the node sees.
+        found.source["version"] = digest
     elif found.source.get("key") != digest:
         raise JobError(
             f"Input {name} has changed since job {job['id']}: {inputs.public(place)}.", remedy, "input-changed"

@@ -317,9 +317,8 @@ def _send_inputs(
                 name, job["inputs"][name], Path(job["source"]), cluster.sink, cluster.stack.aws_profile
             )
             if found.source["key"] != source["key"]:
-                cluster.sink.warn(
-                    f"Input {name} has changed since the job began, and the job goes on with it as it is now."
-                )
+                cause = f"Input {name} has changed since the job began, and no store has it as it was."
+                raise JobError(cause, f"Put {job['inputs'][name]} back as it was. {_START_ANEW}", "input-changed")
             assert found.tree
             send_tree(first, found.tree, meter, cluster)
             sent[name] = found.source

@@ -33,7 +33,7 @@ def first_requests(cluster: Cluster, job: JobDescription) -> list[Message]:
 
 
 def _fetch_request(cluster: Cluster, job: JobDescription) -> list[Message]:
-    request = download.first_request(job["id"], cluster.stack.runs)
+    request = download.first_request(job, cluster.stack.runs)
     return [request] if request else []
 
 

@@ -11,6 +11,7 @@ from gpuherd.agent.protocol.store_records import Roster
 from gpuherd.agent.store import objects
 from gpuherd.agent.system import disk
 from gpuherd.core.audit_findings import RESULTS
+from gpuherd.core.backends import only_copies
 from gpuherd.core.backends.interface import backend_for, backends_in
 from gpuherd.core.inventory import Inventory
 from gpuherd.core.pulumi_state import Locked
@@ -22,7 +23,7 @@ from ..cluster.nodes import Cluster
 from ..cluster.stack import NoCluster, Stack
 from ..cluster.up import PulumiUpdates
 from ..jobs import find
-from ..results import download, receiver, stored
+from ..results import download, receiver, retention, stored
 from . import audit, live_stacks
 
 Agree = Callable[[str], None]
@@ -37,16 +38,17 @@ def take_down(stack: Stack, agree: Agree, force: bool = False) -> tuple[audit.Au
     """Returns what is left in the account, and the cluster's region. With `force`, only a live lock stops it."""
     cluster = _find(stack, agree, force)
     stack, inventory = (cluster.stack, cluster.inventory) if cluster else (stack, None)
+    has_left = False
     if cluster:
         gone = is_destroyed(cluster)
         with _unless_forced(stack, force, "" if gone else "The cluster is still up. "), cluster:
-            bring_home(cluster, agree)
+            has_left = bring_home(cluster, agree)
     held: set[str] = set()
     with suppress(HerdError):
         held = live_stacks.held_by(stack) if force else held
     failures: list[HerdError] = []
     with _unless_forced(stack, force, "", failures):
-        destroy(stack)
+        destroy(stack, checked=force or not has_left)
     backend = inventory.backend if inventory else _backend_of(stack)
     done = audit.audit(stack, backend, results=False)
     if force and _delete_directly(stack, done, held, inventory):
@@ -134,8 +136,8 @@ def _confirm(stack: Stack, inventory: Inventory | None, pulumi_failed: bool) -> 
         stack.sink.warn(f"Pulumi's state may still list it. To start afresh: pulumi stack rm --force{stack.flag}")
 
 
-def bring_home(cluster: Cluster, agree: Agree) -> None:
-    """Fetch all that the cluster holds.
+def bring_home(cluster: Cluster, agree: Agree) -> bool:
+    """Fetch all that the cluster holds. Returns whether `leave` has kept some back, which the store then has to have.
 
     Raises if the nodes may hold something that is nowhere else. `agree` is asked before a job is ended.
     """
@@ -175,13 +177,15 @@ def bring_home(cluster: Cluster, agree: Agree) -> None:
         raise HerdError("\n".join(dict.fromkeys(each.cause for each in doubts[:10])), doubts[0].remedy)
     if cluster.stack.runs.exists():  # It is about to be the only copy.
         disk.sync_all(cluster.stack.runs)
+    retention.let_expire(cluster, own)
+    return any(download.left_behind(job, cluster.stack.runs)["files"] for job in own)
 
 
 def _is_home(cluster: Cluster, job: JobRecord) -> bool:
     """What the first release fetched was never compared with the node's list, so it is now, if the node runs."""
     folders = (download.node_folder(job, name, cluster.stack.runs) for name in job["nodes"] if name in cluster.running)
     unchecked = (receiver.all_there(folder) is None for folder in folders)
-    return download.is_fetched(job, cluster.stack.runs) and not any(unchecked)
+    return download.is_fetched(job, cluster.stack.runs) and not any(unchecked) and "by_hand" not in job
 
 
 def _check_nothing_is_unheard_of(cluster: Cluster, known: set[str]) -> None:
@@ -234,11 +238,14 @@ def _was_fetched(cluster: Cluster, job: str) -> bool:
     return "attempts" in record and download.is_fetched(decode(JobRecord, record), cluster.stack.runs)
 
 
-def destroy(stack: Stack) -> None:
+def destroy(stack: Stack, checked: bool) -> None:
+    """Unless `checked`, a node is kept if the store lacks any of its files."""
     resources = stack.resources()
     options = [option for kind in backends_in(resources) for option in kind.destroy_options(resources)]
     # Through us, Pulumi can use the password that was given for one of the user's hosts.
-    if PulumiUpdates(stack).run(["destroy", *options], login.if_answering()):
+    if PulumiUpdates(stack).run(
+        ["destroy", *options], login.if_answering() | {only_copies.CHECKED: "1" if checked else ""}
+    ):
         raise HerdError(
             "pulumi destroy failed, so the charges may go on.",
             f"Put right what it says above, and run: fab down{stack.flag}",

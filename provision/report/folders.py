@@ -1,4 +1,4 @@
-"""Find a job's folder in runs/, brought up to date if its cluster or its store can be reached."""
+"""Find a job's folder in runs/, and fetch what a report reads if its cluster or its store can be reached."""
 
 import json
 import stat
@@ -97,7 +97,7 @@ def _fetch_each(cluster: Cluster, jobs: list[JobRecord]) -> None:
     runs, failures = cluster.stack.runs, []
     for job in (job for job in jobs if job["nodes"] and not download.is_fetched(job, runs)):
         try:
-            download.fetch(cluster, job)
+            download.fetch(cluster, job, metrics=True)
         except HerdError as error:
             if error.code == "unreachable":
                 raise
@@ -137,7 +137,7 @@ def _refreshed(stack: Stack, words: list[str]) -> list[Path]:
             known.update({job["id"]: job for job in find.records(cluster)})
             for job in picked():
                 if job["id"] in known:
-                    download.fetch(cluster, job)
+                    download.fetch(cluster, job, metrics=True)
     except HerdError as error:
         if not (known or fetched):
             raise

@@ -18,6 +18,7 @@ from gpuherd.agent.protocol.records import JobDescription, JobRequest
 from gpuherd.agent.store import file_set
 from gpuherd.agent.system import disk
 
+from ..cluster.destroyed import holder_of
 from ..cluster.nodes import Cluster
 from ..workload.secret_files import blanked
 from . import stored
@@ -48,10 +49,10 @@ def fetch_code(cluster: Cluster, job: JobDescription) -> Path:
                 file.write(data)
 
         try:
-            stored.check_here(cluster, job)
-            request = (
-                cluster.link(job["nodes"][0]).agent(lambda frame, data: keep(frame["digest"], data)).code(job["id"])
-            )
+            with holder_of(cluster, job) as holder:
+                stored.check_here(holder, job)
+                agent = holder.link(job["nodes"][0]).agent(lambda frame, data: keep(frame["digest"], data))
+                request = agent.code(job["id"])
         except HerdError as error:
             for path in Path(scratch).iterdir():
                 path.unlink()

@@ -4,16 +4,22 @@ import contextlib
 import json
 import os
 import time
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
-from gpuherd.agent.jobs.results import Left
+from gpuherd.agent.jobs.results import PREVIOUS, Left
 from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.damage import Damaged
-from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.agent.protocol.errors import HerdError, JobError
 from gpuherd.agent.protocol.frames import Message
 from gpuherd.agent.protocol.records import JobDescription, JobRecord, JobSummary, time_and_cost
+from gpuherd.agent.protocol.store_records import LeftBehind
+from gpuherd.agent.selection import Selection, is_partial, matcher
+from gpuherd.agent.system import disk
 from gpuherd.core.ssh.link import Link
 
+from ..cluster.destroyed import holder_of
 from ..cluster.nodes import Cluster
 from ..cluster.parallel import all_or_raise, side_by_side
 from ..progress import Meter
@@ -48,11 +54,23 @@ def summary(job: JobRecord) -> JobSummary:
     return {**job, "version": JOB_JSON_VERSION, "seconds": seconds, "cost_usd": usd}
 
 
-def fetch(cluster: Cluster, job: JobRecord) -> Path:
-    """Bring a job's results home.
+def fetch(cluster: Cluster, job: JobRecord, only: Sequence[str] = (), metrics: bool = False) -> Path:
+    """Bring a job's results home: all but what it is to `leave`, or `only` some, or those that hold its `metrics`.
 
     Whatever can be had arrives, even if a file or a node cannot, which is then the error.
     """
+    with holder_of(cluster, job) as holder:
+        return _fetch(holder, job, _selection(job, only, metrics))
+
+
+def _selection(job: JobDescription, only: Sequence[str] = (), metrics: bool = False) -> Selection:
+    """Empty if everything is wanted."""
+    if not (only or metrics or job.get("leave")):
+        return {}
+    return Selection(only=list(only), metrics=metrics, leave=job.get("leave", []))
+
+
+def _fetch(cluster: Cluster, job: JobRecord, wanted: Selection) -> Path:
     folder, meter = private_folder(cluster.stack.runs, job["id"]), Meter("Fetched", cluster.sink)
     mark = folder / ".fetched" / "attempts"
     if job.get("cause") != Damaged.code or not (folder / "job.json").exists():
@@ -61,30 +79,77 @@ def fetch(cluster: Cluster, job: JobRecord) -> Path:
         os.replace(draft, folder / "job.json")
     link_if_newest(cluster.stack.runs, job["id"])
 
-    def from_node(name: str) -> bool:
-        """Whether nothing is left to fetch."""
+    def take(name: str, source: Source) -> Left:
         target = node_folder(job, name, cluster.stack.runs)
         (target / "outputs").mkdir(parents=True, exist_ok=True)
+        return receive(target, source, meter, keep_previous=job["state"] != "succeeded")
+
+    def from_store(copy: stored.StoredCopy) -> Left:
+        return take(copy.node, partial(copy.send, wanted=wanted))
+
+    def from_node(name: str) -> bool:
+        """Whether nothing is left to fetch."""
         try:
             stored.check_here(cluster, job)
-            source = over(cluster.link(name), job["id"])
-            left = receive(target, source, meter)
+            source = over(cluster.link(name), job["id"], wanted)
+            left = take(name, source)
             if job["ended"] and {receiver.CHANGING, receiver.MISSING} & set(left.values()):  # It may have been moved.
-                left = receive(target, source, meter)
+                left = take(name, source)
         except HerdError as error:
-            return _from_store(cluster, job, name, meter, error)
-        if job.get("cleaned") and (copy := stored.copy_of(cluster, job["id"], name)):
-            left |= receive(target, copy.send, meter)
+            (node_folder(job, name, cluster.stack.runs) / "outputs").mkdir(parents=True, exist_ok=True)
+            return _from_store(cluster, job, name, from_store, error)
+        store_has_more = job.get("cleaned") or stored.asks_for_previous(wanted)
+        if store_has_more and (copy := stored.copy_of(cluster, job["id"], name)):
+            left |= from_store(copy)
         if left:
             mark.unlink(missing_ok=True)
         _account_for(left, f"job {job['id']} on {name}", cluster, settled=bool(job["ended"]))
         return True
 
     _ = cluster.live
-    if all(all_or_raise(side_by_side(from_node, job["nodes"]))) and job["ended"]:
+    if all(all_or_raise(side_by_side(from_node, job["nodes"]))) and job["ended"] and not is_partial(wanted):
         mark.parent.mkdir(exist_ok=True)
-        mark.write_text(str(len(job["attempts"])))
+        mark.write_text(_stage_of(job))
+        if job["state"] == "succeeded":
+            for name in job["nodes"]:
+                disk.remove(node_folder(job, name, cluster.stack.runs) / PREVIOUS)
+        elif job["state"] == "failed" and job["attempts"][1:]:
+            _name_previous_versions(cluster, job)
     return folder
+
+
+def _stage_of(job: JobRecord) -> str:
+    """Changes whenever an ended job may have new results."""
+    return f"{len(job['attempts'])} {job.get('by_hand', '')}".strip()
+
+
+def _name_previous_versions(cluster: Cluster, job: JobRecord) -> None:
+    """A resume that fails may have loaded a file that was torn with nobody looking. The largest are named."""
+    folder = node_folder(job, job["nodes"][0], cluster.stack.runs)
+    sizes = {f"{PREVIOUS}/{path}": size for path, size in receiver.previous_versions(folder).items()}
+    at_home = set(sizes)
+    with contextlib.suppress(HerdError):
+        if copy := stored.copy_of(cluster, job["id"], job["nodes"][0]):
+            sizes |= {path: entry["stamp"][0] for path, entry in copy.previous.items()}
+    for path in sorted(sizes, key=lambda path: -sizes[path])[:3]:
+        where = (
+            f"is {folder / path}" if path in at_home else f"is in the store: {fab('fetch', job=job['id'], only=path)}"
+        )
+        cluster.sink.say(f"In case {_short(path.partition('/')[2])} is damaged or lost, an earlier version {where}")
+
+
+def check_matched(jobs: Sequence[JobRecord], only: Sequence[str], runs: Path) -> None:
+    """After a fetch of `only` some files: raise for a glob that fits no file of any of these jobs."""
+    at_home = [path for job in jobs for name in job["nodes"] for path, _ in disk.walk(node_folder(job, name, runs))]
+    for glob in only:
+        if not any(map(matcher([glob]), at_home)):
+            raise JobError(f"No result fits {glob!r}.", "Give a name or a path, like '*.pt' or outputs/checkpoints.")
+
+
+def left_behind(job: JobRecord, runs: Path) -> LeftBehind:
+    """What `leave` has kept from coming home."""
+    each = [receiver.left_behind(node_folder(job, name, runs)) for name in job["nodes"] if job.get("leave")]
+    return LeftBehind(files=sum(left["files"] for left in each), bytes=sum(left["bytes"] for left in each))
 
 
 def _account_for(left: Left, whose: str, cluster: Cluster, settled: bool) -> None:
@@ -108,20 +173,22 @@ def _short(path: str) -> str:
 
 
 def is_fetched(job: JobRecord, runs: Path = Path("runs")) -> bool:
-    """Whether the job has ended, and all of it has been brought to `runs` and is still there."""
+    """Whether the job has ended, and all that it is not to `leave` has been brought to `runs` and is still there."""
     if not job["nodes"]:  # It has never started, so it has nothing.
         return bool(job["ended"])
     with contextlib.suppress(OSError):
         folder = run_folder(job["id"], runs)
-        arrived = (folder / ".fetched" / "attempts").read_bytes() == b"%d" % len(job["attempts"])
+        arrived = (folder / ".fetched" / "attempts").read_bytes() == _stage_of(job).encode()
         nodes = [node_folder(job, name, runs) for name in job["nodes"]]
         there = ((node / "outputs").is_dir() and receiver.all_there(node) is not False for node in nodes)
         return bool(job["ended"]) and arrived and all(there)
     return False
 
 
-def _from_store(cluster: Cluster, job: JobRecord, name: str, meter: Meter, why: HerdError) -> bool:
-    folder, copy = node_folder(job, name, cluster.stack.runs), stored.copy_of(cluster, job["id"], name)
+def _from_store(
+    cluster: Cluster, job: JobRecord, name: str, take: Callable[[stored.StoredCopy], Left], why: HerdError
+) -> bool:
+    copy = stored.copy_of(cluster, job["id"], name)
     here = job["cluster"] == cluster.inventory.cluster
     state = next((found.state for found in cluster.backend.live_nodes() if here and found.node.name == name), "gone")
     if why.code == "not-on-node":  # It was replaced, or the deploy never reached it.
@@ -129,7 +196,7 @@ def _from_store(cluster: Cluster, job: JobRecord, name: str, meter: Meter, why: 
     on_disk, start = state != "gone", fab("start")
     if copy:
         try:
-            left = receive(folder, copy.send, meter)
+            left = take(copy)
             _account_for(left, f"job {job['id']} on {name}", cluster, settled=True)
         except (Damaged, Incomplete) as error:
             remedy = f"The node's disk has it all: {start}, then fetch again." if on_disk else error.remedy
@@ -184,10 +251,12 @@ def fetch_workspace(cluster: Cluster, strict: bool = False) -> list[Path]:
     return found
 
 
-def first_request(job: str, runs: Path) -> Message | None:
+def first_request(job: JobDescription, runs: Path) -> Message | None:
     """What `fetch` will ask of each node, if nothing of the job is home yet."""
-    return None if run_folder(job, runs).exists() else {"do": "fetch", "arguments": (job, {}, {})}
+    if run_folder(job["id"], runs).exists():
+        return None
+    return {"do": "fetch", "arguments": (job["id"], {}, {}, _selection(job))}
 
 
-def over(link: Link, job: str) -> Source:
-    return lambda frames, have, begun: link.agent(frames).fetch(job, have, begun)
+def over(link: Link, job: str, wanted: Selection | None = None) -> Source:
+    return lambda frames, have, begun: link.agent(frames).fetch(job, have, begun, wanted or {})

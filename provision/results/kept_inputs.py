@@ -67,7 +67,7 @@ def usage(cluster: Cluster) -> list[Usage]:
     for inventory, store in _stores(cluster):
         with suppress(HerdError):
             if items := store.listing(file_set.part_key(store_keys.INPUTS, "")).values():
-                keep = inventory.guarded.keep_results
+                keep = inventory.guarded.keep_results or inventory.guarded.keep_fetched
                 expires = min(item.modified for item in items) + keep if keep else None
                 found.append(
                     {"cluster": inventory.cluster, "bytes": sum(item.size for item in items), "expires": expires}

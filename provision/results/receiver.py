@@ -2,6 +2,8 @@
 
 Beside the node's folder, `.fetched/NODE/` has a `ledger` with a line for each file begun or received, so that a file
 which the user edits is not sent over it; the parts of unfinished files; and `listed`, the sender's last list.
+
+Until its job succeeds, a file that is replaced moves to `previous/`, since the new one may be half written.
 """
 
 import contextlib
@@ -13,11 +15,12 @@ import unicodedata
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
-from gpuherd.agent.jobs.results import Left, only_grows
+from gpuherd.agent.jobs.results import PREVIOUS, Left, has_versions, only_grows
 from gpuherd.agent.protocol import manifest
 from gpuherd.agent.protocol.replies import FileFrame, Stamps
+from gpuherd.agent.protocol.store_records import LeftBehind
 from gpuherd.agent.system import disk
 from gpuherd.core.ssh.link import Frames
 
@@ -29,6 +32,8 @@ CHANGING = "it was being written"
 MISSING = "it did not arrive"
 _NOT_KEPT = "not kept"
 """In the ledger, of a link that leads nowhere at home."""
+_OPEN = "open"
+"""In the ledger, of a file that the job had not finished."""
 _WRITE = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
 
 
@@ -45,13 +50,23 @@ def _part(folder: Path, path: str) -> str:
     return f"{folder}/{path}" if only_grows(path) else f"{_notes(folder)}/{manifest.digest(os.fsencode(path))}"
 
 
-def _recall(folder: Path) -> tuple[Stamps, Stamps]:
-    have, begun = {}, {}
+class _Ledger(NamedTuple):
+    have: Stamps
+    begun: Stamps
+    unfinished: set[str]
+
+
+def _recall(folder: Path) -> _Ledger:
+    have, begun, unfinished = {}, {}, set()
     for line in _lines(folder):
         with contextlib.suppress(ValueError, TypeError, OSError, RecursionError):
             path, (size, modified), whole = json.loads(line)
             if not isinstance(path, str):
                 continue
+            if whole == _OPEN:
+                unfinished.add(path)
+            elif whole:
+                unfinished.discard(path)
             stamp = [int(size), int(modified)]
             if only_grows(path):
                 present = os.stat(f"{folder}/{path}").st_size
@@ -60,7 +75,7 @@ def _recall(folder: Path) -> tuple[Stamps, Stamps]:
                 begun[path] = [*stamp, os.stat(_part(folder, path)).st_size]
             elif whole == _NOT_KEPT or not _is_torn(os.lstat(f"{folder}/{path}"), stamp):
                 have[path] = stamp
-    return have, begun
+    return _Ledger(have, begun, unfinished)
 
 
 def _is_torn(status: os.stat_result, stamp: list[int]) -> bool:
@@ -71,7 +86,7 @@ def _is_torn(status: os.stat_result, stamp: list[int]) -> bool:
 
 def received(folder: Path) -> Stamps:
     """The stamps of the files that have arrived whole in a node's folder, and are still there."""
-    return _recall(folder)[0]
+    return _recall(folder).have
 
 
 def all_there(folder: Path) -> bool | None:
@@ -85,22 +100,34 @@ def all_there(folder: Path) -> bool | None:
         return False
 
 
-def receive(folder: Path, source: Source, meter: Meter) -> Left:
+def receive(folder: Path, source: Source, meter: Meter, keep_previous: bool = False) -> Left:
     """Returns what the sender has and this folder lacks, with the reasons. One such file holds up no other."""
     notes = _notes(folder)
     with disk.locked(notes / "lock"), (notes / "ledger").open("a") as ledger:
-        have, begun = _recall(folder)
-        with contextlib.closing(_Receiver(folder, meter, ledger, have)) as receiver:
-            source(receiver.take, have, begun)
+        known = _recall(folder)
+        with contextlib.closing(_Receiver(folder, meter, ledger, known, keep_previous)) as receiver:
+            source(receiver.take, known.have, known.begun)
     return receiver.left
 
 
+def left_behind(folder: Path) -> LeftBehind:
+    """What `leave` has kept from coming to a node's folder, as of the last fetch."""
+    noted = disk.read_json(_notes(folder) / "left.json")
+    return LeftBehind(files=noted.get("files", 0), bytes=noted.get("bytes", 0))
+
+
+def previous_versions(folder: Path) -> dict[str, int]:
+    """The size of each file under `previous/`."""
+    return {path: status.st_size for path, status in disk.walk(folder / PREVIOUS) if stat.S_ISREG(status.st_mode)}
+
+
 class _Receiver:
-    def __init__(self, folder: Path, meter: Meter, ledger: IO[str], have: Stamps) -> None:
-        self.folder, self.meter, self.ledger = folder, meter, ledger
+    def __init__(self, folder: Path, meter: Meter, ledger: IO[str], known: _Ledger, keep_previous: bool) -> None:
+        self.folder, self.meter, self.ledger, self.keep_previous = folder, meter, ledger, keep_previous
+        self._unfinished = known.unfinished
         self.left: Left = {}
-        self.home = set(have)
-        self._folded = {_fold(path): path for path in have}
+        self.home = set(known.have)
+        self._folded = {_fold(path): path for path in known.have}
         self._folders = {""}
         self._header: FileFrame = {}
         self._file: IO[bytes] | None = None
@@ -108,7 +135,7 @@ class _Receiver:
 
     def take(self, message: FileFrame, data: bytes) -> None:
         if "left" in message:
-            self._compare(message["left"], data)
+            self._compare(message, data)
         elif "warning" in message:
             self.meter.sink.warn(f"{self.folder.name}: {message['warning']}")
         elif "bytes" in message:
@@ -175,12 +202,13 @@ class _Receiver:
         """A small file that replaces none takes the short way, since a job can have very many."""
         target, header = f"{self.folder}/{path}", self._header
         try:
-            file = os.open(target, _WRITE | os.O_EXCL, _permissions(header["mode"]))
+            file = os.open(target, _WRITE | os.O_EXCL, 0o600)
         except FileExistsError:
             return False
         try:
             while data:
                 data = data[os.write(file, data) :]
+            os.fchmod(file, _permissions(header["mode"]))
             os.utime(file, ns=(header["stamp"][1],) * 2)
         except BaseException:
             os.unlink(target)
@@ -192,7 +220,7 @@ class _Receiver:
 
     def _begin(self, path: str) -> None:
         self._make_way(path)
-        descriptor = os.open(_part(self.folder, path), _WRITE, _permissions(self._header["mode"]))
+        descriptor = os.open(_part(self.folder, path), _WRITE, 0o600)
         self._file = open(descriptor, "wb")  # noqa: SIM115
         self._file.truncate(self._file.seek(self._header["offset"]))
         self._note(False)
@@ -218,14 +246,20 @@ class _Receiver:
                 self.meter.sink.warn(f"{target} is being written just now, so the copy that you have was kept.")
                 part.unlink()
                 return
-        if self._header["mode"] & stat.S_IXUSR:
-            part.chmod(part.stat().st_mode | stat.S_IXUSR)
+        part.chmod(_permissions(self._header["mode"]) | (stat.S_IWUSR if part == target else 0))
         os.utime(part, ns=(stamp[1], stamp[1]))
+        if self.keep_previous and has_versions(path) and path not in self._unfinished and target.is_file():
+            self._make_folder(f"{PREVIOUS}/{path}".rpartition("/")[0])
+            os.replace(target, self._make_way(f"{PREVIOUS}/{path}"))
         os.replace(part, target)
         if whole:
             self._note(True)
+        else:  # With a stamp that no file has, so that it is sent again.
+            self.ledger.write(f"{json.dumps([path, [0, 0], _OPEN])}\n")
 
     def _note(self, whole: bool | str) -> None:
+        if whole is True and self._header.get("open"):
+            whole = _OPEN
         self.ledger.write(f"{self._break}{json.dumps([self._header['path'], self._header['stamp'], whole])}\n")
         self._break = ""
         if whole:
@@ -241,11 +275,15 @@ class _Receiver:
             if not only_grows(path):
                 os.unlink(_part(self.folder, path))
 
-    def _compare(self, left: Left, listed: bytes) -> None:
-        self.left = {path: MISSING for (path,) in manifest.unpack(listed) if path not in self.home} | self.left | left
-        draft = _notes(self.folder) / ".listed"
-        draft.write_bytes(listed)
-        draft.replace(draft.with_name("listed"))
+    def _compare(self, last: FileFrame, listed: bytes) -> None:
+        missing = {path: MISSING for (path,) in manifest.unpack(listed) if path not in self.home}
+        self.left = missing | self.left | last["left"]
+        notes = _notes(self.folder)
+        if not last.get("partial"):
+            (notes / ".listed").write_bytes(listed)
+            (notes / ".listed").replace(notes / "listed")
+        if "left_behind" in last and (last["left_behind"]["files"] or left_behind(self.folder)["files"]):
+            disk.write_json(notes / "left.json", last["left_behind"])
 
     def close(self) -> None:
         file, self._file = self._file, None
@@ -260,8 +298,8 @@ def _fold(path: str) -> str:
 
 
 def _permissions(on_node: int) -> int:
-    """Those of a new file, before the umask. A file that was its owner's alone on the node stays so."""
-    return (0o666 if on_node & 0o077 else 0o600) | (on_node & stat.S_IXUSR)
+    """As on the node, but that its owner can always read it."""
+    return on_node & 0o777 | stat.S_IRUSR
 
 
 def _set_aside(path: Path) -> None:

@@ -1,10 +1,16 @@
 """What has not been fetched yet, how old its mirror is and when it expires."""
 
 import time
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import TypedDict
 
+from gpuherd.agent.protocol import store_keys
+from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.frames import Message
 from gpuherd.agent.protocol.records import JobRecord, JobSummary
+from gpuherd.agent.protocol.store_records import LeftBehind
+from gpuherd.core.backends.interface import backend_for
 from gpuherd.core.units import format_duration
 
 from ..cluster.nodes import Cluster
@@ -21,6 +27,7 @@ class KeptJob(JobSummary, Retention):
     """What `fab jobs --json` shows."""
 
     fetched: bool
+    left_behind: LeftBehind
 
 
 def with_retention(cluster: Cluster, known: list[JobRecord]) -> list[KeptJob]:
@@ -28,15 +35,39 @@ def with_retention(cluster: Cluster, known: list[JobRecord]) -> list[KeptJob]:
 
     def one(job: JobRecord) -> KeptJob:
         own = list(copies.get(job["id"], {}).values())
-        expiries = [moment for copy in own if (moment := copy.expires(job["submitted"]))]
+        fetched, left = download.is_fetched(job, cluster.stack.runs), download.left_behind(job, cluster.stack.runs)
+        expiries = [moment for copy in own if (moment := copy.expires(job["submitted"], fetched and not left["files"]))]
+        mirrored = own and len(own) >= len(job["nodes"]) and not any(copy.inventory.is_borrowed for copy in own)
         return {
             **download.summary(job),
-            "fetched": download.is_fetched(job, cluster.stack.runs),
-            "mirrored": min(copy.modified for copy in own) if own and len(own) >= len(job["nodes"]) else None,
+            "fetched": fetched,
+            "left_behind": left,
+            "mirrored": min(copy.modified for copy in own) if mirrored else None,
             "expires": min(expiries, default=None),
         }
 
     return [one(job) for job in known]
+
+
+def let_expire(cluster: Cluster, jobs: Iterable[JobRecord]) -> None:
+    """Have the store's copies of those jobs expire of which every file is home. A failure only keeps them longer."""
+    from gpuherd.agent.store.file_set import index_key, part_key
+
+    runs = cluster.stack.runs
+    if not cluster.inventory.guarded.platform.rented:
+        return
+    with suppress(HerdError):
+        copies = stored.copies(cluster)
+        for job in jobs:
+            if not download.is_fetched(job, runs) or download.left_behind(job, runs)["files"]:
+                continue
+            for copy in copies.get(job["id"], {}).values():
+                mark = store_keys.fetched_mark(copy.prefix)
+                if copy.inventory.guarded.keep_results or copy.store.get(mark) is not None or not copy.is_complete(job):
+                    continue
+                copy.store.put(mark, b"")
+                keys = [*copy.store.listing(part_key(copy.prefix, "")), index_key(copy.prefix), mark]
+                backend_for(copy.inventory).let_expire([*keys, store_keys.record(copy.job, copy.node)])
 
 
 def notebooks(cluster: Cluster) -> list[Message]:

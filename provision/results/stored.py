@@ -6,9 +6,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
+from gpuherd.agent import selection
 from gpuherd.agent.jobs import log_tail
-from gpuherd.agent.jobs.results import Left, Put, only_grows
+from gpuherd.agent.jobs.results import PREVIOUS, Left, Put, only_grows
 from gpuherd.agent.protocol import damage, manifest, store_keys
 from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import HerdError, StoreError
@@ -16,6 +18,7 @@ from gpuherd.agent.protocol.records import JobDescription, JobRecord, decode, re
 from gpuherd.agent.protocol.replies import FileFrame, Stamps
 from gpuherd.agent.protocol.store_records import MirrorRecord, StoredFile
 from gpuherd.agent.queue.observations import ClusterView, Observation, Source, resolve
+from gpuherd.agent.selection import Selection
 from gpuherd.agent.store import objects
 from gpuherd.agent.system.pools import in_order
 from gpuherd.core.backends.interface import ReadableStore, backend_for
@@ -25,6 +28,9 @@ from gpuherd.core.units import format_duration
 
 from ..cluster.destroyed import earlier_clusters
 from ..cluster.nodes import Cluster
+
+if TYPE_CHECKING:
+    from gpuherd.agent.store.file_set import Index
 
 _THREADS = 8
 _BATCH_BYTES, _BATCH_PARTS = 1 << 20, 8
@@ -71,32 +77,44 @@ class StoredCopy:
         return Observation(job, Source.STORED_FOLDER, self.node, self.modified)
 
     def is_complete(self, job: JobRecord) -> bool:
-        """Not so if the job has been resumed since."""
-        return self.record["complete"] and len(self.record["state"]["attempts"]) >= len(job["attempts"])
+        """Not so if the job has been resumed since, or worked on by hand."""
+        if not self.record["complete"] or self.record["state"].get("by_hand", 0) < job.get("by_hand", 0):
+            return False
+        return len(self.record["state"]["attempts"]) >= len(job["attempts"])
 
     @property
     def prefix(self) -> str:
         return store_keys.file_set(self.job, self.node)
 
     @cached_property
-    def files(self) -> dict[str, StoredFile]:
-        from gpuherd.agent.store.file_set import contents, index_key
+    def _index(self) -> "Index":
+        from gpuherd.agent.store.file_set import index_key, read_index
 
-        record, found = self.record, contents(self.store, self.prefix)  # The index is written before the record.
-        if not found and (record.get("bytes") or record.get("files")):
+        record, found = self.record, read_index(self.store, self.prefix)  # The index is written before the record.
+        if not found.files and (record.get("bytes") or record.get("files")):
             raise damage.Damaged.at(f"{index_key(self.prefix)} in the store", "missing")
         return found
+
+    @property
+    def files(self) -> dict[str, StoredFile]:
+        return self._index.files
+
+    @cached_property
+    def previous(self) -> dict[str, StoredFile]:
+        """The versions that the job has since replaced or deleted, by the paths that they get at home."""
+        return {f"{PREVIOUS}/{path}": entry for path, entry in self._index.previous.items()}
 
     @property
     def age(self) -> str:
         return format_duration(max(0, self.store.now() - self.modified))
 
-    def expires(self, submitted: float) -> float | None:
+    def expires(self, submitted: float, fetched: bool = False) -> float | None:
         """When the copy expires.
 
         At the earliest. No part is older than the job, or than half the lifetime when it was last mirrored.
         """
-        keep = self.inventory.guarded.keep_results
+        limits = self.inventory.guarded
+        keep = limits.keep_results or (limits.keep_fetched if fetched else None)
         return max(submitted, self.modified - keep / 2) + keep if keep else None
 
     def part(self, digest: str, prefix: str = "") -> bytes:
@@ -104,7 +122,7 @@ class StoredCopy:
 
     def _parts_from(self, path: str, offset: int) -> Iterator[tuple[str, int, int]]:
         """The digest of each part, the bytes to skip in it, and its size."""
-        for digest, size in self.files.get(path, {}).get("parts", []):
+        for digest, size in (self.files.get(path) or self.previous.get(path, {})).get("parts", []):
             if offset < size:
                 yield digest, max(0, offset), size
             offset -= size
@@ -121,10 +139,15 @@ class StoredCopy:
         end = b"".join(self.read("log.txt", start))
         return log_tail.offset(size, lines, lambda at, length: end[at - start : at - start + length])
 
-    def send(self, put: Put, have: Stamps, begun: Stamps) -> None:
+    def send(self, put: Put, have: Stamps, begun: Stamps, wanted: Selection | None = None) -> None:
         """A `Source` for `results.receive`. What came from the node since the last mirror is newer, and stays."""
-        offsets = {}
-        for path, entry in self.files.items():
+        files, offsets = self.files, {}
+        last: FileFrame = {}
+        if wanted:
+            files = files | self.previous if asks_for_previous(wanted) else files
+            chosen, last = selection.choose(wanted, {path: entry["stamp"] for path, entry in files.items()}, have)
+            files = {path: files[path] for path in chosen}
+        for path, entry in files.items():
             size, modified = entry["stamp"]
             if only_grows(path):
                 if path not in have or have[path][0] < size:
@@ -133,16 +156,16 @@ class StoredCopy:
                 have[path] != entry["stamp"] and (self.record["complete"] or have[path][1] < modified)
             ):
                 offsets[path] = begun[path][2] if begun.get(path, [])[:2] == entry["stamp"] else 0
-        put({"bytes": sum(self.files[path]["stamp"][0] - offset for path, offset in offsets.items())}, b"")
+        put({"bytes": sum(files[path]["stamp"][0] - offset for path, offset in offsets.items())}, b"")
         left: Left = dict(self.record.get("left", {}))
-        wanted = (part for path, offset in offsets.items() for part in self._parts_from(path, offset))
+        parts = (part for path, offset in offsets.items() for part in self._parts_from(path, offset))
         with ThreadPoolExecutor(_THREADS) as pool:
-            arriving = itertools.chain.from_iterable(in_order(pool, self._download, _batches(wanted), _THREADS))
+            arriving = itertools.chain.from_iterable(in_order(pool, self._download, _batches(parts), _THREADS))
             for path, offset in offsets.items():
                 pieces = itertools.islice(arriving, sum(1 for _ in self._parts_from(path, offset)))
-                if problem := _frame(put, path, self.files[path], offset, pieces):
+                if problem := _frame(put, path, files[path], offset, pieces):
                     left[path] = problem.cause
-        put({"left": left}, manifest.pack([path] for path in self.files))
+        put({**last, "left": left}, manifest.pack([path] for path in files))
 
     def _download(self, batch: list[tuple[str, int, int]]) -> list[bytes | StoreError]:
         found: list[bytes | StoreError] = []
@@ -152,6 +175,10 @@ class StoredCopy:
             except StoreError as error:
                 found.append(error)
         return found
+
+
+def asks_for_previous(wanted: Selection) -> bool:
+    return any(glob.partition("/")[0] == PREVIOUS for glob in wanted.get("only", ()))
 
 
 def read_part(store: ReadableStore, prefix: str, digest: str, whose: str) -> bytes:
@@ -179,6 +206,8 @@ def _frame(
 ) -> StoreError | None:
     """Takes all of `pieces`, also after one that could not be had, and returns that one."""
     header = FileFrame(path=path, stamp=entry["stamp"], mode=entry["mode"], offset=offset)
+    if not entry["whole"]:
+        header["open"] = True
     if "target" in entry:
         put({**header, "target": entry["target"]}, b"")
         return None

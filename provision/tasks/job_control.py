@@ -1,6 +1,7 @@
 """Tasks for jobs that have been started."""
 
 import shlex
+from collections.abc import Sequence
 
 from gpuherd.agent.protocol.errors import HerdError, UsageError
 
@@ -77,22 +78,36 @@ def cancel(job: str = "", all: bool = False, stack: str = "", name: str = "") ->
     console.say(f"To go on from there: fab resume {which}")
 
 
-@task(all="Every job, and the notebook workspace.", code="Its exact code too, in runs/JOB_ID/code.")
-def fetch(job: str = "", all: bool = False, stack: str = "", name: str = "", code: bool = False) -> int:
+@task(
+    all="Every job, and the notebook workspace.",
+    code="Its exact code too, in runs/JOB_ID/code.",
+    only="Only these files, by name or path, like '*.json' or checkpoints/best. May be repeated.",
+)
+def fetch(
+    job: str = "", all: bool = False, stack: str = "", name: str = "", code: bool = False, only: Sequence[str] = ()
+) -> int:
     """Bring a job's results to runs/JOB_ID, also while it runs."""
+    from ..results import download, retention
+
     status = 0
     with connect(stack=stack) as cluster:
-        workspaces = [] if job or name else cluster.fetch_notebooks()
+        workspaces = [] if job or name or only else cluster.fetch_notebooks()
         for folder in workspaces:
             print(folder)
-        for each in choose(cluster, job, name, all or bool(workspaces and not cluster.jobs())):
+        chosen = choose(cluster, job, name, all or bool(workspaces and not cluster.jobs()))
+        for each in chosen:
             if not each.record["nodes"]:
                 if not (name or all):
                     console.say(f"Job {each.id} has not started, so it has no results.")
                 continue
             try:
-                print(each.fetch(refresh=False, code=code))
+                print(each.fetch(refresh=False, code=code, only=only))
             except HerdError as error:  # One job holds up no other.
                 console.say(f"Error: {error}")
                 status = 1
+        records = [each.record for each in chosen]
+        if only and not status:
+            download.check_matched(records, only, cluster.stack.runs)
+        with cluster.sessions.borrow(or_destroyed=True) as nodes:
+            retention.let_expire(nodes, records)
     return status

@@ -68,6 +68,7 @@ class Workload:
     rank_by: str = ""
     stop_early: StopEarly | None = None
     slurm: dict[str, str] = field(default_factory=dict)
+    leave: tuple[str, ...] = ()
 
 
 def bundled() -> dict[str, Path]:
@@ -328,6 +329,13 @@ def _names(value: object) -> tuple[str, ...]:
     return tuple(map(_name, value if isinstance(value, list) else _text(value).replace(",", " ").split()))
 
 
+def _globs(value: object) -> tuple[str, ...]:
+    globs = tuple(_text(each).strip() for each in (value if isinstance(value, list) else [value] if value else []))
+    if not all(globs) or any(each.startswith("/") for each in globs):
+        raise ValueError("each is a name, or a path among the results")
+    return globs
+
+
 def _whole(value: object, least: int = 0) -> int:
     if not isinstance(value, str) or not re.fullmatch("[0-9]{1,6}", value.strip()) or int(value) < least:
         raise ValueError(f"{value!r} is not a whole number from {least} up")
@@ -434,6 +442,7 @@ _READERS: dict[str, tuple[Callable[[object], object], str]] = {
     "retries": (_whole, "retries: 2"),
     "metrics": (_metrics, "metrics: {loss: 'loss ([0-9.]+)'}"),
     "rank_by": (lambda value: _text(value).strip(), "rank_by: val_accuracy, or rank_by: val_wobble:min:best"),
+    "leave": (_globs, "leave: ['*.pt', checkpoints]"),
     "slurm": (slurm_options.parse, "slurm: partition=gpu constraint=a100"),
     "version": (lambda value: _whole(value, 1), "version: 1"),
 }

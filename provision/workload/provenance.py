@@ -24,6 +24,7 @@ def describe(workload: Workload, package: Package) -> Experiment:
         "workload_file": workload.file,
         "own_command": workload.own_command,
         "metrics": workload.metrics,
+        "leave": list(workload.leave),
         "rank_by": workload.rank_by,
     }
 

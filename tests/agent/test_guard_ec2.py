@@ -123,7 +123,7 @@ def test_the_schedules_follow_a_nodes_life_and_its_results_outlive_it(make_node,
 
     aws_project.destroy()
     assert aws_project.fab("logs").stdout == "hello\n"
-    aws_project.fab("fetch")
+    aws_project.fab("fetch", env={"GPUHERD_HOME": str(aws_project.root / "another laptop")})
     assert {path: (aws_project.last_run() / "node0" / path).read_bytes() for path in files} == files
     assert uncovered(cloud.calls()) == set()
 

@@ -188,9 +188,9 @@ class Lab:
         history.remember(inventory, self.folder, "lab", "test")
         disk.write_json(self.folder / "state.json", dataclasses.asdict(inventory))
 
-    def _destroy(self, stack):
+    def _destroy(self, stack, checked=False):
         for node in self.nodes:
-            node.destroy()
+            node.destroy(force=checked)
         (self.folder / "state.json").unlink(missing_ok=True)
 
     def _ask(self, *_):

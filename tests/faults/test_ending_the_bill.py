@@ -50,7 +50,7 @@ def test_destroyed_is_said_only_on_the_word_of_the_backend(lab, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(LocalBackend, "live_nodes", cannot_be_asked)
         assert lab.do("status").code == "unknown"
-    monkeypatch.setattr(lab, "_destroy", lambda stack: None)  # Pulumi has nothing to destroy.
+    monkeypatch.setattr(lab, "_destroy", lambda stack, checked: None)  # Pulumi has nothing to destroy.
     assert "is still there" in lab.do("down").error
     lab.ok("down", True)
     assert lab.ok("status")["destroyed"] and not lab.exists() and (lab.runs / job / "node0/files/model").exists()

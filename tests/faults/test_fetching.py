@@ -132,12 +132,14 @@ def test_a_node_that_died_before_its_first_mirror_is_not_taken_for_empty(lab):
 @pytest.mark.heavy
 def test_whichever_write_fails_at_home_nothing_is_destroyed_that_has_not_arrived(lab):
     job = lab.ok("deploy", 'cd "$OUTPUT_DIR"; echo one > one; head -c 2000000 /dev/urandom > two')
-    for number in range(100):
+    codes = []
+    # A fetch does without a few of its writes, such as those for runs/latest.
+    while codes[-5:] != [""] * 5:
         shutil.rmtree(lab.runs, ignore_errors=True)
-        if not (done := lab.do("fetch", job, fault=failing_write(number))).code and number > 3:
-            break
+        done = lab.do("fetch", job, fault=failing_write(len(codes)))
+        codes.append(done.code)
         assert not done.code or ("space" in done.error and not lab.ok("jobs")[job]["fetched"]), done
-    assert number > 6 and (lab.runs / job / "node0/outputs/two").stat().st_size == 2_000_000
+    assert sum(map(bool, codes)) > 6 and (lab.runs / job / "node0/outputs/two").stat().st_size == 2_000_000
 
 
 def send_from(folder, meddle=lambda message: None):
@@ -207,7 +209,7 @@ def test_a_fetch_from_the_store_takes_a_few_threads_and_reads_little_ahead(ends,
             return folder.get(key)
 
     store, folder, ahead = Watched(), objects.Folder(tmp_path / "store"), []
-    file_set.FileSet(folder, store_keys.file_set("j", "n")).update(results.files_in(node, ""), ended=True, trusted=True)
+    file_set.FileSet(folder, store_keys.file_set("j", "n")).update(results.files_in(node, ""), ended=True, final=True)
     before = threading.active_count()
 
     def source(put, have, begun):

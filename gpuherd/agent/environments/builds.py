@@ -70,13 +70,13 @@ class Built(TypedDict, total=False):
 def provide(recipe: Recipe, checkout: Checkout, entries: list[Entry], cards: list[Gpu]) -> tuple[Path, list[Entry]]:
     """The checkout's own copy of the environment, and what belongs in the checkout with it."""
     # An editable install points into the checkout, so it serves only that one.
-    bound = bool(recipe.get("editable") or recipe.get("setup")) and checkout.folder.name
+    bound = bool(recipe.get("editable") or recipe.get("setup")) and str(checkout.folder)
     identity = [_VERSION, {**recipe, "name": "", "torch": ""}, cuda.torch_backend(cards), bound]
     prefix = checkout.root / "envs" / manifest.digest(json.dumps(identity, sort_keys=True).encode())[:16]
     record = prefix.with_suffix(".json")
     with disk.locked(prefix.with_suffix(".lock"), lambda: print("Waiting for another build of it", flush=True)):
         copy = copies.place_for(checkout)
-        current = copies.is_current(prefix, disk.read_record(record, Built).get("edition", ""), copy)
+        current = copies.take_if_current(prefix, disk.read_record(record, Built).get("edition", ""), copy)
         if not current:
             originals.check(prefix)
         built = disk.read_record(record, Built)

@@ -10,6 +10,7 @@ import contextlib
 import os
 import shutil
 import stat
+import time
 from pathlib import Path
 from typing import TypedDict
 
@@ -21,6 +22,8 @@ from ..protocol.errors import HerdError
 from ..system import disk
 from . import originals
 
+_CHECK_LASTS = 600
+"""Seconds. What changes meanwhile is still found at the end of the next job."""
 _WRITTEN_IN_PLACE = (".pth", "/history", "pyvenv.cfg")
 
 
@@ -31,11 +34,25 @@ class Copy(TypedDict, total=False):
     shared: bool
     spoiling: str
     """The original's last, when the copy was made."""
+    checked: float
+    """When it was found unchanged after its last job. It has not been used since."""
 
 
 def place_for(checkout: Checkout) -> Path:
     """Beside the original and with a name as long, so that no first line of a script grows past the kernel's limit."""
     return checkout.root / "envs" / manifest.digest(os.fsencode(f"copy for {checkout.folder.name}"))[:16]
+
+
+def take_if_current(original: Path, edition: str, copy: Path) -> bool:
+    """`is_current`, for a job that is about to use the copy. A look at the end of the last job is not repeated."""
+    record = copy.with_suffix(".copy")
+    noted = disk.read_record(record, Copy)
+    checked = noted.pop("checked", 0)
+    if checked:
+        disk.write_json(record, noted)
+    if time.time() < checked + _CHECK_LASTS and (noted["original"], noted["edition"]) == (original.name, edition):
+        return True
+    return is_current(original, edition, copy)
 
 
 def is_current(original: Path, edition: str, copy: Path) -> bool:
@@ -71,6 +88,8 @@ def spoiled(checkout: Checkout) -> HerdError | None:
         return None
     original = copy.with_name(noted["original"])
     if is_current(original, noted["edition"], copy):
+        with contextlib.suppress(OSError):
+            disk.write_json(copy.with_suffix(".copy"), {**noted, "checked": time.time()})
         return None
     with disk.locked(original.with_suffix(".lock")):
         originals.check(original)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from ..protocol import manifest
+from ..protocol.advice import fab
 from ..protocol.errors import SetupError
 from ..protocol.manifest import Entry, Manifest
 from ..system import disk
@@ -41,9 +42,12 @@ class Download:
         self._versions = disk.read_record(self._record, Versions)
         self._incoming = cache.root / ".incoming"
 
-    def obtain(self, deploy: str, can_change: bool) -> Manifest:
-        """The version that the source has now, or that the node's other jobs and attempts of this `deploy` got."""
-        pinned = self._versions.get("by_deploy", {}).get(deploy)
+    def obtain(self, deploy: str, can_change: bool, wanted: str = "") -> Manifest:
+        """The version that the source has now, or that the node's other jobs and attempts of this `deploy` got.
+
+        A `wanted` version comes first, if the node has it.
+        """
+        pinned = wanted or self._versions.get("by_deploy", {}).get(deploy)
         version, edition = pinned or self._versions.get("latest"), ""
         if can_change and not self._is_whole(pinned):
             version, edition = self._ask_source()
@@ -53,6 +57,12 @@ class Download:
             version = self._download(version, edition)
             self._versions.update({"latest": version, "edition": edition, "downloaded": time.time()})
         assert version
+        if wanted not in ("", version):
+            raise SetupError(
+                f"Input {self.name} has changed: it was version {wanted}, and is now {version}.",
+                f"To run on it as it is now: {fab('deploy', 'WORKLOAD')}",
+                "input-changed",
+            )
         if deploy:
             self._versions.setdefault("by_deploy", {})[deploy] = version
         disk.write_json(self._record, self._versions)

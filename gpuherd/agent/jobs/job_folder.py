@@ -4,8 +4,7 @@ request.json   what to run; never changes within an attempt, and holds no secret
 state.json     written by the supervisor, or by whoever finds the supervisor dead
 stop.json      a request to stop, from `fab cancel` or the guard
 held           a client is about to resume the job or to take its outputs, so `fab clean` leaves them
-shelf.json     where the guard mirrors the results
-setup.txt  log.txt  outputs/  files/  earlier/  telemetry/     the results
+setup.txt  log.txt  outputs/  files/  earlier/  by-hand/  telemetry/     the results
 
 A record that is damaged spoils only its own job. It stays as it is, or beside its successor as NAME.damaged.
 """
@@ -37,6 +36,7 @@ from ..protocol.records import (
     record_of,
 )
 from ..system import disk, leases, processes
+from . import torn
 from .changes import changes_of
 
 if TYPE_CHECKING:
@@ -57,7 +57,6 @@ class Job:
         self.id = identifier
         self.folder = root / "jobs" / identifier
         self.marker = f"{MARKER}={self.folder}"
-        self.shelf_note = self.folder / "shelf.json"
         self._written: JobState = {}
         self.borrowed = self.folder / "borrowed.json"
         """The stamps of the files that were copied here from the first node."""
@@ -87,10 +86,6 @@ class Job:
     def has_begun(self) -> bool:
         """Here, which one that is half submitted or half restored has not."""
         return all((self.folder / name).exists() for name in ("lock", "setup.txt"))
-
-    def mended(self, attempt: int) -> Path:
-        """A marker file. Exists once that attempt's files are known not to be half written."""
-        return self.folder / f"mended{attempt}"
 
     def saved_state(self) -> JobState:
         """The state as it was last written, whether or not the supervisor is alive."""
@@ -160,12 +155,15 @@ class Job:
         with contextlib.suppress(OSError, Damaged):
             self._write(**changes)
 
+    def note_work_by_hand(self) -> None:
+        """Tell the mirror and the next fetch that the results of an ended job may have changed."""
+        with disk.locked(self.root / "queue.lock"):
+            if self.saved_state().get("state") in FINAL:
+                self.update(by_hand=time.time())
+
     def finish(self, outcome: Outcome, ended: float) -> None:
         attempts = self.saved_state().get("attempts") or self._written.get("attempts", [])
         attempts = [{**attempt, "ended": attempt["ended"] or max(ended, attempt["began"])} for attempt in attempts]
-        if outcome.state == "succeeded":
-            with contextlib.suppress(OSError):
-                self.mended(len(attempts)).touch()
         with disk.locked(self.root / "queue.lock"):
             self._write(outcome, phase="ended", hung_since=None, ended=ended, attempts=attempts)
             self.leave_queue()
@@ -224,8 +222,14 @@ class Job:
 
     def kill(self) -> list[processes.Process]:
         """End whatever is left of the job, and return what would not die."""
+        self.note_torn(processes.family(self.marker))
         self.clean_up()
         return processes.kill_all(lambda: processes.family(self.marker))
+
+    def note_torn(self, doomed: list[processes.Process]) -> None:
+        """Call just before a signal that ends these processes of the job on the spot."""
+        if doomed:
+            torn.note(self.folder, doomed, processes.family(self.marker))
 
     def clean_up(self) -> None:
         """Remove the job's container.

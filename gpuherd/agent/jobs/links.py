@@ -9,6 +9,7 @@ import stat
 from pathlib import Path
 from typing import Dict, Iterator, Tuple
 
+from ..files.checkout import Checkout, name_of, relative_path
 from ..system import disk, scratch
 
 Listing = Dict[str, Tuple[str, os.stat_result]]
@@ -27,13 +28,23 @@ def link_target(path: str, source: str) -> str:
     """
     target = os.readlink(source)
     root = next((parent for parent in Path(source).parents if (parent / "node.json").exists()), None)
-    if root:
-        area, name = Path(source).relative_to(root).parts[:2]
-        job = re.escape(name) if area == "jobs" else "[^/]+"
-        inside = re.fullmatch(f"{re.escape(str(root))}/(?:jobs/{job}/(outputs/.+)|work/[^/]+/(.+))", target)
-        if inside:
-            return os.path.relpath(inside[1] or f"files/{inside[2]}", os.path.dirname(path))
-    return target
+    if not root:
+        return target
+    area, name = Path(source).relative_to(root).parts[:2]
+    job = re.escape(name) if area == "jobs" else "[^/]+"
+    result = None
+    if found := re.fullmatch(f"{re.escape(str(root))}/jobs/{job}/(outputs/.+)", target):
+        result = found[1]
+    elif found := re.fullmatch(f"{re.escape(str(root))}/work/([^/]+)/.+", target):
+        result = _among_files(os.path.relpath(target, Checkout(root, found[1]).folder))
+    elif path.startswith("files/") and target.startswith("../"):
+        result = _among_files(os.path.normpath(os.path.join(os.path.dirname(relative_path(path[6:])), target)))
+    return os.path.relpath(result, os.path.dirname(path)) if result else target
+
+
+def _among_files(relative: str) -> str | None:
+    name = name_of(relative)
+    return name and f"files/{name}"
 
 
 def _within(path: str, folder: str) -> bool:
@@ -66,8 +77,11 @@ def follow(found: Listing, left: Left, root: Path, began: float) -> None:
 def _destination(path: str, source: str, root: Path) -> str:
     try:
         if path.startswith("files/") and not os.path.exists(source):  # It was made in a checkout, and moved since.
-            made_in = os.path.dirname(f"{root}/work/{path}")
-            source = os.path.normpath(os.path.join(made_in, os.readlink(source)))
+            # The second is as deep as the checkouts of earlier releases.
+            checkouts = (Checkout(root, "any").folder, root / "work" / "any")
+            folders = (os.path.dirname(f"{each}/{relative_path(path[6:])}") for each in checkouts)
+            places = [os.path.normpath(os.path.join(folder, os.readlink(source))) for folder in folders]
+            source = next(filter(os.path.exists, places), places[0])
         return os.path.realpath(source)
     except (OSError, RecursionError):
         return "/"

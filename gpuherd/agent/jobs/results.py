@@ -11,12 +11,12 @@ import stat
 from pathlib import Path
 from typing import Callable, Iterable
 
-from ..files.checkout import UNMOVED, Checkout, is_cache
+from ..files.checkout import UNMOVED, Checkout, is_disposable, relative_path
 from ..protocol import frames, manifest
 from ..protocol.damage import Damaged
 from ..protocol.replies import FileFrame, Stamps
-from ..system import disk
-from . import links
+from ..system import disk, processes
+from . import by_hand, links
 from .job_folder import Job
 from .links import Left as Left
 from .links import Listing as Listing
@@ -25,6 +25,8 @@ from .links import link_target as link_target
 LOGS = ("setup.txt", "log.txt")
 PACKAGES = "packages.txt"
 BATCH_SCRIPT = "job.sbatch"
+PREVIOUS = "previous"
+"""At home, the folder for the versions that a job has since replaced or deleted."""
 MOST_FILES = 1_000_000
 """In a job's outputs on one node, and as many beside its code."""
 Put = Callable[[FileFrame, bytes], object]
@@ -38,6 +40,11 @@ def only_grows(path: str) -> bool:
     return path in LOGS or path.startswith("telemetry/")
 
 
+def has_versions(path: str) -> bool:
+    """Whether a result's previous version is worth keeping. gpuherd's own records have none."""
+    return not (only_grows(path) or path in (PACKAGES, BATCH_SCRIPT) or path.startswith(("earlier/", f"{PREVIOUS}/")))
+
+
 def files_in(
     folder: Path, prefix: str, enter: Callable[[str], bool] = lambda path: True, left: Left | None = None
 ) -> Listing:
@@ -49,11 +56,15 @@ def files_in(
 
 
 def _listed(
-    folder: Path, prefix: str, walk: Callable[[disk.Failed], Iterable[tuple[str, os.stat_result]]], left: Left | None
+    folder: Path,
+    prefix: str,
+    walk: Callable[[disk.Failed], Iterable[tuple[str, os.stat_result]]],
+    left: Left | None,
+    locate: Callable[[str], str] = str,
 ) -> Listing:
     troubles = {} if left is None else left
     entries = (
-        (prefix + path, (f"{folder}/{path}", status))
+        (prefix + path, (f"{folder}/{locate(path)}", status))
         for path, status in walk(lambda path, why: troubles.update({(prefix + path).rstrip("/"): why}))
         if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)
     )
@@ -64,7 +75,7 @@ def _listed(
 
 
 def _without_caches(folder: Path, prefix: str, left: Left | None) -> Listing:
-    return files_in(folder, prefix, lambda path: not is_cache(f"{folder}/{path}"), left)
+    return files_in(folder, prefix, lambda path: not is_disposable(f"{folder}/{path}"), left)
 
 
 def workspace(root: Path, left: Left | None = None) -> Listing:
@@ -86,6 +97,20 @@ def listing(job: Job, left: Left | None = None) -> Listing:
             found[name] = (str(job.folder / name), (job.folder / name).stat())
     found.update(files_in(job.folder / "telemetry", "telemetry/", left=left))
     found.update(present)
+    if (job.folder / by_hand.FOLDER).exists():
+        found.update(_saved_by_hand(job, left))
+    return found
+
+
+def _saved_by_hand(job: Job, left: Left) -> Listing:
+    top, prefix = job.folder / by_hand.FOLDER, f"{by_hand.FOLDER}/"
+    found = {}
+    if checkout := Checkout.held_by(job.root, f"{job.id}+{by_hand.FOLDER}"):
+        found = _listed(checkout.folder, f"{prefix}files/", checkout.written, left, relative_path)
+    for area in ("outputs", "files", UNMOVED):
+        found.update(files_in(top / area, f"{prefix}{area}/", left=left))
+    for path in by_hand.copies_in(job.folder):
+        found.pop(prefix + path, None)
     return found
 
 
@@ -107,7 +132,7 @@ def checkout_of(job: Job) -> Checkout | None:
 def saved(job: Job, left: Left | None = None) -> Listing:
     """What the job wrote on this node. The checkout is read first, since files may be moving out of it."""
     checkout, troubles = checkout_of(job), {} if left is None else left
-    written = _listed(checkout.folder, "files/", checkout.written, troubles) if checkout else {}
+    written = _listed(checkout.folder, "files/", checkout.written, troubles, relative_path) if checkout else {}
     if checkout and checkout.owner != job.id:  # The next job has moved in meanwhile.
         written = {}
     found = files_in(job.folder / "outputs", "outputs/", left=troubles)
@@ -170,12 +195,21 @@ def tail(path: Path, size: int = 1 << 14) -> bytes:
         return file.read(size)
 
 
-def send(put: Put, files: Listing, have: Stamps, begun: Stamps, left: Left | None = None) -> None:
+def send(
+    put: Put,
+    files: Listing,
+    have: Stamps,
+    begun: Stamps,
+    left: Left | None = None,
+    live: bool = False,
+    last: FileFrame | None = None,
+) -> None:
     """Frame the files that differ from `have`, going on from where `begun` says that a transfer stopped.
 
     Both map a path to its stamp; in `begun` an offset follows. The frames: one with `bytes`, then for each file
     a header, its content and `hole`s, and one with `whole`, which is false if the file changed meanwhile. For a small
     file these are one frame. The last has what is `left`, and as its payload the list of all files, sent or not.
+    If the files are `live`, the header says of each whether it is `open` for writing. `last` goes into the last frame.
     """
     offsets, left = {}, dict(left or {})
     for path, (_, status) in files.items():
@@ -187,9 +221,12 @@ def send(put: Put, files: Listing, have: Stamps, begun: Stamps, left: Left | Non
         else:
             offsets[path] = begun[path][2] if begun.get(path, [])[:2] == stamp(status) else 0
     put({"bytes": sum(files[path][1].st_size - offset for path, offset in offsets.items())}, b"")
+    writing = processes.open_for_writing() if live and any(map(has_versions, offsets)) else set()
     for path, offset in offsets.items():
         source, status = files[path]
         header: FileFrame = {"path": path, "stamp": stamp(status), "offset": offset, "mode": status.st_mode}
+        if (status.st_dev, status.st_ino) in writing:
+            header["open"] = True
         try:
             if stat.S_ISLNK(status.st_mode):
                 put({**header, "target": link_target(path, source)}, b"")
@@ -201,7 +238,7 @@ def send(put: Put, files: Listing, have: Stamps, begun: Stamps, left: Left | Non
             continue
         except OSError as error:
             left[path] = str(error.strerror)
-    put({"left": left}, manifest.pack([path] for path in files))
+    put({**(last or {}), "left": left}, manifest.pack([path] for path in files))
 
 
 def _send_file(put: Put, header: FileFrame, source: str, sparse: bool) -> None:

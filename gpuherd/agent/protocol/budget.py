@@ -106,6 +106,8 @@ class Limits(NamedTuple):
     """The part of the price that goes on while a node is stopped."""
     delete_at_cap: bool = False
     """A stopped node whose files are all stored is terminated before its disk would pass the budget."""
+    keep_fetched: float | None = None
+    """With no `keep_results`, the life of the results that have been fetched, and of uploaded inputs."""
 
     @property
     def platform(self) -> Platform:

@@ -81,6 +81,8 @@ class Experiment(TypedDict, total=False):
     owner: str
     """The user name of whoever deployed it."""
     rerun_of: str
+    leave: list[str]
+    """The results that come home only when they are asked for."""
     stages: list[Stage]
     """For a rerun: the values of each attempt that has to succeed before the one with the job's own `vars`."""
     metrics: dict[str, str]
@@ -217,7 +219,9 @@ class JobState(TypedDict, total=False):
     neighbours: list[str]
     """The jobs that have shared a card with it."""
     handed: dict[str, str]
-    """The digests of its `job:` inputs."""
+    """The digests of the inputs that it has run on."""
+    by_hand: float
+    """When a shell in the job was last opened or closed after its end."""
     logged: dict[str, int]
     """The size of each log when the job was last queued."""
     allocation: Allocation
@@ -303,6 +307,8 @@ class InputSource(TypedDict, total=False):
     """The file in that folder, if the input is one file."""
     inside: str
     """Its path in the workload's folder, if it lies there."""
+    version: str
+    """The digest that a download has to have, as for a rerun."""
 
 
 class Recipe(TypedDict, total=False):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Dict, List, Literal, Optional, TypedDict
 
 from .records import GpuRecord, JobRecord
+from .store_records import LeftBehind
 
 Stamps = Dict[str, List[int]]
 """Each file's size and modification time by path. For a file that has only begun to arrive, an offset follows."""
@@ -30,9 +31,12 @@ class FileFrame(TypedDict, total=False):
     mode: int
     target: str
     whole: bool
+    open: bool
     warning: str
     hole: int
     left: dict[str, str]
+    left_behind: LeftBehind
+    partial: bool
 
 
 class NodeFacts(TypedDict, total=False):

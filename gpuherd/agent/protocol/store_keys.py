@@ -46,6 +46,11 @@ def file_set(job: str, node: str) -> str:
     return f"{FILE_SETS}{job}/{node}/"
 
 
+def fetched_mark(prefix: str) -> str:
+    """Exists once a file set's objects may expire for having been fetched."""
+    return f"{prefix}fetched"
+
+
 def batch(first_job: str, queued: float) -> str:
     return f"{BATCHES}{first_job}_{queued:.6f}"
 

@@ -18,9 +18,8 @@ class StoredFile(TypedDict, total=False):
     """A digest and a size for each."""
     whole: bool
     came: float
-    seen_open: bool
     partial: StoredFile
-    """A later version that looks cut short."""
+    """Only in what earlier releases stored: a later version that looked cut short."""
 
 
 class MirrorRecord(TypedDict, total=False):
@@ -36,6 +35,21 @@ class MirrorRecord(TypedDict, total=False):
     code: str
     node: str
     newest: int
+
+
+class LeftBehind(TypedDict):
+    """The results that `leave` has kept in the store, or on the host."""
+
+    files: int
+    bytes: int
+
+
+class Remains(TypedDict):
+    """What a host that a cluster has left still has."""
+
+    folders: list[str]
+    jobs: list[MirrorRecord]
+    ledgers: list[dict[str, Any]]
 
 
 class Roster(TypedDict, total=False):

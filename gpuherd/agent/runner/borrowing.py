@@ -31,11 +31,10 @@ def borrow(job: Job, leader: Contact) -> None:
     import tarfile  # Slow to import, and most jobs never come here.
 
     checkout = Checkout(job.root, job.request["checkout"])
-    places = {"outputs": job.folder / "outputs", "files": checkout.folder}
 
     def place(path: str) -> Path:
         area, _, below = path.partition("/")
-        return places[area] / below
+        return checkout.place_of(below) if area == "files" else job.folder / path
 
     for path, stamp in disk.read_json(job.borrowed).items():  # The first node may have newer ones by now.
         if os.path.lexists(place(path)) and results.stamp(place(path).lstat()) == stamp:

@@ -69,7 +69,7 @@ def obtain(
             cache, addresses = Blobs(scratch.place(root, f"inputs/{key}")), private["addresses"][name]
             # A web input is named by its address alone. The key of one from S3 covers each object's ETag.
             can_change = [key] == [manifest.digest(address.encode()) for address in addresses.values()]
-            entries = Download(cache, name, addresses).obtain(deploy, can_change)
+            entries = Download(cache, name, addresses).obtain(deploy, can_change, source.get("version", ""))
         if not _is_as_laid_out(folder, cache, entries):
             _require(cache, name, entries)
             _lay_out(folder, cache, entries, bool(source.get("inside")))

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import shlex
-import shutil
 import sys
 from pathlib import Path
 from typing import NoReturn
 
-from ..jobs import results
+from ..files.checkout import Checkout
+from ..jobs import by_hand, results
 from ..jobs.job_folder import MARKER, Job
 from ..protocol.records import LaunchPlan
 from ..system import disk
 from . import launch
 
+_OPEN = """#!/bin/sh
+trap : HUP INT QUIT
+{enter}
+status=$?
+{leave}
+exit $status
+"""
 # Without the marker the job's end does not end the shell. A start-up file could put another Python first.
 _SHELL = """unset {marker}
 export OUTPUT_DIR={outputs} PS1='(job) \\W\\$ ' PATH="$PATH":{tools}
@@ -35,15 +41,21 @@ def prepare(job: Job, plan: LaunchPlan | None) -> str:
 
     Returns the program that opens the shell. An ended job has given up its folder, and `plan` is of a new one.
     """
-    outputs = _copy_results(job, Path(plan["folder"])) if plan else job.folder / "outputs"
+    outputs = job.folder / "outputs"
+    if plan:
+        checkout = Checkout(job.root, job.request["checkout"] + by_hand.SHELL_SUFFIX)
+        outputs = by_hand.lay_out(job.folder, checkout, results.saved(job))
+        job.note_work_by_hand()
     folder, tools = job.folder / "shell", job.root / "tools" / "py-spy"
     package, top = __name__.rsplit(".", 2)[0], Path(__file__).parents[2]
-    enter = (
-        f"import sys; sys.path.append(sys.argv[1]); from {package}.runner.job_shell import enter; enter(*sys.argv[2:])"
-    )
-    opener = shlex.join([sys.executable, "-Xutf8", "-ISc", enter, str(top), str(job.root), job.id])
+
+    def call(function: str) -> str:
+        program = f"import sys; sys.path.append(sys.argv[1]); import {package}.runner.job_shell as shell"
+        program += f"; shell.{function}(*sys.argv[2:])"
+        return shlex.join([sys.executable, "-Xutf8", "-ISc", program, str(top), str(job.root), job.id])
+
     scripts = {
-        folder / "open": f"#!/bin/sh\nexec {opener}\n",
+        folder / "open": _OPEN.format(enter=call("enter"), leave=call("leave")),
         folder / "run.sh": _SHELL.format(
             marker=MARKER, outputs=shlex.quote(str(outputs)), tools=shlex.quote(str(tools))
         ),
@@ -57,20 +69,8 @@ def prepare(job: Job, plan: LaunchPlan | None) -> str:
     return str(folder / "open")
 
 
-def _copy_results(job: Job, folder: Path) -> Path:
-    """Copy what the job saved, so that a script run by hand cannot change its results. Returns the outputs' folder."""
-    places, saved = {"files": folder, "outputs": folder.with_name(f"{folder.name}.outputs")}, results.saved(job)
-    disk.remove(places["outputs"])
-    places["outputs"].mkdir()
-    disk.need_space(job.root, sum(status.st_size for _, status in saved.values()), "a copy of the job's results")
-    for path, (source, _) in saved.items():
-        area, below = path.split("/", 1)
-        with contextlib.suppress(PermissionError, FileNotFoundError, IsADirectoryError):
-            (places[area] / below).parent.mkdir(parents=True, exist_ok=True)
-            if job.root / "inputs" not in (places[area] / below).parent.resolve().parents:
-                disk.remove(places[area] / below)
-                shutil.copy2(source, places[area] / below)
-    return places["outputs"]
+def leave(root: str, identifier: str) -> None:
+    Job(Path(root), identifier).note_work_by_hand()
 
 
 def enter(root: str, identifier: str) -> NoReturn:

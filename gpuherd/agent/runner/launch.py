@@ -10,10 +10,10 @@ import time
 from pathlib import Path
 from typing import Callable, NoReturn, Sequence, cast
 
-from ..environments import accelerate, activation, containers, copies, login, packages
+from ..environments import accelerate, activation, branches, containers, copies, login, packages
 from ..files.blobs import Blobs
 from ..files.checkout import Checkout
-from ..jobs import batches, results
+from ..jobs import batches, results, torn
 from ..jobs.job_folder import MARKER, Job
 from ..protocol import arguments, credentials
 from ..protocol.advice import fab
@@ -46,11 +46,12 @@ def prepare(job: Job, private: Secrets, attempt: int) -> int:
     def ready() -> LaunchPlan:
         plan = _outlast_schedulers(job, private)
         same_inputs.check(job, plan)
-        if attempt > 1:
+        if torn.are_noted(job.folder):
             from ..store.restore import mend
 
-            for warning in mend(job, attempt - 1):
+            for warning in mend(job):
                 print(f"Warning: {warning}", flush=True)
+        if attempt > 1:
             results.keep_earlier(job, attempt - 1)
             same_inputs.give_way_to_new_code(job)
         results.note_code(job, job.request["code"])
@@ -170,8 +171,9 @@ def make_ready(
         if version:
             versions[name] = version
         entries += inputs.links(name, source, paths[name])
+    recipe = branches.pin(root, request["environment"], deploy)
     venvs, cards_are_here = request.get("venvs", ()), not request.get("elsewhere")
-    plan = activation.provide(request["environment"], checkout, entries, cards, venvs, cards_are_here)
+    plan = activation.provide(recipe, checkout, entries, cards, venvs, cards_are_here)
     plan["variables"] = {**logged_in, **plan["variables"]}
     if "image" in plan:
         plan.update(containers.plan(root, label, plan["image"], cards, list(paths.values())))

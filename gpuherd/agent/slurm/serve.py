@@ -19,6 +19,8 @@ from ..protocol.batches import UnderWay
 from ..protocol.errors import JobError, SetupError, UsageError
 from ..protocol.records import FINAL, BuildRequest, GpuShare, JobRecord, LaunchPlan, Outcome, Secrets
 from ..protocol.replies import CleanReport, NodeFacts, ServiceRecord, Stamps
+from ..protocol.store_records import Remains
+from ..selection import Selection
 from ..system import disk, leases
 from . import commands, site, slots
 from .executor import Slurm
@@ -74,13 +76,13 @@ class LoginServer(serve.Server):
             )
         return self._build_ahead(request, private, with_cards=GpuShare(*share or ["all"]).asked != 0)
 
-    def fetch(self, job: str, have: Stamps, begun: Stamps) -> None:
+    def fetch(self, job: str, have: Stamps, begun: Stamps, wanted: Selection | None = None) -> None:
         if job and self.node == "node0" and (state := Job(self.root, job).saved_state()).get("state") in FINAL:
             gone = state.get("allocation", {}).get("files", 0) - len(results.saved(Job(self.root, job)))
             if gone > 0 and not state.get("cleaned"):
                 warning = f"{gone} of the files that job {job} saved are no longer in `workDir`. Was it purged?"
                 self._put({"warning": warning})
-        super().fetch(job, have, begun)
+        super().fetch(job, have, begun, wanted)
 
     def shell(self, job: str, plan: LaunchPlan | None) -> str:
         """In the allocation of a running job. For any other, here."""
@@ -150,7 +152,7 @@ class LoginServer(serve.Server):
             raise JobError(cause, f"Clean once all jobs have ended. See: {fab('jobs')}")
         return super().clean(fetched, under_way, cache, unfetched)
 
-    def leave(self) -> list[str]:
+    def leave(self) -> Remains:
         """This stack's jobs are those that work below its folder, whether or not their files are still there."""
         with contextlib.suppress(commands.Silent):
             destroyed = Outcome("interrupted", reason="The cluster was destroyed.", cause="requested")

@@ -2,6 +2,8 @@
 
 Parts are written first and the index last, so a reader finds each file whole however an upload ends. A part that is
 there already is not sent again, which makes appending, renaming and going on after a break cheap.
+
+Until its job succeeds, a file set also has the previous version of each file that was changed or deleted.
 """
 
 from __future__ import annotations
@@ -12,14 +14,16 @@ import os
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Iterable, Iterator, List
+from typing import Any, Collection, Iterable, Iterator, List, NamedTuple
 
 from ..files.blobs import Blobs
-from ..jobs.results import Left, Listing, link_target, only_grows, stamp
-from ..protocol import damage, manifest
+from ..jobs.results import Left, Listing, has_versions, link_target, only_grows, stamp
+from ..jobs.torn import PARTIAL
+from ..protocol import damage, manifest, store_keys
 from ..protocol.store_records import StoredFile
+from ..system import processes
 from ..system.pools import in_order
-from . import objects, partial_writes
+from . import objects
 from .objects import Store
 
 Part = List[Any]
@@ -27,6 +31,8 @@ Part = List[Any]
 PART = 16 << 20
 THREADS = 6
 _SCRAPS = 64
+_DELETED_BYTES = 1 << 30
+"""Of deleted files at least so much is kept, and at least as much as the results have ever held at once."""
 
 
 def index_key(prefix: str) -> str:
@@ -37,11 +43,29 @@ def part_key(prefix: str, digest: str) -> str:
     return f"{prefix}parts/{digest}"
 
 
-def read_index(store: Store, prefix: str) -> dict[str, StoredFile]:
-    files = objects.read_intact(store, index_key(prefix), damage.INDEX).get("files", {})
-    if not all(map(_is_entry, files.values())):
+class Index(NamedTuple):
+    files: dict[str, StoredFile]
+    previous: dict[str, StoredFile]
+    """In the order in which they were replaced or deleted."""
+    largest: int
+    """The most bytes that `files` has had."""
+
+    def whole_before(self, path: str, status: os.stat_result) -> StoredFile | None:
+        """The last whole version of a file, other than the one with that status."""
+        versions = filter(None, (self.files.get(path), self.previous.get(path)))
+        return next((each for each in versions if each["whole"] and each["stamp"] != stamp(status)), None)
+
+
+def read_index(store: Store, prefix: str) -> Index:
+    index = objects.read_intact(store, index_key(prefix), damage.INDEX)
+    files, previous, largest = dict(index.get("files", {})), index.get("previous", {}), index.get("largest", 0)
+    if not (
+        type(previous) is dict and type(largest) is int and all(map(_is_entry, [*files.values(), *previous.values()]))
+    ):
         raise damage.Damaged.at(f"{index_key(prefix)} in the store")
-    return dict(files)
+    for path in [path for path, entry in files.items() if "partial" in entry]:
+        files.setdefault(path + PARTIAL, files[path].pop("partial"))
+    return Index(files, previous, largest)
 
 
 def _is_entry(entry: Any) -> bool:
@@ -58,22 +82,7 @@ def _is_entry(entry: Any) -> bool:
 
 def contents(store: Store, prefix: str) -> dict[str, StoredFile]:
     """Path -> `stamp`, `mode`, and a link's `target` or a file's `parts`."""
-    files = read_index(store, prefix)
-    torn = {path + partial_writes.PARTIAL: entry["partial"] for path, entry in files.items() if "partial" in entry}
-    return {**torn, **files} if torn else files
-
-
-def being_written() -> set[tuple[int, int]]:
-    """The device and inode of each file that a process has open for writing."""
-    found = set()
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
-            for descriptor in descriptors:
-                with contextlib.suppress(OSError):
-                    if descriptor.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
-                        status = descriptor.stat()
-                        found.add((status.st_dev, status.st_ino))
-    return found
+    return read_index(store, prefix).files
 
 
 class FileSet:
@@ -82,17 +91,22 @@ class FileSet:
     def __init__(self, store: Store, prefix: str) -> None:
         self.store, self.prefix = store, prefix
         try:
-            self.files = read_index(store, prefix)
+            self.files, self.previous, self._largest = read_index(store, prefix)
         except damage.Damaged:  # It is made anew from the node's files.
             objects.set_aside(store, index_key(prefix))
-            self.files = {}
+            self.files, self.previous, self._largest = {}, {}, 0
         self.left: Left = {}
         """What the last `update` could not read."""
         stored = store.listing(part_key(prefix, ""))
         self._parts = {key.rpartition("/")[2] for key in stored}
         self._since = min((item.modified for item in stored.values()), default=store.now())
         self._unsaved = not self.files
-        self._by_digest = False
+        if self.files and store.get(store_keys.fetched_mark(prefix)) is not None:
+            # Its job goes on. Only a part that is written again is safe from expiring with what was fetched.
+            self._parts.clear()
+            self._unsaved = True
+            store.delete(store_keys.fetched_mark(prefix))
+        self._by_digest = self._keeps_previous = False
 
     @property
     def size(self) -> int:
@@ -107,19 +121,24 @@ class FileSet:
             self._parts.clear()
             self._since = self.store.now()
 
-    def update(self, listing: Listing, *, ended: bool, trusted: bool, add_only: bool = False) -> bool:
+    def update(
+        self, listing: Listing, *, ended: bool, final: bool, add_only: bool = False, torn: Collection[str] = ()
+    ) -> bool:
         """Store what has changed, and say whether the file set now has it all.
 
-        With `ended` nothing writes to the files any more. With `trusted`, no writer can have been killed.
+        With `ended` nothing writes to the files any more. With `final`, no previous version is of use. A file in
+        `torn` is stored under another name if there is a whole version, which stays.
         """
-        changed = [path for path, (_, status) in listing.items() if not self._has(path, status, trusted)]
+        self._keeps_previous = not final
+        listing, spared = self._set_torn_aside(listing, torn)
+        changed = [path for path, (_, status) in listing.items() if not self._has(path, status)]
         # What an earlier attempt saved goes first, and then the newest, since time may run out.
         changed.sort(key=lambda path: (not path.startswith("earlier/"), -listing[path][1].st_mtime_ns))
-        writing = set() if ended or all(map(only_grows, changed)) else being_written()
+        writing = set() if ended or all(map(only_grows, changed)) else processes.open_for_writing()
         complete, turn, due = True, time.time(), time.monotonic() + 1
         newest_unfinished, self.left = 0.0, {}
         with ThreadPoolExecutor(THREADS) as self._senders, ThreadPoolExecutor(THREADS) as readers:
-            entries = in_order(readers, lambda path: self._take(path, *listing[path], writing, trusted), changed)
+            entries = in_order(readers, lambda path: self._take(path, *listing[path], writing), changed)
             for path, entry in zip(changed, entries):
                 complete &= entry is not None and entry["whole"]
                 old = self.files.get(path, StoredFile(whole=True))
@@ -128,21 +147,54 @@ class FileSet:
                 if not (ended or (entry and entry["whole"])):
                     newest_unfinished = max(newest_unfinished, entry["came"] if entry else turn)
                 if entry and entry != self.files.get(path):
+                    if entry["parts"] != old.get("parts") and not _continues(entry, old):
+                        self._retire(path)
                     self.files[path], self._unsaved = entry, True
                 if time.monotonic() > due:
                     self._save()
                     due = time.monotonic() + 1 + len(self.files) / 2000
         # A script may delete its last checkpoint before it has finished the next.
-        spared = set() if trusted else partial_writes.deleted_too_soon(self.files, listing)
         for path in () if add_only else self.files.keys() - listing.keys() - spared:
             if not (self.files[path]["whole"] and self.files[path]["came"] < newest_unfinished):
+                self._retire(path)
                 del self.files[path]
                 self._unsaved = True
+        self._forget_old_versions()
         self._save()
-        for digest in self._parts - {digest for entry in self.files.values() for digest in _digests(entry)}:
+        needed = {digest for entry in [*self.files.values(), *self.previous.values()] for digest in _digests(entry)}
+        for digest in self._parts - needed:
             self.store.delete(part_key(self.prefix, digest))
             self._parts.discard(digest)
         return complete
+
+    def _set_torn_aside(self, listing: Listing, torn: Collection[str]) -> tuple[Listing, set[str]]:
+        """The listing with torn files renamed, and the names under which their whole versions stay."""
+        spared: set[str] = set()
+        listing = dict(listing) if torn else listing
+        for path in torn:
+            if whole := Index(self.files, self.previous, 0).whole_before(path, listing[path][1]):
+                self._unsaved |= self.files.get(path) is not whole
+                self.files[path], listing[path + PARTIAL] = whole, listing.pop(path)
+                spared.add(path)
+        return listing, spared
+
+    def _retire(self, path: str) -> None:
+        """Keep the stored version of a file, which is about to be replaced or deleted."""
+        old = self.files.get(path)
+        if self._keeps_previous and old and old["whole"] and has_versions(path):
+            self.previous.pop(path, None)
+            self.previous[path] = old
+
+    def _forget_old_versions(self) -> None:
+        """A job that deletes each checkpoint after the next must not fill the store with them all."""
+        self._largest = max(self._largest, self.size)
+        room = max(_DELETED_BYTES, self._largest)
+        for path in reversed(list(self.previous)):
+            if not self._keeps_previous or (path not in self.files and room <= 0):
+                del self.previous[path]
+                self._unsaved = True
+            elif path not in self.files:
+                room -= self.previous[path]["stamp"][0]
 
     def add_blobs(self, blobs: Blobs, sizes: dict[str, int]) -> bool:
         """Store blobs under their digests, and say whether all are there now. None is stored with other content."""
@@ -153,23 +205,20 @@ class FileSet:
                 if blobs.has(digest, size):
                     listing[digest] = blobs.path(digest), status
         self._by_digest = True
-        return self.update(listing, ended=True, trusted=True, add_only=True) and len(listing) == len(sizes)
+        return self.update(listing, ended=True, final=True, add_only=True) and len(listing) == len(sizes)
 
     def _save(self) -> None:
         if self._unsaved:
-            objects.write(self.store, index_key(self.prefix), {"files": self.files})
+            objects.write(self.store, index_key(self.prefix), Index(self.files, self.previous, self._largest)._asdict())
             self._unsaved = False
 
-    def _has(self, path: str, status: os.stat_result, trusted: bool) -> bool:
+    def _has(self, path: str, status: os.stat_result) -> bool:
         entry = self.files.get(path)
         if entry is None or not self._parts.issuperset(_digests(entry)):
             return False
-        entry = entry if trusted else entry.get("partial", entry)
         return bool(entry["whole"] and entry["stamp"] == stamp(status) and entry["inode"] == status.st_ino)
 
-    def _take(
-        self, path: str, source: str, status: os.stat_result, writing: set[tuple[int, int]], trusted: bool
-    ) -> StoredFile | None:
+    def _take(self, path: str, source: str, status: os.stat_result, writing: set[tuple[int, int]]) -> StoredFile | None:
         """The file's new entry, or None if the one that it has should stay for now."""
         entry: StoredFile = {"stamp": stamp(status), "mode": status.st_mode, "inode": status.st_ino, "whole": True}
         try:
@@ -181,13 +230,11 @@ class FileSet:
                 self.left[path] = str(error.strerror)
             return None
         try:
-            return self._take_file(path, descriptor, entry, (status.st_dev, status.st_ino) in writing, trusted)
+            return self._take_file(path, descriptor, entry, (status.st_dev, status.st_ino) in writing)
         finally:
             os.close(descriptor)
 
-    def _take_file(
-        self, path: str, descriptor: int, entry: StoredFile, is_open: bool, trusted: bool
-    ) -> StoredFile | None:
+    def _take_file(self, path: str, descriptor: int, entry: StoredFile, is_open: bool) -> StoredFile | None:
         old, size = self.files.get(path), entry["stamp"][0]
 
         def at_rest() -> bool:
@@ -197,9 +244,7 @@ class FileSet:
         if old and grown and not (only_grows(path) or old["stamp"] == entry["stamp"]):
             grown = not at_rest() and _begins_with(descriptor, old["parts"])
         replaces_whole = old is not None and old["whole"] and not grown
-        if old and replaces_whole and not at_rest():
-            self._unsaved |= not old.get("seen_open")
-            old["seen_open"] = True
+        if replaces_whole and not at_rest():
             return None
         kept = self._reusable(old["parts"]) if old and grown else []
         starts = range(sum(length for _, length in kept), size, PART)
@@ -213,8 +258,6 @@ class FileSet:
             return None
         if self._by_digest and not (entry["whole"] and _has_digest(descriptor, entry["parts"], path)):
             return None
-        if old and not trusted and partial_writes.cut_short(old, entry["inode"], size):
-            return {**old, "partial": entry}
         return entry
 
     def _reusable(self, parts: list[Part]) -> list[Part]:
@@ -234,8 +277,12 @@ class FileSet:
 
 
 def _digests(entry: StoredFile) -> Iterator[str]:
-    for version in (entry, entry.get("partial", StoredFile())):
-        yield from (digest for digest, _ in version.get("parts", ()))
+    return (digest for digest, _ in entry["parts"])
+
+
+def _continues(entry: StoredFile, old: StoredFile) -> bool:
+    """Whether a file has only grown, as far as its parts show."""
+    return bool(old.get("parts")) and entry["parts"][: len(old["parts"])] == old["parts"]
 
 
 def _has_digest(descriptor: int, parts: list[Part], digest: str) -> bool:

@@ -34,7 +34,7 @@ def take_back(root: Path, digests: set[str]) -> None:
     """Fetch those of these blobs that the node's own store has, if it has one and can reach it."""
     with contextlib.suppress(HerdError, OSError):
         if store := objects.of_node(root):
-            kept, blobs = file_set.read_index(store, store_keys.INPUTS), Blobs(root)
+            kept, blobs = file_set.contents(store, store_keys.INPUTS), Blobs(root)
             files = {Path(blobs.path(digest)): kept[digest] for digest in digests & kept.keys()}
             restore.copy_files(root, files, store, store_keys.INPUTS)
 

@@ -8,12 +8,12 @@ import threading
 from pathlib import Path
 
 from ..files.blobs import Blobs
-from ..jobs import batches, results
+from ..jobs import batches, by_hand, results, torn
 from ..jobs.job_folder import Job, stamps
 from ..protocol import damage, store_keys
 from ..protocol.errors import HerdError
 from ..protocol.frames import Message
-from ..protocol.records import FINAL
+from ..protocol.records import FINAL, JobState
 from ..protocol.store_records import MirrorRecord, Roster, StoreAddress
 from ..system import disk
 from . import objects
@@ -32,6 +32,8 @@ class Mirror:
         self._file_sets: dict[str, FileSet] = {}
         self._seen: dict[str, int] = {}
         self._done: dict[str, int] = {}
+        self._in_shell: set[str] = set()
+        """The ended jobs whose files can still change."""
         self._code: dict[str, str] = {}
         self._workspace: MirrorRecord = {}
         self._roster: set[str] = set()
@@ -64,7 +66,9 @@ class Mirror:
             self._copy_batches()
             for name, stamp in sorted(self._seen.items(), reverse=True):
                 try:
-                    if self._done.get(name) == stamp or self._copy_job(Job(self.root, name)):
+                    if (self._done.get(name) == stamp and name not in self._in_shell) or self._copy_job(
+                        Job(self.root, name)
+                    ):
                         self._done[name] = stamp
                     else:
                         complete = False
@@ -101,29 +105,34 @@ class Mirror:
         prefix, key = store_keys.file_set(job.id, self.node), store_keys.record(job.id, self.node)
         note = job.folder / "mirrored.json"
         if job.record().get("cause") == damage.Damaged.code:  # What the store has of its record is better.
-            self._file_set(prefix).update(results.listing(job), ended=False, trusted=False, add_only=True)
+            self._file_set(prefix).update(results.listing(job), ended=False, final=False, add_only=True)
             return False
         request, state = job.request, job.state()  # Before the files: once it is final, they are too.
         ended = state["state"] in FINAL
-        if ended and disk.read_json(note).get("ended") == state["ended"]:
+        if ended and disk.read_json(note) == _as_mirrored(state):
             return True
         record: MirrorRecord = {"request": request, "state": state, "complete": False}
         if ended or prefix not in self._file_sets:  # How it ended is known even if its files take too long.
             objects.write(self.store, key, {**self._earlier_record(key), **record})
-            with contextlib.suppress(OSError):
-                disk.write_json(job.shelf_note, {**self.origin, "prefix": prefix})
         if not request["rank"]:
             record["code"] = self._copy_code(job.id, request["code"])
         left: results.Left = {}
         files, listing = self._file_set(prefix), results.listing(job, left)
         add_only = bool(state.get("cleaned") or left)  # What cannot be listed has not been deleted.
-        complete = files.update(listing, ended=ended, trusted=state["state"] == "succeeded", add_only=add_only)
+        in_shell, succeeded = by_hand.is_open(job.folder), state["state"] == "succeeded"
+        half_written = [] if succeeded else torn.among(job.folder, listing)
+        complete = files.update(
+            listing, ended=ended and not in_shell, final=succeeded, add_only=add_only, torn=half_written
+        )
         complete &= ended and not left
         objects.write(self.store, key, {**record, **_tally(files, left), "complete": complete})
-        if complete:
+        if in_shell:
+            self._in_shell.add(job.id)
+        elif complete:
+            self._in_shell.discard(job.id)
             del self._file_sets[prefix]
             with contextlib.suppress(OSError):
-                disk.write_json(note, {"version": objects.VERSION, "ended": state["ended"]})
+                disk.write_json(note, _as_mirrored(state))
         return complete
 
     def _earlier_record(self, key: str) -> Message:
@@ -154,13 +163,27 @@ class Mirror:
         if not (listing or left):
             return True
         files = self._file_set(store_keys.file_set(store_keys.WORKSPACE, self.machine))
-        complete = files.update(listing, ended=False, trusted=True, add_only=bool(left)) and not left
+        complete = files.update(listing, ended=False, final=True, add_only=bool(left)) and not left
         newest = max((entry["stamp"][1] for entry in files.files.values()), default=0)
         record: MirrorRecord = {"node": self.node, "complete": complete, "newest": newest, **_tally(files, left)}
         if record != self._workspace:
             objects.write(self.store, store_keys.record(store_keys.WORKSPACE, self.machine), record)
             self._workspace = record
         return complete
+
+
+def _as_mirrored(state: JobState) -> Message:
+    """The note in the folder of a job that the store has in full."""
+    return {
+        "version": objects.VERSION,
+        "ended": state["ended"],
+        **({"by_hand": state["by_hand"]} if "by_hand" in state else {}),
+    }
+
+
+def is_mirrored(job: Job) -> bool:
+    state = job.state()
+    return state["state"] in FINAL and disk.read_json(job.folder / "mirrored.json") == _as_mirrored(state)
 
 
 def _tally(files: FileSet, left: results.Left) -> MirrorRecord:

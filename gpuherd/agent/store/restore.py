@@ -10,15 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Callable
 
-from ..jobs import results
+from ..jobs import results, torn
 from ..jobs.job_folder import Job
-from ..protocol import manifest
+from ..protocol import manifest, store_keys
 from ..protocol.errors import HerdError, StoreError, explain
 from ..protocol.records import JobRequest, JobState
-from ..protocol.store_records import StoreAddress, StoredFile
+from ..protocol.store_records import StoredFile
 from ..system import disk, download
 from ..system.pools import in_order
-from . import file_set, objects, partial_writes
+from . import file_set, objects
 from .file_set import THREADS
 
 Source = Callable[[str], "bytes | None"]
@@ -55,47 +55,40 @@ def copy_files(root: Path, files: dict[Path, StoredFile], store: objects.Store, 
     _place(root, files, lambda digest: store.get(file_set.part_key(prefix, digest)))
 
 
-def mend(job: Job, attempt: int) -> list[str]:
-    """After an attempt that did not succeed, take back what is whole only in the store. Returns warnings.
+def mend(job: Job) -> list[str]:
+    """Put back the last whole version of each file that is known to be torn. Returns warnings.
 
-    It is done once for each attempt, so that the user can undo it.
+    It is done once, so that the user can undo it.
     """
-    note = disk.read_record(job.shelf_note, StoreAddress)
-    if "prefix" not in note:
-        return []
     try:
         with disk.locked(job.folder / "mend.lock"):
-            warnings = [] if job.mended(attempt).exists() else _mend(job, note)
-            job.mended(attempt).touch()
+            warnings = _mend(job)
+            torn.forget(job.folder)
     except (HerdError, OSError) as error:
         cause = explain(error).cause
-        return [f"A half-written file of job {job.id}, if it has one, was not replaced from the store. {cause}"]
+        return [f"A half-written file of job {job.id} was not replaced from the store. {cause}"]
     return warnings
 
 
-def _mend(job: Job, note: StoreAddress) -> list[str]:
-    store: objects.Store
-    if "folder" in note:
-        store = objects.Folder(Path(note["folder"]))
-    else:
-        from . import aws_client
-
-        store = aws_client.Store(aws_client.Client(note["region"]), note["address"])
-    files, listing = file_set.read_index(store, note["prefix"]), results.listing(job)
-    paths = partial_writes.better_in_store(files, listing)
-    torn = {path: Path(listing[path][0]) for path in paths if path in listing}
-    for source in torn.values():  # Linked, not moved: a mirror that missed the name would drop the whole version.
-        disk.remove(Path(f"{source}{partial_writes.PARTIAL}"))
-        os.link(source, f"{source}{partial_writes.PARTIAL}")
-    wanted = {torn.get(path, job.folder / path): files[path] for path in paths}
-    _place(job.root, wanted, lambda digest: store.get(file_set.part_key(note["prefix"], digest)))
-    return [
-        f"{path} looks half written. It is now {path}{partial_writes.PARTIAL}, "
-        "and the last whole version is back in its place."
-        if path in torn
-        else f"The job deleted {path}, and the next one looks half written, so it is back from the store."
-        for path in paths
-    ]
+def _mend(job: Job) -> list[str]:
+    listing = results.listing(job)
+    paths, store = torn.among(job.folder, listing), objects.of_node(job.root)
+    if not paths:
+        return []
+    prefix = store_keys.file_set(job.id, job.request["about"]["nodes"][job.request["rank"]])
+    index = file_set.read_index(store, prefix) if store else file_set.Index({}, {}, 0)
+    warnings = []
+    for path in paths:
+        source, status = listing[path]
+        warning = f"{path} was open for writing when the job was killed, so it may be half written."
+        if store and (whole := index.whole_before(path, status)):
+            # Linked, not moved: a mirror that missed the name would take it for deleted.
+            disk.remove(Path(source + torn.PARTIAL))
+            os.link(source, source + torn.PARTIAL)
+            copy_files(job.root, {Path(source): whole}, store, prefix)
+            warning += f" It is now {path}{torn.PARTIAL}, and the last whole version is back in its place."
+        warnings.append(warning)
+    return warnings
 
 
 def _place(root: Path, files: dict[Path, StoredFile], source: Source) -> None:

@@ -12,11 +12,13 @@ import ctypes
 import os
 import re
 import signal
-from typing import Iterable
+from typing import Callable, Iterable, List
 
 from . import processes
 from .processes import Process
 
+Killing = Callable[[List[Process]], object]
+"""Is told the processes that a signal is about to end on the spot."""
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh"}
 _WRAPPERS = {"docker", "podman", "docker-init", "tini", "catatonit", "timeout", "uv", "conda", "make"}
 """These handle SIGTERM only to pass it on, some of them to a whole group."""
@@ -39,6 +41,11 @@ def _handles_sigterm(process: Process) -> bool:
     return bool(caught and int(caught[1], 16) >> (signal.SIGTERM - 1) & 1) and _name(process) != "pt_data_worker"
 
 
+def _dies_of_sigterm(process: Process) -> bool:
+    masks = re.findall(rb"Sig(?:Cgt|Ign):\s*(\w+)", processes.read(process.pid, "status"))
+    return not any(int(mask, 16) >> (signal.SIGTERM - 1) & 1 for mask in masks)
+
+
 def _under_torchrun(process: Process) -> bool:
     return b"\0TORCHELASTIC_RUN_ID=" in b"\0" + processes.read(process.pid, "environ")
 
@@ -54,8 +61,9 @@ def _ptrace(request: int, process: Process) -> bool:
 
 
 class GracefulStop:
-    def __init__(self, family: list[Process]) -> None:
+    def __init__(self, family: list[Process], killing: Killing = lambda doomed: None) -> None:
         """Sends the first signals. `family` is the job's processes, a container's included."""
+        self._killing = killing
         self._table = {process.pid: process for process in family}
         self._children: dict[int, list[Process]] = {}
         for process in family:
@@ -84,7 +92,12 @@ class GracefulStop:
         }
         self._unheld = self._launchers - self._traced
         first = [*self._savers, *(process for process in others if process not in self._waiting)]
-        processes.send(sorted(first, key=lambda process: not _is_shell(process)), signal.SIGTERM)
+        self._terminate(sorted(first, key=lambda process: not _is_shell(process)))
+
+    def _terminate(self, chosen: list[Process]) -> None:
+        if doomed := list(filter(_dies_of_sigterm, chosen)):
+            self._killing(doomed)
+        processes.send(chosen, signal.SIGTERM)
 
     def _above(self, process: Process) -> Iterable[Process]:
         while process.parent in self._table:
@@ -118,7 +131,7 @@ class GracefulStop:
         self._waiting.difference_update(done)
         fresh = [process for process in orphans if process[:2] not in self._seen]
         self._seen.update(process[:2] for process in fresh)
-        processes.send([*done, *fresh], signal.SIGTERM)
+        self._terminate([*done, *fresh])
         processes.send(done, signal.SIGCONT)
         for process in self._traced - self._waiting:
             if _ptrace(_PTRACE_DETACH, process):  # It fails until the process has come to a halt.

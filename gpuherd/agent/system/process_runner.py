@@ -19,7 +19,7 @@ from typing import Callable, Iterable, NoReturn
 
 from ..protocol.records import GRACE
 from . import processes
-from .graceful_stop import GracefulStop
+from .graceful_stop import GracefulStop, Killing
 
 LEFTOVER_GRACE = 5.0
 """For what a script left in the background when it ended."""
@@ -112,7 +112,12 @@ class ProcessRunner:
     """
 
     def __init__(
-        self, step: Callable[[], int | None], output: int, secrets: Iterable[str] = (), marker: str | None = None
+        self,
+        step: Callable[[], int | None],
+        output: int,
+        secrets: Iterable[str] = (),
+        marker: str | None = None,
+        killing: Killing = lambda doomed: None,
     ) -> None:
         """`step` runs in a new process, and may `exec`. What it prints is written to the descriptor `output`.
 
@@ -120,7 +125,7 @@ class ProcessRunner:
         """
         orders, self._orders = os.pipe()
         self._report, report = os.pipe()
-        watch = _Watch(orders, output, Mask(secrets), marker)
+        watch = _Watch(orders, output, Mask(secrets), marker, killing)
         self._pid = fork(lambda: watch.run(step, report), keep=(orders, report, output))
         os.close(orders)
         os.close(report)
@@ -148,7 +153,8 @@ class ProcessRunner:
 class _Watch:
     """The runner process."""
 
-    def __init__(self, orders: int, output: int, mask: Mask, marker: str | None) -> None:
+    def __init__(self, orders: int, output: int, mask: Mask, marker: str | None, killing: Killing) -> None:
+        self.killing = killing
         self.orders, self.output, self.mask, self.marker = orders, output, mask, marker
         self.code: int | None = None
         self.deadline = float("inf")
@@ -213,12 +219,13 @@ class _Watch:
         """Signal the step's processes. Returns the seconds until it wants to be called again."""
         now, orphans = time.monotonic(), []
         if now >= self.deadline:
+            self.killing(processes.family(self.marker, [os.getpid()]))
             processes.send(processes.family(None, [os.getpid()]), signal.SIGKILL)
             return 0.1
         if self.stop is None and now < self.silent_until:
             return 0.1
         if self.stop is None:
-            self.stop = GracefulStop(processes.family(self.marker, [os.getpid()]))
+            self.stop = GracefulStop(processes.family(self.marker, [os.getpid()]), self.killing)
         elif now >= self.next_census:
             orphans = [each for each in processes.family(None, [os.getpid()]) if each.parent == os.getpid()]
             self.next_census = now + 0.1

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
+import stat
 import time
 from typing import Callable, Iterable, NamedTuple
 
@@ -59,6 +61,26 @@ def family(marker: str | None, roots: Iterable[int] = ()) -> list[Process]:
     while children := {process.pid for process in table if process.parent in members} - members:
         members |= children
     return [process for process in table if process.pid in members and process.pid != os.getpid()]
+
+
+def open_for_writing(pids: Iterable[int] | None = None, appending: bool = True) -> set[tuple[int, int]]:
+    """The device and inode of each file that these processes, or any, have open for writing."""
+    found = set()
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))) if pids is None else pids:
+        with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
+            for descriptor in descriptors:
+                with contextlib.suppress(OSError):
+                    if not descriptor.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
+                        continue
+                    status = descriptor.stat()
+                    if stat.S_ISREG(status.st_mode) and (appending or not _appends(pid, descriptor.name)):
+                        found.add((status.st_dev, status.st_ino))
+    return found
+
+
+def _appends(pid: int, descriptor: str) -> bool:
+    flags = re.search(rb"flags:\s*(\d+)", read(pid, f"fdinfo/{descriptor}"))
+    return not flags or bool(int(flags[1], 8) & os.O_APPEND)
 
 
 def is_alive(process: Process) -> bool:

@@ -4,12 +4,14 @@ import os
 import re
 import time
 from dataclasses import replace
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from gpuherd.agent.protocol.advice import set_config
 from gpuherd.agent.protocol.errors import ConfigError
+from gpuherd.agent.store.objects import Folder
 from gpuherd.core.audit_findings import Survey
+from gpuherd.core.backends import left_on_hosts
 from gpuherd.core.backends.interface import Backend, LiveNode, Progress, Resources, StackSettings
 from gpuherd.core.checks import Check
 from gpuherd.core.inventory import Inventory, Node
@@ -66,7 +68,9 @@ def _keys(known: list[tuple[str, str]]) -> list[str]:
 def leave(host: str, work_dir: str, kind: type[Link] = Link) -> list[str]:
     """End our jobs on a host and delete all but their results. Returns the folders that still hold some."""
     with kind(host, _login_route(host), work_dir, lambda: "", keep_for=PurePosixPath(work_dir).parent.name) as link:
-        return link.agent().leave()
+        remains = link.agent().leave()
+    left_on_hosts.note(work_dir, remains)
+    return remains["folders"]
 
 
 class HostsBackend(Backend):
@@ -98,6 +102,10 @@ class HostsBackend(Backend):
 
     def unreachable_remedy(self, node: Node) -> str:
         return f"Check that {node.id} is on and in reach (a VPN, say); plain ssh to it has to work."
+
+    def store(self) -> Folder | None:
+        """Only once the cluster is destroyed, for the records of what stays on the hosts."""
+        return Folder(Path(self.inventory.store)) if self.inventory.store else None
 
     def limits_to_send(self, rank: int) -> dict[str, object] | None:
         return self.inventory.guarded.of_host(rank)._asdict()

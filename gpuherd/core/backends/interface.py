@@ -68,6 +68,11 @@ class ReadableStore(Store, Protocol):
         """Where a node can download the object with no rights of its own."""
 
 
+class PastCluster(NamedTuple):
+    inventory: Inventory
+    began: float
+
+
 @dataclass(frozen=True)
 class LiveNode:
     """A node as it is now. Its address can differ from the stack's, which is as old as the last `up`."""
@@ -110,6 +115,11 @@ class Backend(ABC):
     @abstractmethod
     def survey(cls, stack: StackSettings, results: bool) -> Survey:
         """Search, without Pulumi, for all that clusters have left. With `results`, also for what they have stored."""
+
+    @classmethod
+    def past_clusters(cls, stack: StackSettings, project: str, name: str) -> list[PastCluster]:
+        """The stack's destroyed clusters, where the backend itself knows of their stores."""
+        return []
 
     @abstractmethod
     def live_nodes(self) -> list[LiveNode]:
@@ -157,6 +167,9 @@ class Backend(ABC):
     def store(self) -> ReadableStore | None:
         """The cluster's part of the results store. It needs no node, and works after `destroy`."""
         return None
+
+    def let_expire(self, keys: Iterable[str]) -> None:  # noqa: B027
+        """Note that these objects of the store have been fetched, where that makes them expire."""
 
     def reaches_store_of(self, backend: str) -> bool:
         """Whether these nodes can download what a cluster of the named backend has stored."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from gpuherd.agent.protocol.advice import addressed, fab
 from gpuherd.agent.protocol.batches import SCHEDULER, is_stalled, shown_state
 from gpuherd.agent.protocol.records import JobRecord
-from gpuherd.core.units import format_duration
+from gpuherd.core.units import format_duration, format_size
 
 from ...jobs.find import differing, settings
 from ...results.retention import KeptJob, expiry, mirror_age
@@ -44,6 +44,13 @@ def missing_metrics(jobs: Sequence[JobRecord]) -> list[str]:
     return [f"{job.get('name')}: {job['missing_metric']}" for job in by_sweep.values()]
 
 
+def _fetched(job: KeptJob) -> str:
+    files, size = job["left_behind"]["files"], job["left_behind"]["bytes"]
+    if job["fetched"] and files:
+        return f"yes, {files:,} left ({format_size(size)})"
+    return "yes" if job["fetched"] else "no"
+
+
 def show(jobs: list[KeptJob], has_store: bool) -> None:
     if not jobs:
         console.say(f"There are no jobs yet. Start one with: {fab('deploy', 'WORKLOAD')}")
@@ -62,7 +69,7 @@ def show(jobs: list[KeptJob], has_store: bool) -> None:
             "Submitted": time.strftime("%b %d %H:%M", time.localtime(job["submitted"])),
             "Time": format_duration(job["seconds"]),
             "Cost": f"${job['cost_usd']:.2f}",
-            "Fetched": "yes" if job["fetched"] else "no",
+            "Fetched": _fetched(job),
             **({"Mirrored": mirror_age(job), "Expires": job["mirrored"] and expiry(job)} if has_store else {}),
             "Values": values(settings(job), varied[job["workload"], job.get("workload_file")]),
         }

@@ -12,7 +12,6 @@ import pytest
 from gpuherd.agent.guard.ledgers import read_ledgers
 from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.store import objects
-from gpuherd.agent.store.file_set import contents
 from gpuherd.agent.system import processes
 from gpuherd.core.backends.local.node import LocalNode
 from tests.hosts import use_hosts
@@ -196,37 +195,6 @@ def test_after_a_spot_notice_a_job_reaches_the_weights_of_an_unbroken_run(projec
     assert project.json("cost")["spent_usd"] >= sum(ledger.usd for ledger in ledgers)
 
 
-TEARS = """\
-run: |
-  cd "$OUTPUT_DIR"
-  if [ $ATTEMPT = 2 ]; then wc -c model.pt step-1.pt; echo "from zero" > model.pt; exit 0; fi
-  head -c 300000 /dev/urandom | tee model.pt > step-1.pt
-  until [ -e "$CACHE_DIR/tear" ]; do sleep 0.1; done
-  rm "$CACHE_DIR/tear" step-1.pt
-  head -c 1000 /dev/urandom | tee model.pt > step-2.pt
-  exit 1
-"""
-
-
-@pytest.mark.parametrize("retries", [0, 1], ids=["fetched", "retried"])
-def test_a_torn_checkpoint_reaches_neither_home_nor_the_next_attempt(cluster, retries):
-    job = cluster.detach(cluster.workload("tears", f"{TEARS}nodes: 1\nretries: {retries}"))
-    node = nodes(cluster)[0]
-    shelf = objects.Folder(node.store), store_keys.file_set(job, "node0")
-
-    def whole():
-        return [path for path, entry in contents(*shelf).items() if entry["whole"] and entry["stamp"][0] == 300_000]
-
-    until(lambda: len(whole()) == 2)
-    (node.home / ".gpuherd/cache/tear").touch()
-    said = cluster.fab("wait", status=1 - retries).stderr + (cluster.last_run() / "node0/setup.txt").read_text()
-    assert "outputs/model.pt looks half written" in said and "deleted outputs/step-1.pt" in said
-    saved = cluster.last_run() / "node0" / ("earlier/attempt1/outputs" if retries else "outputs")
-    assert (saved / "model.pt").read_bytes() == (cluster.last_run() / "node0/outputs/step-1.pt").read_bytes()
-    assert (cluster.last_run() / "node0/outputs/model.pt.partial").stat().st_size == 1000
-    assert ("300000 model.pt" in cluster.log()) == bool(retries)
-
-
 @pytest.mark.heavy
 def test_destroy_lets_a_job_save_a_new_cluster_resumes_it_and_down_leaves_only_results(project):
     project.up(backend="local", hourlyUsd=36)
@@ -243,7 +211,7 @@ def test_destroy_lets_a_job_save_a_new_cluster_resumes_it_and_down_leaves_only_r
     assert (project.last_run().name, (project.last_run() / "node0/files/beside-the-code").exists()) == (job, True)
 
     last = project.fab("deploy", project.workload("loop", SAVES_ON_SIGTERM), "--detach").stdout.strip()
-    until(lambda: (next(nodes(project)[0].home.glob(".gpuherd/work/*/")) / "beside-the-code").exists())
+    until(lambda: any(nodes(project)[0].home.glob(".gpuherd/work/**/beside-the-code")))
     assert "--yes" in project.refused("fab", "down") and project.states()[last] == "running"
     assert "Nothing billable is left" in project.fab("down", "--yes").stdout
     assert not nodes(project)

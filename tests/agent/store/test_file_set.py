@@ -1,13 +1,12 @@
 """What the store holds after each kind of write that a job makes."""
 
 import os
-import shutil
 import time
 
 import pytest
 
 from gpuherd.agent.jobs import results
-from gpuherd.agent.store import file_set
+from gpuherd.agent.store import file_set, objects
 from gpuherd.agent.store.file_set import FileSet
 from gpuherd.agent.store.objects import Folder
 
@@ -32,14 +31,21 @@ class Rig(Folder):
         time.sleep(0.005)  # The kernel's file times are that coarse.
         (self.out / name).write_bytes(content)
 
-    def mirror(self, ended=False, trusted=False):
-        return self.shelf.update(results.files_in(self.out, ""), ended=ended, trusted=trusted)
+    def mirror(self, ended=False, final=False, torn=()):
+        return self.shelf.update(results.files_in(self.out, ""), ended=ended, final=final, torn=torn)
 
     @property
     def stored(self):
+        return self._read(file_set.contents(self, "s/"))
+
+    @property
+    def previous(self):
+        return self._read(file_set.read_index(self, "s/").previous)
+
+    def _read(self, files):
         return {
             path: entry.get("target") or b"".join(self.get(file_set.part_key("s/", part)) for part, _ in entry["parts"])
-            for path, entry in file_set.contents(self, "s/").items()
+            for path, entry in files.items()
         }
 
 
@@ -70,29 +76,38 @@ def test_a_file_that_is_being_rewritten_waits_until_it_is_closed(rig):
     assert rig.stored == {"model": b"n" * 300_000}
 
 
-@pytest.mark.parametrize(("length", "caught_open"), [(0, False), (90_000, False), (199_000, True)])
-def test_what_a_killed_writer_left_is_kept_beside_the_whole_file(rig, length, caught_open):
+@pytest.mark.parametrize("length", [0, 90_000, 199_000, 300_000])
+def test_a_file_of_any_size_replaces_the_last_which_is_kept_until_the_job_succeeds(rig, length):
     rig.write("model", WHOLE)
     rig.mirror()
-    with open(rig.out / "model", "wb", buffering=0) as file:
-        file.write(b"n" * length)
-        if caught_open:
-            rig.mirror()
+    rig.write("model", b"n" * length)
     assert rig.mirror(ended=True)
-    assert rig.stored == {"model": WHOLE, "model.partial": b"n" * length}
-    rig.mirror(ended=True, trusted=True)
-    assert rig.stored == {"model": b"n" * length}
+    assert (rig.stored, rig.previous) == ({"model": b"n" * length}, {"model": WHOLE})
+    rig.mirror(ended=True, final=True)
+    assert (rig.stored, rig.previous) == ({"model": b"n" * length}, {})
+    assert not any(b"w" in rig.get(key) for key in rig.listing("s/parts/"))
 
 
-def test_a_small_file_may_shrink_and_so_may_one_that_is_renamed_into_place(rig):
-    rig.write("status", b"running epoch 10")
+@pytest.mark.parametrize("taken_for_whole_first", [False, True])
+def test_a_file_that_is_known_to_be_torn_is_stored_beside_the_whole_one(rig, taken_for_whole_first):
     rig.write("model", WHOLE)
     rig.mirror()
-    rig.write("status", b"done")
-    rig.write("draft", b"pruned")
-    os.replace(rig.out / "draft", rig.out / "model")
+    for name in ("model", "new"):
+        rig.write(name, b"torn")
+    if taken_for_whole_first:
+        rig.mirror()
+    for _ in range(2):
+        assert rig.mirror(ended=True, torn=["model", "new"])
+        assert rig.stored == {"model": WHOLE, "model.partial": b"torn", "new": b"torn"}
+
+
+def test_what_a_release_set_aside_as_partial_still_opens(rig):
+    rig.write("model", WHOLE)
+    rig.write("other", b"torn")
     rig.mirror()
-    assert rig.stored == {"status": b"done", "model": b"pruned"}
+    files = file_set.contents(rig, "s/")
+    objects.write(rig, file_set.index_key("s/"), {"files": {"model": {**files["model"], "partial": files["other"]}}})
+    assert rig.stored == {"model": WHOLE, "model.partial": b"torn"}
 
 
 def test_a_file_held_open_for_appending_is_followed_and_only_its_new_end_is_sent(rig):
@@ -126,31 +141,16 @@ def test_the_last_checkpoint_stays_until_the_next_is_whole(rig):
             assert rig.stored["step1"] == WHOLE
     rig.mirror()
     assert rig.stored == {"step2": b"".join(halves)}
-    assert sum(item.size for item in rig.listing("s/parts/").values()) == 200_000
+    assert rig.previous == {"step1": WHOLE}
 
 
-@pytest.mark.parametrize(("length", "kept"), [(1000, True), (195_000, False)])
-def test_the_last_checkpoint_outlives_a_job_that_is_killed_while_writing_the_next(rig, length, kept):
-    for name in ("step-9.pt", "cifar-10.tar"):
-        rig.write(name, WHOLE)
-    rig.mirror()
-    for name in ("step-9.pt", "cifar-10.tar"):
-        (rig.out / name).unlink()
-    rig.write("step-10.pt", b"n" * length)
-    assert rig.mirror(ended=True)
-    assert rig.stored == {"step-10.pt": b"n" * length, **({"step-9.pt": WHOLE} if kept else {})}
-    rig.mirror(ended=True, trusted=True)
-    assert list(rig.stored) == ["step-10.pt"]
-
-
-def test_a_tear_is_seen_in_a_file_that_was_restored(rig):
-    rig.write("model", WHOLE)
-    rig.mirror()
-    os.replace(shutil.copy2(rig.out / "model", rig.out / "restoring"), rig.out / "model")
-    rig.mirror()
-    rig.write("model", b"torn")
-    rig.mirror(ended=True)
-    assert rig.stored == {"model": WHOLE, "model.partial": b"torn"}
+def test_of_the_checkpoints_that_a_job_deletes_as_it_goes_only_the_last_are_kept(rig, monkeypatch):
+    monkeypatch.setattr(file_set, "_DELETED_BYTES", 0)
+    for step in range(5):
+        (rig.out / f"step{step - 1}").unlink(missing_ok=True)
+        rig.write(f"step{step}", bytes([step]) * 1000)
+        rig.mirror()
+    assert (rig.previous, len(rig.listing("s/parts/"))) == ({"step3": b"\3" * 1000}, 2)
 
 
 def test_a_broken_upload_changes_nothing_and_the_next_goes_on_from_there(rig):

@@ -6,10 +6,12 @@ import pytest
 
 from gpuherd.agent.jobs import results
 from gpuherd.agent.jobs.job_folder import Job
+from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.protocol.errors import HerdError
-from gpuherd.agent.store import aws_client, file_set, restore
-from gpuherd.agent.system import disk
+from gpuherd.agent.store import aws_client, file_set, objects, restore
+from gpuherd.agent.system import disk, processes
 from gpuherd.core.backends.aws.s3_store import Objects
+from tests.faults.test_parsers import REQUEST
 from tests.rehearsal.cloud import ACCOUNT_ID
 
 STORE, STATE = "s3://gpuherd-test/old-1", {"state": "interrupted"}
@@ -25,7 +27,7 @@ def stored(cloud, account, tmp_path, monkeypatch):
     (old / "run.sh").touch(0o755)
     (old / "latest").symlink_to("model ü.pt")
     writer = file_set.FileSet(aws_client.Store(aws_client.Client("us-east-1"), STORE), "results/s/")
-    assert writer.update(results.files_in(old, "jobs/j/outputs/"), ended=True, trusted=True)
+    assert writer.update(results.files_in(old, "jobs/j/outputs/"), ended=True, final=True)
     store = Objects(account, STORE, ACCOUNT_ID)
     addresses = {key.rpartition("/")[2]: store.address(key) for key in store.listing("results/s/parts/")}
     return old, file_set.contents(store, "results/s/"), addresses
@@ -58,26 +60,30 @@ def torn(cloud, account, tmp_path):
     cloud.client("s3").create_bucket(Bucket="gpuherd-test")
     job = Job(tmp_path, "j")
     (job.folder / "outputs").mkdir(parents=True)
-    disk.write_json(job.folder / "request.json", {"checkout": "w"})
-    disk.write_json(job.shelf_note, {"region": "us-east-1", "address": STORE, "prefix": "results/s/"})
-    (job.folder / "outputs/model").write_bytes(b"w" * 100_000)
-    writer = file_set.FileSet(aws_client.Store(aws_client.Client("us-east-1"), STORE), "results/s/")
-    writer.update(results.listing(job), ended=False, trusted=False)
-    (job.folder / "outputs/model").write_bytes(b"torn")
+    disk.write_json(job.folder / "request.json", REQUEST)
+    objects.note_for_node(tmp_path, {"region": "us-east-1", "address": STORE})
+    for name in ("model", "pruned", "events.jsonl"):
+        (job.folder / "outputs" / name).write_bytes(b"w" * 100_000)
+    writer = file_set.FileSet(objects.of_node(tmp_path), store_keys.file_set("j", "node0"))
+    writer.update(results.listing(job), ended=False, final=False)
+    (job.folder / "outputs/pruned").write_bytes(b"small")
+    with (job.folder / "outputs/model").open("wb", 0) as model, (job.folder / "outputs/events.jsonl").open("wb"):
+        model.write(b"torn")
+        job.note_torn([processes.inspect(os.getpid())])
     return job
 
 
-def test_a_torn_file_is_mended_once_so_that_the_user_can_undo_it(torn):
+def test_only_a_file_that_was_open_at_the_kill_is_put_back_and_once_so_that_the_user_can_undo_it(torn):
     model, partial = torn.folder / "outputs/model", torn.folder / "outputs/model.partial"
-    (warning,) = restore.mend(torn, 1)
-    assert "outputs/model looks half written" in warning
+    (warning,) = restore.mend(torn)
+    assert "outputs/model was open for writing" in warning
     assert (model.read_bytes(), partial.read_bytes()) == (b"w" * 100_000, b"torn")
     os.replace(partial, model)
-    assert restore.mend(torn, 1) == [] and model.read_bytes() == b"torn"
+    assert restore.mend(torn) == [] and model.read_bytes() == b"torn"
 
 
 def test_a_store_out_of_reach_costs_a_warning_and_is_asked_again_later(torn, monkeypatch):
     with monkeypatch.context() as outage:
         outage.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9")
-        assert "was not replaced from the store" in restore.mend(torn, 1)[0]
-    assert "looks half written" in restore.mend(torn, 1)[0]
+        assert "was not replaced from the store" in restore.mend(torn)[0]
+    assert "is back in its place" in restore.mend(torn)[0]

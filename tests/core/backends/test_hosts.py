@@ -53,12 +53,20 @@ def test_a_job_spans_a_host_behind_a_jump_host_and_destroy_leaves_only_results(p
     pid = until(lambda: note.exists() and note.read_text())
     assert "Results stay on inner" in project.destroy().text
     assert not alive(pid)
-    assert "inner:~/my work/" in project.refused("fab", "fetch")
     until(lambda: not any("gpuherd" in line for line in mentioning(str(inner.home)).values()))
     left = [path.relative_to(inner.home).parts for path in inner.home.rglob("*") if path.is_file()]
     assert {parts[0] for parts in left} == {"my work"}
-    assert {parts[3] for parts in left if len(parts) > 3} == {"jobs"}
+    assert {parts[3] for parts in left if len(parts) > 3} == {"jobs", "blobs"}
     assert {"result", "unsaved"} <= {parts[-1] for parts in left}
+
+    assert list(project.states().values()) == ["succeeded", "interrupted"]
+    project.fab("fetch", "--code")
+    assert (project.last_run() / "node0/files/unsaved").exists() and (
+        project.last_run() / "code/workload.yaml"
+    ).exists()
+    assert project.fab("logs", "--job", min(project.states())).stdout.count("of 2") == 2
+    project.fab("cost")
+    multiplexing.end_all(project.last_job()["cluster"])
 
 
 def test_a_host_that_ran_no_job_is_left_exactly_as_it_was(project, hosts):
@@ -174,9 +182,10 @@ def test_a_password_is_asked_once_and_never_stored_and_root_is_not_needed(projec
     assert [path for path in stored if password.encode() in path.read_bytes()] == []
     multiplexing.end_all(cluster)
     assert "exit 0" in converse(project, ["fab", "down", "--yes"], "password:", [password])
-    assert [path.name for path in host.home.glob(".gpuherd/*/node0/*")] == ["jobs"]
+    assert {path.name for path in host.home.glob(".gpuherd/*/node0/*")} == {"jobs", "blobs"}
     project.up()
-    assert "nothing was cleared up" in converse(project, ["pulumi", "destroy", "--yes", "-f"], "password:", [])
+    assert "is kept" in converse(project, ["pulumi", "destroy", "--yes", "-f"], "password:", [])
+    assert "nothing was cleared up" in project.fab("down", "--yes", "--force").text
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import os
 
 import pytest
 
+from gpuherd.agent.protocol.budget import Ledger
 from gpuherd.core.ssh.agent_bundle import bundle
 from tests.rehearsal.fixtures import instances, lab_subnet, leftovers, tags
 from tests.rehearsal.policy import uncovered
@@ -131,6 +132,24 @@ def test_no_later_run_replaces_or_restarts_a_node(aws_project, cloud):
     aws_project.configure(instanceType="p3.2xlarge")
     assert "p3.2xlarge is retired" in aws_project.refused("pulumi", "up", "--yes", "--skip-preview")
     assert boots(cloud) == before
+
+
+@pytest.mark.heavy
+def test_neither_destroy_nor_a_change_of_config_deletes_an_only_copy_but_down_force_does(aws_project, cloud):
+    aws_project.up(nodes=2)
+    inventory, s3 = aws_project.inventory(), cloud.client("s3")
+    ledger = {"node": "node1", "first": 0, "boot": "b", "running": False, "cause": "lost"}
+    key = f"{inventory['cluster']}/nodes/ledgers/{inventory['nodes'][1]['id']}.json"
+    s3.put_object(Bucket=BUCKET, Key=key, Body=json.dumps(Ledger(**ledger)._asdict()))
+    before = {name: each["InstanceId"] for name, each in instances(cloud).items()}
+    assert "node1 is kept" in aws_project.refused("pulumi", "destroy", "--yes", "--skip-preview")
+    assert {each["State"]["Name"] for each in instances(cloud).values()} <= {"stopping", "stopped"}
+    assert "node1 is kept" in aws_project.refused(
+        "pulumi", "up", "--yes", "--skip-preview", "--config=ami=amazon-linux"
+    )
+    assert instances(cloud)["node1"]["InstanceId"] == before["node1"]
+    aws_project.fab("down", "--force", "--yes")
+    assert leftovers(cloud) == {}
 
 
 def test_a_refusal_rents_nothing(aws_project, cloud):

@@ -3,7 +3,9 @@
 import shlex
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
@@ -20,7 +22,7 @@ from gpuherd.core.backends.aws.instances import describe_instances, is_spot
 from gpuherd.core.backends.aws.inventory import AwsFacts
 from gpuherd.core.backends.aws.s3_store import Objects
 from gpuherd.core.backends.aws.stack_state import nodes_in, origin_of
-from gpuherd.core.backends.interface import Backend, LiveNode, Progress, Resources, StackSettings, Updates
+from gpuherd.core.backends.interface import Backend, LiveNode, PastCluster, Progress, Resources, StackSettings, Updates
 from gpuherd.core.checks import Check
 from gpuherd.core.inventory import Inventory, Node
 from gpuherd.core.ssh.route import Route, pinned_route
@@ -80,6 +82,15 @@ class AwsBackend(Backend):
         from gpuherd.core.backends.aws.audit import survey_for
 
         return survey_for(stack, results)
+
+    @classmethod
+    def past_clusters(cls, stack: StackSettings, project: str, name: str) -> list[PastCluster]:
+        from gpuherd.core.backends.aws import past_clusters
+
+        profile = None
+        with suppress(HerdError):
+            profile = stack.aws_profile()
+        return past_clusters.find(Account(None, profile), project, name)
 
     def _describe(self) -> dict[str, dict[str, Any]]:
         """The cluster's instances, by tag, since asking by id fails outright once EC2 has forgotten one of them."""
@@ -154,6 +165,10 @@ class AwsBackend(Backend):
 
     def store(self) -> Objects:
         return Objects(self.account, str(self.inventory.store), self.facts.account_id)
+
+    def let_expire(self, keys: Iterable[str]) -> None:
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(self.store().mark_fetched, keys))
 
     def hardware(self) -> Hardware:
         kind, region = self.facts.instance_type, self.inventory.region

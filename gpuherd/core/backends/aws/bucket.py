@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -11,6 +12,9 @@ from gpuherd.agent.protocol.advice import fab
 from gpuherd.core.backends.aws import tags
 from gpuherd.core.backends.aws.account import Account, AwsError, ignoring, patiently
 
+Rules = list[dict[str, Any]]
+FETCHED = {"Key": "gpuherd:fetched", "Value": "true"}
+"""The tag of an object whose content is in somebody's runs/."""
 _RULES_BEFORE_PRUNING = 500  # S3 allows 1,000.
 _PASSING = ("OperationAborted", "NoSuchBucket")
 """Another change to the bucket is under way, or it is too new to be known everywhere."""
@@ -55,17 +59,20 @@ def expiry_rules(account: Account) -> list[dict[str, Any]] | None:
         return None if error.code == "NoSuchBucket" else []
 
 
-def prepare_store(account: Account, cluster: str, keep_seconds: float | None, labels: dict[str, str]) -> str:
+def prepare_store(
+    account: Account, cluster: str, keep_seconds: float | None, labels: dict[str, str], only_fetched: bool = False
+) -> str:
     """Make the bucket if it is absent, and have this cluster's results expire as asked. Returns a warning, if any."""
+    amend = partial(with_expiry, cluster=cluster, keep_seconds=keep_seconds, only_fetched=only_fetched)
     bucket = bucket_arguments(account)
     if (rules := expiry_rules(account)) is None:
         _create(account, bucket["Bucket"])
     if not rules:  # Rules are written last, so a set-up that was cut short is taken up again.
         _lock_down(account, bucket, labels)
-    elif with_expiry(rules, cluster, keep_seconds) == rules:
+    elif amend(rules) == rules:
         return ""
     try:
-        patiently(lambda: _write_rule(account, bucket, cluster, keep_seconds), *_PASSING)
+        patiently(lambda: _write_rule(account, bucket, cluster, amend), *_PASSING)
     except AwsError as error:
         own = [rule["Expiration"]["Days"] for rule in rules or () if rule.get("ID") == cluster]
         if own:
@@ -78,36 +85,51 @@ def prepare_store(account: Account, cluster: str, keep_seconds: float | None, la
     return ""
 
 
-def _write_rule(account: Account, bucket: dict[str, str], cluster: str, keep_seconds: float | None) -> None:
+def _write_rule(account: Account, bucket: dict[str, str], cluster: str, amend: Callable[[Rules], Rules]) -> None:
     """Write the cluster's expiry rule.
 
     Rules can only be written all at once, so each try reads them anew, and looks again afterwards.
     """
     for _ in range(3):
         rules = expiry_rules(account) or []
-        if (wanted := with_expiry(rules, cluster, keep_seconds)) == rules:
+        if (wanted := amend(rules)) == rules:
             return
         if len(wanted) > _RULES_BEFORE_PRUNING:
             with ThreadPoolExecutor(32) as pool:
-                needed = pool.map(lambda rule: rule["ID"] == cluster or _still_needed(account, bucket, rule), wanted)
+                needed = pool.map(
+                    lambda rule: _cluster_of(rule) == cluster or _still_needed(account, bucket, rule), wanted
+                )
                 wanted = list(itertools.compress(wanted, needed))
         account.call("s3", "put_bucket_lifecycle_configuration", **bucket, LifecycleConfiguration={"Rules": wanted})
 
 
-def with_expiry(rules: list[dict[str, Any]], cluster: str, keep_seconds: float | None) -> list[dict[str, Any]]:
-    """The bucket's lifecycle rules with this cluster's set, and everyone else's untouched."""
+def with_expiry(rules: Rules, cluster: str, keep_seconds: float | None, only_fetched: bool = False) -> Rules:
+    """The bucket's lifecycle rules with this cluster's set, and everyone else's untouched.
+
+    Uploaded inputs expire in any case, since they are copies of what the user has.
+    """
     by_id = {rule.get("ID"): rule for rule in rules}
     by_id.setdefault(_UPLOADS_RULE["ID"], _UPLOADS_RULE)
-    if keep_seconds is None:
-        by_id.pop(cluster, None)
-    else:
-        by_id[cluster] = {
-            "ID": cluster,
-            "Status": "Enabled",
-            "Filter": {"Prefix": f"{cluster}/{store_keys.RESULTS}"},
-            "Expiration": {"Days": math.ceil(keep_seconds / 86400)},
-        }
+    for name, wanted in _filters(cluster, only_fetched).items():
+        if keep_seconds is None or wanted is None:
+            by_id.pop(name, None)
+        else:
+            expiration = {"Days": math.ceil(keep_seconds / 86400)}
+            by_id[name] = {"ID": name, "Status": "Enabled", "Filter": wanted, "Expiration": expiration}
     return list(by_id.values())
+
+
+def _filters(cluster: str, only_fetched: bool) -> dict[str, dict[str, Any] | None]:
+    """Of a cluster's rules, by their names."""
+    results = {"Prefix": f"{cluster}/{store_keys.RESULTS}"}
+    if not only_fetched:
+        return {cluster: results, f"{cluster}/inputs": None}
+    inputs = {"Prefix": f"{cluster}/{store_keys.INPUTS}"}
+    return {cluster: {"And": {**results, "Tags": [FETCHED]}}, f"{cluster}/inputs": inputs}
+
+
+def _cluster_of(rule: dict[str, Any]) -> str:
+    return str(rule["ID"]).removesuffix("/inputs")
 
 
 def _create(account: Account, name: str) -> None:
@@ -144,10 +166,10 @@ def _still_needed(account: Account, bucket: dict[str, str], rule: dict[str, Any]
 
     A cluster's rule is done with once it is destroyed and its last result has expired.
     """
-    prefix = f"{rule['ID']}/"
-    if rule.get("Filter") != {"Prefix": prefix + store_keys.RESULTS}:
+    cluster = _cluster_of(rule)
+    if rule.get("Filter") not in [_filters(cluster, each).get(rule["ID"]) for each in (True, False)]:
         return True
     return any(
-        account.call("s3", "list_objects_v2", **bucket, Prefix=prefix + part, MaxKeys=1)["KeyCount"]
+        account.call("s3", "list_objects_v2", **bucket, Prefix=f"{cluster}/{part}", MaxKeys=1)["KeyCount"]
         for part in (store_keys.RESULTS, store_keys.CONFIG)
     )

@@ -8,7 +8,7 @@ from botocore.exceptions import BotoCoreError
 
 from gpuherd.agent.store.objects import Item
 from gpuherd.core.backends.aws.account import Account, AwsError, ignoring
-from gpuherd.core.backends.aws.bucket import split_address
+from gpuherd.core.backends.aws.bucket import FETCHED, split_address
 
 _SIGNED_FOR = 6 * 3600
 
@@ -39,6 +39,11 @@ class Objects:
 
     def delete(self, key: str) -> None:
         self._call("delete_object", Key=self.prefix + key)
+
+    def mark_fetched(self, key: str) -> None:
+        """The tag goes when the object is written again."""
+        with ignoring("NoSuchKey"):
+            self._call("put_object_tagging", Key=self.prefix + key, Tagging={"TagSet": [FETCHED]})
 
     def listing(self, prefix: str) -> dict[str, Item]:
         found: dict[str, Item] = {}

@@ -18,6 +18,7 @@ from gpuherd.agent.protocol.errors import HerdError, NodeError
 from gpuherd.agent.store import objects
 from gpuherd.agent.system import disk, processes
 from gpuherd.agent.system.local_node import MARKER, POWER_LOCK, processes_of, record, recorded, sshd_of
+from gpuherd.core.backends import only_copies
 from gpuherd.core.home import home_folder, write_atomically
 from gpuherd.core.programs import find_program
 from gpuherd.core.pulumi_state import own_state_identity
@@ -207,7 +208,8 @@ class LocalNode:
 
         self.stop()
         with contextlib.suppress(*[Exception] * force):
-            mirror_of(self.folder, self.store).copy()  # Whatever the guard had no time for.
+            if not mirror_of(self.folder, self.store).copy():  # Whatever the guard had no time for.
+                only_copies.check_nothing_was_left(objects.Folder(self.store), self.folder.name)
         disk.remove(self.folder)
         with contextlib.suppress(OSError):  # Other nodes of the cluster are still there.
             self.folder.parent.rmdir()

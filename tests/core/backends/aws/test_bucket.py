@@ -22,6 +22,17 @@ def test_the_bucket_is_private_and_encrypted_and_each_cluster_has_its_own_expiry
     assert {"Key": "course", "Value": "nlp"} in s3.get_bucket_tagging(**name)["TagSet"]
 
 
+def test_unless_asked_otherwise_only_what_is_tagged_as_fetched_expires_and_inputs(cloud, account):
+    def filters():
+        return [rule["Filter"] for rule in bucket.expiry_rules(account) if "Expiration" in rule]
+
+    bucket.prepare_store(account, "a-1", DAY, {}, only_fetched=True)
+    fetched = {"And": {"Prefix": "a-1/results/", "Tags": [bucket.FETCHED]}}
+    assert filters() == [fetched, {"Prefix": "a-1/results/shelves/inputs/all/"}]
+    bucket.prepare_store(account, "a-1", DAY, {})
+    assert filters() == [{"Prefix": "a-1/results/"}]
+
+
 def test_an_up_that_changes_nothing_writes_nothing(cloud, account):
     bucket.prepare_store(account, "a-1", DAY, {})
     earlier = len(cloud.calls())
