@@ -65,7 +65,7 @@ def test_jax_fails_with_a_line_that_makes_it_span_the_nodes(cluster):
         folder = cluster.workload("jax", "run: python train.py", {"requirements.txt": "jax", "train.py": script})
         return cluster.fab("deploy", folder, **options).text
 
-    line = recipe("JAX", "python").strip()
+    line = recipe("JAX", "text").strip()
     assert line in deploy("jax.distributed.initialize()", status=1)
     assert deploy(line).count("processes 2") == 2
 
