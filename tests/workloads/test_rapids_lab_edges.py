@@ -18,6 +18,7 @@ lab = imported("rapids-lab")
 CLEAN = "source,target,weight\nZoë,NA,1.5\nNA,007,2\n007,Zoë,1234.5\n"
 WEIGHTED = [("Zoë", "NA", 1.5), ("NA", "007", 2), ("007", "Zoë", 1234.5)]
 FRAME = pd.DataFrame(WEIGHTED, columns=["source", "target", "weight"])
+MATRIX = "%%MatrixMarket matrix coordinate pattern general\n"
 NUMBERED = [("1", "2", 1), ("2", "3", 1), ("3", "1", 1)]
 
 
@@ -48,7 +49,7 @@ def from_networkx():
 
 
 SAVED = {
-    **{name: CLEAN.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")},
+    **{name: CLEAN.encode(name) for name in ("utf-8", "utf-8-sig")},
     **{module.__name__: module.compress(CLEAN.encode()) for module in (gzip, bz2, lzma)},
     "zip": zipped("data/edges.csv", "__MACOSX/._edges.csv", "README.txt"),
     "parquet": FRAME.to_parquet(),
@@ -144,7 +145,15 @@ def test_a_symmetric_matrix_is_undirected(path):
         (zipped("[Content_Types].xml", "xl/workbook.xml"), "workbook"),
         (gzip.compress(CLEAN.encode())[:-12], "ended before"),
         (FRAME.to_parquet()[:-12], "Save it again"),
-        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not text"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not UTF-8 text"),
+        (CLEAN.encode() + "Cat,José,1\n".encode("cp1252"), r"at b'Cat,Jos\\xe9', it is not UTF-8"),
+        (CLEAN.encode("utf-16"), "not UTF-8 text"),
+        ("1,2\n2,3\n".encode("utf-16-le"), "not UTF-8 text"),
+        (f"{MATRIX}3 3 3\n1 2\n2 3\n", "declares 3 entries and holds 2"),
+        (f"{MATRIX}2 3 1\n1 3\n", "needs a square matrix"),
+        (f"{MATRIX}3 3 1\n0 2\n", "outside rows 1 to 3"),
+        (f"{MATRIX}{10**12} {10**12} 1\n1 2\n", "the limit is 100,000,000"),
+        ("#tag,1\n1,2\n" * 11, "11 lines, from line 1 on, may be edges or comments"),
     ],
     ids=lambda value: value if isinstance(value, str) else "bytes",
 )

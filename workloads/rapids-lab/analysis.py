@@ -27,3 +27,17 @@ def describe_vertices(links: Any, vertices: int, engine: Engine) -> pd.DataFrame
         engine.to_pandas(mutual).rename(columns={"target": "mutual"}),
     ]
     return pd.concat([each.reindex(range(vertices), fill_value=0) for each in columns], axis=1)
+
+
+def with_lone_vertices(
+    scores: "pd.Series[float]", out_weight: "pd.Series[float]", damping: float
+) -> "pd.Series[float]":
+    """PageRank for all vertices, from that of those with an edge, which are all that an edge list shows.
+
+    A lone vertex is reached only by jumps, of which every vertex gets the same share. The others keep their
+    proportions.
+    """
+    at_dead_ends = scores[out_weight[scores.index] == 0].sum()
+    from_jumps = (1 - damping + damping * at_dead_ends) / len(scores)
+    whole = scores.reindex(out_weight.index, fill_value=from_jumps)
+    return whole.div(1 + from_jumps * (len(whole) - len(scores)))

@@ -13,31 +13,33 @@ import dask
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
-from distributed import Client, LocalCluster
+from credentials import as_variables, dask_settings, job_secret
+from distributed import Client, LocalCluster, Security
 from distributed.utils import get_ip
 from engine import Engine
 
 RANK = int(os.environ.get("NODE_RANK") or 0)
 NODES = int(os.environ.get("NUM_NODES") or 1)
-# Whoever reaches a Dask port can run code, so a single node keeps to loopback.
 HOST, PORT = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])) if NODES > 1 else ("127.0.0.1", 0)
 JOIN_SECONDS = 300
 PARTITION_ROWS = 20_000_000
 
 
-def start_workers(engine: Engine, scheduler: str) -> "subprocess.Popen[bytes]":
+def start_workers(engine: Engine, scheduler: str, security: dict[str, Any]) -> "subprocess.Popen[bytes]":
     # The name tells node 0 what to expect. dask-cuda adds `-0`, `-1`, ... for each GPU.
     name = f"node{RANK}-{engine.name}-{engine.workers}"
     options = ["--name", name, "--no-dashboard", "--death-timeout", str(JOIN_SECONDS)]
     # Left to itself, a worker listens on every network card.
     options += ["--host", get_ip(HOST), "--dashboard-address", "127.0.0.1:0"]
     command = [sys.executable, "-m", "dask", *engine.worker_command(), scheduler, *options]
-    return subprocess.Popen(command, env={"DASK_LOGGING__DISTRIBUTED": "warning", **os.environ})
+    return subprocess.Popen(
+        command, env={"DASK_LOGGING__DISTRIBUTED": "warning", **os.environ, **as_variables(security)}
+    )
 
 
 def serve(engine: Engine) -> None:
     """On the other nodes: work until node 0 closes the cluster."""
-    if start_workers(engine, f"tcp://{HOST}:{PORT}").wait():
+    if start_workers(engine, f"tls://{HOST}:{PORT}", dask_settings(job_secret(NODES))).wait():
         raise SystemExit(f"The Dask worker failed. Check that this node can reach {HOST}:{PORT}.")
 
 
@@ -67,12 +69,14 @@ def wait_for_nodes(client: Any, engine: Engine, own_workers: "subprocess.Popen[b
 @contextmanager
 def lead(engine: Engine) -> Iterator[Any]:
     """On node 0: a client of the whole cluster. Leaving ends the workers of every node."""
-    options = {"host": HOST, "scheduler_port": PORT, "dashboard_address": "127.0.0.1:0"}
+    options = {"host": HOST, "scheduler_port": PORT, "protocol": "tls://", "dashboard_address": "127.0.0.1:0"}
+    security = dask_settings(job_secret(NODES))
     with (
+        dask.config.set(security),
         dask.config.set({"dataframe.shuffle.method": "tasks"}),  # The other method goes through the disk.
-        LocalCluster(n_workers=0, scheduler_kwargs={"dashboard": False}, **options) as cluster,
+        LocalCluster(n_workers=0, security=Security(), scheduler_kwargs={"dashboard": False}, **options) as cluster,
     ):
-        workers = start_workers(engine, cluster.scheduler_address)
+        workers = start_workers(engine, cluster.scheduler_address, security)
         try:
             with Client(cluster) as client:
                 try:

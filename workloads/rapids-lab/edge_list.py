@@ -7,14 +7,14 @@ import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import dropwhile, islice
 from pathlib import Path
 
 import weights
 from graph import Graph
 from settings import Layout
-from table import SAMPLE, Row, Table, Unreadable
+from table import NOT_UTF8, SAMPLE, Row, Table, Unreadable
 
 KNOWN_NAMES = {
     "source": re.compile(r"(source|src|from|origin|sender|follower)(node|vertex)?(id|name)?|(node|vertex|id)(id)?1"),
@@ -25,6 +25,8 @@ KNOWN_NAMES = {
     "weight": re.compile(r"(edge)?(weights?|wgt|w|value|count|strength)"),
 }
 NETWORKX_WEIGHT = re.compile(r"'weight': (?:np\.\w+\()?([^,})]+)")
+MOST_DECLARED = 100_000_000  # Vertices of a Matrix Market file.
+FEW_LINES = 10
 
 
 @dataclass(frozen=True)
@@ -102,12 +104,14 @@ def find_columns(header: list[str], width: int, layout: Layout) -> Columns:
     return Columns(header, source, target, weight)
 
 
+def is_comment(cells: list[str]) -> bool:
+    """`#note` is one, and so is an edge that is commented out, but not an edge between two hashtags."""
+    mark = cells[0][:1]
+    return mark in ("#", "%") and not (len(cells) > 1 and cells[1].startswith(mark))
+
+
 def without_comments(rows: Iterable[Row]) -> Iterator[Row]:
-    """Drop `#note` and an edge that is commented out, but not one between two hashtags."""
-    for number, cells in rows:
-        mark = cells[0][:1]
-        if mark not in ("#", "%") or (len(cells) > 1 and cells[1].startswith(mark)):
-            yield number, cells
+    return (row for row in rows if not is_comment(row[1]))
 
 
 def with_networkx_weights(rows: Iterable[Row]) -> Iterator[Row]:
@@ -148,6 +152,31 @@ def refuse_possible_header(graph: Graph) -> None:
         raise Unreadable(f"its first row, {first}, may be an edge or a header. Set HEADER to yes or no")
 
 
+def with_declared_vertices(graph: Graph, size: list[str]) -> Graph:
+    """A Matrix Market file begins with its rows, columns and entries. Each row is a vertex, with edges or without."""
+    if len(size) != 3 or not all(map(str.isdecimal, size)) or size[0] != size[1]:
+        raise Unreadable(f"its size is {' '.join(size)}. A graph needs a square matrix in the coordinate format")
+    vertices, _, entries = map(int, size)
+    if vertices > MOST_DECLARED:
+        raise Unreadable(f"it declares {vertices:,} vertices, and the limit is {MOST_DECLARED:,}. Use a smaller graph")
+    if entries != len(graph.edges):
+        raise Unreadable(f"it declares {entries:,} entries and holds {len(graph.edges):,}. Get a whole copy")
+    linked = set(graph.names)
+    lone = [name for name in map(str, range(1, vertices + 1)) if name not in linked]
+    if len(linked) + len(lone) != vertices:
+        raise Unreadable(f"it has entries outside rows 1 to {vertices:,}. Mend them, or its size")
+    return replace(graph, names=[*graph.names, *lone])
+
+
+def refuse_marked_edges(marked: list[int], edges: int) -> None:
+    """A few lines like `#a,b` are edges that were commented out. Many may be edges from hashtags."""
+    if len(marked) > max(FEW_LINES, edges / 100):
+        raise Unreadable(
+            f"{len(marked):,} lines, from line {marked[0]} on, may be edges or comments. "
+            "Delete them, or to keep them save the file as CSV with a header"
+        )
+
+
 def doubts(names: list[str]) -> Iterator[str]:
     """Names are kept as written, but some look like slips."""
     words = [name for name in names if not name.removeprefix("-").isdecimal()]
@@ -168,16 +197,24 @@ def parse(table: Table, layout: Layout) -> Graph:
         start = list(with_networkx_weights(start))
     matrix_market = table.banner.startswith("%%matrixmarket")
     if matrix_market:
-        start = list(without_comments(start))[1:]  # Its first row is its size.
+        start = list(without_comments(start))
+        size = start.pop(0)[1] if start else []
     lengths = Counter(len(cells) for _, cells in without_comments(start))
     width = max(lengths, key=lambda length: (lengths[length], length), default=0)
     header, first = (start[0][1], 1) if table.is_parquet else find_header(start, layout, width, table.separator)
     width = len(header) or width
 
+    has_comments = not header or table.separator == " "
+    marked: list[int] = []  # The lines that would be edges, but for their first character.
+
     def data() -> Iterator[Row]:
-        rows: Iterator[Row] = dropwhile(lambda row: row[0] < first, table.rows())
-        rows = with_networkx_weights(rows) if from_networkx else rows
-        return rows if header and table.separator != " " else without_comments(rows)
+        marked.clear()
+        for number, cells in with_networkx_weights(table.rows()) if from_networkx else table.rows():
+            if has_comments and is_comment(cells):
+                if len(cells) == width and not matrix_market:
+                    marked.append(number)
+            elif number >= first:
+                yield number, cells
 
     if not width or not (sample := [cells for _, cells in islice(data(), SAMPLE)]):
         raise Unreadable("it holds no edges. Write one on each line, as source,target")
@@ -190,6 +227,9 @@ def parse(table: Table, layout: Layout) -> Graph:
     )
     if not graph.names:
         raise Unreadable("it holds only headers. Write an edge on each line below the first")
+    refuse_marked_edges(marked, len(graph.edges))
+    if matrix_market:
+        graph = with_declared_vertices(graph, size)
     if not header and layout.header is None and columns.weight is None:
         refuse_possible_header(graph)
     for doubt in doubts(graph.names):
@@ -202,5 +242,8 @@ def read(path: Path, layout: Layout) -> Graph:
         return parse(Table(path), layout)
     except Unreadable as error:
         raise SystemExit(f"Cannot read the edge list {path.name}: {error}.") from None
+    except UnicodeDecodeError as error:
+        near = error.object[max(0, error.start - 20) : error.end].splitlines()[-1]
+        raise SystemExit(f"Cannot read the edge list {path.name}: at {near!r}, {NOT_UTF8}.") from None
     except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise SystemExit(f"Cannot read the edge list {path.name}: {error}. Save it again as UTF-8 CSV.") from None

@@ -68,7 +68,8 @@ def run(settings: Settings, engine: Engine) -> dict[str, Any]:
             table = analysis.describe_vertices(links, vertices, engine)
         with stage("pagerank"):
             gathered = links.compute().reset_index(drop=True)
-            table.insert(0, "pagerank", engine.pagerank(gathered, settings.damping))
+            scores = engine.pagerank(gathered, settings.damping)
+            table.insert(0, "pagerank", analysis.with_lone_vertices(scores, table["out_weight"], settings.damping))
     with stage("reference"):
         differing = reference.differing_columns(table, reference.compute(arcs, vertices, settings.damping))
 

@@ -1,7 +1,6 @@
-"""The rows of a table, whatever its compression, encoding and separator."""
+"""The rows of a table, whatever its compression and separator."""
 
 import bz2
-import codecs
 import csv
 import gzip
 import io
@@ -22,12 +21,7 @@ SAMPLE = 1000  # Lines from which the layout is judged.
 COMMENT = re.compile(r"\s*[#%]+( |$)|%%Matrix")
 # `a b {'weight': 2, 'colour': 'red'}` from NetworkX and `a b 0,5` hold commas that separate nothing.
 SPACED = re.compile(r"[^\s,;]+ +[^\s,;]+ +(\{.*\}|[\d,]+)\s*")
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+NOT_UTF8 = "it is not UTF-8 text. Save the edges as CSV in UTF-8, or as Parquet"
 
 
 class Unreadable(Exception):
@@ -50,25 +44,6 @@ def unpacked(path: Path) -> IO[Any] | io.BufferedIOBase:
                 raise Unreadable("it is a workbook, or an archive of several files. Save the edges as one CSV file")
             return archive.open(names[0])
     return path.open("rb")
-
-
-def encoding_of(path: Path) -> str:
-    with unpacked(path) as file:
-        start = file.read(4096)
-        for mark, encoding in MARKS.items():
-            if start.startswith(mark):
-                return encoding
-        for encoding, high_bytes in (("utf-16-le", start[1::2]), ("utf-16-be", start[::2])):
-            if len(start) / 4 < high_bytes.count(0) == start.count(0):
-                return encoding
-        if b"\0" in start:
-            raise Unreadable("it is not text. Save the edges as CSV or Parquet")
-        try:
-            for _ in codecs.iterdecode(chain([start], iter(lambda: file.read(2**20), b"")), "utf-8"):
-                pass
-        except UnicodeDecodeError:
-            return "cp1252"  # What Excel's plain "CSV" is in the West.
-    return "utf-8"
 
 
 def split(lines: Iterable[str], separator: str, strict: bool = False) -> Iterator[Row]:
@@ -108,13 +83,14 @@ class Table:
         with path.open("rb") as file:
             self.is_parquet = file.read(4) == b"PAR1"
         if not self.is_parquet:
-            self.encoding = encoding_of(path)
             self.separator = separator_of(list(islice(filter(str.strip, self.lines()), SAMPLE)))
 
     def lines(self) -> Iterator[str]:
         """Comments and Excel's `sep=;` come as empty lines, so that the numbering holds."""
-        with io.TextIOWrapper(unpacked(self.path), self.encoding) as text:  # type: ignore[type-var]
+        with io.TextIOWrapper(unpacked(self.path), "utf-8") as text:  # type: ignore[type-var]
             for number, line in enumerate(text):
+                if "\0" in line:
+                    raise Unreadable(NOT_UTF8)
                 line = line.lstrip("\ufeff").replace("\x1a", "")
                 if number == 0:
                     self.banner = line.lower()
