@@ -1,6 +1,7 @@
 """Each folder has one job, imports go one way, only the tasks print, and the agent needs nothing but Python 3.8."""
 
 import ast
+import graphlib
 import importlib.util
 import shutil
 import subprocess
@@ -80,6 +81,22 @@ def test_imports_go_one_way():
         or (module.startswith("provision") and target.startswith("infra"))
     ]
     assert backwards == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions count too, and so do those for the type checker."""
+
+    def module_of(name):
+        parts = name.split(".")[1:]
+        candidates = (".".join(parts[:count]) for count in range(len(parts), 0, -1))
+        return next((each for each in candidates if each in MODULES), None)
+
+    graph = {
+        module: {module_of(name) for name in imports_of(module) if name.startswith("gpuherd.")} - {None}
+        for module in MODULES
+    }
+    assert "provision.cluster.spending" in graph["provision.cluster.nodes"]
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def backend_tests_in(source):

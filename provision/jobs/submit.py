@@ -73,8 +73,8 @@ def submit_all(cluster: Cluster, workload: Workload, wait_next: bool = False) ->
         cluster.each(lambda link: link.expect_job(leads=link.name == names[0]), names)
     from ..workload import inputs, provenance, recipes
     from ..workload.package import pack
+    from .ahead import first_requests
     from .upload import send_package
-    from .wait import first_requests
 
     package = pack(workload, sink=cluster.sink, profile=cluster.stack.aws_profile)
     cluster.sink.say(recipes.describe(workload, package.environment))

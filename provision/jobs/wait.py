@@ -1,15 +1,12 @@
 """Wait for a job to end, replacing spot nodes that are taken back meanwhile."""
 
-from gpuherd.agent.jobs.results import LOGS
 from gpuherd.agent.protocol.batches import STOPPED_EARLY
 from gpuherd.agent.protocol.errors import HerdError
-from gpuherd.agent.protocol.frames import Message
-from gpuherd.agent.protocol.records import JobDescription, JobRecord, has_started, is_concurrent
-from gpuherd.core.ssh.agent_client import ahead
+from gpuherd.agent.protocol.records import JobDescription, JobRecord, has_started
 
 from ..cluster.nodes import Cluster
-from ..results import download
 from . import queue
+from .ahead import fetch_request
 from .follow import follow
 
 _STATUS = {"cancelled": 143, "interrupted": 75, "queued": 75, "unknown": 1}
@@ -21,28 +18,12 @@ def exit_status(job: JobRecord) -> int:
     return _STATUS.get(job["state"]) or job["exit_code"] or 0
 
 
-def first_requests(cluster: Cluster, job: JobDescription) -> list[Message]:
-    """What following a new job, and then fetching it, will ask of the first node."""
-    if cluster.inventory.guarded.capped and not cluster.inventory.store:  # It is asked for its ledger first.
-        return []
-    requests = [ahead(lambda agent: agent.await_start(job["id"], True))]
-    if len(cluster.names) == 1 or not is_concurrent(job):
-        requests.append(ahead(lambda agent: agent.follow(job["id"], dict.fromkeys(LOGS, 0), True, True)))
-        requests += _fetch_request(cluster, job)
-    return requests
-
-
-def _fetch_request(cluster: Cluster, job: JobDescription) -> list[Message]:
-    request = download.first_request(job, cluster.stack.runs)
-    return [request] if request else []
-
-
 def until_ended(cluster: Cluster, job: JobDescription, logs: bool, rerent: int, fetch_next: bool = False) -> JobRecord:
     """Wait for a job's last record.
 
     With `logs` they go to the sink. Up to `rerent` times, lost spot nodes are replaced and the job is resumed.
     """
-    then = _fetch_request(cluster, job) if fetch_next else []
+    then = fetch_request(cluster, job) if fetch_next else []
     for left in range(rerent, -1, -1):
         job = record = queue.started(cluster, job, wait=True)
         if has_started(record):

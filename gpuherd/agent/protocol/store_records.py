@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from .records import JobRequest, JobState
+
+
+class Item(NamedTuple):
+    """An object, as a listing of the store gives it."""
+
+    size: int
+    modified: float
+    """By the store's clock."""
 
 
 class StoredFile(TypedDict, total=False):

@@ -18,7 +18,7 @@ from typing import Callable, Mapping, NamedTuple
 from urllib.parse import quote, urlsplit
 from xml.etree import ElementTree
 
-from .objects import Item
+from ..protocol.store_records import Item
 
 METADATA_URL = "http://169.254.169.254"
 _S3_XML = "{http://s3.amazonaws.com/doc/2006-03-01/}"

@@ -9,23 +9,17 @@ import stat
 import threading
 import time
 from pathlib import Path
-from typing import Any, Mapping, NamedTuple, Protocol
+from typing import Any, Mapping, Protocol
 
 from ..protocol import damage, store_keys
 from ..protocol.errors import StoreError, VersionError
 from ..protocol.frames import Message
 from ..protocol.records import Record, decode
-from ..protocol.store_records import StoreAddress
+from ..protocol.store_records import Item, StoreAddress
 from ..system import disk
 
 VERSION = 1
 """Of the limits, ledgers, records and indexes."""
-
-
-class Item(NamedTuple):
-    size: int
-    modified: float
-    """By the store's clock."""
 
 
 class Store(Protocol):

@@ -8,8 +8,8 @@ from gpuherd.agent.guard.ledgers import LedgerWriter, open_ledgers, plan_deletio
 from gpuherd.agent.guard.stopped_disk import Contents
 from gpuherd.agent.protocol import budget, store_keys
 from gpuherd.agent.protocol.budget import Limits
+from gpuherd.agent.protocol.store_records import Item
 from gpuherd.agent.store import objects
-from gpuherd.agent.store.objects import Item
 
 HOURLY = 3600.0
 """A dollar a second, so that money reads as time."""

@@ -31,8 +31,6 @@ if TYPE_CHECKING:
     from gpuherd.core.spec import ClusterSpec
 
 
-SSM_PROGRAMS = ("aws", "session-manager-plugin")
-SSM_REMEDY = "Install the AWS CLI and its Session Manager plugin."
 _STATE_SECONDS = 1200  # Metal and 8-GPU instances can take a quarter of an hour to stop.
 _POLL_SECONDS = 3
 _SECOND_LOOK_SECONDS = 1
@@ -130,8 +128,8 @@ class AwsBackend(Backend):
         return pinned_route(node, node.id, host_key, **options)
 
     def _ssm_command(self, node: Node) -> str:
-        if missing := [name for name in SSM_PROGRAMS if not shutil.which(name)]:
-            raise NodeError(f"Connecting through SSM needs {' and '.join(missing)}.", SSM_REMEDY)
+        if missing := [name for name in network.SSM_PROGRAMS if not shutil.which(name)]:
+            raise NodeError(f"Connecting through SSM needs {' and '.join(missing)}.", network.SSM_REMEDY)
         words = ["aws", "ssm", "start-session", "--region", self.account.region, "--target", node.id]
         words += ["--document-name", "AWS-StartSSHSession", "--parameters", f"portNumber={node.port}"]
         words += ["--profile", self.facts.profile] if self.facts.profile else []

@@ -15,6 +15,8 @@ from gpuherd.agent.protocol.advice import remove_config, set_config
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.core.backends.aws.account import Account, AwsError, filters
 
+SSM_PROGRAMS = ("aws", "session-manager-plugin")
+SSM_REMEDY = "Install the AWS CLI and its Session Manager plugin."
 ADDRESS_URL = "https://checkip.amazonaws.com"
 
 

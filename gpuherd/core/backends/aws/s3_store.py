@@ -6,7 +6,7 @@ from typing import Any
 
 from botocore.exceptions import BotoCoreError
 
-from gpuherd.agent.store.objects import Item
+from gpuherd.agent.protocol.store_records import Item
 from gpuherd.core.backends.aws.account import Account, AwsError, ignoring
 from gpuherd.core.backends.aws.bucket import FETCHED, split_address
 

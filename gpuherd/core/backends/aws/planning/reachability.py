@@ -7,9 +7,8 @@ from gpuherd.agent.protocol.advice import remove_config, set_config
 from gpuherd.agent.protocol.errors import ConfigError
 from gpuherd.core.backends.aws import network
 from gpuherd.core.backends.aws.account import Account
-from gpuherd.core.backends.aws.backend import SSM_PROGRAMS, SSM_REMEDY
 from gpuherd.core.backends.aws.instances import Rented
-from gpuherd.core.backends.aws.network import Subnet
+from gpuherd.core.backends.aws.network import SSM_PROGRAMS, SSM_REMEDY, Subnet
 from gpuherd.core.backends.aws.planning import quota
 from gpuherd.core.backends.aws.planning.checklist import Checklist
 from gpuherd.core.spec import ClusterSpec
