@@ -70,7 +70,7 @@ REQUESTS = (
         "ledgers",
     ),
     *("fetch", "code", "holds", "hold", "restore", "stage", "take_inputs", "has_workspace", "clean", "leave"),
-    *("command", "build", "service", "start_service", "stop_services", "facts"),
+    *("command", "build", "service", "start_service", "stop_services", "facts", "home_file"),
 )
 
 
@@ -301,6 +301,12 @@ class Server:
         for service in found:
             service.stop()
         return len(found)
+
+    def home_file(self, since: float) -> str:
+        """A file in the home folder that the user has written since then, if there is one."""
+        from .guard.home_folder import first_own_file
+
+        return first_own_file(Path.home(), self.root, since)
 
     def facts(self) -> NodeFacts:
         from .facts import gather

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from gpuherd.agent.protocol import store_keys
+from gpuherd.agent.protocol.advice import fab, pulumi
 from gpuherd.agent.protocol.errors import HerdError, UsageError, explain
 from gpuherd.agent.protocol.records import JobRecord, decode
 from gpuherd.agent.protocol.store_records import Roster
@@ -13,6 +14,7 @@ from gpuherd.agent.system import disk
 from gpuherd.core.audit_findings import RESULTS
 from gpuherd.core.backends import only_copies
 from gpuherd.core.backends.interface import backend_for, backends_in
+from gpuherd.core.errors import explained
 from gpuherd.core.inventory import Inventory
 from gpuherd.core.pulumi_state import Locked
 from gpuherd.core.ssh import login
@@ -24,7 +26,7 @@ from ..cluster.stack import NoCluster, Stack
 from ..cluster.up import PulumiUpdates
 from ..jobs import find
 from ..results import download, receiver, retention, stored
-from . import audit, live_stacks
+from . import audit, home_files, live_stacks
 
 Agree = Callable[[str], None]
 """Is given a question, and raises `CalledOff` for no."""
@@ -34,15 +36,36 @@ class CalledOff(HerdError):
     pass
 
 
-def take_down(stack: Stack, agree: Agree, force: bool = False) -> tuple[audit.Audit, str | None]:
-    """Returns what is left in the account, and the cluster's region. With `force`, only a live lock stops it."""
+def take_down(
+    stack: Stack, agree: Agree, force: bool = False, agree_to_force: Agree | None = None
+) -> tuple[audit.Audit, str | None]:
+    """Returns what is left in the account, and the cluster's region.
+
+    With `force`, only a live lock stops it, or `agree_to_force`, which is asked if something may be lost.
+    """
     cluster = _find(stack, agree, force)
-    stack, inventory = (cluster.stack, cluster.inventory) if cluster else (stack, None)
+    stack = cluster.stack if cluster else stack
+    with explained(stack.given):  # It may have been found in another stack than the selected one.
+        return _take_down(stack, cluster, agree, force, agree_to_force)
+
+
+def _take_down(
+    stack: Stack, cluster: Cluster | None, agree: Agree, force: bool, agree_to_force: Agree | None
+) -> tuple[audit.Audit, str | None]:
+    inventory = cluster.inventory if cluster else None
     has_left = False
     if cluster:
         gone = is_destroyed(cluster)
-        with _unless_forced(stack, force, "" if gone else "The cluster is still up. "), cluster:
+        unfetched: list[HerdError] = []
+        at_home: list[str] = []
+        with _unless_forced(stack, force, "" if gone else "The cluster is still up. ", unfetched), cluster:
             has_left = bring_home(cluster, agree)
+            with suppress(HerdError):
+                at_home = home_files.at_risk(cluster)
+        ask = agree_to_force if force else agree
+        if ask and (at_home or unfetched) and not (gone or cluster.inventory.is_borrowed):
+            question = f"The nodes of {_title(cluster)} may hold the only copy of some files. Destroy them?"
+            ask("\n".join([*at_home, question]))
     held: set[str] = set()
     with suppress(HerdError):
         held = live_stacks.held_by(stack) if force else held
@@ -55,6 +78,13 @@ def take_down(stack: Stack, agree: Agree, force: bool = False) -> tuple[audit.Au
         done = audit.audit(stack, backend, results=False)
     _confirm(stack, inventory, bool(failures))
     return done, inventory.region if inventory else None
+
+
+def _title(cluster: Cluster) -> str:
+    """The stack by its name, unless Pulumi cannot tell that any more."""
+    with suppress(HerdError):
+        return f"the stack {cluster.stack.name}"
+    return f"the cluster {cluster.inventory.cluster}"
 
 
 @contextmanager
@@ -70,7 +100,7 @@ def _unless_forced(stack: Stack, force: bool, state: str, failures: list[HerdErr
         if isinstance(raised, OSError) and error.code == "disk-full":
             error = HerdError("This machine's disk is full.", "Free some space and try again.")
         if not force:
-            anyway = f"To destroy it all the same: fab down --force{stack.flag}"
+            anyway = f"To destroy it all the same: {fab('down', force=True)}"
             raise UsageError(state + error.cause, f"{error.remedy}\n{anyway}".strip()) from (None if known else raised)
         stack.sink.warn(error.cause)
         if failures is not None:
@@ -123,17 +153,17 @@ def _confirm(stack: Stack, inventory: Inventory | None, pulumi_failed: bool) -> 
         if pulumi_failed:
             raise Unknown(
                 "Pulumi could not destroy the stack, and whether it has nodes is unknown.",
-                "If the project has several stacks, name one with --stack. To search for nodes: fab audit",
+                f"If the project has several stacks, name one with --stack. To search for nodes: {fab('audit')}",
             )
         return
     if names := remaining(backend_for(inventory)):
         raise HerdError(
             f"The cluster {inventory.cluster} is still there, and the charges go on: {', '.join(names)}.",
-            f"See which stack holds it with: fab audit\nIf none does, run: fab down --force{stack.flag}",
+            f"See which stack holds it with: {fab('audit')}\nIf none does, run: {fab('down', force=True)}",
         )
     stack.sink.say(f"The cluster {inventory.cluster} is destroyed.")
     if pulumi_failed:
-        stack.sink.warn(f"Pulumi's state may still list it. To start afresh: pulumi stack rm --force{stack.flag}")
+        stack.sink.warn(f"Pulumi's state may still list it. To start afresh: {pulumi('stack', 'rm', force=True)}")
 
 
 def bring_home(cluster: Cluster, agree: Agree) -> bool:
@@ -157,7 +187,7 @@ def bring_home(cluster: Cluster, agree: Agree) -> bool:
         cluster.sink.say(f"Giving {find.in_short(busy)} up to 60 seconds to save")
         cluster.attempt(lambda link: link.agent().pause(), cluster.running)
         with going_on():
-            find.cancel(cluster, busy, "interrupted", "The cluster was taken down with fab down.")
+            find.cancel(cluster, busy, "interrupted", "The cluster was taken down with `fab down`.")
         known = find.records(cluster)
     own = [job for job in known if job["cluster"] == cluster.inventory.cluster and job["nodes"]]
     for job in own:
@@ -167,7 +197,7 @@ def bring_home(cluster: Cluster, agree: Agree) -> bool:
             if not _is_home(cluster, job):
                 cluster.sink.say(f"Fetched {download.fetch(cluster, job)}")
                 if not download.is_fetched(job, cluster.stack.runs):
-                    raise HerdError(f"Not all of {job['id']} could be fetched.", f"Run: fab start{cluster.stack.flag}")
+                    raise HerdError(f"Not all of {job['id']} could be fetched.", f"Run: {fab('start')}")
     with going_on():
         for folder in download.fetch_workspace(cluster, strict=True):
             cluster.sink.say(f"Fetched {folder}")
@@ -190,7 +220,7 @@ def _is_home(cluster: Cluster, job: JobRecord) -> bool:
 
 def _check_nothing_is_unheard_of(cluster: Cluster, known: set[str]) -> None:
     """The store can speak for a node that does not answer, but only as far as that node's guard kept it up to date."""
-    store, start = cluster.backend.store(), f"Run: fab start{cluster.stack.flag}"
+    store, start = cluster.backend.store(), f"Run: {fab('start')}"
     names = [name for name, found in cluster.live.items() if found.state != "gone"]
     if store is None:
         return
@@ -216,7 +246,7 @@ def _roster(cluster: Cluster, store: objects.Store, name: str) -> list[str]:
         return decode(Roster, roster).get("jobs", [])
     entry = spending.read(cluster).latest(name)
     if entry and entry.ledger.boot:
-        raise HerdError(f"The store has no list of the jobs on {name}.", f"Run: fab start{cluster.stack.flag}")
+        raise HerdError(f"The store has no list of the jobs on {name}.", f"Run: {fab('start')}")
     return []
 
 
@@ -247,6 +277,6 @@ def destroy(stack: Stack, checked: bool) -> None:
         ["destroy", *options], login.if_answering() | {only_copies.CHECKED: "1" if checked else ""}
     ):
         raise HerdError(
-            "pulumi destroy failed, so the charges may go on.",
-            f"Put right what it says above, and run: fab down{stack.flag}",
+            "`pulumi destroy` failed, so the charges may go on.",
+            f"Put right what it says above, and run: {fab('down')}",
         )

@@ -1,5 +1,7 @@
 """Tasks that say what a cluster costs, and make sure that the costs end."""
 
+import sys
+
 from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import UsageError
 
@@ -56,15 +58,18 @@ def audit(
 
 
 @task(
-    yes="Do not ask before ending a running job.", force="Destroy even if results cannot be fetched, or Pulumi fails."
+    yes="Do not ask before ending a running job, or losing files.",
+    force="Destroy even if results cannot be fetched, or Pulumi fails.",
 )
 def down(yes: bool = False, force: bool = False, stack: str = "") -> int:
     """Let the job save, fetch all results, destroy the cluster, and check that nothing billable is left."""
     from ..operations.down import take_down
     from .views.audit import show
 
+    # A forced end of the bill does not wait for an answer that a script cannot give.
+    at_a_terminal = ask if sys.stdin.isatty() and not yes else None
     try:
-        done, region = take_down(stack_named(stack), agreed if yes else ask, force)
+        done, region = take_down(stack_named(stack), agreed if yes else ask, force, at_a_terminal)
     except KeyboardInterrupt:
         console.say(f"\nInterrupted, so the charges may go on. To finish: {fab('down')}")
         raise

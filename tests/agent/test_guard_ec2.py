@@ -158,6 +158,8 @@ def test_by_default_a_stopped_node_goes_before_the_cap_unless_it_holds_an_only_c
     assert "delete" not in node.schedules()
     said = aws_project.fab("jobs", "--stack", "test").stderr
     assert "The disk of node0 is kept" in said and "'thesis.tex'" in said and "fab down --stack test" in said
+    question = aws_project.refused("fab", "down")
+    assert "node0: its home folder" in question and "The nodes of the stack test may hold the only copy" in question
 
     thesis.unlink()
     run_and_stop()

@@ -12,6 +12,7 @@ from gpuherd.agent.jobs import links, results
 from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.store import file_set, objects
 from gpuherd.agent.system import disk, processes
+from gpuherd.provision.operations import down
 from gpuherd.provision.progress import Meter
 from gpuherd.provision.results import receiver, stored
 from tests.faults.lab import failing_write, spoil, work_dir
@@ -38,6 +39,12 @@ def test_what_cannot_be_brought_is_named_and_holds_up_only_the_destroy(lab):
     lab.ok("clean")
     refusal = lab.do("down")
     assert "still up" in refusal.error and "outputs/shut" in refusal.error and "fab down --force" in refusal.error
+
+    def say_no(question):
+        raise down.CalledOff(question)
+
+    asked = lab.do(lambda stack: down.take_down(stack, print, True, say_no))
+    assert "The nodes of the stack test may hold the only copy" in asked.error and lab.exists()
     assert [(each["state"], each["fetched"]) for each in lab.ok("jobs").values()] == [
         ("succeeded", False),
         ("succeeded", True),

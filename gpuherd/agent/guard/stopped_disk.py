@@ -18,6 +18,7 @@ from ..store.objects import Store
 from . import home_folder
 
 UNKNOWN = "it stopped before its guard could tell whether the store has everything"
+HOME_FILES = "its home folder has files that are not in the store, such as"
 _HOURS_A_MONTH = 730
 LATE_SECONDS = 600
 """A schedule fires up to a minute late, and the disk is charged for until the node has been terminated."""
@@ -49,7 +50,7 @@ def contents(root: Path, home: Path, store: Store, ledger: Ledger) -> Contents:
     if results.workspace(root):
         times.append(ledger.first)
     if path := home_folder.first_own_file(home, root, ledger.first):
-        return Contents(f"its home folder has files that are not in the store, such as {path!r}")
+        return Contents(f"{HOME_FILES} {path!r}")
     return Contents("", min(times, default=None))
 
 

@@ -53,6 +53,7 @@ class AgentClient:
     start_service = _remote(Server.start_service)
     stop_services = _remote(Server.stop_services)
     facts = _remote(Server.facts)
+    home_file = _remote(Server.home_file)
     clean = _remote(Server.clean)
     leave = _remote(Server.leave)
     has_workspace = _remote(Server.has_workspace)
