@@ -169,6 +169,11 @@ def is_own(job: JobDescription) -> bool:
     return job.get("owner") in (None, "", owner())
 
 
+def other_owners(jobs: Iterable[JobDescription]) -> str:
+    """Who else these jobs belong to, in words. Empty if they are all one's own."""
+    return " and ".join(sorted({job["owner"] for job in jobs if not is_own(job)}))
+
+
 def pick(known: list[Job], given: str = "") -> Job:
     """The job whose id starts or ends with `given`, or the latest so named; by default one's running or last."""
     if not known:

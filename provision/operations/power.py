@@ -1,5 +1,7 @@
 """Stop and start a cluster's nodes."""
 
+from collections.abc import Callable
+
 from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import HerdError, JobError
 from gpuherd.core.errors import explained
@@ -10,9 +12,12 @@ from ..cluster.nodes import Cluster
 from ..jobs import find, queue
 
 
-def stop(cluster: Cluster, force: bool) -> None:
+def stop(cluster: Cluster, force: bool, agree: Callable[[str], None] = lambda question: None) -> None:
+    """`agree` is asked before another's job is ended, and raises for no."""
     forced = fab("stop", force=True)
     cluster.backend.check_stoppable()
+    if force and (others := _other_users(cluster)):
+        agree(f"Jobs of {others} are running. Let them save, and stop the cluster?")
     try:
         busy = [job["id"] for job in find.unfinished(find.on_nodes(cluster))] if cluster.running else []
         if cluster.running and (force or not busy):  # Waiting jobs stay in the queue. One may just have left it.
@@ -41,11 +46,22 @@ def stop(cluster: Cluster, force: bool) -> None:
                 cluster.sink.say(f"{name} {spending.deletion_notice(seconds)}.")
 
 
+def _other_users(cluster: Cluster) -> str:
+    try:
+        return find.other_owners(find.unfinished(find.on_nodes(cluster))) if cluster.running else ""
+    except HerdError:  # A node that does not answer can still be stopped.
+        return ""
+
+
 def start(cluster: Cluster) -> None:
     if len(cluster.running) < len(cluster.names):
         spending.check_start(cluster)
     cluster.backend.start(cluster.sink.say)
     _report(cluster)
+    start_waiting_jobs(cluster)
+
+
+def start_waiting_jobs(cluster: Cluster) -> None:
     try:
         with explained():
             queue.go_on(cluster)

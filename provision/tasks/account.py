@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from gpuherd.agent.protocol.advice import fab, set_config
 from gpuherd.agent.protocol.errors import HerdError, UsageError
 
-from .connecting import stack_named
+from .connecting import open_nodes, stack_named
 from .decorator import task
 from .views import console
 
@@ -170,6 +170,7 @@ def prices(
 def up(stack: str = "", yes: bool = False) -> None:
     """Bring the cluster up, trying other zones, the fallback types and the fallback regions when AWS is sold out."""
     from ..cluster.up import bring_up
+    from ..operations.power import start_waiting_jobs
 
     def agree(terms: str) -> None:
         console.say(terms)
@@ -179,6 +180,12 @@ def up(stack: str = "", yes: bool = False) -> None:
                 raise UsageError("Called off.")
 
     target = stack_named(stack)
+    before = 0
+    with suppress(HerdError):
+        before = len(target.inventory().nodes)
     bring_up(target, agree)
     nodes = len(target.inventory().nodes)
+    if 0 < before < nodes and not target.inventory().store:  # Through a store, a new node finds the queue by itself.
+        with open_nodes(stack) as cluster:
+            start_waiting_jobs(cluster)
     console.show(f"{nodes} {'node is' if nodes == 1 else 'nodes are'} up. Next: {fab('deploy', 'gpu-check')}")

@@ -6,6 +6,7 @@ from gpuherd.agent.protocol.errors import UsageError
 
 from .connecting import open_nodes, stack_named
 from .decorator import task
+from .questions import agreed, ask
 from .views import console
 
 
@@ -36,13 +37,13 @@ def _status_of_all(json: bool) -> None:
         show(rows)
 
 
-@task(force="Stop even if a job is running; it gets 60 seconds to save.")
-def stop(force: bool = False, stack: str = "") -> None:
+@task(force="Stop even if a job is running; it gets 60 seconds to save.", yes="Do not ask before ending another's job.")
+def stop(force: bool = False, stack: str = "", yes: bool = False) -> None:
     """Stop the nodes and keep their disks."""
     from ..operations import power
 
     with open_nodes(stack) as cluster:
-        power.stop(cluster, force)
+        power.stop(cluster, force, agreed if yes else ask)
 
 
 @task()

@@ -11,7 +11,7 @@ def ask(question: str) -> None:
 
     console.say(f"{question} [y/N] ", end="" if sys.stdin.isatty() else "\n")
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        raise CalledOff("Called off; nothing was deleted.", "To go ahead without being asked, add --yes.")
+        raise CalledOff("Called off; nothing was ended or deleted.", "To go ahead without being asked, add --yes.")
 
 
 def agreed(question: str) -> None:

@@ -136,6 +136,24 @@ def test_a_stopped_cluster_goes_on_with_its_queue(project, release, released, to
     assert mentioning(f"{project.home}/") == {}
 
 
+def test_nothing_is_queued_beside_a_release_s_running_job_until_the_restart_that_is_advised(project, release):
+    workload, gate = project.workload("diary", WORKLOAD), project.root / "gate"
+    with release.driving(project):
+        release.init(project)
+        project.up(backend="local")
+        job = project.detach(workload, "--set=LABEL=old", f"--set=GATE={gate}", "--nodes=1")
+    until(lambda: "old begins" in project.fab("logs").stdout)
+    said = project.refused("fab", "deploy", workload)
+    assert "pulumi up && fab stop --force && fab start" in said
+    assert project.states() == {job: "running"}
+    project.up()
+    project.fab("stop", "--force")
+    project.fab("start")
+    gate.touch()
+    project.fab("resume", "--all")
+    assert (project.last_run() / "node0/outputs/saved").read_text().splitlines() == attempts("old", 2)
+
+
 def test_a_new_cluster_takes_code_inputs_and_outputs_from_a_destroyed_one(project, release, monkeypatch):
     workload = project.workload("diary", WORKLOAD)
     data, mended = project.root / "data.txt", project.root / "mended"

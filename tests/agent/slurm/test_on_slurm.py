@@ -166,6 +166,19 @@ def test_a_sweep_is_split_into_arrays_that_fit_and_is_ranked(campus, slurm, tmp_
     campus.fab("report", "--job", again.id)
 
 
+def test_a_sweep_whose_first_runs_fail_alike_is_held_and_two_resumes_run_each_once(campus):
+    one_at_a_time = "login: false\nnodes: 2\nslurm: exclusive\nrun: bash train.sh $X"
+    folder = campus.workload("typo", one_at_a_time, {"train.sh": "pyhton train.py"})
+    said = campus.fab("deploy", folder, "--sweep", "X=1,2,3,4,5", "--name", "typo", status=127).text
+    assert "3 failed, 2 held" in said
+    (folder / "train.sh").write_text("true")
+    clients = [campus.spawn("fab", "resume", "--name", "typo", "--code", folder, "--detach") for _ in range(2)]
+    for client in clients:
+        client.communicate()
+    assert "5 succeeded" in campus.fab("wait", "--name", "typo").text
+    assert [len(job["attempts"]) for job in campus.json("jobs", "--name", "typo")] == [2, 2, 2, 1, 1]
+
+
 def test_a_run_that_is_behind_stops_early(campus):
     script = """
 login: false

@@ -1,8 +1,11 @@
 """Neighbours: on a host's cards, in another stack, and in the same stack."""
 
+import os
+
 import pytest
 
 import gpuherd
+from tests.hosts import use_hosts
 from tests.rig import Project, until
 
 HOLD = """
@@ -61,6 +64,7 @@ def test_a_job_leaves_a_busy_card_alone_and_says_for_whom_it_waits(host, api):
     assert (both.wait(), cards(both)) == (0, "0,1")
 
 
+@pytest.mark.heavy
 def test_two_stacks_do_not_book_one_card(host, api, project, tmp_path):
     project.env["PATH"] = host.env["PATH"]
     project.env.pop("CUDA_VISIBLE_DEVICES", None)
@@ -92,3 +96,20 @@ def test_commands_pick_one_s_own_jobs_and_ask_before_they_end_another_s(host, ap
     assert api.job(theirs).state == "running"
     host.fab("cancel", f"--job={theirs}", input="y\n", **second)
     assert api.job(theirs).state == "cancelled"
+
+
+@pytest.mark.heavy
+def test_a_host_that_is_added_takes_waiting_jobs_and_none_starts_once_the_budget_is_spent(project, hosts, tmp_path):
+    first, second = hosts.sshd("first"), hosts.sshd("second")
+    use_hosts(project, first.entry("first") + second.entry("second"), "first", hourlyUsd=3600, budget=10_000)
+    folder = project.workload("hold", HOLD.replace("cpus: 0", f"cpus: {len(os.sched_getaffinity(0))}"))
+    project.detach(
+        folder, f"--set=GATE={tmp_path}/gate", "--sweep=RUN=1,2", "--command=until [ -e $GATE$RUN ]; do sleep 0.1; done"
+    )
+    project.configure(hosts="first,second")
+    project.fab("up", "--yes")
+    until(lambda: [job["nodes"] for job in project.json("jobs")] == [["node0"], ["node1"]])
+    project.fab("cancel", "--all")
+    project.up(budget=0.01)
+    assert "budget is used up" in project.refused("fab", "deploy", folder)
+    assert len(project.json("jobs")) == 2
