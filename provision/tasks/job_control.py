@@ -1,12 +1,13 @@
 """Tasks for jobs that have been started."""
 
-import shlex
 from collections.abc import Sequence
 
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import HerdError, UsageError
 
 from .connecting import choose, connect, open_nodes
 from .decorator import task
+from .questions import ask
 from .views import console
 
 
@@ -59,23 +60,26 @@ def wait(job: str = "", stack: str = "", name: str = "") -> int:
         return max(wait_and_show(each, show_logs=False) for each in chosen)
 
 
-@task(all="All running and queued jobs.")
-def cancel(job: str = "", all: bool = False, stack: str = "", name: str = "") -> None:
+@task(all="All of your running and queued jobs.", yes="Do not ask before ending another's job.")
+def cancel(job: str = "", all: bool = False, stack: str = "", name: str = "", yes: bool = False) -> None:
     """End a job. It gets SIGTERM and 60 seconds to save."""
     from gpuherd.agent.protocol.records import FINAL
 
-    from ..jobs.find import in_short
+    from ..jobs.find import in_short, is_own, other_owners
 
     with connect(stack=stack) as cluster:
         chosen = [each for each in choose(cluster, job, name, all) if each.record["state"] not in FINAL]
         if not chosen:
             console.say("There is nothing to cancel: " + ("every job" if all or name else "that job") + " has ended.")
             return
+        chosen = [each for each in chosen if is_own(each.record)] or chosen
+        if not yes and (others := other_owners(each.record for each in chosen)):
+            ask(f"That would end {in_short([each.id for each in chosen])}, of {others}. Go ahead?")
         console.say(f"Cancelling {in_short([each.id for each in chosen])}")
         cluster.cancel(chosen)
-    which = (f"--name {shlex.quote(name)}" if name else f"--job {chosen[0].id}") + cluster.stack.flag
-    console.say(f"No process is left. What was saved comes with: fab fetch {which}")
-    console.say(f"To go on from there: fab resume {which}")
+    first = "" if name else chosen[0].id
+    console.say(f"No process is left. What was saved comes with: {fab('fetch', name=name, job=first)}")
+    console.say(f"To go on from there: {fab('resume', name=name, job=first)}")
 
 
 @task(

@@ -8,7 +8,7 @@ from gpuherd.agent.protocol.batches import SCHEDULER, is_stalled, shown_state
 from gpuherd.agent.protocol.records import JobRecord
 from gpuherd.core.units import format_duration, format_size
 
-from ...jobs.find import differing, settings
+from ...jobs.find import differing, other_owners, settings
 from ...results.retention import KeptJob, expiry, mirror_age
 from . import console
 
@@ -63,6 +63,7 @@ def show(jobs: list[KeptJob], has_store: bool) -> None:
         {
             "Job": job["id"],
             "Name": job.get("name"),
+            "Owner": job.get("owner"),
             "Workload": job["workload"],
             "State": shown_state(job) + ", probably hung" * bool(job.get("hung_since")),
             "Exit": job["exit_code"],
@@ -76,6 +77,8 @@ def show(jobs: list[KeptJob], has_store: bool) -> None:
         for job in jobs
     ]
     headings = [key for key in rows[0] if key not in ("Name", "Values") or any(row[key] for row in rows)]
+    if not other_owners(jobs):
+        headings.remove("Owner")
     console.print_table(headings, [[row[key] for key in headings] for row in rows])
     for line in [*stalls(jobs), *scheduler_news(jobs), *missing_metrics([job for job in jobs if not job["ended"]])]:
         console.say(line)
