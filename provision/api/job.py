@@ -134,6 +134,11 @@ class Job:
                 fetch_code(cluster, self.record)
             return download.fetch(cluster, self.record, [only] if isinstance(only, str) else only)
 
+    def fetch_metrics(self) -> Path:
+        """Bring home only what a ranking or a report reads, with `record` as its job.json."""
+        with self.sessions.borrow(or_destroyed=True) as cluster:
+            return download.fetch(cluster, self.record, metrics=True)
+
     def metrics(self) -> dict[str, float]:
         """The numbers in its metrics.json and the last value of each curve, so far. They are read on its node."""
         return self._read(lambda agent: agent.metrics(self.id), lambda run: run.last_values()) or {}
@@ -157,7 +162,7 @@ class Job:
                     return on_node(cluster.link(first).agent())
         from ..report.run import read_metrics
 
-        return at_home(read_metrics(self.fetch(refresh=False) / "node0", job).runs()[-1])
+        return at_home(read_metrics(self.fetch_metrics() / "node0", job).runs()[-1])
 
     def stop_early(self) -> None:
         """Have it end as `--stop-early` would, with 60 seconds to save, and return without waiting for that."""

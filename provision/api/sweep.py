@@ -48,19 +48,25 @@ class Sweep(list[Job]):
 
     def fetch(self) -> list[Path]:
         """Bring home the results of those that have started."""
+        return [job.fetch(refresh=False) for job in self._started()]
+
+    def _started(self) -> list[Job]:
+        """Those that have started, after all records have been brought up to date."""
         with self.sessions.borrow(or_destroyed=True) as cluster:
             latest = {record["id"]: record for record in find.records(cluster, ids=[job.id for job in self])}
         for job in self:
             job.record = latest.get(job.id, job.record)
-        return [job.fetch(refresh=False) for job in self if job.record["nodes"]]
+        return [job for job in self if job.record["nodes"]]
 
     def compare(self, metric: str | None = None) -> dict[str, Any]:
         """Their ranking, as `fab compare --json` prints it. `metric` is as `--metric` takes it."""
         from ..report.entrants import Entrant
         from ..report.ranking import rank
 
-        self.fetch()
         runs = self.sessions.stack.runs
+        for job in self._started():
+            if not download.is_fetched(job.record, runs):
+                job.fetch_metrics()
         ranking = rank([Entrant(download.summary(job.record), runs / job.id) for job in self], metric or "")
         if ranking.question:
             raise ranking.question

@@ -27,6 +27,11 @@ def is_sweep(jobs: Sweep) -> bool:
     return any("sweep" in job.record or (len(jobs) > 1 and is_concurrent(job.record)) for job in jobs)
 
 
+def _is_random_search(job: JobRecord) -> bool:
+    """Of such a sweep only the winner's checkpoints are wanted, so none come home unasked."""
+    return "sample_seed" in job
+
+
 def follow_or_detach(sweep: Sweep, detach: bool) -> int:
     if not detach:
         return wait_and_show(sweep)
@@ -104,7 +109,11 @@ class _Follower:
         if not self.draw:
             console.say(f"[{len(self.ended)}/{len(self.sweep)}] {'  '.join(filter(None, self._row(job.record)))}")
         try:
-            if not download.is_fetched(job.record, self.sweep.sessions.stack.runs):
+            if download.is_fetched(job.record, self.sweep.sessions.stack.runs):
+                return
+            if _is_random_search(job.record):
+                job.fetch_metrics()
+            else:
                 job.fetch(refresh=False)
         except HerdError as error:
             self.unfetched = True
@@ -173,3 +182,6 @@ def _show_ranking(sweep: Sweep) -> None:
     sys.stdout.flush()
     if ranking.question:
         console.say(str(ranking.question))
+    if _is_random_search(sweep[0].record):
+        winner = ranking.finished[0][0].job["id"] if ranking.finished else "ID"
+        console.say(f"Only logs and metrics were fetched. For the best run's files: {fab('fetch', job=winner)}")

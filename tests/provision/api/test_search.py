@@ -52,6 +52,7 @@ def test_a_random_search_over_an_argument_is_ranked_by_the_workloads_own_metric(
 cpus: 0
 rank_by: wobble:max
 run: |
+  touch "$OUTPUT_DIR/model.ckpt"
   printf '{"val_loss": %s, "wobble": %s}' "${2#*=}" "${2#*=}" > "$OUTPUT_DIR/metrics.json"
 """
     folder = cluster.workload("drawn", yaml)
@@ -63,6 +64,13 @@ run: |
     assert [int(job["value"]) for job in ranked] == [2, 1, 0]
     assert [job["args"] for job in ranked] == [["-v", f"model.lr={job['value']}"] for job in ranked]
     assert sweep.compare("val_loss")["jobs"][0]["id"] == ranked[-1]["id"]
+
+    def fetched():
+        return [job.id for job in sweep if (cluster.folder / "runs" / job.id / "node0/outputs/model.ckpt").exists()]
+
+    assert fetched() == []
+    cluster.fab(*re.search("best run's files: fab (.*)", said.stderr)[1].split())
+    assert fetched() == [ranked[0]["id"]]
 
 
 def test_a_running_jobs_curves_are_read_on_its_node_and_stop_early_does_not_wait(cluster, herd, tmp_path):
