@@ -6,6 +6,7 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.batches import shown_state
 from gpuherd.agent.protocol.records import is_concurrent
 from gpuherd.agent.telemetry import metric_names
@@ -61,6 +62,7 @@ def write(found: Analysis, compared: list[Analysis], folder: Path) -> Path:
         hardware=summary.hardware(found),
         cost=summary.cost(found),
         outlook=scaling.outlook(found),
+        tensorboard=fab("tensorboard", stack=found.stack),
         phase_names=summary.PHASES,
         comparison=summary.comparison_table(compared) if len(compared) > 1 else None,
         compared_charts=list(filter(None, _compared(compared))),

@@ -171,7 +171,7 @@ def test_by_default_a_stopped_node_goes_before_the_cap_unless_it_holds_an_only_c
         return seconds / 86400
 
     assert 50 < days_left() < 20 / 12 * 730 / 24
-    aws_project.up(budget=60)  # By then the default of 90 days would have taken the results out of the store.
+    aws_project.up(budget=60)
     assert 151 < days_left() < 60 / 12 * 730 / 24
     aws_project.up(deleteAfter="none")
     assert "delete" not in node.schedules() and instances(cloud)["node0"]["InstanceId"] == node.id

@@ -267,7 +267,8 @@ class Guard:
     def _settle_disk(self) -> None:
         contents = stopped_disk.Contents("the store lacks some of its results or notebooks")
         if self.mirrored:
-            contents = stopped_disk.contents(self.root, Path.home(), self.accountant.store, self.accountant.ledger)
+            books = self.accountant
+            contents = stopped_disk.contents(self.root, Path.home(), books.store, books.ledger, books.outlook.limits)
         if not self._closed.is_set():
             self.accountant.order_deletion(contents)
 

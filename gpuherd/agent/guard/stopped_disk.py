@@ -37,16 +37,19 @@ class Contents(NamedTuple):
     """When the oldest of the rest went to the store."""
 
 
-def contents(root: Path, home: Path, store: Store, ledger: Ledger) -> Contents:
+def contents(root: Path, home: Path, store: Store, ledger: Ledger, limits: Limits) -> Contents:
     """Of a node whose last mirror was complete."""
     records, times = store.listing(store_keys.RECORDS), []
     for name in job_folder.stamps(root):
         job = job_folder.Job(root, name)
         if not job.has_begun() or job.saved_state().get("cleaned"):
             continue
-        if store_keys.record(name, ledger.node) not in records:
+        began = max(ledger.first, job.request["about"]["submitted"])
+        if store_keys.record(name, ledger.node) in records:
+            times.append(began)
+        elif limits.keep_results or store.now() < began + (limits.keep_fetched or FOREVER):
+            # Otherwise it has expired, which with no `keep_results` a job does only once it has been fetched.
             return Contents(f"the store no longer has job {name}")
-        times.append(max(ledger.first, job.request["about"]["submitted"]))
     if results.workspace(root):
         times.append(ledger.first)
     if path := home_folder.first_own_file(home, root, ledger.first):

@@ -6,6 +6,8 @@ import pytest
 
 from gpuherd.agent.guard import home_folder, stopped_disk
 from gpuherd.agent.protocol.budget import DAY, Entry, Ledger
+from gpuherd.agent.store.objects import Folder
+from gpuherd.agent.system import disk
 from gpuherd.core.limits import limits_for
 from gpuherd.core.spec import ClusterSpec
 
@@ -37,6 +39,21 @@ def test_a_disk_lasts_as_long_as_the_budget_and_never_outlives_the_stores_copy(c
     planned = stopped_disk.planned(limits, ledger, [Entry(ledger, 0)], now)
     assert planned.kept_for == (days and pytest.approx(days * DAY, abs=stopped_disk.LATE_SECONDS + 1))
     assert bool(planned.kept_because) == (days is None)
+
+
+@pytest.mark.parametrize(
+    ("config", "days", "kept"), [({}, 1, True), ({}, 91, False), ({"keepResults": "7d"}, 91, True)]
+)
+def test_a_job_that_the_store_lacks_keeps_the_disk_unless_it_expired_after_a_fetch(tmp_path, config, days, kept):
+    root, store = tmp_path / "home/.gpuherd", Folder(tmp_path / "store")
+    (job := root / "jobs/j").mkdir(parents=True)
+    about = {"id": "j", "workload": "w", "nodes": ["node0"], "submitted": store.now() - days * DAY, "cluster": "c"}
+    disk.write_json(job / "request.json", {"about": about, "rank": 0, "checkout": "w", "code": ""})
+    disk.write_json(job / "state.json", {"state": "succeeded", "ended": 1, "attempts": []})
+    for name in ("lock", "setup.txt"):
+        (job / name).touch()
+    limits = limits_for(ClusterSpec.from_config(config), 1, 0.55, DISK)
+    assert bool(stopped_disk.contents(root, root.parent, store, Ledger("node0", 0), limits).unstored) == kept
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from gpuherd.core.backends.aws.planning.plan import Plan, choose_disk, choose_ty
 from gpuherd.core.backends.aws.planning.quote import check_money_left, quote
 from gpuherd.core.backends.aws.stack_state import Origin
 from gpuherd.core.checks import Check
+from gpuherd.core.limits import limits_for
 from gpuherd.core.spec import ClusterSpec
 
 SHORTAGE = "shortage"
@@ -253,7 +254,8 @@ class Preflight:
         with self.checks.topic("store"):
             state = "to be made" if bucket.expiry_rules(self.account) is None else "exists"
             self.checks.note("ok", f"s3://{bucket.bucket_arguments(self.account)['Bucket']} ({state})")
-        if (self.spec.delete_after or 0) >= (self.spec.keep_results or math.inf):
+        limits = limits_for(self.spec, self.spec.nodes, hourly_usd=0)
+        if (limits.delete_after or 0) >= (limits.keep_results or math.inf):
             self.checks.note(
                 "warn",
                 "Results expire before deleteAfter would delete their node, so a node that has any is kept.",
