@@ -45,7 +45,7 @@ def tracing():
 
 
 def new_trainer(workload, model, optimizer, values, **more):
-    options = settings(workload, **values)
+    options = settings(workload, **{"COMPILE": 1, **values})
     world = workload.distributed.World(options)
     torch.set_flush_denormal(False)
     return workload.trainer.Trainer(model, optimizer, options, world, **more)
