@@ -81,11 +81,6 @@ class Stack:
     def name(self) -> str:
         return self.given or self.pulumi("stack", "--show-name").strip()
 
-    @property
-    def flag(self) -> str:
-        """What a suggested command needs in order to mean this stack."""
-        return f" --stack {self.given}" if self.given else ""
-
     def command(self, *words: str) -> list[str]:
         stack = [f"--stack={self.given}"] if self.given else []
         return [find_program("pulumi"), "--cwd", str(self.folder), *words, *stack]

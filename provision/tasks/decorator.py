@@ -12,6 +12,7 @@ from invoke.context import Context
 from invoke.exceptions import Exit
 from invoke.tasks import Task
 
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.core.errors import explained
 
@@ -100,12 +101,13 @@ def _check_words(name: str, positionals: list[str], alone: Task[Any] | None) -> 
     if alone is not None and name in sys.argv:
         takes_value = {f"--{argument.names[0]}": argument.takes_value for argument in alone.get_arguments(True)}
         words, loose = iter(sys.argv[sys.argv.index(name) + 1 :]), []
+        options: list[str] = []
         for word in words:
             if takes_value.get(word):
-                next(words, None)
-            elif word.partition("=")[0] not in takes_value:
+                options += [word, next(words, "")]
+            elif word.partition("=")[0] in takes_value:
+                options.append(word)
+            else:
                 loose.append(word)
         if len(loose) > len(positionals):
-            import shlex
-
-            raise Exit(f"Nothing was run. Quote the command as one word: fab {name} {shlex.quote(' '.join(loose))}", 2)
+            raise Exit(f"Nothing was run. Quote the command as one word: {fab(name, ' '.join(loose), *options)}", 2)

@@ -33,7 +33,7 @@ def logs(job: str = "", follow: bool = False, node: str = "", stack: str = "", t
     from .views.job import describe
 
     if tail and not (tail.isascii() and tail.isdigit() and len(tail) < 10):
-        raise UsageError(f"--tail takes a number of lines, not {tail!r}.", "For example: fab logs --tail 50")
+        raise UsageError(f"--tail takes a number of lines, not {tail!r}.", f"For example: {fab('logs', tail=50)}")
     with connect(stack=stack) as cluster:
         found = cluster.job(job)
         found.stream(node.split(",") if node else (), to_end=follow, tail=int(tail) if tail else None)

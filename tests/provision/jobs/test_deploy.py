@@ -226,7 +226,7 @@ def test_fetch_leaves_a_file_that_the_user_edited_and_restores_one_that_was_dele
         (["bootstrap", "train-nmt", "--", "--lr", "1"], "nothing after --"),
         (["logs", "--job", "nonsense"], "no job"),
         (["run", "true", "--node", "node7"], "no node 'node7'"),
-        (["run", "echo", "stop"], "fab run 'echo stop'"),
+        (["run", "--stack", "other", "echo", "stop"], "fab run 'echo stop' --stack other"),
         (["run", "nvidia-smi", "-L"], "Quote the command"),
         (["cancel", "ab12"], "Did you mean --job ab12?"),
         (["deplyo"], "Did you mean deploy?"),
