@@ -64,7 +64,6 @@ class Checkout:
         self.root = root
         self.name = name
         self._top = root / "work" / name
-        self._nested = root / "work" / f"{name}.nested"
         self.lock = root / "work" / f"{name}.lock"
         self._record = root / "work" / f"{name}.json"
         self._owner = root / "work" / f"{name}.owner"
@@ -72,7 +71,7 @@ class Checkout:
     @property
     def folder(self) -> Path:
         """Earlier releases ran jobs in the top folder itself. What they left stays until the next `update`."""
-        if self._top.exists() and not self._nested.exists():
+        if self._top.exists() and not self._top.joinpath(*_NESTING).is_dir():
             return self._top
         return self._top.joinpath(*_NESTING, self.name)
 
@@ -195,10 +194,8 @@ class Checkout:
     def update(self, entries: list[Entry]) -> None:
         """Make the folder hold exactly `entries`."""
         self.harvest()
-        if not self._nested.exists():
+        if self.folder == self._top:
             disk.remove(self._top)
-            self._top.parent.mkdir(parents=True, exist_ok=True)
-            self._nested.touch()
         self.folder.mkdir(parents=True, exist_ok=True)
         placed, wanted = self.placed(), {entry.path: entry for entry in entries}
         disk.remove(self._record)  # Should this be cut short, nothing in the folder is trusted.

@@ -245,7 +245,9 @@ class Supervisor:
     ) -> int | None:
         """The exit code of a step that ended by itself. If it did not, `Peers` has the reason."""
         output = os.open(self.job.folder / log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
-        step = ProcessRunner(body, output, [*self.private["secrets"].values(), *masked], self.job.marker)
+        step = ProcessRunner(
+            body, output, [*self.private["secrets"].values(), *masked], self.job.marker, self.job.note_torn
+        )
         os.close(output)
         self._wait(lambda: self.peers.trouble or step.has_ended or time.monotonic() > deadline, step)
         if not step.has_ended:

@@ -12,6 +12,7 @@ import pytest
 from gpuherd.agent.guard.ledgers import read_ledgers
 from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.store import objects
+from gpuherd.agent.store.file_set import contents
 from gpuherd.agent.system import processes
 from gpuherd.core.backends.local.node import LocalNode
 from tests.hosts import use_hosts
@@ -193,6 +194,43 @@ def test_after_a_spot_notice_a_job_reaches_the_weights_of_an_unbroken_run(projec
     ledgers = [entry.ledger for entry in read_ledgers(store).values()]
     assert sorted(ledger.cause for ledger in ledgers) == ["", "", "spot"]
     assert project.json("cost")["spent_usd"] >= sum(ledger.usd for ledger in ledgers)
+
+
+TEARS = """\
+nodes: 1
+run: |
+  cd "$OUTPUT_DIR"
+  if [ $ATTEMPT = 2 ]; then wc -c model.pt; exit 1; fi
+  head -c 300000 /dev/urandom | tee model.pt pruned.pt > step-1.pt
+  until [ -e "$CACHE_DIR/tear" ]; do sleep 0.1; done
+  rm step-1.pt; echo small > pruned.pt
+  { head -c 1000 /dev/urandom; rm "$CACHE_DIR/tear"; sleep 600; } > model.pt
+"""
+
+
+def test_only_a_file_that_was_open_at_the_kill_is_put_back_and_a_failed_resume_names_the_others(cluster):
+    job = cluster.detach(cluster.workload("tears", TEARS))
+    node = nodes(cluster)[0]
+    shelf = objects.Folder(node.store), store_keys.file_set(job, "node0")
+
+    def whole():
+        return [path for path, entry in contents(*shelf).items() if entry["whole"] and entry["stamp"][0] == 300_000]
+
+    until(lambda: len(whole()) == 3)
+    (signal := node.home / ".gpuherd/cache/tear").touch()
+    until(lambda: not signal.exists())
+    cluster.fab("cancel", "--job", job)
+    assert "outputs/model.pt was open for writing" in cluster.fab("fetch", "--job", job).stderr
+    home = cluster.folder / "runs" / job / "node0"
+    sizes = {path.name: path.stat().st_size for path in home.glob("outputs/*")}
+    assert sizes == {"model.pt": 300_000, "model.pt.partial": 1000, "pruned.pt": 6}
+    until(lambda: "outputs/step-1.pt" not in contents(*shelf))
+    done = cluster.fab("resume", "--job", job, status=1)
+    assert (
+        "300000 model.pt" in done.stdout and f"fab fetch --job {job} --only previous/outputs/pruned.pt" in done.stderr
+    )
+    cluster.fab("fetch", "--job", job, "--only", "previous")
+    assert [path.stat().st_size for path in home.glob("previous/outputs/*")] == [300_000] * 2
 
 
 @pytest.mark.heavy
