@@ -23,6 +23,8 @@ from .links import Listing as Listing
 from .links import link_target as link_target
 
 LOGS = ("setup.txt", "log.txt")
+WORKSPACE_SECRETS = "workspace-secrets.json"
+"""In a node's folder. Its keys are the paths of the secret files that were copied among the notebooks."""
 PACKAGES = "packages.txt"
 BATCH_SCRIPT = "job.sbatch"
 PREVIOUS = "previous"
@@ -79,8 +81,10 @@ def _without_caches(folder: Path, prefix: str, left: Left | None) -> Listing:
 
 
 def workspace(root: Path, left: Left | None = None) -> Listing:
-    """The notebooks, and whatever else was saved beside them."""
-    return _without_caches(root / "workspace", "workspace/", left)
+    """The notebooks, and whatever else was saved beside them, but not the workloads' secret files."""
+    secret = disk.read_json(root / WORKSPACE_SECRETS)
+    found = _without_caches(root / "workspace", "workspace/", left)
+    return {path: item for path, item in found.items() if path not in secret}
 
 
 def listing(job: Job, left: Left | None = None) -> Listing:

@@ -16,6 +16,7 @@ from typing import NoReturn
 from ..environments import activation, containers
 from ..files.checkout import LINKED_INPUTS
 from ..jobs import results
+from ..protocol import manifest
 from ..protocol.errors import SetupError
 from ..protocol.records import LaunchPlan
 from ..protocol.replies import ServiceRecord
@@ -146,6 +147,9 @@ def seed_workspace(root: Path, source: Path, name: str) -> list[str]:
         target = folder / path
         if not _is_the_users(path):
             continue
+        if status.st_mode == manifest.SECRET_MODE:  # Noted before it is there for the mirror to find.
+            note = root / results.WORKSPACE_SECRETS
+            disk.write_json(note, {**disk.read_json(note), str(target.relative_to(root)): None})
         if stat.S_ISDIR(status.st_mode):
             target.mkdir(exist_ok=True)
         elif not os.path.lexists(target) or results.stamp(target.lstat()) == seeded.get(path):

@@ -51,7 +51,8 @@ def test_a_notebook_runs_in_the_workloads_environment_outlives_the_link_and_come
     host = hosts.sshd("lab", variables={"UV_CACHE_DIR": UV_CACHE})
     relay = hosts.relay(host)
     project = lab(host.entry("lab", port=relay.port))
-    folder = project.workload("study", "vars: {WORD: hello}", {"requirements.txt": "six==1.15.0", "a.ipynb": NOTEBOOK})
+    files = {"requirements.txt": "six==1.15.0", "a.ipynb": NOTEBOOK, ".env": "A=b"}
+    folder = project.workload("study", "vars: {WORD: hello}", files)
     client, address = open_tunnel(project, "jupyter", "--workload", folder)
     base, _, token = address.partition("/lab?token=")
     assert status_of(f"{base}/api/contents") == 403
@@ -76,6 +77,7 @@ def test_a_notebook_runs_in_the_workloads_environment_outlives_the_link_and_come
     assert "Notebooks: runs/" in client.communicate()[1]
     (notebook,) = project.folder.glob("runs/workspace-*/node0/workspace/study/a.ipynb")
     assert "hello 1.15.0" in notebook.read_text()
+    assert any(host.home.glob(".gpuherd/*/*/workspace/study/.env")) and not notebook.with_name(".env").exists()
     project.fab("jupyter", "--stop")
     assert mentioning(token) == {}
 
