@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import socket
 import time
 from pathlib import Path
 from typing import Callable, Iterable, TypedDict
@@ -74,8 +73,8 @@ def wake_scheduler(root: Path, seat: Seat, wake: Wake) -> tuple[Contact, list[st
         if isinstance(answer, Retired):
             wake.secrets = {**answer.secrets, **wake.secrets}
         if not isinstance(answer, Woken):
-            listener, public = peers.listen(seat["address"])
-            contacts = Contacts(protocol=PROTOCOL, here=_on_loopback(listener, public), public=public)
+            listener, public = peers.listen(seat["address"], root)
+            contacts = Contacts(protocol=PROTOCOL, here=peers.from_own_node(listener, public), public=public)
             with listener:
                 _save_privately(batches.folder(root) / "scheduler.contact", contacts)
                 _keep_alive(
@@ -90,12 +89,6 @@ def wake_scheduler(root: Path, seat: Seat, wake: Wake) -> tuple[Contact, list[st
             raise NodeError("The queue's scheduler did not start.", remedy)
         _start_worker(root, seat, contacts["here"])
     return contacts["public"], answer.wanted
-
-
-def _on_loopback(listener: socket.socket, contact: Contact) -> Contact:
-    """A host cannot always reach itself by the name that others know it by."""
-    bound = listener.getsockname()[0]
-    return {**contact, "addresses": [bound if bound.startswith("127.") else "127.0.0.1"]}
 
 
 def attend(root: Path, seat: Seat, scheduler: Contact) -> None:
@@ -114,6 +107,7 @@ def volunteer(work_dir: str, seat: Seat, vacancy: Vacancy) -> None:
     if vacancy["protocol"] == PROTOCOL:
         with disk.locked(batches.folder(root) / "attend.lock"), contextlib.suppress(peers.Unreachable):
             peers.dial(vacancy["scheduler"], {})[0].close()
+            peers.obtain_key(root, vacancy["scheduler"])
             _start_worker(root, seat, vacancy["scheduler"])
 
 

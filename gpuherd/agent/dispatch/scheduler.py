@@ -76,6 +76,8 @@ class Scheduler:
         with connection:
             if isinstance(call, Wake):
                 messages.tell(connection, self._wake(call))
+            elif "key" in purpose:
+                peers.share_key(self.root, connection)
             elif "files" in purpose or "delivery" in purpose:
                 serve = inputs.share if "files" in purpose else handover.take_delivery
                 process_runner.detach(lambda: serve(self.root, connection), [connection.fileno()], os.devnull)

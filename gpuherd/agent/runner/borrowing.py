@@ -6,7 +6,7 @@ import os
 import socket
 import stat
 from pathlib import Path
-from typing import IO, TypedDict
+from typing import IO, TYPE_CHECKING, Literal, TypedDict
 
 from ..files.checkout import Checkout
 from ..jobs import results
@@ -18,12 +18,24 @@ from ..protocol.records import Contact
 from ..system import disk
 from . import peers
 
+if TYPE_CHECKING:
+    import tarfile
+
+_PIECE = 1 << 18
+
 
 class Question(TypedDict):
     """To the first node: the job whose saved files are wanted, less those in `own`."""
 
     job: str
     own: list[str]
+
+
+def _archive(stream: IO[bytes], mode: Literal["r|", "w|"]) -> tarfile.TarFile:
+    import tarfile
+
+    # By default it copies 16 kB at a time, which takes longer than encrypting does.
+    return tarfile.open(fileobj=stream, mode=mode, bufsize=_PIECE, copybufsize=_PIECE)  # type: ignore
 
 
 def borrow(job: Job, leader: Contact) -> None:
@@ -42,7 +54,7 @@ def borrow(job: Job, leader: Contact) -> None:
     stamps, draft = {}, job.folder / "borrowing"
     question = Question(job=job.request["about"]["id"], own=list(results.saved(job)))
     try:
-        with peers.call(leader, "question", question) as (answer, _), tarfile.open(fileobj=answer, mode="r|") as packed:
+        with peers.call(leader, "question", question) as (answer, _), _archive(answer, "r|") as packed:
             for member in packed:
                 path, target = member.name, place(member.name)
                 if (
@@ -79,7 +91,7 @@ def answer(root: Path, connection: socket.socket) -> None:
 def _send_saved(job: Job, own: set[str], outgoing: IO[bytes]) -> None:
     import tarfile
 
-    with tarfile.open(fileobj=outgoing, mode="w|", bufsize=frames.CHUNK) as packed:
+    with _archive(outgoing, "w|") as packed:
         for path, (source, status) in results.saved(job).items():
             if path in own:
                 continue

@@ -101,6 +101,8 @@ def _proofs(contact: Contact) -> tuple[bytes, bytes]:
 def _connect(contact: Contact, address: str) -> socket.socket:
     """Over TLS, unless the contact is for the listener's own node."""
     context = tls.client_context(contact["certificate"]) if contact.get("certificate") else None
+    if not (context or _is_loopback(address)):
+        raise ConnectionError("it has no key for TLS")
     greeting, answer = _proofs(contact)
     with contextlib.ExitStack() as on_failure:
         connection = on_failure.enter_context(socket.create_connection((address, contact["port"]), timeout=5))
@@ -133,7 +135,7 @@ class Listener(socket.socket):
         return connection, address
 
 
-def listen(address: str, root: Path | None = None) -> tuple[socket.socket, Contact]:
+def listen(address: str, root: Path) -> tuple[socket.socket, Contact]:
     """A socket for other nodes to `dial`, and what they need for that. With no address, only for this machine."""
     # Behind address translation the name that the client knows may be no good, but the one sshd saw is.
     own = os.environ.get("SSH_CONNECTION", "").split()[2:3] if address else []
@@ -144,10 +146,8 @@ def listen(address: str, root: Path | None = None) -> tuple[socket.socket, Conta
     family = socket.AF_INET6 if both else socket.AF_INET
     bound = socket.create_server((address if loopback else "", 0), family=family, backlog=512, dualstack_ipv6=both)
     listener = Listener(fileno=bound.detach())
-    port, token = listener.getsockname()[1], os.urandom(_PROOF_SIZE).hex()
-    if root is None:
-        return listener, {"addresses": addresses, "port": port, "token": token}
     listener.root = root
+    port, token = listener.getsockname()[1], os.urandom(_PROOF_SIZE).hex()
     return listener, {"addresses": addresses, "port": port, "token": token, "certificate": tls.certificate(root)}
 
 
