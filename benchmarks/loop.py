@@ -65,7 +65,7 @@ def main() -> None:
 
         times = medians(21, ours=lambda: deploy_an_edit(project, folder), ray=ray, rsync_and_ssh=bare)
         version = project.run(RAY, "--version").stdout.strip()
-        report("warm round trip", **times, ratio=times["ours"] / times["ray"], target="at most 0.4", against=version)
+        report("warm round trip", **times, ratio=times["ours"] / times["ray"], target="at most 0.33", against=version)
 
         def through(port: int) -> None:
             config.write_text(host.entry("lab", port=port))
@@ -73,7 +73,7 @@ def main() -> None:
 
         times = medians(5, near=lambda: through(near.port), far=lambda: through(far.port))
         more = times["far"] - times["near"]
-        report("100 ms round trips", **times, more=more, round_trips=more / (2 * DELAY), target="at most 5")
+        report("100 ms round trips", **times, more=more, round_trips=more / (2 * DELAY), target="at most 4")
 
         times = medians(21, list=lambda: project.fab("--list"), version=lambda: project.fab("--version"))
         report("fab --list", **times, ratio=times["list"] / times["version"], target="at most 1.3")

@@ -4,6 +4,7 @@ Ten jobs are deployed one by one. The rest are copies of their files under other
 the store and in runs/.
 """
 
+import contextlib
 import json
 import os
 import shutil
@@ -12,10 +13,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bench_rig import bench, report, seconds
-from sweep import idle_percent
 
 import gpuherd
-from tests.rig import Project, until
+from tests.rig import Project, mentioning, until
 
 FEW, MANY = 10, 10_000
 WORKLOAD = 'vars: {LR: 0}\nrun: |\n  echo "{\\"loss\\": $LR}" | tee "$OUTPUT_DIR/metrics.json"'
@@ -51,6 +51,23 @@ def multiply(project: Project, count: int) -> None:
         ]:
             copy_renamed(path, path.with_name(path.name.replace(old, new)), old, new)
     project.fab("start")
+
+
+def cpu_seconds(project: Project) -> float:
+    """What the node's processes have used so far."""
+    ticks = 0
+    for pid in mentioning(f"GPUHERD_LOCAL_NODE={project.home}"):
+        with contextlib.suppress(OSError):
+            ticks += sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def idle_percent(project: Project) -> float:
+    """Of one core, once the mirror and the scheduler have had time to finish."""
+    time.sleep(60)
+    before = cpu_seconds(project)
+    time.sleep(30)
+    return 100 * (cpu_seconds(project) - before) / 30
 
 
 def calls(project: Project, cluster: gpuherd.Cluster, folder: Path) -> dict[str, Callable[[], object]]:
@@ -112,7 +129,6 @@ def main() -> None:
         deploy_few(project, folder)
         multiply(project, MANY)
         until(lambda: next(project.home.glob("store/*/nodes/rosters/node0.json")).stat().st_size > 20 * MANY)
-        time.sleep(20)
         report("idle node", percent_of_a_core=idle_percent(project))
         many = timed(project, folder)
         print(f"| Call | {FEW} jobs | {MANY:,} jobs |\n|---|---|---|")

@@ -1,16 +1,14 @@
-"""The queue of concurrent jobs on a local node with four pretended cards: `python benchmarks/sweep.py [PART]...`.
+"""The queue on a local node with four pretended cards: `python benchmarks/sweep.py [PART]...`.
 
 booking  48 runs of five seconds: the share of the time for which a card runs a script, and the gaps between scripts.
 queue    1,000 jobs that wait: the time to queue them, and the memory that they add to the node.
-lists    `fab jobs`, `status` and `compare` with 1,000 finished jobs, and the CPU that the idle node then uses;
-         with --many, with 10,000 too.
+lists    `fab jobs`, `status` and `compare` once a sweep of 1,000 has run. `many_jobs.py` has the time of every task.
 """
 
 import argparse
 import contextlib
 import itertools
 import json
-import os
 import statistics
 import time
 from pathlib import Path
@@ -58,23 +56,6 @@ def megabytes(project: Project) -> float:
     return total / 1000
 
 
-def cpu_seconds(project: Project) -> float:
-    """What the node's processes have used so far."""
-    ticks = 0
-    for pid in mentioning(f"GPUHERD_LOCAL_NODE={project.home}"):
-        with contextlib.suppress(OSError):
-            ticks += sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
-    return ticks / os.sysconf("SC_CLK_TCK")
-
-
-def idle_percent(project: Project) -> float:
-    """Of one core, once the mirror and the scheduler have had time to finish."""
-    time.sleep(60)
-    before = cpu_seconds(project)
-    time.sleep(30)
-    return 100 * (cpu_seconds(project) - before) / 30
-
-
 def queue(project: Project) -> None:
     folder = project.workload("long", f"gpus: {CARDS}\nvars: {{N: }}\nrun: sleep 3600")
     project.detach(folder)
@@ -87,21 +68,16 @@ def queue(project: Project) -> None:
     project.fab("cancel", "--all")
 
 
-def lists(project: Project, count: int) -> dict[str, float]:
-    """Run `count` more jobs, and time the lists of all so far."""
-    grid = values("LR", count // 10), values("SEED", 10)
+def lists(project: Project) -> None:
+    grid = values("LR", 100), values("SEED", 10)
     took = seconds(lambda: project.fab("deploy", project.workload("quick", QUICK), *grid, "--name=quick"))
     tasks = {name: lambda name=name: project.fab(name) for name in ("jobs", "status", "compare")}
-    times = medians(3, **tasks)
-    finished = len(project.states())
-    report(f"{finished:,} finished jobs", run_and_fetch_seconds=took, **times, idle_percent=idle_percent(project))
-    return times
+    report("1,000 finished jobs", run_and_fetch_seconds=took, **medians(3, **tasks))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=["booking", "queue", "lists"], metavar="PART")
-    parser.add_argument("--many", action="store_true")
     asked = parser.parse_args()
     if unknown := set(asked.parts) - {"booking", "queue", "lists"}:
         parser.error(f"There is no part {min(unknown)!r}. Choose from: booking, queue, lists")
@@ -109,12 +85,7 @@ def main() -> None:
         with bench() as (project, _):
             project.pretend_gpus(CARDS)
             project.up(backend="local")
-            if part != "lists":
-                {"booking": booking, "queue": queue}[part](project)
-                continue
-            few = lists(project, 1000)
-            if asked.many:
-                report("ten times the jobs", **{name: took / few[name] for name, took in lists(project, 9000).items()})
+            {"booking": booking, "queue": queue, "lists": lists}[part](project)
 
 
 if __name__ == "__main__":

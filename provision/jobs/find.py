@@ -1,5 +1,6 @@
 """Find jobs, wherever they are recorded, and stop them."""
 
+import functools
 import getpass
 import math
 from collections import Counter, defaultdict
@@ -81,8 +82,13 @@ def on_nodes(cluster: Cluster) -> list[JobRecord]:
     return _resolved(in_folders, _view(cluster, answers))
 
 
-def merged(cluster: Cluster, answers: Answers, ids: list[str] | None = None) -> list[JobRecord]:
-    """What the nodes said, and what the store knows of the jobs that they could not speak for."""
+def merged(
+    cluster: Cluster, answers: Answers, ids: list[str] | None = None, copies: stored.Copies | None = None
+) -> list[JobRecord]:
+    """What the nodes said, and what the store knows of the jobs that they could not speak for.
+
+    `copies` are the store's, if the caller has listed them already.
+    """
     heard = list(_observations(answers))
     certain = {each.record["id"] for each in heard if each.source is Source.FOLDER}
     certain -= {each.record["id"] for each in heard if each.source is Source.QUEUE}
@@ -92,7 +98,9 @@ def merged(cluster: Cluster, answers: Answers, ids: list[str] | None = None) -> 
     if ids is None or not certain.issuperset(ids):
         from ..results import stored_queue
 
-        kept = stored.observations(cluster, certain, ids)
+        if copies is None:
+            copies = stored.copies(cluster, ids[0] if ids and len(ids) == 1 else "")
+        kept = stored.observations(copies, certain, ids)
         kept += stored_queue.observations(cluster, [*heard, *kept], ids)
         leaders = {each.record["nodes"][0] for each in kept if each.record["nodes"]}
         answers = answers | _ask(cluster, sorted(leaders.intersection(cluster.running) - answers.keys()), ids)
@@ -104,7 +112,9 @@ def merged(cluster: Cluster, answers: Answers, ids: list[str] | None = None) -> 
     return found
 
 
-def records(cluster: Cluster, trust_store: bool = False, ids: list[str] | None = None) -> list[JobRecord]:
+def records(
+    cluster: Cluster, trust_store: bool = False, ids: list[str] | None = None, copies: stored.Copies | None = None
+) -> list[JobRecord]:
     """All the stack's jobs or those with these ids, oldest first, whether or not their nodes still run or exist.
 
     When no node answers, an empty store is taken to mean that there are none only with `trust_store`.
@@ -112,7 +122,7 @@ def records(cluster: Cluster, trust_store: bool = False, ids: list[str] | None =
     answers = ask(cluster, ids)
     if ids and not cluster.still_connected():  # A caller that polls has to learn that a node has stopped.
         cluster.look_again()
-    found, first = merged(cluster, answers, ids), answers[cluster.names[0]]
+    found, first = merged(cluster, answers, ids, copies), answers[cluster.names[0]]
     if isinstance(first, HerdError) and cluster.names[0] in cluster.running:
         believed = found or (trust_store and cluster.inventory.store)
         if not believed and all(isinstance(answer, HerdError) for answer in answers.values()):
@@ -156,6 +166,7 @@ def counts(jobs: Iterable[JobRecord]) -> str:
     return ", ".join(f"{count:,} {state}" for state, count in Counter(map(shown_state, jobs)).items())
 
 
+@functools.cache
 def owner() -> str:
     """Whose jobs this user's commands deploy."""
     try:

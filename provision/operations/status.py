@@ -11,7 +11,7 @@ from ..cluster.destroyed import is_destroyed, open_cluster
 from ..cluster.nodes import Cluster
 from ..cluster.stack import Stack
 from ..jobs import find
-from ..results import retention
+from ..results import retention, stored
 
 
 def _reason(found: LiveNode, books: spending.Spending) -> str:
@@ -52,7 +52,8 @@ def of_cluster(cluster: Cluster) -> Message:
     for name, answer in answers.items():
         if isinstance(answer, HerdError) and name in cluster.running:
             nodes[cluster.names.index(name)].update(state="unreachable", reason=" ".join(str(answer).split()))
-    known = retention.with_retention(cluster, find.merged(cluster, answers))
+    copies = stored.copies(cluster)
+    known = retention.with_retention(cluster, find.merged(cluster, answers, copies=copies), copies)
     under_way, inventory = find.unfinished(known), cluster.inventory
     return {
         "cluster": inventory.cluster,

@@ -177,10 +177,10 @@ def is_fetched(job: JobRecord, runs: Path = Path("runs")) -> bool:
     if not job["nodes"]:  # It has never started, so it has nothing.
         return bool(job["ended"])
     with contextlib.suppress(OSError):
-        folder = run_folder(job["id"], runs)
-        arrived = (folder / ".fetched" / "attempts").read_bytes() == _stage_of(job).encode()
-        nodes = [node_folder(job, name, runs) for name in job["nodes"]]
-        there = ((node / "outputs").is_dir() and receiver.all_there(node) is not False for node in nodes)
+        with open(f"{runs}/{job['id']}/.fetched/attempts", "rb", buffering=0) as file:
+            arrived = file.readall() == _stage_of(job).encode()
+        nodes = [f"{runs}/{job['id']}/node{rank}" for rank in range(len(job["nodes"]))]
+        there = (os.path.isdir(f"{node}/outputs") and receiver.all_there(node) is not False for node in nodes)
         return bool(job["ended"]) and arrived and all(there)
     return False
 

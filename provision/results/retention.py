@@ -30,12 +30,12 @@ class KeptJob(JobSummary, Retention):
     left_behind: LeftBehind
 
 
-def with_retention(cluster: Cluster, known: list[JobRecord]) -> list[KeptJob]:
-    copies = stored.copies(cluster)
+def with_retention(cluster: Cluster, known: list[JobRecord], copies: stored.Copies) -> list[KeptJob]:
+    runs = cluster.stack.runs
 
     def one(job: JobRecord) -> KeptJob:
         own = list(copies.get(job["id"], {}).values())
-        fetched, left = download.is_fetched(job, cluster.stack.runs), download.left_behind(job, cluster.stack.runs)
+        fetched, left = download.is_fetched(job, runs), download.left_behind(job, runs)
         expiries = [moment for copy in own if (moment := copy.expires(job["submitted"], fetched and not left["files"]))]
         mirrored = own and len(own) >= len(job["nodes"]) and not any(copy.inventory.is_borrowed for copy in own)
         return {

@@ -236,6 +236,10 @@ def _batches(parts: Iterable[tuple[str, int, int]]) -> Iterator[list[tuple[str, 
     yield batch
 
 
+Copies = dict[str, dict[str, StoredCopy]]
+"""By job and by node."""
+
+
 def _each_store(cluster: Cluster, prefix: str) -> Iterator[StoredCopy]:
     """Of the stack's clusters, oldest first."""
     earlier = earlier_clusters(cluster)
@@ -262,9 +266,9 @@ def _each_store(cluster: Cluster, prefix: str) -> Iterator[StoredCopy]:
         yield from itertools.chain.from_iterable(pool.map(look, [*earlier, cluster.inventory]))
 
 
-def copies(cluster: Cluster, job: str = "") -> dict[str, dict[str, StoredCopy]]:
-    """Job -> node -> copy. A job that was resumed on a later cluster is taken from there."""
-    found: dict[str, dict[str, StoredCopy]] = {}
+def copies(cluster: Cluster, job: str = "") -> Copies:
+    """A job that was resumed on a later cluster is taken from there."""
+    found: Copies = {}
     for copy in _each_store(cluster, job and f"{job}/"):
         before = found.setdefault(copy.job, {}).get(copy.node)
         if before is None or "bytes" in copy.record:  # Or the node was lost before its first mirror.
@@ -287,9 +291,8 @@ def workspaces(cluster: Cluster) -> dict[str, StoredCopy]:
     return found
 
 
-def observations(cluster: Cluster, skip: set[str], only: Collection[str] | None = None) -> list[Observation]:
+def observations(found: Copies, skip: set[str], only: Collection[str] | None = None) -> list[Observation]:
     """What the stored records say of the jobs that are not in `skip`."""
-    found = copies(cluster, next(iter(only)) if only and len(only) == 1 else "")
     wanted = [
         copy
         for job, by_node in found.items()

@@ -15,11 +15,13 @@ from .views import console
 def jobs(json: bool = False, stack: str = "", name: str = "") -> None:
     """List the jobs, oldest first."""
     from ..jobs.find import named, records
+    from ..results import stored
     from ..results.retention import with_retention
     from .views.job_list import show
 
     with open_nodes(stack, or_destroyed=True) as cluster:
-        found = with_retention(cluster, named(records(cluster), name))
+        copies = stored.copies(cluster)
+        found = with_retention(cluster, named(records(cluster, copies=copies), name), copies)
     console.print_json(found) if json else show(found, bool(cluster.inventory.store))
 
 

@@ -33,7 +33,7 @@ from gpuherd.provision.cluster.stack import NoCluster, Stack
 from gpuherd.provision.jobs import find
 from gpuherd.provision.operations import clean, down, live_stacks, power, status
 from gpuherd.provision.progress import Sink
-from gpuherd.provision.results import retention
+from gpuherd.provision.results import retention, stored
 from tests.rig import mentioning
 
 CLUSTER = "test-1"
@@ -228,7 +228,8 @@ class Lab:
 
     def _jobs(self, stack):
         with open_cluster(stack) as cluster:
-            return {job["id"]: job for job in retention.with_retention(cluster, find.records(cluster))}
+            kept = retention.with_retention(cluster, find.records(cluster), stored.copies(cluster))
+            return {job["id"]: job for job in kept}
 
     def _status(self, stack):
         return status.survey(stack)

@@ -41,6 +41,9 @@ def test_a_damaged_record_is_named_kept_and_no_hindrance_to_other_jobs(lab):
         assert (lab.runs / job / "node0/files/kept").read_text() == f"{job}\n"
 
     spoil(lab.store / store_keys.record(second, "node0"), "torn")
+    assert lab.ok("jobs")[second]["state"] == "succeeded", "the queue's journal knows it too"
+    for path in (lab.store / store_keys.BATCHES).glob(f"{second}*"):
+        path.unlink()
     done = lab.do("jobs")
     assert [each["state"] for each in done.value.values()].count("succeeded") == 2
     assert done.value[second]["state"] == "unknown" and store_keys.record(second, "node0") in done.said

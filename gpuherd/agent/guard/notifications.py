@@ -6,6 +6,7 @@ Messages go out in threads of their own, so a hook that hangs holds up nothing.
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import threading
 import time
@@ -54,7 +55,9 @@ def _shown(name: str) -> str:
 
 
 def _sweep_news(root: Path) -> list[Path]:
-    return list(batches.folder(root).glob("*.news"))
+    with contextlib.suppress(FileNotFoundError):
+        return [batches.folder(root) / name for name in os.listdir(batches.folder(root)) if name.endswith(".news")]
+    return []
 
 
 def _first_to_touch(path: Path) -> bool:
@@ -114,7 +117,8 @@ class Notifier:
     def _look_at_jobs(self) -> None:
         with self._lock:
             stamps = job_folder.stamps(self.root)
-            for name in sorted(name for name, stamp in stamps.items() if stamp and self._seen.get(name) != stamp):
+            changed = {} if stamps == self._seen else dict(stamps.items() - self._seen.items())
+            for name in sorted(name for name, stamp in changed.items() if stamp):
                 with contextlib.suppress(OSError, HerdError):  # It is being made or deleted.
                     self._look_at(job_folder.Job(self.root, name))
                     self._seen[name] = stamps[name]

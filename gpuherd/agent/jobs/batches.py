@@ -3,6 +3,7 @@
 NAME.json       a `Batch`; never changes
 NAME.log        its `Journal`: an event a line, appended under the folder's lock
 index           which batch has which jobs, and which have finished. Whatever it lacks is read from the batches.
+mirrored        how much of each journal the store has
 status.json     what the last scheduler had to say of the waiting jobs
 vacancy.contact how to reach the scheduler, while jobs wait that another node could run
 worker.contact  on any node: how to reach the newest scheduler
@@ -48,11 +49,6 @@ def locked(root: Path) -> ContextManager[object]:
 def starting(root: Path) -> ContextManager[object]:
     """Held while a job is started on the node, and by whoever must not be overtaken by that."""
     return disk.locked(folder(root) / "start.lock")
-
-
-def names(root: Path) -> list[str]:
-    """Oldest first."""
-    return list(journal_sizes(root))
 
 
 def journal_sizes(root: Path) -> dict[str, int]:

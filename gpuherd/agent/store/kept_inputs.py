@@ -53,8 +53,10 @@ class KeptInputs:
 
     def copy(self) -> None:
         with self._lock:
-            queued = set(batches.names(self.root))
-            for name in sorted({*queued, *stamps(self.root)} - self._seen):
+            queued, jobs = batches.journal_sizes(self.root), stamps(self.root)
+            if queued.keys() <= self._seen and jobs.keys() <= self._seen:
+                return
+            for name in sorted({*queued, *jobs} - self._seen):
                 with contextlib.suppress(HerdError, FileNotFoundError):  # Half submitted, or cleaned away.
                     batch = batches.BatchFile(self.root, name).batch if name in queued else None
                     request = batch["request"] if batch else Job(self.root, name).request

@@ -37,7 +37,11 @@ class Mirror:
         self._code: dict[str, str] = {}
         self._workspace: MirrorRecord = {}
         self._roster: set[str] = set()
-        self._batches: dict[str, int] = {}
+        self._batches: dict[str, int] = disk.read_json(_journals_note(root)).get("sizes", {})
+        """The size of each journal that the store has, so that a guard which starts need not copy thousands."""
+        self._batches_with_code: set[str] = set()
+        self._is_settled = False
+        """Whether the store has all of the jobs that were `_seen`, for good."""
 
     def has_news(self) -> bool:
         """Whether a job has been queued, begun, moved on or ended since the last copy."""
@@ -45,22 +49,31 @@ class Mirror:
 
     def _copy_batches(self) -> None:
         """With their code, so that jobs which never began can be resumed on another cluster."""
-        for name, size in batches.journal_sizes(self.root).items():
+        sizes = batches.journal_sizes(self.root)
+        if sizes == self._batches:
+            return
+        for name, size in sizes.items():
             if self._batches.get(name) != size:
                 with contextlib.suppress(damage.Damaged, FileNotFoundError, KeyError):
                     path = batches.folder(self.root) / name
                     batch = disk.read_intact(path.with_suffix(".json"), damage.BATCH)
                     key = store_keys.batch(batch["jobs"][0]["id"], batch["request"]["about"]["queued"])
-                    if name not in self._batches:
+                    if name not in self._batches_with_code:
                         code = self._copy_code("", batch["request"]["code"])
                         objects.write(self.store, f"{key}.json", {**batch, "code": code})
+                        self._batches_with_code.add(name)
                     self.store.put(f"{key}.log", path.with_suffix(".log").read_bytes())
                 self._batches[name] = size
+        self._batches = dict(sizes)
+        with contextlib.suppress(OSError):
+            disk.write_json(_journals_note(self.root), {"version": objects.VERSION, "sizes": sizes})
 
     def copy(self) -> bool:
         """One pass, the newest job first. True if the store then has everything."""
         with self._lock:
-            self._seen, complete, failures = stamps(self.root), True, []
+            if self._is_settled and not self.has_news() and objects.read(self.store, store_keys.roster(self.node)):
+                return self._copy_workspace()
+            self._seen, self._is_settled, complete, failures = stamps(self.root), False, True, []
             objects.note_for_node(self.root, self.origin)
             self._keep_roster()
             self._copy_batches()
@@ -78,6 +91,7 @@ class Mirror:
                     failures.append(error)
                     if len(failures) > 2:  # It is the store, then, and not these jobs.
                         break
+            self._is_settled = not self._in_shell and self._seen.items() <= self._done.items()
             complete &= self._copy_workspace()
             if failures:
                 raise failures[0]
@@ -88,6 +102,7 @@ class Mirror:
         stored = objects.read(self.store, store_keys.roster(self.node))
         if not stored:
             self._file_sets, self._done, self._code, self._workspace, self._batches = {}, {}, {}, {}, {}
+            self._batches_with_code = set()
             for name in self._seen:
                 disk.remove(self.root / "jobs" / name / "mirrored.json")
         jobs = [name for name in sorted(self._seen) if name in self._roster or Job(self.root, name).has_begun()]
@@ -170,6 +185,10 @@ class Mirror:
             objects.write(self.store, store_keys.record(store_keys.WORKSPACE, self.machine), record)
             self._workspace = record
         return complete
+
+
+def _journals_note(root: Path) -> Path:
+    return batches.folder(root) / "mirrored"
 
 
 def _as_mirrored(state: JobState) -> Message:
