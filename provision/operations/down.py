@@ -183,7 +183,9 @@ def bring_home(cluster: Cluster, agree: Agree) -> bool:
     known = find.records(cluster, trust_store=True)
     if busy := [job["id"] for job in find.unfinished(known)]:
         several = f"{len(busy):,} jobs are running or queued. Let them save, and end them?"
-        agree(several if busy[1:] else f"Job {busy[0]} is running. Let it save, and end it?")
+        question = several if busy[1:] else f"Job {busy[0]} is running. Let it save, and end it?"
+        others = find.other_owners(find.unfinished(known))
+        agree(f"The cluster is in use by {others}. {question}" if others else question)
         cluster.sink.say(f"Giving {find.in_short(busy)} up to 60 seconds to save")
         cluster.attempt(lambda link: link.agent().pause(), cluster.running)
         with going_on():
