@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from gpuherd.agent.protocol.advice import with_advice_for
 from gpuherd.agent.protocol.batches import STOPPED_EARLY
-from gpuherd.agent.protocol.errors import JobError, NodeError, UsageError
+from gpuherd.agent.protocol.errors import HerdError, JobError, UsageError
 from gpuherd.agent.protocol.records import JobDescription, JobRecord, JobSummary, Outcome, decode, has_started
 from gpuherd.core.ssh.agent_client import AgentClient
 
@@ -151,14 +151,14 @@ class Job:
     def _read(
         self, on_node: Callable[[AgentClient], Reading], at_home: Callable[["RunMetrics"], Reading]
     ) -> Reading | None:
-        """None if it has not started. The logs are fetched only if its node is gone or no longer has them."""
+        """None if it has not started. The logs are fetched only if its node does not answer or no longer has them."""
         job = self.refresh()
         if not job["attempts"]:
             return None
         with self.sessions.borrow(or_destroyed=True) as cluster:
             first = job["nodes"][0]
             if job["cluster"] == cluster.inventory.cluster and not job.get("cleaned"):
-                with contextlib.suppress(NodeError):
+                with contextlib.suppress(HerdError):
                     return on_node(cluster.link(first).agent())
         from ..report.run import read_metrics
 

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import gpuherd
+from gpuherd.core.ssh.agent_client import AgentClient
 from tests.rig import REPO, until
 
 SHOW = "import json, os, sys; print(json.dumps([sys.argv[1:], [name for name in os.environ if '.' in name]]))"
@@ -73,7 +74,7 @@ run: |
     assert fetched() == [ranked[0]["id"]]
 
 
-def test_a_running_jobs_curves_are_read_on_its_node_and_stop_early_does_not_wait(cluster, herd, tmp_path):
+def test_a_running_jobs_curves_are_read_on_its_node_and_stop_early_does_not_wait(cluster, herd, tmp_path, monkeypatch):
     yaml = f"""
 nodes: 1
 run: |
@@ -93,6 +94,12 @@ run: |
     assert [(each.state, each.record["cause"]) for each in (job, waiting)] == [("cancelled", "stopped-early")] * 2
     assert job.metrics() == {"val_loss": 1.5}
     assert not (cluster.folder / "runs" / job.id).exists()
+
+    def stopped(*_):
+        raise gpuherd.HerdError("node0 is stopped.", code="not-running")
+
+    monkeypatch.setattr(AgentClient, "curves", stopped)
+    assert job.curves() == {"val_loss": [(10, 2.5), (20, 1.5)]}
 
 
 def test_a_misspelt_metric_is_named_while_the_first_runs_are_under_way(cluster, herd):
