@@ -32,7 +32,7 @@ NUMBERS = dict(
 @contextmanager
 def modules(folder=WORKLOAD):
     """Workloads reuse module names, so these are importable only for a while. The harness's are among them."""
-    own = [path.stem for path in folder.glob("*.py") if path.stem != "fused"]  # which needs Triton
+    own = [path.stem for path in folder.glob("*.py") if not path.stem.startswith("fused")]  # those need Triton
     names = [*(f"harness.{path.stem}" for path in folder.glob("harness/[a-z]*.py")), *own]
     hidden = {name: sys.modules.pop(name) for name in [*names, "harness"] if name in sys.modules}
     sys.path.insert(0, str(folder))

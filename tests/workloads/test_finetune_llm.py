@@ -2,11 +2,13 @@
 
 import copy
 import json
+import math
 import os
+import re
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -18,7 +20,20 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.workloads.llm_rig import COLOURS, PUBLIC_MODEL, questions, write_model, write_rows
+from tests.workloads.llm_rig import (
+    COLOURS,
+    GPT2,
+    PUBLIC_MODEL,
+    SHAPE,
+    WIDE,
+    answer,
+    architecture,
+    hub,
+    loss_one_at_a_time,
+    questions,
+    write_model,
+    write_rows,
+)
 from tests.workloads.nmt_rig import modules
 from tests.workloads.training_rig import (
     LLM,
@@ -36,16 +51,6 @@ from tests.workloads.training_rig import (
     train_with_a_break,
 )
 
-SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.2}
-WIDE = {**SHAPE, "intermediate_size": 64, "num_key_value_heads": 1, "pad_token_id": 0}
-GPT2 = {**SHAPE, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
-
-
-def architecture(kind, **shape):
-    return lambda size: AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(kind, vocab_size=size, **shape)
-    )
-
 
 @pytest.fixture(scope="module")
 def llm():
@@ -57,15 +62,7 @@ def llm():
 def given_values(tmp_path_factory):
     folder = tmp_path_factory.mktemp("my things")
     data = write_rows(folder / "colours.jsonl", questions())
-    return {"MODEL": write_model(folder / "model"), "DATA": data, "MAX_LENGTH": 64, "LR": 0.02, "BATCH_TOKENS": 128}
-
-
-def answer(model, tokenizer, prompt):
-    chat = tokenizer.apply_chat_template(
-        [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
-    )
-    written = model.generate(**chat, do_sample=False, max_new_tokens=40)[0, chat["input_ids"].size(1) :]
-    return tokenizer.decode(written, skip_special_tokens=True)
+    return {"MODEL": write_model(folder / "model"), "DATA": data, "MAX_LENGTH": 64, "LR": 0.01, "BATCH_TOKENS": 256}
 
 
 def test_a_resumed_run_repeats_an_unbroken_one_and_plain_peft_loads_its_adapter(llm, given_values, tmp_path):
@@ -80,7 +77,7 @@ def test_a_resumed_run_repeats_an_unbroken_one_and_plain_peft_loads_its_adapter(
     adapter = tmp_path / "whole" / "adapter"
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(given_values["MODEL"]), adapter)
     tokenizer = AutoTokenizer.from_pretrained(adapter)
-    assert {thing: answer(model, tokenizer, f"What colour is the {thing}?") for thing in COLOURS} == COLOURS
+    assert {thing: answer(model, tokenizer, f"0007. What colour is the {thing}?") for thing in COLOURS} == COLOURS
     samples = json.loads((tmp_path / "whole" / "samples.json").read_text())["samples"]
     assert [each["before"] != each["after"] == each["expected"] for each in samples] == [True] * 3
 
@@ -97,29 +94,23 @@ def test_two_nodes_train_one_adapter(given_values, tmp_path):
     assert [(nodes.output(rank) / "adapter").exists() for rank in (0, 1)] == [True, False]
 
 
-def loss_one_at_a_time(model, tokens, indices):
-    """With transformers' own loss."""
-    total = 0
-    for ids, is_answer in map(tokens.__getitem__, indices):
-        ids, is_answer = torch.tensor(ids[None]).long(), torch.tensor(is_answer[None])
-        total += model(input_ids=ids, labels=ids.where(is_answer, -100)).loss * is_answer.sum()
-    return total
-
-
-def check_a_packed_step(llm, base, tokenizer, values, recompute=False, passes=1, packed=True):
-    examples = llm.examples.read_examples("demo")[1][:5]
-    tokens = llm.tokens.encode(examples, tokenizer, 256, llm.tokens.Counter())
-    model = llm.model.Lora(base, 4, 8, recompute)
+def check_a_packed_step(llm, base, tokenizer, values, recompute=False, passes=1, packed=True, width=256):
+    examples = llm.splits.for_training("demo").val[:5]
+    tokens = llm.tokens.encode(examples, tokenizer, llm.tokens.Limit(256), Counter())
+    model = llm.model.Lora(llm.model.new_adapter(base, 4, 8))
+    model.row_width, model.budget = width, llm.memory.Budget(model.budget.footprint, 0 if recompute else math.inf)
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             parameter.data.normal_(std=0.02)
     plain = copy.deepcopy(model.peft)
-    assert model.keeps_examples_apart() == packed
-    rows = llm.batches.Rows(tokens, 256, packed)
-    assert (len(rows.examples[0]) > 1) == packed
+    plain.gradient_checkpointing_disable()
+    assert model.packs == packed
+    rows = llm.batches.Rows(tokens, width, packed)
+    assert (len(rows.examples[0]) > 1) == (packed and rows.widest == width)
     trainer = new_trainer(llm, model, llm.model.OPTIMIZER, values, fewest_passes=passes)
     trainer.loss_scale = min(trainer.loss_scale, 8)  # this loss is a sum over tokens
     outcome = step(trainer, rows.batch([0, 1])[0], lr=0)
+    assert {layer.gradient_checkpointing for layer in model.layers} == {recompute}
     loss = loss_one_at_a_time(plain, tokens, rows.examples[0] + rows.examples[1]) / 2
     loss.backward()
     assert outcome.loss == pytest.approx(loss.item(), rel=TOLERANCE[trainer.precision] / 10)
@@ -137,8 +128,18 @@ def check_a_packed_step(llm, base, tokenizer, values, recompute=False, passes=1,
         (architecture("gemma2", **WIDE, head_dim=16, sliding_window=8, final_logit_softcapping=2.0), "fp32", {}),
         (architecture("llama", **WIDE, rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "fp32", {}),
         (architecture("bloom", **SHAPE), "fp32", {"packed": False}),
+        (architecture("granite", **WIDE, logits_scaling=4.0), "fp32", {"width": 32}),
     ],
-    ids=["two passes", "recomputed", "fp16", "learnt positions", "a window, capped logits", "no graph", "no packing"],
+    ids=[
+        "two passes",
+        "recomputed",
+        "fp16",
+        "learnt positions",
+        "a window, capped logits",
+        "dynamic positions",
+        "no packing",
+        "long examples, scaled logits",
+    ],
 )
 def test_a_packed_step_has_the_loss_and_gradient_of_one_example_at_a_time(llm, given_values, make, precision, more):
     tokenizer = AutoTokenizer.from_pretrained(given_values["MODEL"])
@@ -148,7 +149,7 @@ def test_a_packed_step_has_the_loss_and_gradient_of_one_example_at_a_time(llm, g
 
 @pytest.mark.heavy
 def test_so_has_a_public_model(llm):
-    pretrained = llm.pretrained.Pretrained(PUBLIC_MODEL, 256)
+    pretrained = llm.pretrained.Pretrained(PUBLIC_MODEL)
     check_a_packed_step(llm, pretrained.load(torch.float32, "cpu"), pretrained.tokenizer, {"PRECISION": "fp32"})
 
 
@@ -160,14 +161,15 @@ def test_the_default_model_learns_the_demo(llm, tmp_path):
     assert all(100 < row["tokens"] < 160 for row in iterations(tmp_path / "out"))
 
 
-def test_the_loss_that_is_compiled_is_cross_entropy(llm):
+def test_the_loss_holds_the_logits_of_a_few_tokens_at_a_time(llm):
     torch.manual_seed(0)
-    logits, labels = torch.randn(2, 5, 9, requires_grad=True), torch.randint(9, (2, 5)).triu(1)
-    losses = [
-        each(logits, labels.where(labels > 0, -100)) for each in (llm.model.summed_loss, llm.model.plain_summed_loss)
-    ]
-    assert losses[0].item() == pytest.approx(losses[1].item())
-    assert distance(*(torch.autograd.grad(loss, logits) for loss in losses)) < 1e-6
+    model, sizes = small_llama(50), []
+    states, labels = torch.randn(23, 32, requires_grad=True), torch.randint(50, (23,))
+    whole = 3 * torch.nn.functional.cross_entropy(model.lm_head(states), labels, reduction="sum")
+    model.lm_head.register_forward_hook(lambda _, inputs, logits: sizes.append(len(logits)))
+    chunked = 3 * llm.loss.ChunkedLoss.apply(states, labels, partial(llm.loss.plain_score, model), 10)
+    assert sizes == [8, 8, 7] and chunked.item() == pytest.approx(whole.item())
+    assert distance(*(torch.autograd.grad(loss, states) for loss in (chunked, whole))) < 1e-6
 
 
 @given(st.lists(st.integers(1, 20), max_size=40))
@@ -178,18 +180,91 @@ def test_packing_places_each_example_once_and_wastes_under_half(llm, lengths):
     assert all(count <= 20 for count in used) and all(count > 10 for count in used[1:])
 
 
-def test_a_model_that_is_too_large_is_refused_before_any_weights_are_read(llm, given_values, tmp_path, monkeypatch):
-    AutoTokenizer.from_pretrained(given_values["MODEL"]).save_pretrained(tmp_path)
-    transformers.LlamaConfig().save_pretrained(tmp_path)  # the shape of Llama 2 7B
-    pretrained = llm.pretrained.Pretrained(str(tmp_path), 1024)
+@pytest.fixture(scope="module")
+def shape_of_8b(given_values, tmp_path_factory):
+    """A folder with no weights."""
+    folder = tmp_path_factory.mktemp("8b")
+    AutoTokenizer.from_pretrained(given_values["MODEL"]).save_pretrained(folder)
+    shape = {"vocab_size": 128_256, "intermediate_size": 14_336, "num_key_value_heads": 8}
+    transformers.LlamaConfig(**shape, max_position_embeddings=131_072).save_pretrained(folder)
+    return folder
 
-    def must_recompute(gib):
-        monkeypatch.setattr(llm.pretrained, "free_gpu_memory", lambda: gib * 2**30)
-        return pretrained.must_recompute(1024, torch.bfloat16, torch.device("cuda"))
 
-    assert (must_recompute(44), must_recompute(22)) == (False, True)
-    with pytest.raises(SystemExit, match=r"12\.6 for its 6,738,415,616 parameters.*GPU has 11\.0.*smaller MODEL"):
-        must_recompute(11)
+@pytest.mark.parametrize(
+    ("gib", "longest", "asked", "outcome"),
+    [
+        (21.5, 1024, "auto", False),
+        (21.5, 1024, "4bit", True),
+        (21.5, 12_000, "auto", True),
+        (14, 1024, "auto", True),
+        (7.5, 1024, "auto", True),
+        (14, 1024, "none", r"15\.0 for its 8,030,261,248 parameters.*node has 14\.0.*QUANTIZE=auto"),
+        (14, 30_000, "auto", r"examples of 30,000 tokens.*in 4 bits.*MAX_LENGTH=\d+"),
+        (5, 1024, "auto", "use a smaller MODEL or"),
+    ],
+)
+def test_memory_decides_on_4_bits_before_any_weights_are_read(
+    llm, shape_of_8b, monkeypatch, gib, longest, asked, outcome
+):
+    monkeypatch.setattr(llm.loading, "free_memory", lambda _: gib * 2**30)
+    monkeypatch.setattr(llm.loading, "runs_triton", lambda _: False)
+    source = llm.loading.Source.of(settings(llm, MODEL=shape_of_8b, QUANTIZE=asked))
+    decide = partial(source.must_quantize, torch.float16, torch.device("cpu"))
+    if isinstance(outcome, bool):
+        assert decide(longest) == outcome
+        return
+    with pytest.raises(SystemExit, match=outcome) as refusal:
+        decide(longest)
+    if advice := re.search(r"MAX_LENGTH=(\d+)", str(refusal.value)):
+        assert decide(int(advice[1]))
+
+
+def test_a_pass_recomputes_only_as_many_layers_as_it_must(llm, shape_of_8b):
+    footprint = llm.memory.Footprint.of(transformers.AutoConfig.from_pretrained(shape_of_8b), 2, fused=True)
+    roomy, tight = llm.memory.Budget(footprint, 60 * 2**30), llm.memory.Budget(footprint, 4 * 2**30)
+    assert (roomy.rows_per_pass(8, [1024] * 9), roomy.recomputed(8192, 1024)) == (8, 0)
+    assert roomy.rows_per_pass(8, [1024] * 8 + [30_000]) < 8
+    assert tight.rows_per_pass(8, [1024] * 9) == 1
+    assert 0 == tight.recomputed(256, 256) < tight.recomputed(1024, 1024) < tight.recomputed(4096, 4096) < 32
+
+
+def test_long_examples_are_trained_on_whole(llm, given_values, tmp_path):
+    rows = [{"prompt": f"{number} " + "x" * (1100 if number % 2 else 20), "completion": "yes"} for number in range(10)]
+    values = {"MODEL": given_values["MODEL"], "DATA": write_rows(tmp_path / "rows.jsonl", rows), "SAMPLES": 0}
+    metrics = train(llm, tmp_path / "out", **values)
+    assert (metrics["train_examples"], metrics["truncated_examples"], metrics["left_out_examples"]) == (8, 0, 0)
+    assert max(row["tokens"] for row in iterations(tmp_path / "out")) > 1100
+
+
+def test_the_adapter_is_saved_before_the_last_validation(llm, given_values, tmp_path, monkeypatch):
+    losses = iter([5.0])
+    monkeypatch.setattr(llm.training, "validation_loss", lambda *_: next(losses))
+    with pytest.raises(StopIteration):
+        train(llm, tmp_path / "out", STEPS=1, **given_values)
+    assert load_file(tmp_path / "out/adapter/adapter_model.safetensors")
+
+
+def test_a_model_that_overflows_fp16_trains_in_fp32(llm, given_values, tmp_path, monkeypatch):
+    def overflowing(size):
+        model = small_llama(size)
+        model.model.layers[0].mlp.down_proj.weight.data *= 50_000
+        return model
+
+    values = given_values | {"MODEL": write_model(tmp_path / "model", overflowing), "STEPS": 1, "SAMPLES": 0}
+    with pytest.raises(SystemExit, match=r"too large for fp16.*PRECISION=fp32"):
+        train(llm, tmp_path / "asked", PRECISION="fp16", **values)
+    for module in llm.loading, llm.trainer:  # as on a T4
+        monkeypatch.setattr(module, "pick_precision", lambda asked, *_: "fp16" if asked == "auto" else asked)
+    metrics = train(llm, tmp_path / "chosen", **values)
+    assert metrics["precision"] == "fp32" and math.isfinite(metrics["val_loss"])
+
+
+def test_gemma_2_keeps_the_soft_cap_on_its_attention(llm, tmp_path):
+    folder = write_model(tmp_path, architecture("gemma2", **WIDE, head_dim=16, attn_logit_softcapping=0.1))
+    ours = llm.pretrained.Pretrained(str(folder)).load(torch.float32, torch.device("cpu"))
+    capped, uncapped = (AutoModelForCausalLM.from_pretrained(folder, attn_implementation=a) for a in ("eager", "sdpa"))
+    ours, capped, uncapped = (model(torch.arange(5, 15)[None]).logits for model in (ours, capped, uncapped))
+    assert distance([ours], [capped]) < 1e-6 < 1e-3 < distance([uncapped], [capped])
 
 
 @pytest.mark.parametrize(
@@ -199,50 +274,28 @@ def test_a_model_that_is_too_large_is_refused_before_any_weights_are_read(llm, g
         ({}, "Could not load.*causal language model"),
         ({"model_type": "t5"}, "a t5 model, which does not write from left to right"),
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "a bert model"),
-        ({"model_type": "llama", "quantization_config": {"quant_method": "gptq"}}, "quantised"),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "gptq"}}, "quantised with gptq"),
         ({"model_type": "gpt2"}, "Could not load.*tokenizer"),
     ],
 )
 def test_a_folder_with_no_usable_model_is_refused(llm, tmp_path, content, complaint):
     (tmp_path / "config.json").write_text(json.dumps(content))
     with pytest.raises(SystemExit, match=complaint):
-        llm.pretrained.Pretrained(str(tmp_path / ("absent" if content is None else "")), 64)
-
-
-class Hub(BaseHTTPRequestHandler):
-    """A stand-in for the Hugging Face Hub, with the answers that it gives for a gated and for an unknown model."""
-
-    def do_HEAD(self):
-        self.send_response(401)
-        self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
-        self.end_headers()
-
-    do_GET = do_HEAD
+        llm.pretrained.Pretrained(str(tmp_path / ("absent" if content is None else "")))
 
 
 @pytest.mark.parametrize(
     ("name", "token", "complaint"),
     [
-        ("lab/gated", "", r"gated, and HF_TOKEN is not set.*secrets: \[HF_TOKEN\]"),
+        ("lab/gated", "", r"gated, and HF_TOKEN is not set.*--secret HF_TOKEN"),
         ("lab/gated", "made-up", "your token has no access"),
         ("lab/typo", "", "no public model lab/typo"),
     ],
 )
 def test_a_model_that_the_hub_withholds_is_explained(llm, monkeypatch, name, token, complaint):
-    with HTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", address)
-        monkeypatch.setattr(
-            "huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE",
-            address + "/{repo_id}/resolve/{revision}/{filename}",
-        )
-        monkeypatch.setenv("HF_TOKEN", token)
-        try:
-            with pytest.raises(SystemExit, match=complaint):
-                llm.pretrained.Pretrained(name, 64)
-        finally:
-            server.shutdown()
+    monkeypatch.setenv("HF_TOKEN", token)
+    with hub(monkeypatch), pytest.raises(SystemExit, match=complaint):
+        llm.pretrained.Pretrained(name)
 
 
 def test_a_bad_row_is_one_message_before_the_model_is_looked_for(tmp_path):

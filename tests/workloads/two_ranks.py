@@ -44,7 +44,9 @@ def llm_case(llm, random):
     ends = random.integers(4, 30, 100).cumsum()
     tokens = llm.tokens.Tokens(random.integers(128, size=ends[-1]), random.random(ends[-1]) < 0.5, ends)
     batches = [llm.batches.Rows(tokens, 64, True).training_batch(step, ROWS, 1)[0] for step in range(STEPS)]
-    return llm.model.Lora(small_llama(128), 4, 8), llm.model.OPTIMIZER, batches
+    model = llm.model.Lora(llm.model.new_adapter(small_llama(128), 4, 8))
+    model.row_width = 64
+    return model, llm.model.OPTIMIZER, batches
 
 
 CASES = {NMT: nmt_case, BERT: bert_case, RESNET: resnet_case, LLM: llm_case}

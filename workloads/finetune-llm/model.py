@@ -1,82 +1,150 @@
 """A causal language model with LoRA (Hu et al., 2021) on all of its linear layers but the last."""
 
-import shutil
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+import llama
 import torch
-from batches import NO_LABEL
-from harness.files import writing
+from batches import NO_LABEL, WIDEST_SHARED_ROW, Batch
 from harness.optimizers import AdamW
 from harness.trainer import Model
+from loss import ChunkedLoss, Scorer, fused_score, logits_of, plain_score, summed_loss
+from memory import Budget, Footprint
 from peft import LoraConfig, get_peft_model
-from torch import Tensor, nn
+from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 OPTIMIZER = partial(AdamW, betas=(0.9, 0.999), weight_decay=0.0)
 
 
-def summed_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """Cross-entropy, written so that compiled code never holds the logits in fp32."""
-    wanted = torch.arange(logits.size(-1), device=logits.device) == labels[..., None]
-    losses = logits.float().logsumexp(dim=-1) - torch.where(wanted, logits, 0).sum(dim=-1).float()
-    return torch.where(labels != NO_LABEL, losses, 0).sum()
-
-
-def plain_summed_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    return nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
+def new_adapter(base: Any, rank: int, alpha: int) -> Any:
+    config = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that GPT-2's matrices are transposed, which peft handles
+        return get_peft_model(base, config)
 
 
 class Lora(Model):
-    def __init__(self, base: Any, rank: int, alpha: int, recompute: bool = False) -> None:
+    """Set `budget` and `row_width` before training."""
+
+    capturable = False  # until `fix_shapes`, since the number of tokens with a label differs from pass to pass
+    compile_seconds, compile_saving = 40.0, 0.25
+    most_answers: int | None = None
+
+    def __init__(self, peft: Any, fused: bool = False) -> None:
+        """`fused` asks for llama.py's pass. An adapter that it cannot compute gets the model's own."""
         super().__init__()
-        config = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM")
-        if recompute:
-            # Saving the random state cannot be captured in a CUDA graph, and only dropout needs it.
-            dropout = any(isinstance(module, nn.Dropout) and module.p for module in base.modules())
-            dropout = dropout or bool(getattr(base.config, "attention_dropout", 0))
-            base.gradient_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": dropout})
-        with warnings.catch_warnings(action="ignore"):  # that GPT-2's matrices are transposed, which peft handles
-            self.peft: Any = get_peft_model(base, config)
-        self.answers_per_row = 1.0
+        self.peft = peft
+        base = self.base
+        self.layers = [module for module in base.modules() if isinstance(module, GradientCheckpointingLayer)]
+        self.head_learns = any(parameter.requires_grad for parameter in base.get_output_embeddings().parameters())
+        self.kernels: ModuleType | None = None
+        if fused and not self.head_learns and llama.has_plain_lora(base.model):
+            self.kernels = import_module("fused")  # which needs Triton
+        elif base.supports_gradient_checkpointing:
+            base.gradient_checkpointing_enable({"use_reentrant": False})
+            base.disable_input_require_grads()
+        footprint = Footprint.of(base.config.get_text_config(), base.dtype.itemsize, self.kernels is not None)
+        self.budget, self.row_width, self.answers_per_row = Budget(footprint, torch.inf), WIDEST_SHARED_ROW, 1.0
+        self.packs, self.own_logits = (True, False) if self.kernels else self.examine()
         self.train()
 
+    @property
+    def base(self) -> Any:
+        return self.peft.get_base_model()
+
+    @torch.no_grad()
+    def examine(self) -> tuple[bool, bool]:
+        """Whether packed examples stay apart, and whether only the model itself can make its logits.
+
+        Recurrent and some older models let an example see the one before it.
+        """
+        ids = torch.tensor([[5, 6, 7, 8, 9, 10, 11, 12], [13, 14, 15, 16, 9, 10, 11, 12]], device=self.base.device)
+        inputs = {"input_ids": ids, "position_ids": torch.arange(8, device=ids.device).expand(2, 8) % 4}
+        self.eval()
+        logits = self.base(**inputs, use_cache=False).logits.float()
+        change = logits[0] - logits[1]
+        apart = bool(change[4:].norm() <= 1e-3 * change[:4].norm())
+        states = self.base.base_model(**inputs, use_cache=False)[0]
+        if self.head_learns or states.size(-1) != self.base.get_output_embeddings().weight.size(1):
+            return apart, True
+        ours = logits_of(self.base, states.to(self.base.dtype)).float()
+        return apart, bool((ours - logits).norm() > 0.01 * logits.norm())
+
+    def fix_shapes(self, most_answers: int) -> None:
+        """Let the fused pass train as a CUDA graph, on rows of one width that have at most so many labels."""
+        self.capturable, self.most_answers = True, most_answers
+
     def compile_parts(self) -> None:
-        count = self.peft.config.get_text_config().num_hidden_layers
-        for layers in self.modules():
-            for layer in layers if isinstance(layers, nn.ModuleList) and len(layers) == count else ():
-                layer.compile(dynamic=False)
-        self.loss = torch.compile(self.loss, dynamic=False)  # type: ignore[method-assign]
+        for layer in self.layers:
+            layer.compile(dynamic=False)
 
-    def logits(self, ids: Tensor, positions: Tensor) -> Tensor:
-        logits: Tensor = self.peft(input_ids=ids, position_ids=positions, use_cache=False).logits
-        return logits
-
-    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return (summed_loss if torch.compiler.is_compiling() else plain_summed_loss)(logits, labels)
-
-    def forward(self, ids: Tensor, positions: Tensor, labels: Tensor) -> Tensor:
+    def forward(self, *tensors: Tensor) -> Tensor:
         """The loss, summed over the answers' tokens."""
-        return self.loss(self.logits(ids, positions), labels)
+        batch = Batch(*tensors)
+        return self.fused_loss(self.kernels, batch) if self.kernels else self.plain_loss(batch)
 
     def batch_loss(self, *batch: Tensor) -> Tensor:
         """Over a constant, which gives every token one weight whichever pass or rank has it."""
         return self.forward(*batch) / (len(batch[0]) * self.answers_per_row)
 
-    @torch.no_grad()
-    def keeps_examples_apart(self) -> bool:
-        """Whether an example's logits ignore the one packed before it. Recurrent and some older models' do not."""
-        ids = torch.tensor([[5, 6, 7, 8, 9, 10, 11, 12], [13, 14, 15, 16, 9, 10, 11, 12]], device=self.peft.device)
-        self.eval()
-        one, other = self.logits(ids, torch.arange(8, device=ids.device).expand(2, 8) % 4).float()
-        self.train()
-        return bool((one - other)[4:].norm() <= 1e-3 * (one - other)[:4].norm())
+    def recomputed(self, tokens: int, width: int) -> int:
+        return self.budget.recomputed(tokens, width) if torch.is_grad_enabled() else 0
 
-    def save_adapter(self, folder: Path, weights: dict[str, Tensor], tokenizer: Any) -> None:
+    def chunked_loss(self, states: Tensor, labels: Tensor, score: Scorer) -> Tensor:
+        loss: Tensor = ChunkedLoss.apply(states, labels, score, self.budget.logit_tokens)  # type: ignore[no-untyped-call]
+        return loss
+
+    def fused_loss(self, kernels: ModuleType, batch: Batch) -> Tensor:
+        sequence = llama.Sequence.of(batch, self.most_answers if self.training else None)
+        recomputed = self.recomputed(len(sequence.ids), self.row_width)
+        states = llama.answer_states(kernels, self.base.model, sequence, recomputed)
+        return self.chunked_loss(states, sequence.labels, partial(fused_score, kernels, self.base.lm_head.weight))
+
+    def plain_loss(self, batch: Batch) -> Tensor:
+        """Through the model's own layers. A pass that holds a long example goes row by row, each at its own width."""
+        widths = [max(self.row_width, length + 1) for length in batch.lengths.tolist()]
+        recomputed = self.recomputed(sum(widths), max(widths))
+        for number, layer in enumerate(self.layers):
+            layer.gradient_checkpointing = number < recomputed * len(self.layers) / self.budget.footprint.layers
+        parts = [(slice(None), self.row_width)]
+        if max(widths) > self.row_width:
+            parts = [(slice(row, row + 1), width) for row, width in enumerate(widths)]
+        losses = [self.rows_loss(*(cells[rows, :width] for cells in batch[:3])) for rows, width in parts]
+        return torch.stack(losses).sum()
+
+    def rows_loss(self, ids: Tensor, positions: Tensor, labels: Tensor) -> Tensor:
+        answers = (labels != NO_LABEL).nonzero(as_tuple=True)
+        inputs = {"input_ids": ids, "position_ids": positions, "use_cache": False}
+        if self.own_logits:
+            return summed_loss(self.base(**inputs).logits[answers], labels[answers])
+        states = self.base.base_model(**inputs)[0]
+        return self.chunked_loss(states[answers], labels[answers], partial(plain_score, self.base))
+
+    def save_adapter(self, folder: Path, weights: dict[str, Tensor]) -> None:
         """In peft's own format, from the fp32 `weights`."""
         named = {name.removeprefix("peft."): tensor.to("cpu", copy=True) for name, tensor in weights.items()}
-        with writing(folder) as partial:
-            self.peft.save_pretrained(str(partial), state_dict=named, save_embedding_layers=False)
-            tokenizer.save_pretrained(partial)
-            shutil.rmtree(folder, ignore_errors=True)  # of an earlier attempt; the checkpoint holds all of this one
+        self.peft.save_pretrained(str(folder), state_dict=named, save_embedding_layers=False)
+
+    def adapter_weights(self) -> dict[str, Tensor]:
+        """A copy, on the host."""
+        named = self.named_parameters()
+        return {name: tensor.detach().to("cpu", copy=True) for name, tensor in named if tensor.requires_grad}
+
+    @contextmanager
+    def using(self, weights: dict[str, Tensor]) -> Iterator[None]:
+        """Other adapter weights for a while."""
+        present = self.adapter_weights()
+        self.put(weights)
+        yield
+        self.put(present)
+
+    def put(self, weights: dict[str, Tensor]) -> None:
+        for name, tensor in weights.items():
+            self.get_parameter(name).data.copy_(tensor)

@@ -4,24 +4,29 @@ train.py can do all this by itself. Doing it first shows a mistake as one messag
 would bury it under a traceback of its own.
 """
 
-from examples import read_examples
 from settings import Settings
+from train import read_data
 
 
 def main() -> None:
     settings = Settings()
-    examples = read_examples(settings.data)
+    splits = read_data(settings)
     # These take seconds to load, and a bad row need not wait for them.
-    from batches import row_width
     from harness.hardware import DTYPES, describe, pick_device, pick_precision
-    from pretrained import Pretrained
+    from loading import Source
+    from tasks import encode_prompts
     from tokens import open_dataset
 
-    pretrained = Pretrained(settings.model, settings.max_length)
-    data = open_dataset(examples, pretrained.tokenizer, pretrained.max_length, settings.cache)
+    source = Source.of(settings)
+    if settings.task == "merge":
+        return
+    if settings.task == "generate":
+        longest = max(map(len, encode_prompts(source, splits.val)[0]))
+    else:
+        limit = source.pretrained.limit(settings.max_length)
+        longest = open_dataset(splits, source.pretrained.tokenizer, limit, settings.cache).longest
     device = pick_device()
-    dtype = DTYPES[pick_precision(settings.precision, [describe(device)])]
-    pretrained.must_recompute(row_width(data.longest, pretrained.max_length, packed=True), dtype, device)
+    source.must_quantize(DTYPES[pick_precision(settings.precision, [describe(device)])], device, longest)
 
 
 if __name__ == "__main__":

@@ -1,25 +1,21 @@
-"""Examples as token ids, through the model's own chat template, with the tokens of the answers marked."""
+"""Examples as token ids, with the tokens of the answers marked."""
 
 import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from os.path import commonprefix
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from examples import Example, Message
-from harness.errors import UserError
+from examples import Example
+from harness.errors import check_left_out
 from harness.files import cached, write_json
-from jinja2 import TemplateError
 from numpy.typing import NDArray
+from splits import Splits, fingerprint
+from template import Tokenizer, render
 
-Tokenizer = Any  # transformers picks its class
-Span = tuple[int, int]  # of characters
-
-VERSION = 1
+VERSION = 2
 CHUNK = 1000
 
 
@@ -44,103 +40,84 @@ class Tokens:
 
 
 @dataclass(frozen=True)
+class Limit:
+    """The most tokens that an example may have."""
+
+    tokens: int
+    asked: bool = False  # MAX_LENGTH set it, and not the model
+
+
+@dataclass(frozen=True)
 class Dataset:
     train: Tokens
     val: Tokens
     truncated: int
     left_out: int  # since the cut left nothing of an answer
-    fingerprint: str
 
     @property
     def longest(self) -> int:
-        return int(max(self.train.lengths.max(), self.val.lengths.max()))
+        return int(max(self.train.lengths.max(initial=0), self.val.lengths.max()))
+
+    def notes(self) -> list[str]:
+        counts = {"Examples that lose their end": self.truncated, "Examples with no answer in reach": self.left_out}
+        return [f"{what}: {count:,}" for what, count in counts.items() if count]
 
 
-def render_chat(chat: list[Message], tools: Any, tokenizer: Tokenizer) -> Iterator[tuple[str, list[Span]]]:
-    """The text of a chat and the places of its answers, each with its end-of-turn mark.
-
-    Some templates write an earlier answer differently once more turns follow, such as without its reasoning.
-    That answer becomes an example of its own, so that it is learnt as the model would write it.
-    """
-
-    def render(turns: int, prompting: bool = False) -> str:
-        options = {"tools": tools, "tokenize": False, "add_generation_prompt": prompting}
-        return str(tokenizer.apply_chat_template(chat[:turns], **options))
-
-    answers = [turn for turn, message in enumerate(chat) if message["role"] == "assistant"]
-    whole, spans = render(answers[-1] + 1), []
-    for turn in answers:
-        through = render(turn + 1)
-        span = len(commonprefix([render(turn, prompting=True), through])), len(through)  # noqa: RUF071
-        if whole.startswith(through):
-            spans.append(span)
-        else:
-            yield through, [span]
-    yield whole, spans
-
-
-def render(example: Example, tokenizer: Tokenizer) -> list[tuple[str, list[Span]]]:
-    content = example.content
-    if isinstance(content, str):
-        prompt, answer = "", content
-    elif tokenizer.chat_template:
-        try:
-            return list(render_chat(content, example.tools, tokenizer))
-        except (TemplateError, TypeError, ValueError) as error:
-            raise UserError(f"{example.place} does not fit the model's chat template: {error}. Mend it.") from None
-    elif [message["role"] for message in content] == ["user", "assistant"]:
-        prompt, answer = content[0]["content"] + "\n", content[1]["content"]
-    else:
-        raise UserError(
-            f"{example.place} is a chat, and the model has no chat template. "
-            "Choose its instruction-tuned version, or give one prompt and one completion."
-        )
-    # A template writes the special tokens itself. Here they are the tokenizer's own opening, and an end.
-    opening = tokenizer.bos_token if tokenizer.encode("a")[0] == tokenizer.bos_token_id else ""
-    text = opening + prompt + answer + (tokenizer.eos_token or "")
-    return [(text, [(len(opening + prompt), len(text))])]
-
-
-def encode(examples: list[Example], tokenizer: Tokenizer, max_length: int, counts: Counter[str]) -> Tokens:
-    ids, marks = [], []
+def tokenized(
+    examples: list[Example], tokenizer: Tokenizer
+) -> Iterator[tuple[Example, NDArray[np.int32], NDArray[np.bool_]]]:
     for start in range(0, len(examples), CHUNK):
-        rendered = [each for example in examples[start : start + CHUNK] for each in render(example, tokenizer)]
-        texts = [text for text, _ in rendered]
+        chunk = examples[start : start + CHUNK]
+        lessons = [(example, text, spans) for example in chunk for text, spans in render(example, tokenizer)]
+        texts = [text for _, text, _ in lessons]
         encoded = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        for (_, spans), whole, offsets in zip(rendered, encoded["input_ids"], encoded["offset_mapping"], strict=True):
-            last_characters = np.array(offsets[:max_length])[:, 1]
+        for (example, _, spans), ids, offsets in zip(
+            lessons, encoded["input_ids"], encoded["offset_mapping"], strict=True
+        ):
+            last_characters = np.array([end for _, end in offsets])
             is_answer = np.any([(first < last_characters) & (last_characters <= end) for first, end in spans], axis=0)
-            is_answer[0] = False  # nothing comes before it to predict it from
-            if is_answer.any():
-                counts["truncated"] += len(whole) > max_length
-                ids.append(np.array(whole[:max_length], np.int32))
-                marks.append(is_answer)
-            else:
-                counts["left_out"] += 1
-    if not ids:
-        raise UserError(
-            f"No answer begins within {max_length} tokens. {examples[0].place} is one such. "
-            "Raise MAX_LENGTH, or shorten the prompts."
-        )
-    return Tokens(np.concatenate(ids), np.concatenate(marks), np.cumsum([len(each) for each in ids]))
+            yield example, np.array(ids, np.int32), is_answer
 
 
-def open_dataset(
-    splits: tuple[list[Example], list[Example]], tokenizer: Tokenizer, max_length: int, cache: Path
-) -> Dataset:
+def encode(examples: list[Example], tokenizer: Tokenizer, limit: Limit, counts: Counter[str]) -> Tokens:
+    """Plain text that is too long goes on in further pieces. A chat is cut, but only a trace may be lost so."""
+    all_ids, marks, lost, total = [np.zeros(0, np.int32)], [np.zeros(0, bool)], [], 0
+    for example, ids, is_answer in tokenized(examples, tokenizer):
+        total += 1
+        is_text = isinstance(example.content, str)
+        # A piece's first token is not predicted, so it is the last of the piece before.
+        for start in range(0, max(1, len(ids) - 1), limit.tokens - 1) if is_text else [0]:
+            piece = slice(start, start + limit.tokens)
+            learnt = np.concatenate([[False], is_answer[piece][1:]])
+            if learnt.any():
+                all_ids.append(ids[piece])
+                marks.append(learnt)
+            cut = len(ids) > limit.tokens and not is_text
+            counts["truncated"] += bool(cut and learnt.any())
+            counts["left_out"] += not learnt.any()
+            if not learnt.any() or (cut and not limit.asked):
+                lost.append((len(ids), example.place))
+    if lost:
+        length, place = max(lost)
+        if limit.asked:
+            problem, remedy = f"have no answer within the {limit.tokens:,} tokens of MAX_LENGTH", "Leave that empty"
+        else:
+            problem = f"are longer than the {limit.tokens:,} tokens that the model takes"
+            remedy = f"Choose a MODEL that takes more, cut their ends with MAX_LENGTH={limit.tokens}"
+        check_left_out(len(lost), total, f"examples {problem}", f"{place} has {length:,}. {remedy}, or shorten them.")
+    ends = np.cumsum([len(ids) for ids in all_ids[1:]], dtype=np.int64)
+    return Tokens(np.concatenate(all_ids), np.concatenate(marks), ends)
+
+
+def open_dataset(splits: Splits, tokenizer: Tokenizer, limit: Limit, cache: Path) -> Dataset:
     """Encode once on each node."""
-    content = hashlib.sha256()
-    for examples in splits:
-        content.update(b"\n")
-        for example in examples:
-            content.update(json.dumps([example.content, example.tools]).encode())
-    recipe = [max_length, tokenizer.chat_template, tokenizer.eos_token, tokenizer.backend_tokenizer.to_str()]
-    key = hashlib.sha256(content.digest() + json.dumps(recipe).encode()).hexdigest()[:16]
+    recipe = [vars(limit), tokenizer.chat_template, tokenizer.eos_token, tokenizer.backend_tokenizer.to_str()]
+    key = hashlib.sha256(json.dumps([fingerprint(splits.train, splits.val), recipe]).encode()).hexdigest()[:16]
 
     def fill(folder: Path) -> None:
         counts = Counter(truncated=0, left_out=0)
-        for split, examples in zip(("train", "val"), splits, strict=True):
-            for name, array in vars(encode(examples, tokenizer, max_length, counts)).items():
+        for split, examples in ("train", splits.train), ("val", splits.val):
+            for name, array in vars(encode(examples, tokenizer, limit, counts)).items():
                 np.save(folder / f"{split}-{name}.npy", array)
         write_json(folder / "counts.json", counts)
 
@@ -150,4 +127,4 @@ def open_dataset(
         for split in ("train", "val")
     )
     counts = json.loads((folder / "counts.json").read_text())
-    return Dataset(train, val, counts["truncated"], counts["left_out"], content.hexdigest()[:16])
+    return Dataset(train, val, counts["truncated"], counts["left_out"])
