@@ -17,7 +17,7 @@ from pathlib import Path
 
 from bench_rig import report
 
-from gpuherd.agent.jobs.job_folder import Job
+from gpuherd.agent.jobs.job_folder import JobFolder
 from gpuherd.agent.system import disk
 from gpuherd.agent.telemetry import sampler
 
@@ -51,7 +51,7 @@ def measure(name, gpus=0, cost=0.0):
             )
             smi.chmod(0o755)
             os.environ["PATH"] = scratch
-        job = Job(Path(scratch), "job")
+        job = JobFolder(Path(scratch), "job")
         job.folder.mkdir(parents=True)
         disk.write_json(job.folder / "request.json", {"about": {"nodes": ["node0", "node1"]}, "address": "127.0.0.1"})
         ended, end = os.pipe()

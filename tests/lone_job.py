@@ -3,15 +3,15 @@
 import subprocess
 import sys
 
-from gpuherd.agent.jobs.job_folder import Job
+from gpuherd.agent.jobs.job_folder import JobFolder
 
 _SUPERVISE = """
 import pathlib, sys
-from gpuherd.agent.jobs.job_folder import Job
+from gpuherd.agent.jobs.job_folder import JobFolder
 from gpuherd.agent.runner import launch, peers, supervisor
 
 launch._SCHEDULER_PATIENCE, supervisor.GUARD_PATIENCE = 0.3, 0
-job = Job(pathlib.Path(sys.argv[1]), "j")
+job = JobFolder(pathlib.Path(sys.argv[1]), "j")
 with job.claim({request!r}):
     supervisor.Supervisor(job, peers.Leader([], "", job.root, print), {private!r}).run()
 """
@@ -24,4 +24,4 @@ def supervised(root, about, request=(), private=()):
     whole = {"about": about, "rank": 0, "checkout": "w", "code": "0" * 64, "inputs": {}, "machines": ["m"]}
     program = _SUPERVISE.format(request=whole | dict(request), private={"secrets": {}, **dict(private)})
     subprocess.run([sys.executable, "-c", program, root], check=True)
-    return Job(root, "j").state()
+    return JobFolder(root, "j").state()

@@ -18,7 +18,7 @@ from typing import Iterator
 from .protocol import store_keys
 from .protocol.store_records import BootRecord, ClusterSettings
 from .store import objects
-from .store.aws_client import Client, Store, metadata
+from .store.aws_client import Client, S3Store, metadata
 
 HOST_KEY = Path("/etc/ssh/ssh_host_ed25519_key.pub")
 _CLOUD_INIT_SECONDS = 600
@@ -70,7 +70,7 @@ def admit(keys: list[str], home: Path) -> list[str]:
 class BootReporter:
     """Keeps the boot record true, writing it only when it changes."""
 
-    def __init__(self, store: Store, instance_id: str, home: Path, host_key: Path = HOST_KEY) -> None:
+    def __init__(self, store: S3Store, instance_id: str, home: Path, host_key: Path = HOST_KEY) -> None:
         self.store, self.instance_id, self.home, self.host_key = store, instance_id, home, host_key
         self._keys: dict[str, str] = {}
         self._published: BootRecord = {}
@@ -93,7 +93,7 @@ class BootReporter:
 
 
 def main() -> None:
-    store = Store(Client(os.environ["GPUHERD_REGION"]), os.environ["GPUHERD_STORE"])
+    store = S3Store(Client(os.environ["GPUHERD_REGION"]), os.environ["GPUHERD_STORE"])
     settings = objects.read_record(store, store_keys.SETTINGS, ClusterSettings)
     reporter = BootReporter(store, str(metadata("instance-id")), Path(f"~{settings['user']}").expanduser())
     for stage in stages(settings["gpus"]):

@@ -17,7 +17,7 @@ from .files.blobs import Blobs
 from .files.checkout import UNMOVED, Checkout
 from .jobs import batches, by_hand, job_folder, results, uploads
 from .jobs.batches import BatchFile
-from .jobs.job_folder import Job
+from .jobs.job_folder import JobFolder
 from .jobs.queue import unfinished
 from .protocol.batches import UnderWay
 from .protocol.damage import Damaged
@@ -120,7 +120,7 @@ def _drop_environments(root: Path) -> None:
 
 def _drop_fetched(
     root: Path, fetched: dict[str, Stamps], awaited: set[str], unfetched: bool
-) -> tuple[list[Job], dict[str, int], bool]:
+) -> tuple[list[JobFolder], dict[str, int], bool]:
     """Delete the results that are home.
 
     Returns the jobs that stay, the bytes of each that stays for not being home, and whether some lie in the cache.
@@ -154,7 +154,7 @@ def _drop_fetched(
     return needed, kept, cache_needed
 
 
-def _left_in_store(job: Job) -> list[str]:
+def _left_in_store(job: JobFolder) -> list[str]:
     """The job's `leave`, if the store has all of the job."""
     from .store.mirror import is_mirrored
 
@@ -163,7 +163,7 @@ def _left_in_store(job: Job) -> list[str]:
     return []
 
 
-def _is_held(job: Job) -> bool:
+def _is_held(job: JobFolder) -> bool:
     with contextlib.suppress(FileNotFoundError):
         return time.time() < job.held.stat().st_mtime + _HELD_SECONDS
     return False
@@ -181,7 +181,7 @@ def _queued(root: Path) -> list[BatchFile]:
     return list(found.values())
 
 
-def _drop_results(job: Job) -> None:
+def _drop_results(job: JobFolder) -> None:
     if checkout := results.checkout_of(job):
         disk.remove(checkout.folder)
         checkout.harvest()

@@ -27,7 +27,7 @@ from .protocol import store_keys
 from .protocol.frames import Message
 from .protocol.store_records import ClusterSettings
 from .store import objects
-from .store.aws_client import Client, Store, metadata
+from .store.aws_client import Client, S3Store, metadata
 from .store.mirror import Mirror
 from .system import scratch
 
@@ -70,7 +70,7 @@ class OwnSchedules(Schedules):
 def serve(root: Path, node: str, boot: str, clock: Callable[[], float], going_down: Callable[[], bool]) -> int:
     """Guard the node, and return the exit status."""
     client = Client(os.environ["GPUHERD_REGION"])
-    store, instance = Store(client, os.environ["GPUHERD_STORE"]), str(metadata("instance-id"))
+    store, instance = S3Store(client, os.environ["GPUHERD_STORE"]), str(metadata("instance-id"))
     settings = objects.read_record(store, store_keys.SETTINGS, ClusterSettings)
     objects.write(store, store_keys.OWNER, {"owner": settings["owner"], "stack": settings["stack"]})
     scratch.offer(root)

@@ -14,7 +14,7 @@ from .files.blobs import Blobs
 from .jobs import batches, log_tail, results, torn, uploads
 from .jobs.changes import changes_of
 from .jobs.executor import Executor
-from .jobs.job_folder import Job
+from .jobs.job_folder import JobFolder
 from .protocol import frames, manifest
 from .protocol.batches import Admission, Enqueuing, KnownJobs, Seat, UnderWay
 from .protocol.errors import HerdError, UsageError, explain
@@ -115,7 +115,7 @@ class Server:
     def _put(self, message: Mapping[str, object], payload: bytes = b"") -> None:
         frames.send(self.outgoing, message, payload)
 
-    def _job(self, job: str) -> Job:
+    def _job(self, job: str) -> JobFolder:
         return self.executor.folder(job, self.node)
 
     def _nap(self, seconds: float) -> None:
@@ -226,7 +226,7 @@ class Server:
             found.ask_to_stop(wanted.state, wanted.reason, cause=wanted.cause)
 
     def request(self, job: str) -> JobRequest:
-        return Job(self.root, job).request
+        return JobFolder(self.root, job).request
 
     def follow(self, job: str, offsets: dict[str, int], to_end: bool, news_only: bool) -> JobRecord:
         """Send the logs named in `offsets` from there on, and the record whenever it changes.
@@ -326,7 +326,7 @@ class Server:
 
     def code(self, job: str) -> JobRequest:
         """Send the blobs of a job's code, each frame with its `digest`."""
-        request = Job(self.root, job).request
+        request = JobFolder(self.root, job).request
         for digest in self.blobs.entries(request["code"]).keepable():
             with open(self.blobs.path(digest), "rb") as file:
                 for _ in range(0, os.fstat(file.fileno()).st_size or 1, frames.CHUNK):
@@ -343,7 +343,7 @@ class Server:
     def shell(self, job: str, plan: LaunchPlan | None) -> str:
         from .runner.job_shell import prepare
 
-        return prepare(Job(self.root, job), plan)
+        return prepare(JobFolder(self.root, job), plan)
 
     def stage(self, job: JobRecord, files: dict[str, StoredFile], addresses: dict[str, str]) -> None:
         """Download a job's results from the store, for a `job:` input."""

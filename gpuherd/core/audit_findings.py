@@ -12,7 +12,7 @@ RESULTS = "results"
 
 
 @dataclass(frozen=True)
-class Finding:
+class AuditFinding:
     kind: str
     id: str
     place: str
@@ -47,7 +47,7 @@ class Spend:
 class Survey:
     """What a backend found of any stack's clusters. The default is that of one which leaves nothing behind."""
 
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[AuditFinding] = field(default_factory=list)
     extent: str = ""
     """Where it has searched, to end a sentence with, such as `in any region`. Empty if nowhere."""
     problems: dict[str, list[str]] = field(default_factory=dict)
@@ -66,7 +66,7 @@ def stored_size(sizes: Mapping[str, int]) -> str:
     return format_size(sum(sizes.values())) + (f", of which inputs {format_size(inputs)}" if inputs else "")
 
 
-def judge(finding: Finding, caller: str, live: Mapping[str, Collection[str]], unasked: Collection[str]) -> Verdict:
+def judge(finding: AuditFinding, caller: str, live: Mapping[str, Collection[str]], unasked: Collection[str]) -> Verdict:
     """The verdict on a finding.
 
     `live` has the machines of each cluster that a stack holds. For the `unasked`, Pulumi gave no answer.

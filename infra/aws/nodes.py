@@ -13,7 +13,7 @@ from gpuherd.core.ssh.keys import client_public_key
 from .network import Network
 from .roles import Roles
 from .scope import Scope
-from .store import Store
+from .store import StoreResources
 from .user_data import user_data
 
 # A persistent request would rent a new instance after each destroy.
@@ -23,7 +23,7 @@ _SPOT = {
 }
 
 
-def declare_nodes(scope: Scope, network: Network, roles: Roles, store: Store) -> dict[str, aws.ec2.Instance]:
+def declare_nodes(scope: Scope, network: Network, roles: Roles, store: StoreResources) -> dict[str, aws.ec2.Instance]:
     plan, spec = scope.plan, scope.plan.spec
     # The first caller's key works even if the agent does not. Later callers' keys come through the store.
     key = aws.ec2.KeyPair(

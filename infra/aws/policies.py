@@ -6,7 +6,7 @@ from typing import Any
 from gpuherd.agent.protocol import store_keys
 from gpuherd.core.backends.aws import tags
 from gpuherd.core.backends.aws.bucket import bucket_name
-from gpuherd.core.backends.aws.planning.plan import Plan
+from gpuherd.core.backends.aws.planning.plan import RentalPlan
 
 # Session Manager's minimum. AWS's managed policy for it would also open every SSM parameter to the node.
 _SESSION_MANAGER = [
@@ -22,7 +22,7 @@ def _document(*statements: dict[str, Any]) -> str:
     return json.dumps({"Version": "2012-10-17", "Statement": [{"Effect": "Allow", **each} for each in statements]})
 
 
-def _arn(plan: Plan, service: str, resource: str) -> str:
+def _arn(plan: RentalPlan, service: str, resource: str) -> str:
     return f"arn:{plan.identity.partition}:{service}:{plan.region}:{plan.identity.account_id}:{resource}"
 
 
@@ -30,7 +30,7 @@ def node_trust() -> str:
     return _document({"Principal": {"Service": "ec2.amazonaws.com"}, "Action": "sts:AssumeRole"})
 
 
-def node_policy(plan: Plan, cluster: str, schedule_group: str, scheduler_role: str) -> str:
+def node_policy(plan: RentalPlan, cluster: str, schedule_group: str, scheduler_role: str) -> str:
     bucket = f"arn:{plan.identity.partition}:s3:::{bucket_name(plan.identity.account_id, plan.region)}"
     return _document(
         {
@@ -56,7 +56,7 @@ def node_policy(plan: Plan, cluster: str, schedule_group: str, scheduler_role: s
     )
 
 
-def scheduler_trust(plan: Plan, schedule_group: str) -> str:
+def scheduler_trust(plan: RentalPlan, schedule_group: str) -> str:
     source = {
         "aws:SourceAccount": plan.identity.account_id,
         "aws:SourceArn": _arn(plan, "scheduler", f"schedule-group/{schedule_group}"),
@@ -65,7 +65,7 @@ def scheduler_trust(plan: Plan, schedule_group: str) -> str:
     return _document({"Principal": service, "Action": "sts:AssumeRole", "Condition": {"StringEquals": source}})
 
 
-def scheduler_policy(plan: Plan, cluster: str) -> str:
+def scheduler_policy(plan: RentalPlan, cluster: str) -> str:
     return _document(
         {
             "Action": ["ec2:StopInstances", "ec2:TerminateInstances"],

@@ -6,7 +6,7 @@ from typing import Any
 import pulumi
 
 from gpuherd.core.backends.aws import tags
-from gpuherd.core.backends.aws.planning.plan import Plan
+from gpuherd.core.backends.aws.planning.plan import RentalPlan
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Scope:
     name: str
     cluster: pulumi.Output[str]
     owner: str
-    plan: Plan
+    plan: RentalPlan
     parent: pulumi.Resource
     provider: pulumi.ProviderResource
 

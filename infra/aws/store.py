@@ -22,12 +22,12 @@ from .scope import Scope
 
 
 @dataclass(frozen=True)
-class Store:
+class StoreResources:
     address: pulumi.Output[str]
     lifelines: list[pulumi.Resource]
 
 
-def declare_store(scope: Scope, account: Account, roles: Roles, limits: Limits) -> Store:
+def declare_store(scope: Scope, account: Account, roles: Roles, limits: Limits) -> StoreResources:
     plan, name = scope.plan, bucket_arguments(account)["Bucket"]
 
     def prepared(cluster: str) -> str:
@@ -80,4 +80,4 @@ def declare_store(scope: Scope, account: Account, roles: Roles, limits: Limits) 
     if hook := plan.spec.notify:
         text = notify.as_stored(hook.get_secret_value(), f"{pulumi.get_project()}/{pulumi.get_stack()}")
         objects.append(upload("notify", store_keys.NOTIFY, pulumi.Output.secret(text)))
-    return Store(scope.cluster.apply(lambda cluster: store_address(name, cluster)), objects)
+    return StoreResources(scope.cluster.apply(lambda cluster: store_address(name, cluster)), objects)

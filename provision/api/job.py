@@ -13,7 +13,7 @@ from gpuherd.agent.protocol.records import JobDescription, JobRecord, JobSummary
 from gpuherd.core.ssh.agent_client import AgentClient
 
 from ..cluster.destroyed import holder_of
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from ..jobs import find, queue, submit, wait
 from ..jobs.follow import follow
 from ..progress import LogStream, Sink
@@ -23,7 +23,7 @@ from .sessions import Sessions
 if TYPE_CHECKING:
     from gpuherd.agent.telemetry.run_reader import RunMetrics
 
-    from ..jobs.resume import Changes
+    from ..jobs.resume import Amendments
 
 Reading = TypeVar("Reading")
 Values = Mapping[str, object] | Sequence[str]
@@ -44,10 +44,10 @@ def as_arguments(args: Sequence[object]) -> list[str]:
 
 def as_changes(
     set: Values, code: str | os.PathLike[str], timeout: str | float, env: Values, args: Sequence[object]
-) -> "Changes":
-    from ..jobs.resume import Changes
+) -> "Amendments":
+    from ..jobs.resume import Amendments
 
-    return Changes(as_words(set), os.fspath(code), as_duration(timeout), as_words(env), as_arguments(args))
+    return Amendments(as_words(set), os.fspath(code), as_duration(timeout), as_words(env), as_arguments(args))
 
 
 def as_duration(value: str | float) -> str:
@@ -70,7 +70,7 @@ class Job:
         self._record = with_advice_for(record, self.sessions.stack.given)
 
     @classmethod
-    def announced(cls, sessions: Sessions, cluster: Cluster, queued: JobDescription) -> "Job":
+    def announced(cls, sessions: Sessions, cluster: Nodes, queued: JobDescription) -> "Job":
         """A job that has just been queued, of which the sink is told."""
         submit.announce(cluster, queued)
         return cls(sessions, queued, rerent=queued["retries"])

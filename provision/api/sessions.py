@@ -9,7 +9,7 @@ from gpuherd.agent.protocol.errors import UsageError
 from gpuherd.core.errors import explained
 
 from ..cluster.destroyed import is_destroyed, open_cluster
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from ..cluster.stack import Stack
 
 _FRESH_SECONDS = 5
@@ -19,24 +19,24 @@ _FRESH_SECONDS = 5
 class Sessions:
     def __init__(self, stack: Stack) -> None:
         self.stack = stack
-        self._idle: list[tuple[float, Cluster]] = []
+        self._idle: list[tuple[float, Nodes]] = []
         self._lock, self._closed = threading.Lock(), False
 
     @contextmanager
-    def borrow(self, or_destroyed: bool = False) -> Iterator[Cluster]:
+    def borrow(self, or_destroyed: bool = False) -> Iterator[Nodes]:
         """Lend a cluster for one call.
 
         With `or_destroyed`, a cluster that is gone is opened too, for what its store knows.
         """
         with explained(self.stack.given), ExitStack() as closing:
-            cluster = self._reuse() or (open_cluster if or_destroyed else Cluster)(self.stack)
+            cluster = self._reuse() or (open_cluster if or_destroyed else Nodes)(self.stack)
             yield closing.enter_context(cluster)
             with self._lock:
                 if not (self._closed or is_destroyed(cluster)):
                     self._idle.append((time.monotonic(), cluster))
                     closing.pop_all()
 
-    def _reuse(self) -> Cluster | None:
+    def _reuse(self) -> Nodes | None:
         with self._lock:
             if self._closed:
                 raise UsageError("The cluster has been closed.", "Connect again with gpuherd.connect().")

@@ -16,7 +16,7 @@ from gpuherd.core.home import home_folder
 from gpuherd.core.inventory import Inventory
 from gpuherd.core.pulumi_state import project_file
 
-from .nodes import Cluster
+from .nodes import Nodes
 from .stack import HalfUp, NoCluster, NoStack, Stack
 
 
@@ -26,7 +26,7 @@ class Unknown(HerdError):
     code = "unknown"
 
 
-class Destroyed(Cluster):
+class Destroyed(Nodes):
     """A cluster whose backend has said that its nodes are gone. What is left of it is its store."""
 
     destroyed = True
@@ -36,10 +36,10 @@ class Destroyed(Cluster):
         return {node.name: LiveNode(node, "gone", "the cluster was destroyed") for node in self.inventory.nodes}
 
 
-def open_cluster(stack: Stack) -> Cluster:
+def open_cluster(stack: Stack) -> Nodes:
     """The stack's cluster, or after `destroy` its last one, of which only jobs and costs can be asked."""
     try:
-        return Cluster(stack)
+        return Nodes(stack)
     except (NoCluster, NoStack) as error:
         name = stack.name if isinstance(error, NoCluster) else stack.given  # The stack may have been removed too.
         past = history.of_stack(stack.project, name, stack.folder)
@@ -66,7 +66,7 @@ def open_cluster(stack: Stack) -> Cluster:
             raise NoCluster(f"{error.cause} No stored results were found for it.", error.remedy) from None
         if len({each.stack for each in known}) != 1:
             raise
-    cluster = Cluster(stack, known[-1].inventory)
+    cluster = Nodes(stack, known[-1].inventory)
     if cluster.inventory.is_borrowed or not (names := remaining(cluster.backend)):
         return Destroyed(stack, cluster.inventory)
     still, owner = f"the cluster {cluster.inventory.cluster} still has {', '.join(names)}", known[-1].stack
@@ -117,11 +117,11 @@ def last_known(stack: Stack) -> history.KnownCluster | None:
     return past[-1] if len({each.stack for each in past}) == 1 else None
 
 
-def is_destroyed(cluster: Cluster) -> bool:
+def is_destroyed(cluster: Nodes) -> bool:
     return cluster.destroyed
 
 
-def known_clusters(cluster: Cluster) -> list[Inventory]:
+def known_clusters(cluster: Nodes) -> list[Inventory]:
     """The stack's clusters, this one included, oldest first."""
     known = remember(cluster)
     searched = home_folder("cache", "searched") / cluster.inventory.cluster
@@ -131,24 +131,24 @@ def known_clusters(cluster: Cluster) -> list[Inventory]:
     return [as_left(each.inventory) for each in history.of_stack(known.project, known.stack, cluster.stack.folder)]
 
 
-def earlier_clusters(cluster: Cluster) -> list[Inventory]:
+def earlier_clusters(cluster: Nodes) -> list[Inventory]:
     """The stack's other clusters, oldest first."""
     return [inventory for inventory in known_clusters(cluster) if inventory.cluster != cluster.inventory.cluster]
 
 
 @contextmanager
-def holder_of(cluster: Cluster, job: JobDescription) -> Iterator[Cluster]:
+def holder_of(cluster: Nodes, job: JobDescription) -> Iterator[Nodes]:
     """Whom to ask for a job's files. Those of a destroyed cluster of the user's own hosts are still on the hosts."""
     is_past = cluster.destroyed or job["cluster"] != cluster.inventory.cluster
     known = history.recall(job["cluster"]) if is_past else None
     if known and known.inventory.is_borrowed:
-        with Cluster(cluster.stack, known.inventory) as hosts:
+        with Nodes(cluster.stack, known.inventory) as hosts:
             yield hosts
     else:
         yield cluster
 
 
-def remember(cluster: Cluster) -> history.KnownCluster:
+def remember(cluster: Nodes) -> history.KnownCluster:
     """Note the cluster in this machine's history. `up` does this, but may have run on another machine."""
     stack = cluster.stack
     known = history.recall(cluster.inventory.cluster)

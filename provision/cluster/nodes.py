@@ -8,7 +8,9 @@ from .connections import Connections
 from .stack import Stack
 
 
-class Cluster(Connections):
+class Nodes(Connections):
+    """What the library's functions work on. Users have the API's `Cluster`, which lends one to each call."""
+
     def __init__(self, stack: Stack, inventory: Inventory | None = None) -> None:
         super().__init__(stack, inventory)
         self._seen_stopped: set[str] = set()

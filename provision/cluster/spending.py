@@ -8,7 +8,7 @@ from gpuherd.agent.guard.ledgers import LOST, close_disks, close_ledgers, read_l
 from gpuherd.agent.guard.stopped_disk import LATE_SECONDS, kept_warning
 from gpuherd.agent.protocol import budget, store_keys
 from gpuherd.agent.protocol.advice import fab, pulumi, reconfigure
-from gpuherd.agent.protocol.budget import Entry, Ledger, Limits
+from gpuherd.agent.protocol.budget import Ledger, Limits, StoredLedger
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.records import JobDescription, decode
 from gpuherd.agent.store.objects import Store
@@ -24,7 +24,7 @@ _GUARD_SECONDS = 20
 @dataclass(frozen=True)
 class Spending:
     limits: Limits
-    entries: list[Entry]
+    entries: list[StoredLedger]
 
     @property
     def spent(self) -> float:
@@ -41,7 +41,7 @@ class Spending:
         left = budget.seconds_left(limits, self.entries) - limits.reserve
         return max(0, left * limits.nodes / (running or limits.nodes))
 
-    def latest(self, node: str) -> Entry | None:
+    def latest(self, node: str) -> StoredLedger | None:
         """The entry of the machine that is, or last was, this node."""
         entries = [entry for entry in self.entries if entry.ledger.node == node]
         return max(entries, key=lambda entry: (entry.ledger.first, -entry.age), default=None)
@@ -62,7 +62,7 @@ def read(cluster: Connections, just_stopped: bool = False) -> Spending:
     if store is None:
         answers = cluster.attempt(lambda link: link.agent().ledgers(), cluster.running if limits.hourly_usd else [])
         found = [each for answer in answers if not isinstance(answer, HerdError) for each in answer]
-        return Spending(limits, [Entry(decode(Ledger, ledger), age) for ledger, age in found])
+        return Spending(limits, [StoredLedger(decode(Ledger, ledger), age) for ledger, age in found])
     copies, now = LedgerCopies(home_folder("ledgers") / f"{cluster.inventory.cluster}.json"), store.now()
     for path in cluster.backend.ledger_copies():
         copies.merge(LedgerCopies(path).merge({}, now), now)
@@ -84,7 +84,7 @@ def read(cluster: Connections, just_stopped: bool = False) -> Spending:
     return Spending(limits, list(entries.values()))
 
 
-def _disks_as_they_are(cluster: Connections, store: Store, entries: dict[str, Entry]) -> dict[str, Entry]:
+def _disks_as_they_are(cluster: Connections, store: Store, entries: dict[str, StoredLedger]) -> dict[str, StoredLedger]:
     """The entries of machines that are off, where the backend knows better than the ledger whether the disk exists."""
     if cluster.destroyed:
         return {key: entry.without_disk() for key, entry in entries.items()}
@@ -95,9 +95,9 @@ def _disks_as_they_are(cluster: Connections, store: Store, entries: dict[str, En
     for key in off.keys() & there:
         ledger, age = off[key]
         if not ledger.stopped_hourly_usd:  # A release wrote it, which counted no disks.
-            found[key] = Entry(ledger._replace(stopped_hourly_usd=limits.stopped_hourly_usd), age)
+            found[key] = StoredLedger(ledger._replace(stopped_hourly_usd=limits.stopped_hourly_usd), age)
         elif ledger.kept_for is not None and age > ledger.kept_for + LATE_SECONDS:
-            found[key] = Entry(ledger._replace(kept_for=None, kept_because="its deletion did not happen"), age)
+            found[key] = StoredLedger(ledger._replace(kept_for=None, kept_because="its deletion did not happen"), age)
     return found
 
 

@@ -8,7 +8,7 @@ from gpuherd.agent.protocol import manifest
 from gpuherd.agent.protocol.records import GpuShare, Recipe, Secrets
 from gpuherd.agent.protocol.replies import ServiceRecord
 
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from ..jobs import secret_values
 from ..jobs.submit import as_scheduled
 from ..jobs.upload import send_package
@@ -20,7 +20,7 @@ from ..workload.sweep import needs
 _NOTHING = Tree(Path(), manifest.Manifest(manifest.pack([])))
 
 
-def start_jupyter(cluster: Cluster, node: str, workload: Workload | None) -> ServiceRecord:
+def start_jupyter(cluster: Nodes, node: str, workload: Workload | None) -> ServiceRecord:
     """The port and token of a server in the workload's environment, or in the node's own."""
     workload = workload and as_scheduled(workload, cluster)
     package = (
@@ -36,12 +36,12 @@ def start_jupyter(cluster: Cluster, node: str, workload: Workload | None) -> Ser
     return _start(cluster, node, replace(package, checkout=name, environment=package.environment | extra), workload)
 
 
-def start_tensorboard(cluster: Cluster, node: str) -> ServiceRecord:
+def start_tensorboard(cluster: Nodes, node: str) -> ServiceRecord:
     recipe: Recipe = {"kind": "pip", "name": "TensorBoard", "lines": ["tensorboard"], "torch": False}
     return _start(cluster, node, Package("tensorboard", _NOTHING, recipe, {}), Workload("", Path(), gpus=0))
 
 
-def _start(cluster: Cluster, node: str, package: Package, workload: Workload | None) -> ServiceRecord:
+def _start(cluster: Nodes, node: str, package: Package, workload: Workload | None) -> ServiceRecord:
     name, workload = package.checkout, workload or Workload("", Path())
     workload, secrets = secret_values.separated(replace(workload, run=""))
     cluster.wake([node])
@@ -57,5 +57,5 @@ def _start(cluster: Cluster, node: str, package: Package, workload: Workload | N
         return link.agent(stream.take).start_service(name, request, private, GpuShare(workload.gpus), workload.name)
 
 
-def stop(cluster: Cluster, kind: str) -> int:
+def stop(cluster: Nodes, kind: str) -> int:
     return sum(cluster.each(lambda link: link.agent().stop_services(kind), cluster.running))

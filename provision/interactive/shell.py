@@ -11,7 +11,7 @@ from gpuherd.agent.protocol.records import GpuShare, JobRecord, Secrets
 from gpuherd.core.ssh.link import Link, settings, ssh_command
 from gpuherd.core.ssh.route import Route, ssh_quote
 
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from ..jobs.submit import as_scheduled, machines_of, nodes_for
 from ..jobs.upload import send_package
 from ..workload.definition import Workload
@@ -22,7 +22,7 @@ _WAY_THERE = {"hostname", "user", "port", "proxyjump", "proxycommand", "identiti
 _PATHS = {"identityfile", "certificatefile", "identityagent"}
 
 
-def bootstrap(cluster: Cluster, workload: Workload) -> None:
+def bootstrap(cluster: Nodes, workload: Workload) -> None:
     workload = as_scheduled(workload, cluster)
     names, package = nodes_for(workload, cluster), pack(workload, with_inputs=False, sink=cluster.sink)
     cluster.wake(names)
@@ -37,7 +37,7 @@ def bootstrap(cluster: Cluster, workload: Workload) -> None:
     cluster.each(build, names)
 
 
-def run(cluster: Cluster, script: str, names: list[str]) -> int:
+def run(cluster: Nodes, script: str, names: list[str]) -> int:
     """Run a script on these nodes, and return the first exit status that is not zero."""
 
     def on_node(link: Link) -> int:
@@ -55,13 +55,13 @@ def proven_route(link: Link) -> Route:
     return link.route
 
 
-def shell_command(cluster: Cluster, name: str, terminal: bool) -> list[str]:
+def shell_command(cluster: Nodes, name: str, terminal: bool) -> list[str]:
     route = proven_route(cluster.link(name))
     start = [] if route.own_config else ['cd; exec "$SHELL" -l']
     return [*ssh_command(route, RequestTTY="yes" if terminal else "no"), *start]
 
 
-def job_shell_command(cluster: Cluster, job: JobRecord, name: str, terminal: bool) -> list[str]:
+def job_shell_command(cluster: Nodes, job: JobRecord, name: str, terminal: bool) -> list[str]:
     """The ssh command for a shell in a job.
 
     In a running job's own folder. For any other job one is laid out, with its code and what it wrote.
@@ -94,7 +94,7 @@ def job_shell_command(cluster: Cluster, job: JobRecord, name: str, terminal: boo
     return [*ssh, shlex.quote(opener)]
 
 
-def ssh_config(cluster: Cluster) -> str:
+def ssh_config(cluster: Nodes) -> str:
     """Each running node under its name, and under one with the stack's in front for when there are several."""
     prefix, blocks = cluster.inventory.cluster.rpartition("-")[0], []
     for name in cluster.running or cluster.names:

@@ -12,7 +12,7 @@ from gpuherd.agent.telemetry import metric_names
 from gpuherd.core.ssh.link import Link
 
 from ..cluster import spending
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from ..jobs import find
 from ..report.finding import booked
 from ..results import download
@@ -25,13 +25,13 @@ Seen = dict[str, Snapshot] | HerdError
 """What a node says of each job, or why it did not."""
 
 
-def budget_end(cluster: Cluster) -> float:
+def budget_end(cluster: Nodes) -> float:
     """The time at which the budget will stop the cluster."""
     left = spending.read(cluster).seconds_until_stop(len(cluster.running))
     return math.inf if left is None else time.time() + left
 
 
-def snapshot(cluster: Cluster, given: str, stops_at: float) -> Message:
+def snapshot(cluster: Nodes, given: str, stops_at: float) -> Message:
     """The `given` job, or else all that run. The keys at the top are those of the given, the oldest or the last job."""
     known = find.records(cluster)
     first = find.pick(known if given else [job for job in known if job["nodes"]] or known, given)
@@ -69,7 +69,7 @@ def snapshot(cluster: Cluster, given: str, stops_at: float) -> Message:
     }
 
 
-def _look(cluster: Cluster, jobs: list[JobRecord]) -> dict[str, Seen]:
+def _look(cluster: Nodes, jobs: list[JobRecord]) -> dict[str, Seen]:
     """Ask all nodes at once, each about its own jobs."""
     ids: dict[str, list[str]] = {}
     for job in jobs:

@@ -13,7 +13,7 @@ from gpuherd.agent.protocol.replies import ServiceRecord
 from gpuherd.core.ssh import login
 from gpuherd.core.ssh.link import ssh_command
 
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from .relay import relaying
 from .shell import proven_route
 
@@ -35,7 +35,7 @@ def address_of(listener: socket.socket) -> str:
 
 
 def keep_open(
-    cluster: Cluster, node: str, listener: socket.socket, server: ServiceRecord, opened: Callable[[], object]
+    cluster: Nodes, node: str, listener: socket.socket, server: ServiceRecord, opened: Callable[[], object]
 ) -> None:
     """Forward until interrupted, or until the node stops. `opened` is called the first time that it works."""
     # OpenSSH would serve every account on a port, so its end is a private socket. That needs a short path.
@@ -45,7 +45,7 @@ def keep_open(
             _forward(cluster, node, end, f"{server.get('host', '127.0.0.1')}:{server['port']}", opened)
 
 
-def _forward(cluster: Cluster, node: str, end: Path, there: str, opened: Callable[[], object]) -> None:
+def _forward(cluster: Nodes, node: str, end: Path, there: str, opened: Callable[[], object]) -> None:
     state = "new"
     while True:
         route = proven_route(link := cluster.link(node))

@@ -5,11 +5,11 @@ from gpuherd.agent.protocol.frames import Message
 from gpuherd.agent.protocol.records import JobDescription, is_concurrent
 from gpuherd.core.ssh.agent_client import ahead
 
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from ..results import download
 
 
-def first_requests(cluster: Cluster, job: JobDescription) -> list[Message]:
+def first_requests(cluster: Nodes, job: JobDescription) -> list[Message]:
     """What following a new job, and then fetching it, will ask of the first node."""
     if cluster.inventory.guarded.capped and not cluster.inventory.store:  # It is asked for its ledger first.
         return []
@@ -20,6 +20,6 @@ def first_requests(cluster: Cluster, job: JobDescription) -> list[Message]:
     return requests
 
 
-def fetch_request(cluster: Cluster, job: JobDescription) -> list[Message]:
+def fetch_request(cluster: Nodes, job: JobDescription) -> list[Message]:
     request = download.first_request(job, cluster.stack.runs)
     return [request] if request else []

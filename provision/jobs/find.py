@@ -16,7 +16,7 @@ from gpuherd.agent.protocol.records import FINAL, JobDescription, JobRecord, Out
 from gpuherd.agent.queue.observations import ClusterView, Observation, Source, Standing, resolve
 from gpuherd.core.errors import suggest
 
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from ..cluster.parallel import all_or_raise
 from ..results import stored
 
@@ -25,7 +25,7 @@ Answers = dict[str, KnownJobs | HerdError]
 """The jobs that each node knows, or why it did not say."""
 
 
-def ask(cluster: Cluster, ids: list[str] | None = None, everyone: bool = False) -> Answers:
+def ask(cluster: Nodes, ids: list[str] | None = None, everyone: bool = False) -> Answers:
     """Ask the nodes for their jobs.
 
     The first node knows of every job, so the others are asked only if it is silent or names a job that they lead.
@@ -39,7 +39,7 @@ def ask(cluster: Cluster, ids: list[str] | None = None, everyone: bool = False) 
     return answers | _ask(cluster, others, ids)
 
 
-def _ask(cluster: Cluster, names: list[str], ids: list[str] | None) -> Answers:
+def _ask(cluster: Nodes, names: list[str], ids: list[str] | None) -> Answers:
     return dict(zip(names, cluster.attempt(lambda link: link.agent().jobs(ids), names), strict=True))
 
 
@@ -52,7 +52,7 @@ def _observations(answers: Answers) -> Iterator[Observation]:
                 yield Observation(job, Source.QUEUE, node, job["queued"])
 
 
-def _view(cluster: Cluster, answers: Answers) -> ClusterView:
+def _view(cluster: Nodes, answers: Answers) -> ClusterView:
     nodes = {}
     for name, found in cluster.live.items():
         if not isinstance(answers.get(name), HerdError | None):
@@ -73,7 +73,7 @@ def _resolved(observations: Iterable[Observation], view: ClusterView) -> list[Jo
     return sorted(jobs, key=lambda job: (job["submitted"], job["id"]))
 
 
-def on_nodes(cluster: Cluster) -> list[JobRecord]:
+def on_nodes(cluster: Nodes) -> list[JobRecord]:
     """Only what running nodes say of the jobs that they hold, for when the store's word is too old."""
     answers = ask(cluster)
     if all(isinstance(answer, HerdError) for answer in answers.values()):
@@ -83,7 +83,7 @@ def on_nodes(cluster: Cluster) -> list[JobRecord]:
 
 
 def merged(
-    cluster: Cluster, answers: Answers, ids: list[str] | None = None, copies: stored.Copies | None = None
+    cluster: Nodes, answers: Answers, ids: list[str] | None = None, copies: stored.Copies | None = None
 ) -> list[JobRecord]:
     """What the nodes said, and what the store knows of the jobs that they could not speak for.
 
@@ -113,7 +113,7 @@ def merged(
 
 
 def records(
-    cluster: Cluster, trust_store: bool = False, ids: list[str] | None = None, copies: stored.Copies | None = None
+    cluster: Nodes, trust_store: bool = False, ids: list[str] | None = None, copies: stored.Copies | None = None
 ) -> list[JobRecord]:
     """All the stack's jobs or those with these ids, oldest first, whether or not their nodes still run or exist.
 
@@ -205,7 +205,7 @@ def pick(known: list[Job], given: str = "") -> Job:
     return matches[0]
 
 
-def cancel(cluster: Cluster, ids: list[str], state: str = "cancelled", reason: str = "") -> None:
+def cancel(cluster: Nodes, ids: list[str], state: str = "cancelled", reason: str = "") -> None:
     """End jobs. Returns once the jobs have ended on every running node, and nothing of theirs is left."""
     names, outcome = cluster.running, Outcome(state, reason=reason, cause="requested")
     if state == "cancelled" and cluster.names[0] in names:  # First, so that none takes the place of one that ends.

@@ -13,7 +13,7 @@ from gpuherd.agent.protocol.replies import LogFrame
 from gpuherd.core.ssh.link import Link, Unreachable
 from gpuherd.core.units import format_duration
 
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from ..cluster.parallel import all_or_raise, side_by_side
 from ..progress import LogStream, Sink
 from ..results import stored
@@ -23,7 +23,7 @@ PATIENCE = 120.0
 
 
 def follow(
-    cluster: Cluster,
+    cluster: Nodes,
     job: JobDescription,
     shown: list[str],
     to_end: bool = True,
@@ -75,7 +75,7 @@ def probably_hung(job: str, since: float) -> str:
 
 
 class _Watch:
-    def __init__(self, cluster: Cluster, link: Link, job: str, stream: LogStream, offsets: dict[str, int]) -> None:
+    def __init__(self, cluster: Nodes, link: Link, job: str, stream: LogStream, offsets: dict[str, int]) -> None:
         self.cluster, self.link, self.job, self.stream, self.offsets = cluster, link, job, stream, offsets
         self.heard = False
         self.lost: float | None = None

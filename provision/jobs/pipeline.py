@@ -8,13 +8,13 @@ from gpuherd.agent.protocol.budget import PLATFORMS
 from gpuherd.agent.protocol.errors import JobError
 from gpuherd.agent.protocol.records import InputSource, JobRecord
 
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from ..results import stored
 from ..workload.definition import Workload
 from . import find
 
 
-def with_full_ids(cluster: Cluster, workload: Workload) -> Workload:
+def with_full_ids(cluster: Nodes, workload: Workload) -> Workload:
     """The workload with whole ids in its `job:` inputs.
 
     The user may give the end of an id, or a job's name, which stands for its latest job.
@@ -29,13 +29,13 @@ def with_full_ids(cluster: Cluster, workload: Workload) -> Workload:
     return replace(workload, inputs=full)
 
 
-def can_read(cluster: Cluster, job: JobRecord) -> bool:
+def can_read(cluster: Nodes, job: JobRecord) -> bool:
     """Whether the cluster's nodes can reach the store in which a job's files are."""
     is_at_client = job["backend"] in PLATFORMS and PLATFORMS[job["backend"]].store_at_client
     return not is_at_client or cluster.inventory.guarded.platform.store_at_client
 
 
-def stage(cluster: Cluster, sources: dict[str, InputSource], resumed: Collection[str] = ()) -> None:
+def stage(cluster: Nodes, sources: dict[str, InputSource], resumed: Collection[str] = ()) -> None:
     """Have the first node download from the store the outputs that no node of the cluster has any more.
 
     Whether to wait for a parent of this cluster is for the queue to decide. `resumed` are about to become such.
@@ -54,7 +54,7 @@ def stage(cluster: Cluster, sources: dict[str, InputSource], resumed: Collection
                 raise
 
 
-def _stage(cluster: Cluster, name: str, job: str, parent: JobRecord | None) -> None:
+def _stage(cluster: Nodes, name: str, job: str, parent: JobRecord | None) -> None:
     if parent is None:
         raise JobError(
             f"Input {name} comes from job {job}, which this stack does not know.",

@@ -29,7 +29,7 @@ from gpuherd.core.ssh.link import Link
 from gpuherd.core.units import format_size
 
 from ..cluster import spending
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from . import find, secret_values
 
 
@@ -52,16 +52,14 @@ def describe(needs: Needs) -> str:
     return ", ".join(parts) + (f" on each of {needs['nodes']} nodes" if needs["nodes"] > 1 else "")
 
 
-def nodes_for(cluster: Cluster, needs: Needs, pinned: Sequence[str] = ()) -> list[str]:
+def nodes_for(cluster: Nodes, needs: Needs, pinned: Sequence[str] = ()) -> list[str]:
     """The nodes that a job could run on, and the one that has the queue."""
     if not needs.get("whole"):
         return cluster.names
     return [name for rank, name in enumerate(cluster.names) if rank < needs["nodes"] or name in pinned]
 
 
-def check_fit(
-    cluster: Cluster, needs: Needs, count: int = 1, pinned: Sequence[str] = (), manifest: bytes = b""
-) -> None:
+def check_fit(cluster: Nodes, needs: Needs, count: int = 1, pinned: Sequence[str] = (), manifest: bytes = b"") -> None:
     """Refuse jobs that could never start, and say how many of them run at a time.
 
     `manifest` is that of the tree which is sent to the first node next. Its offer then shares this round trip.
@@ -108,7 +106,7 @@ def _never_fits(needs: Needs, sizes: dict[str, NodeSize]) -> HerdError:
     )
 
 
-def batch_of(cluster: Cluster, request: JobRequest, members: list[Member]) -> Batch:
+def batch_of(cluster: Nodes, request: JobRequest, members: list[Member]) -> Batch:
     """Jobs that differ from `request` only in their ids and values, with what depends on the cluster."""
     inventory, backend = cluster.inventory, cluster.backend
     turns = [member["follows"]["queued"] + 0.001 for member in members if "follows" in member]
@@ -128,7 +126,7 @@ def batch_of(cluster: Cluster, request: JobRequest, members: list[Member]) -> Ba
 
 
 def add(
-    cluster: Cluster, new: Sequence[NewBatch], go_on: bool = False, then: Sequence[Message] = ()
+    cluster: Nodes, new: Sequence[NewBatch], go_on: bool = False, then: Sequence[Message] = ()
 ) -> list[JobDescription]:
     """Queue these batches in one request, and return the jobs that the queue has taken.
 
@@ -165,12 +163,12 @@ def add(
     return taken
 
 
-def go_on(cluster: Cluster) -> None:
+def go_on(cluster: Nodes) -> None:
     """Have the jobs that wait start again."""
     add(cluster, [], go_on=True)
 
 
-def _private(cluster: Cluster, request: JobRequest) -> Secrets | None:
+def _private(cluster: Nodes, request: JobRequest) -> Secrets | None:
     about = request["about"]
     if about["secrets"] and not find.is_own(about):  # One's own token is not for a colleague's job.
         return None
@@ -183,7 +181,7 @@ def _private(cluster: Cluster, request: JobRequest) -> Secrets | None:
         return None
 
 
-def addresses(cluster: Cluster, job: JobDescription, request: JobRequest) -> dict[str, dict[str, str]]:
+def addresses(cluster: Nodes, job: JobDescription, request: JobRequest) -> dict[str, dict[str, str]]:
     """The addresses of a job's downloads, signed anew, since they are never stored."""
     from ..workload import inputs
 
@@ -192,7 +190,7 @@ def addresses(cluster: Cluster, job: JobDescription, request: JobRequest) -> dic
     return {name: inputs.resolve(name, job["inputs"][name], source, cluster.sink, profile).addresses for name in names}
 
 
-def _seat(cluster: Cluster, name: str) -> Seat:
+def _seat(cluster: Nodes, name: str) -> Seat:
     node, inventory = cluster.node(name), cluster.inventory
     limits = cluster.backend.limits_to_send(cluster.names.index(name))
     if limits and inventory.sends_hook:
@@ -204,7 +202,7 @@ def _seat(cluster: Cluster, name: str) -> Seat:
     )
 
 
-def _attend(cluster: Cluster, admission: Admission, taken: list[JobDescription]) -> None:
+def _attend(cluster: Nodes, admission: Admission, taken: list[JobDescription]) -> None:
     """Have the nodes that the queue has use for take jobs. A job that cannot do without one that will not, ends."""
     names = admission["wanted"]
     seats = {name: _seat(cluster, name) for name in names}
@@ -225,11 +223,11 @@ def _attend(cluster: Cluster, admission: Admission, taken: list[JobDescription])
         cluster.sink.warn(f"{failure.cause} It takes no jobs until: {fab('start')}")
 
 
-def _cannot_do_without(cluster: Cluster, job: JobDescription, node: str) -> bool:
+def _cannot_do_without(cluster: Nodes, job: JobDescription, node: str) -> bool:
     return node in booking.pinned_nodes(job) or job["needs"]["nodes"] == len(cluster.names)
 
 
-def started(cluster: Cluster, job: JobDescription, wait: bool) -> JobRecord:
+def started(cluster: Nodes, job: JobDescription, wait: bool) -> JobRecord:
     """A job's record, which has its nodes if it has started. With `wait`, once it has started, ended or stalled."""
     record = decode(JobRecord, {"state": "queued", **job})
     if record["state"] != "queued" or not record.get("queued"):

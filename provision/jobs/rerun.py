@@ -14,7 +14,7 @@ from gpuherd.agent.protocol.errors import HerdError, JobError
 from gpuherd.agent.protocol.records import JobDescription, JobRecord, JobRequest, Recipe, Secrets, Stage, record_of
 from gpuherd.core.home import home_folder
 
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from ..results.code import read_code
 from ..workload import inputs, secret_files
 from ..workload.definition import arguments_of, of_job, override, with_args
@@ -25,7 +25,7 @@ from .upload import send_package
 
 
 def rerun(
-    cluster: Cluster,
+    cluster: Nodes,
     folder: Path,
     job: JobRecord,
     settings: Sequence[str] = (),
@@ -95,7 +95,7 @@ def _with_changes(stage: Stage, values: dict[str, str], args: Sequence[str]) -> 
     return Stage(vars={**stage["vars"], **values}, args=changed)
 
 
-def _stages(cluster: Cluster, job: JobRecord) -> list[Stage]:
+def _stages(cluster: Nodes, job: JobRecord) -> list[Stage]:
     """The values of the attempts that succeeded before the job was taken further, which a rerun repeats first.
 
     An attempt that failed or was cut short cannot be repeated to the same point. The next one went on with its work.
@@ -119,7 +119,7 @@ def _stages(cluster: Cluster, job: JobRecord) -> list[Stage]:
 
 
 def _same_input(
-    cluster: Cluster, folder: Path, job: JobRecord, request: JobRequest, name: str, place: str
+    cluster: Nodes, folder: Path, job: JobRecord, request: JobRequest, name: str, place: str
 ) -> inputs.Input:
     old = request["inputs"][name]
     remedy = f"Say where the original is: {fab('rerun', job=folder, input=f'{name}=PATH')}"

@@ -28,7 +28,7 @@ from gpuherd.agent.store import file_set
 from gpuherd.core.backends.interface import ReadableStore
 from gpuherd.core.ssh.link import Link
 
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from ..progress import Meter
 from ..results import kept_inputs, stored, stored_queue
 from ..workload import inputs, provenance, secret_files
@@ -43,7 +43,7 @@ _MENDED_BY_QUEUEING = ("held", "dependency", "too-large")
 _START_ANEW = f"Start a new job with: {fab('deploy', 'WORKLOAD')}"
 
 
-class Changes(NamedTuple):
+class Amendments(NamedTuple):
     """What a resume changes. A job keeps its id, outputs and inputs."""
 
     settings: Sequence[str] = ()
@@ -57,10 +57,10 @@ class Changes(NamedTuple):
     """Arguments, which replace those of the job's that they name."""
 
 
-UNCHANGED = Changes()
+UNCHANGED = Amendments()
 
 
-def resume(cluster: Cluster, job: JobRecord, changes: Changes = UNCHANGED) -> JobDescription:
+def resume(cluster: Nodes, job: JobRecord, changes: Amendments = UNCHANGED) -> JobDescription:
     """Queue another attempt of one job, or have it go on if it has stalled."""
     follow = f"Follow it with: {fab('wait', job=job['id'])}"
     if job["state"] not in FINAL and not is_stalled(job):
@@ -70,7 +70,7 @@ def resume(cluster: Cluster, job: JobRecord, changes: Changes = UNCHANGED) -> Jo
     return resumed[0]
 
 
-def resume_all(cluster: Cluster, jobs: Sequence[JobRecord], changes: Changes) -> list[JobDescription]:
+def resume_all(cluster: Nodes, jobs: Sequence[JobRecord], changes: Amendments) -> list[JobDescription]:
     """Resume those of these jobs that have ended, and have those that wait go on, with the same changes.
 
     Returns those that are under way by this call. The queue refuses any that another client has resumed meanwhile.
@@ -95,7 +95,7 @@ def _has_files(job: JobRecord) -> bool:
     return bool(job["attempts"]) or not job.get("queued")
 
 
-def _batch_of(cluster: Cluster, jobs: list[JobRecord], changes: Changes, resumed: set[str]) -> queue.NewBatch:
+def _batch_of(cluster: Nodes, jobs: list[JobRecord], changes: Amendments, resumed: set[str]) -> queue.NewBatch:
     """For one job, or for several that were queued together and have never run."""
     job = jobs[0]
     names = _nodes_to_return_to(cluster, job)
@@ -143,7 +143,7 @@ def _batch_of(cluster: Cluster, jobs: list[JobRecord], changes: Changes, resumed
     return queue.NewBatch(batch, private)
 
 
-def _check_changes(job: JobRecord, changes: Changes) -> None:
+def _check_changes(job: JobRecord, changes: Amendments) -> None:
     if job["state"] == "succeeded" and not (changes.settings or changes.code or changes.env or changes.args):
         remedy = f"To take it further, change a value: {fab('resume', job=job['id'], set='NAME=VALUE')}"
         raise JobError(f"Job {job['id']} succeeded.", remedy)
@@ -151,7 +151,7 @@ def _check_changes(job: JobRecord, changes: Changes) -> None:
         raise JobError(f"{min(fixed)} is an input, and a job keeps its inputs.", _START_ANEW)
 
 
-def _nodes_to_return_to(cluster: Cluster, job: JobRecord) -> list[str]:
+def _nodes_to_return_to(cluster: Nodes, job: JobRecord) -> list[str]:
     """Those that have a job's files, or that take their place. None for a job that has never run."""
     if job.get("cause") == Damaged.code:
         raise Damaged(f"Job {job['id']} cannot be resumed: {job['reason']}", "Put a good copy there if you have one.")
@@ -167,7 +167,7 @@ def _nodes_to_return_to(cluster: Cluster, job: JobRecord) -> list[str]:
     return job["nodes"] if set(job["nodes"]) <= {*cluster.names, *room} else room  # Or it ran on a larger cluster.
 
 
-def _on_its_nodes(cluster: Cluster, job: JobRecord, names: list[str], changes: Changes) -> JobRequest:
+def _on_its_nodes(cluster: Nodes, job: JobRecord, names: list[str], changes: Amendments) -> JobRequest:
     held = cluster.each(lambda link: link.agent().hold(job["id"]), names)
     if lacking := [name for name, holds in zip(names, held, strict=True) if not holds]:
         _restore(cluster, job, names, lacking, changes)
@@ -176,7 +176,7 @@ def _on_its_nodes(cluster: Cluster, job: JobRecord, names: list[str], changes: C
     return cluster.link(names[0]).agent().request(job["id"])
 
 
-def _never_run(cluster: Cluster, job: JobRecord, changes: Changes) -> JobRequest:
+def _never_run(cluster: Nodes, job: JobRecord, changes: Amendments) -> JobRequest:
     """The request of a job that has only been in a queue. If that was another's, its files come from the store."""
     first = cluster.link(cluster.names[0])
     if request := first.agent().queued_request(job["id"]):
@@ -194,7 +194,7 @@ def _never_run(cluster: Cluster, job: JobRecord, changes: Changes) -> JobRequest
     raise JobError(f"Job {job['id']} is neither in the queue nor in a store.", _START_ANEW)
 
 
-def _with_new_code(cluster: Cluster, job: JobRecord, code: str) -> Workload:
+def _with_new_code(cluster: Nodes, job: JobRecord, code: str) -> Workload:
     """The workload as the folder has it now, with the job's own values, secrets, inputs and `--command`."""
     own_file = cluster.stack.base / Path(code).expanduser() / job.get("workload_file", "")
     word = str(own_file) if own_file.is_file() else code
@@ -212,7 +212,7 @@ def _with_new_code(cluster: Cluster, job: JobRecord, code: str) -> Workload:
     return secret_values.with_secrets(new, [name for name in job["secrets"] if name not in written])
 
 
-def _send_new_code(cluster: Cluster, workload: Workload, request: JobRequest) -> JobRequest:
+def _send_new_code(cluster: Nodes, workload: Workload, request: JobRequest) -> JobRequest:
     package = pack(workload, with_inputs=False, sink=cluster.sink)
     send_package(package, cluster, cluster.names[:1])
     about: JobDescription = {
@@ -230,7 +230,7 @@ def _send_new_code(cluster: Cluster, workload: Workload, request: JobRequest) ->
     return {**package.request(about), "checkout": request["checkout"], "inputs": request["inputs"]}
 
 
-def _check_reachable(cluster: Cluster, job: JobRecord) -> None:
+def _check_reachable(cluster: Nodes, job: JobRecord) -> None:
     if not pipeline.can_read(cluster, job):
         outputs = f"NAME=runs/{job['id']}/node0/outputs"
         raise JobError(
@@ -240,7 +240,7 @@ def _check_reachable(cluster: Cluster, job: JobRecord) -> None:
         )
 
 
-def _restore(cluster: Cluster, job: JobRecord, names: list[str], lacking: list[str], changes: Changes) -> None:
+def _restore(cluster: Nodes, job: JobRecord, names: list[str], lacking: list[str], changes: Amendments) -> None:
     """Put a job on those of its nodes that lack it. They are `names` from now on.
 
     The nodes download from the store themselves, so checkpoints never pass through this machine.
@@ -277,7 +277,7 @@ def _restore(cluster: Cluster, job: JobRecord, names: list[str], lacking: list[s
     cluster.each(restore, lacking)
 
 
-def _with_secret_files(job: JobRecord, entries: manifest.Manifest, changes: Changes) -> Tree | None:
+def _with_secret_files(job: JobRecord, entries: manifest.Manifest, changes: Amendments) -> Tree | None:
     """Stored code with the secret files that the store never had. None if it needs none."""
     if changes.code or not any(entry.is_secret for entry in entries):
         return None
@@ -307,7 +307,7 @@ def _code(store: ReadableStore, prefix: str, request: JobRequest) -> _StoredCode
 
 
 def _send_inputs(
-    cluster: Cluster, job: JobRecord, first: Link, sources: dict[str, InputSource]
+    cluster: Nodes, job: JobRecord, first: Link, sources: dict[str, InputSource]
 ) -> dict[str, InputSource]:
     """Give the first node the job's inputs, from the store, or else from this machine again."""
     sent, meter = {}, Meter("Sent", cluster.sink)

@@ -8,20 +8,20 @@ from gpuherd.agent.protocol.records import JobDescription, JobRecord
 from gpuherd.core.backends.interface import backend_for
 
 from ..cluster import spending
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from .resume import resume
 
 _NOTICE_SECONDS = 360
 """Twice the time after a notice by which a node's guard powers it off."""
 
 
-def _last_causes(cluster: Cluster) -> dict[str, str]:
+def _last_causes(cluster: Nodes) -> dict[str, str]:
     cluster.refresh()
     books = spending.read(cluster)
     return {name: entry.ledger.cause if (entry := books.latest(name)) else "" for name in cluster.names}
 
 
-def was_reclaimed(cluster: Cluster, job: JobRecord) -> bool:
+def was_reclaimed(cluster: Nodes, job: JobRecord) -> bool:
     """Whether AWS took one of the job's spot nodes back.
 
     With a notice or without. A node that the cap, idleness or its owner ended is not rented again.
@@ -33,7 +33,7 @@ def was_reclaimed(cluster: Cluster, job: JobRecord) -> bool:
     return lost or job.get("cause") == "spot"
 
 
-def rent_and_resume(cluster: Cluster, job: JobRecord) -> JobDescription:
+def rent_and_resume(cluster: Nodes, job: JobRecord) -> JobDescription:
     from ..cluster.up import bring_up
 
     cluster.sink.say("A spot node was taken back. Renting another, to go on from what the job saved")
@@ -49,7 +49,7 @@ def rent_and_resume(cluster: Cluster, job: JobRecord) -> JobDescription:
     return resume(cluster, job)
 
 
-def _wait_until_gone(cluster: Cluster, job: str) -> None:
+def _wait_until_gone(cluster: Nodes, job: str) -> None:
     """Wait until a reclaimed node is gone. Until then Pulumi would take the doomed node for a good one."""
     deadline, before = time.monotonic() + _NOTICE_SECONDS, None
     while time.monotonic() < deadline:

@@ -11,13 +11,13 @@ from gpuherd.agent.protocol.records import JobDescription, Needs, Scheduling, Se
 
 from ..cluster import spending
 from ..cluster.destroyed import remember
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from ..workload import sweep
 from ..workload.definition import Workload, arguments_of
 from . import find, pipeline, queue, secret_values
 
 
-def nodes_for(workload: Workload, cluster: Cluster) -> list[str]:
+def nodes_for(workload: Workload, cluster: Nodes) -> list[str]:
     if workload.nodes == "all":
         return cluster.names
     if workload.nodes > len(cluster.first(workload.nodes)):
@@ -28,7 +28,7 @@ def nodes_for(workload: Workload, cluster: Cluster) -> list[str]:
     return cluster.names[: workload.nodes]
 
 
-def needs_of(workload: Workload, cluster: Cluster) -> Needs:
+def needs_of(workload: Workload, cluster: Nodes) -> Needs:
     """What each of a workload's jobs takes. One that is not concurrent takes the whole cluster."""
     count = len(nodes_for(workload, cluster))
     if workload.concurrent:
@@ -36,7 +36,7 @@ def needs_of(workload: Workload, cluster: Cluster) -> Needs:
     return Needs(nodes=count, gpus=workload.gpus, cpus=0, memory=0, whole=True)
 
 
-def as_scheduled(workload: Workload, cluster: Cluster) -> Workload:
+def as_scheduled(workload: Workload, cluster: Nodes) -> Workload:
     """Where the cluster has a scheduler of its own, every job is concurrent, and starts from the user's login."""
     if not (usual := cluster.backend.allots()):
         return workload
@@ -55,12 +55,12 @@ def new_id(now: float) -> str:
     return time.strftime("%Y%m%d-%H%M%S-", time.gmtime(now)) + f"{int(now % 1 * 256):02x}{os.urandom(1).hex()}"
 
 
-def submit(cluster: Cluster, workload: Workload) -> JobDescription:
+def submit(cluster: Nodes, workload: Workload) -> JobDescription:
     """Queue a job, and return what is known about it."""
     return submit_all(cluster, workload)[0]
 
 
-def submit_all(cluster: Cluster, workload: Workload, wait_next: bool = False) -> list[JobDescription]:
+def submit_all(cluster: Nodes, workload: Workload, wait_next: bool = False) -> list[JobDescription]:
     """Queue a job, or each of a sweep's. `wait_next` says that the job is about to be followed and fetched."""
     workload, secrets = secret_values.separated(as_scheduled(workload, cluster))
     needs, runs = needs_of(workload, cluster), sweep.runs(workload)
@@ -123,11 +123,11 @@ def submit_all(cluster: Cluster, workload: Workload, wait_next: bool = False) ->
     return queue.add(cluster, [queue.NewBatch(batch, Secrets(secrets=secrets, addresses=package.addresses))], then=then)
 
 
-def machines_of(cluster: Cluster, names: list[str]) -> list[str]:
+def machines_of(cluster: Nodes, names: list[str]) -> list[str]:
     return [cluster.backend.machine(cluster.live[name].node) for name in names]
 
 
-def announce(cluster: Cluster, job: JobDescription, count: int = 1) -> None:
+def announce(cluster: Nodes, job: JobDescription, count: int = 1) -> None:
     """Tell the sink of a job that has been queued, or of so many like it, and of how long the budget lasts."""
     if count > 1:
         cluster.sink.say(f"Queued {count:,} jobs" + (f" named {job['name']}" if job.get("name") else ""))

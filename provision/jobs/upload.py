@@ -8,7 +8,7 @@ from gpuherd.agent.protocol.frames import Message
 from gpuherd.agent.protocol.manifest import Entry
 from gpuherd.core.ssh.link import Link
 
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from ..progress import Meter
 from ..workload.package import Package
 from ..workload.scan import Tree
@@ -16,7 +16,7 @@ from ..workload.scan import Tree
 _WORTH_ASKING = 1 << 20
 
 
-def send_package(package: Package, cluster: Cluster, names: list[str]) -> None:
+def send_package(package: Package, cluster: Nodes, names: list[str]) -> None:
     """Send a package to these nodes. Inputs leave this machine once: the other nodes get them from the first."""
     meter = Meter("Sent", cluster.sink)
 
@@ -29,7 +29,7 @@ def send_package(package: Package, cluster: Cluster, names: list[str]) -> None:
     cluster.each(to_node, names)
 
 
-def send_tree(link: Link, tree: Tree, meter: Meter, cluster: Cluster | None = None) -> None:
+def send_tree(link: Link, tree: Tree, meter: Meter, cluster: Nodes | None = None) -> None:
     """Send the files that a node lacks, in one round trip.
 
     A failure on the node shows at the link's next call. With `cluster`, its stores go first.

@@ -4,7 +4,7 @@ from gpuherd.agent.protocol.batches import STOPPED_EARLY
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.records import JobDescription, JobRecord, has_started
 
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from . import queue
 from .ahead import fetch_request
 from .follow import follow
@@ -18,7 +18,7 @@ def exit_status(job: JobRecord) -> int:
     return _STATUS.get(job["state"]) or job["exit_code"] or 0
 
 
-def until_ended(cluster: Cluster, job: JobDescription, logs: bool, rerent: int, fetch_next: bool = False) -> JobRecord:
+def until_ended(cluster: Nodes, job: JobDescription, logs: bool, rerent: int, fetch_next: bool = False) -> JobRecord:
     """Wait for a job's last record.
 
     With `logs` they go to the sink. Up to `rerent` times, lost spot nodes are replaced and the job is resumed.

@@ -9,7 +9,7 @@ from gpuherd.agent.protocol.batches import STOPPED_EARLY, is_stalled
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.records import FINAL, JobRecord
 
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from ..results.download import summary
 from . import find
 from .follow import PATIENCE
@@ -19,7 +19,7 @@ def is_under_way(job: JobRecord) -> bool:
     return job["state"] not in FINAL and not is_stalled(job)
 
 
-def watch(cluster: Cluster, jobs: Sequence[JobRecord]) -> Iterator[list[JobRecord]]:
+def watch(cluster: Nodes, jobs: Sequence[JobRecord]) -> Iterator[list[JobRecord]]:
     """The jobs' records, again and again, until each has ended or stalled."""
     known, heard, settled = {job["id"]: job for job in jobs}, time.monotonic(), False
     changed = heard

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.frames import Message
-from gpuherd.core.audit_findings import RESULTS, Finding, Survey, Verdict, judge
+from gpuherd.core.audit_findings import RESULTS, AuditFinding, Survey, Verdict, judge
 from gpuherd.core.backends.interface import all_backends, backend_named
 
 from ..cluster.stack import Stack
@@ -18,7 +18,7 @@ LEAK, INCOMPLETE = 1, 2
 @dataclass(frozen=True)
 class Audit:
     caller: str
-    judged: list[tuple[Finding, Verdict]]
+    judged: list[tuple[AuditFinding, Verdict]]
     in_use: set[str]
     """The clusters that are live, or may be."""
     surveys: list[Survey] = field(default_factory=list)
@@ -29,7 +29,7 @@ class Audit:
         return {place: causes for survey in self.surveys for place, causes in survey.problems.items()}
 
     @property
-    def leaks(self) -> list[Finding]:
+    def leaks(self) -> list[AuditFinding]:
         return [found for found, verdict in self.judged if verdict in ("orphan", "unverified") and found.billable]
 
     @property
@@ -45,7 +45,7 @@ def audit(stack: Stack, backend: str = "", results: bool = True, abandoned: str 
     kinds = [backend_named(backend)] if backend else all_backends()
     surveys = [kind.survey(stack, results) for kind in kinds]
     caller = next((survey.caller for survey in surveys if survey.caller), "you")
-    found: list[Finding] = []
+    found: list[AuditFinding] = []
     for survey in surveys:
         found += [each if survey.caller else replace(each, owner=caller) for each in survey.findings]
     found_by = {each.cluster: survey for survey in surveys for each in survey.findings}
@@ -77,12 +77,12 @@ def spend_by_owner(done: Audit) -> list[Message]:
 
 
 def as_json(done: Audit) -> Message:
-    names = [each.name for each in fields(Finding) if each.name not in ("delete", "machine")]
+    names = [each.name for each in fields(AuditFinding) if each.name not in ("delete", "machine")]
     found = [{**{name: getattr(each, name) for name in names}, "verdict": verdict} for each, verdict in done.judged]
     return {"found": found, "leaks": len(done.leaks), "unsearched": done.problems}
 
 
-def deletable(done: Audit, running: bool, results: bool, sink: Sink = QUIET) -> list[Finding]:
+def deletable(done: Audit, running: bool, results: bool, sink: Sink = QUIET) -> list[AuditFinding]:
     """The findings that `--delete` may remove.
 
     A cluster with a node that is left running is left whole: its roles and schedule are what guards that node.
@@ -97,7 +97,7 @@ def deletable(done: Audit, running: bool, results: bool, sink: Sink = QUIET) -> 
     return [each for each in wanted if each.cluster not in spared]
 
 
-def delete(findings: list[Finding], agree: Callable[[str], None], sink: Sink = QUIET) -> None:
+def delete(findings: list[AuditFinding], agree: Callable[[str], None], sink: Sink = QUIET) -> None:
     """Delete findings, after asking. `agree` is given the question, and raises to call it off."""
     for each in findings:
         sink.say(f"  {each.place}: {each.kind} {each.id} {each.detail}".rstrip())

@@ -9,12 +9,12 @@ from gpuherd.agent.protocol.replies import CleanReport
 from gpuherd.core.ssh.link import Link
 from gpuherd.core.units import format_size
 
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from ..jobs import find
 from ..results import download
 
 
-def clean(cluster: Cluster, cache: bool, unfetched: bool, agree: Callable[[str], None] | None = None) -> list[str]:
+def clean(cluster: Nodes, cache: bool, unfetched: bool, agree: Callable[[str], None] | None = None) -> list[str]:
     """What happened on each node, in sentences.
 
     Results that are not home go only with `unfetched`, and once `agree` has been asked. It raises for no.
@@ -34,7 +34,7 @@ def clean(cluster: Cluster, cache: bool, unfetched: bool, agree: Callable[[str],
     return [line for name, report in zip(cluster.names, reports, strict=True) for line in _describe(name, report)]
 
 
-def _clean(cluster: Cluster, cache: bool, unfetched: bool) -> list[CleanReport]:
+def _clean(cluster: Nodes, cache: bool, unfetched: bool) -> list[CleanReport]:
     requests = cluster.link(cluster.names[0]).agent().unfinished().values()
     parents = [source["job"] for each in requests for source in each["inputs"].values() if source["kind"] == "job"]
     unfinished = [job["id"] for job in find.unfinished(find.records(cluster))] if requests else []

@@ -5,12 +5,12 @@ from gpuherd.core.units import HOURS_A_MONTH
 
 from ..cluster import spending
 from ..cluster.destroyed import is_destroyed
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from ..jobs import find
 from ..results import download, kept_inputs
 
 
-def breakdown(cluster: Cluster) -> Message:
+def breakdown(cluster: Nodes) -> Message:
     """What a cluster has cost, by job. Seconds are of one node: two nodes for a minute make 120."""
     books, limits = spending.read(cluster), cluster.inventory.guarded
     ledgers = [entry.settled(limits) for entry in books.entries]

@@ -17,7 +17,7 @@ from gpuherd.core.programs import find_program
 from gpuherd.core.units import format_size
 
 from .. import project_file
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from ..cluster.stack import NoCluster, Stack
 
 _CORES = 4
@@ -40,7 +40,7 @@ def examine(stack: Stack, notify: bool = False) -> Iterator[Check]:
     if notify:
         yield _test_message(stack, spec.notify.get_secret_value() if spec.notify else "")
     try:
-        cluster = Cluster(stack)
+        cluster = Nodes(stack)
     except NoCluster:
         cluster = None
     yield from backend_named(spec.backend).preflight(stack, spec, cluster.inventory if cluster else None)
@@ -80,7 +80,7 @@ def _test_message(stack: Stack, url: str) -> Check:
     return Check("notify", "ok", "a test message was sent from this machine", "")
 
 
-def _nodes(cluster: Cluster) -> Iterator[Check]:
+def _nodes(cluster: Nodes) -> Iterator[Check]:
     try:
         answers = cluster.attempt(lambda link: link.agent().facts(), cluster.names)
     except HerdError as error:

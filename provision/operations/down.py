@@ -21,7 +21,7 @@ from gpuherd.core.ssh import login
 
 from ..cluster import locks, spending
 from ..cluster.destroyed import Unknown, is_destroyed, last_known, open_cluster, remaining
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from ..cluster.stack import NoCluster, Stack
 from ..cluster.up import PulumiUpdates
 from ..jobs import find
@@ -50,7 +50,7 @@ def take_down(
 
 
 def _take_down(
-    stack: Stack, cluster: Cluster | None, agree: Agree, force: bool, agree_to_force: Agree | None
+    stack: Stack, cluster: Nodes | None, agree: Agree, force: bool, agree_to_force: Agree | None
 ) -> tuple[audit.Audit, str | None]:
     inventory = cluster.inventory if cluster else None
     has_left = False
@@ -80,7 +80,7 @@ def _take_down(
     return done, inventory.region if inventory else None
 
 
-def _title(cluster: Cluster) -> str:
+def _title(cluster: Nodes) -> str:
     """The stack by its name, unless Pulumi cannot tell that any more."""
     with suppress(HerdError):
         return f"the stack {cluster.stack.name}"
@@ -107,7 +107,7 @@ def _unless_forced(stack: Stack, force: bool, state: str, failures: list[HerdErr
             failures.append(error)
 
 
-def _find(stack: Stack, agree: Agree, force: bool) -> Cluster | None:
+def _find(stack: Stack, agree: Agree, force: bool) -> Nodes | None:
     """None if there is no trace of one. An `up` that failed may still have left something."""
     with suppress(HerdError, OSError):
         stack.forget_outputs()
@@ -123,8 +123,8 @@ def _find(stack: Stack, agree: Agree, force: bool) -> Cluster | None:
         agree(f"This machine last brought up {known.inventory.cluster}, in the stack {known.stack}. Take it down?")
     stack = replace(stack, given=stack.given or known.stack)
     with suppress(Exception):
-        return Cluster(stack)
-    return Cluster(stack, known.inventory)
+        return Nodes(stack)
+    return Nodes(stack, known.inventory)
 
 
 def _backend_of(stack: Stack) -> str:
@@ -166,7 +166,7 @@ def _confirm(stack: Stack, inventory: Inventory | None, pulumi_failed: bool) -> 
         stack.sink.warn(f"Pulumi's state may still list it. To start afresh: {pulumi('stack', 'rm', force=True)}")
 
 
-def bring_home(cluster: Cluster, agree: Agree) -> bool:
+def bring_home(cluster: Nodes, agree: Agree) -> bool:
     """Fetch all that the cluster holds. Returns whether `leave` has kept some back, which the store then has to have.
 
     Raises if the nodes may hold something that is nowhere else. `agree` is asked before a job is ended.
@@ -213,14 +213,14 @@ def bring_home(cluster: Cluster, agree: Agree) -> bool:
     return any(download.left_behind(job, cluster.stack.runs)["files"] for job in own)
 
 
-def _is_home(cluster: Cluster, job: JobRecord) -> bool:
+def _is_home(cluster: Nodes, job: JobRecord) -> bool:
     """What the first release fetched was never compared with the node's list, so it is now, if the node runs."""
     folders = (download.node_folder(job, name, cluster.stack.runs) for name in job["nodes"] if name in cluster.running)
     unchecked = (receiver.all_there(folder) is None for folder in folders)
     return download.is_fetched(job, cluster.stack.runs) and not any(unchecked) and "by_hand" not in job
 
 
-def _check_nothing_is_unheard_of(cluster: Cluster, known: set[str]) -> None:
+def _check_nothing_is_unheard_of(cluster: Nodes, known: set[str]) -> None:
     """The store can speak for a node that does not answer, but only as far as that node's guard kept it up to date."""
     store, start = cluster.backend.store(), f"Run: {fab('start')}"
     names = [name for name, found in cluster.live.items() if found.state != "gone"]
@@ -242,7 +242,7 @@ def _check_nothing_is_unheard_of(cluster: Cluster, known: set[str]) -> None:
             raise HerdError(f"{name} holds {', '.join(unheard[:5])}, of which there is no other record.", start)
 
 
-def _roster(cluster: Cluster, store: objects.Store, name: str) -> list[str]:
+def _roster(cluster: Nodes, store: objects.Store, name: str) -> list[str]:
     """The jobs on a node's disk. A guard that has never run has written none."""
     if roster := objects.read(store, store_keys.roster(name)):
         return decode(Roster, roster).get("jobs", [])
@@ -252,7 +252,7 @@ def _roster(cluster: Cluster, store: objects.Store, name: str) -> list[str]:
     return []
 
 
-def _is_mirrored(cluster: Cluster, name: str) -> bool:
+def _is_mirrored(cluster: Nodes, name: str) -> bool:
     """Whether its guard is at work, or had the time to finish. A node that never got as far has run no job."""
     books = spending.read(cluster)
     if (entry := books.latest(name)) is None:
@@ -264,7 +264,7 @@ def _is_mirrored(cluster: Cluster, name: str) -> bool:
     return entry.ledger.cause != "lost"
 
 
-def _was_fetched(cluster: Cluster, job: str) -> bool:
+def _was_fetched(cluster: Nodes, job: str) -> bool:
     """For one that has since expired from the store."""
     record = disk.read_json(cluster.stack.runs / job / "job.json")
     return "attempts" in record and download.is_fetched(decode(JobRecord, record), cluster.stack.runs)

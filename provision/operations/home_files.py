@@ -5,10 +5,10 @@ from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.core.ssh.link import Link
 
 from ..cluster import spending
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 
 
-def at_risk(cluster: Cluster) -> list[str]:
+def at_risk(cluster: Nodes) -> list[str]:
     """A sentence for each node that is known to have some. A stopped node's guard has looked as it stopped."""
     if not cluster.inventory.guarded.platform.rented:
         return []

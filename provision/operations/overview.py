@@ -22,7 +22,7 @@ from gpuherd.core.pulumi_state import current_login, pulumi_environment, resourc
 from ..cluster import spending
 from ..cluster.connections import Connections
 from ..cluster.destroyed import Destroyed, remaining
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from ..cluster.stack import Stack
 from ..progress import Sink
 from . import status
@@ -148,12 +148,12 @@ def _row(candidate: _Candidate) -> Row | None:
     inventory = candidate.known.inventory if candidate.known else None
     # The backend says whether a cluster that we know is still there, and faster than Pulumi. Of hosts it cannot tell.
     if inventory and not inventory.is_borrowed and remaining(backend_for(inventory)):
-        return _of_cluster(row, inventory, Cluster)
+        return _of_cluster(row, inventory, Nodes)
     if candidate.has_resources:
         exported = _pulumi(candidate.login, "stack", "export", "--stack", candidate.full_name)
         resources = resources_in(exported["deployment"])
         if present := _inventory_in(resources):
-            return _of_cluster(row, present, Cluster)
+            return _of_cluster(row, present, Nodes)
         if any(kind.rented_in(resources) for kind in backends_in(resources)):
             return replace(row, state="half-up")
     if inventory is None:
@@ -187,7 +187,7 @@ def _project_of(inventory: Inventory) -> Stack | None:
     return None
 
 
-def _of_cluster(row: Row, inventory: Inventory, kind: type[Cluster]) -> Row:
+def _of_cluster(row: Row, inventory: Inventory, kind: type[Nodes]) -> Row:
     row = replace(row, backend=inventory.backend)
     if not (stack := _project_of(inventory)):  # With no runs/ to compare with, only nodes and money are asked for.
         with Connections(Stack(), inventory) as nodes:

@@ -8,11 +8,11 @@ from gpuherd.core.errors import explained
 from gpuherd.core.units import HOURS_A_MONTH, format_usd
 
 from ..cluster import spending
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from ..jobs import find, queue
 
 
-def stop(cluster: Cluster, force: bool, agree: Callable[[str], None] = lambda question: None) -> None:
+def stop(cluster: Nodes, force: bool, agree: Callable[[str], None] = lambda question: None) -> None:
     """`agree` is asked before another's job is ended, and raises for no."""
     forced = fab("stop", force=True)
     cluster.backend.check_stoppable()
@@ -46,14 +46,14 @@ def stop(cluster: Cluster, force: bool, agree: Callable[[str], None] = lambda qu
                 cluster.sink.say(f"{name} {spending.deletion_notice(seconds)}.")
 
 
-def _other_users(cluster: Cluster) -> str:
+def _other_users(cluster: Nodes) -> str:
     try:
         return find.other_owners(find.unfinished(find.on_nodes(cluster))) if cluster.running else ""
     except HerdError:  # A node that does not answer can still be stopped.
         return ""
 
 
-def start(cluster: Cluster) -> None:
+def start(cluster: Nodes) -> None:
     if len(cluster.running) < len(cluster.names):
         spending.check_start(cluster)
     cluster.backend.start(cluster.sink.say)
@@ -61,7 +61,7 @@ def start(cluster: Cluster) -> None:
     start_waiting_jobs(cluster)
 
 
-def start_waiting_jobs(cluster: Cluster) -> None:
+def start_waiting_jobs(cluster: Nodes) -> None:
     try:
         with explained():
             queue.go_on(cluster)
@@ -69,7 +69,7 @@ def start_waiting_jobs(cluster: Cluster) -> None:
         cluster.sink.warn(f"If jobs are waiting, they have not gone on. {error}")
 
 
-def _report(cluster: Cluster) -> None:
+def _report(cluster: Nodes) -> None:
     cluster.refresh()
     for name, found in cluster.live.items():
         cluster.sink.say(f"{name} is {found.state}" + (f" at {found.node.host}" if found.state == "running" else ""))

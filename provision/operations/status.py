@@ -8,7 +8,7 @@ from gpuherd.core.backends.interface import LiveNode
 
 from ..cluster import spending
 from ..cluster.destroyed import is_destroyed, open_cluster
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from ..cluster.stack import Stack
 from ..jobs import find
 from ..results import retention, stored
@@ -34,7 +34,7 @@ def survey(stack: Stack) -> Message:
         return of_cluster(cluster)
 
 
-def of_cluster(cluster: Cluster) -> Message:
+def of_cluster(cluster: Nodes) -> Message:
     books, destroyed = spending.read(cluster), is_destroyed(cluster)
     nodes = [
         {

@@ -9,13 +9,13 @@ from . import bottleneck, phases, training, usage
 from .cheaper import Share, smaller_share
 from .finding import SHORTEST, Finding, brief, step_time
 from .phases import Phases
-from .run import Run
+from .run import FetchedRun
 from .usage import Usage
 
 
 @dataclass(frozen=True)
 class Analysis:
-    run: Run
+    run: FetchedRun
     phases: Phases
     usage: Usage
     bottleneck: Finding
@@ -38,7 +38,7 @@ class Analysis:
         return smaller_share(self.run.job, self.usage) if judged else None
 
 
-def analyse(run: Run, stack: str = "") -> Analysis:
+def analyse(run: FetchedRun, stack: str = "") -> Analysis:
     times = phases.split(run)
     figures = usage.measure(run, times)
     held_back = bottleneck.judge(run.job, times, figures)
@@ -49,7 +49,7 @@ def analyse(run: Run, stack: str = "") -> Analysis:
     return Analysis(run, times, figures, held_back, learning, stack)
 
 
-def _unless_failed(run: Run, finding: Finding) -> Finding:
+def _unless_failed(run: FetchedRun, finding: Finding) -> Finding:
     """The finding, with other advice for a failed job.
 
     Running for longer or logging more is no help to a job that failed.

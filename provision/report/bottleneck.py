@@ -12,7 +12,7 @@ from gpuherd.core.units import format_duration, format_usd
 from .cheaper import cheaper_type
 from .finding import SHORTEST, Finding, brief, neighbours
 from .phases import LONG_IDLE, Phases
-from .run import Run, mean, peak
+from .run import FetchedRun, mean, peak
 from .usage import GpuUse, NodeUse, Usage
 
 IDLE, LOW, BUSY = 2, 60, 80
@@ -50,7 +50,7 @@ def judge(job: JobSummary, phases: Phases, usage: Usage) -> Finding:
     return replace(found, evidence={**found.evidence, **known})
 
 
-def stalled(run: Run, stall: tuple[float, float], before: Finding) -> Finding:
+def stalled(run: FetchedRun, stall: tuple[float, float], before: Finding) -> Finding:
     """The finding for a job that has gone silent. How well a job once ran is beside the point while it hangs."""
     seconds = stall[1] - stall[0]
     load = mean([mean(gpu.readings.during([stall])["utilisation"]) for gpu in run.gpus if gpu.in_job])

@@ -13,7 +13,7 @@ from gpuherd.agent.system import disk
 from gpuherd.agent.telemetry import tensorboard
 
 from ..cluster.destroyed import open_cluster
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from ..cluster.stack import Stack
 from ..jobs import find
 from ..results import download, runs_folder
@@ -92,7 +92,7 @@ def _summary(job: JobRecord, copy: JobSummary | None) -> JobSummary:
     return copy if copy and job.get("cause") == Damaged.code else download.summary(job)
 
 
-def _fetch_each(cluster: Cluster, jobs: list[JobRecord]) -> None:
+def _fetch_each(cluster: Nodes, jobs: list[JobRecord]) -> None:
     """One that cannot be had holds up no other. A node that does not answer is not waited for again."""
     runs, failures = cluster.stack.runs, []
     for job in (job for job in jobs if job["nodes"] and not download.is_fetched(job, runs)):

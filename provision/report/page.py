@@ -19,7 +19,7 @@ from .chart import Chart, Line
 from .entrants import Entrant
 from .finding import brief
 from .ranking import Ranking
-from .run import Node
+from .run import NodeReadings
 
 MOST_OTHER_CURVES = 24
 MOST_COLOURED, MOST_DRAWN = 7, 100
@@ -111,7 +111,7 @@ def _machines(found: Analysis) -> dict[str, list[Chart | None]]:
         cards = run.paid_gpus if is_concurrent(run.job) else run.gpus
         return [chart.thin(Line(gpu.label, gpu.readings["time"], gpu.readings[column] / unit)) for gpu in cards]
 
-    def hosts(columns: dict[str, str], unit: float = 1, nodes: list[Node] = run.nodes) -> list[Line]:
+    def hosts(columns: dict[str, str], unit: float = 1, nodes: list[NodeReadings] = run.nodes) -> list[Line]:
         return [
             chart.thin(Line(f"{node.name} {label}".strip(), node.host["time"], node.host[column] / unit))
             for node in nodes

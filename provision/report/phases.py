@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .finding import SHORTEST
-from .run import Run, Spans, inside
+from .run import FetchedRun, Spans, inside
 
 LONG_IDLE = 300.0
 """Seconds. Less than this can be a compile at the start, or a save at the end."""
@@ -30,7 +30,7 @@ class Phases:
         return {"setup": self.setup, "warmup": self.warmup, "steady": self.steady, "wind_down": self.wind_down}
 
 
-def split(run: Run) -> Phases:
+def split(run: FetchedRun) -> Phases:
     setup = warmup = wind_down = 0.0
     spans = []
     for attempt in run.attempts:
@@ -51,7 +51,7 @@ def split(run: Run) -> Phases:
     return Phases(setup, warmup, wind_down, spans, _stall(run, spans))
 
 
-def _stall(run: Run, spans: Spans) -> tuple[float, float] | None:
+def _stall(run: FetchedRun, spans: Spans) -> tuple[float, float] | None:
     """A silence at the end that is far longer than any pause before it, such as that for a validation."""
     if not spans or run.job["state"] == "succeeded":
         return None
@@ -62,7 +62,7 @@ def _stall(run: Run, spans: Spans) -> tuple[float, float] | None:
     return (since, until) if until - since > max(LONG_IDLE, 3 * pause) else None
 
 
-def _stepping(run: Run, started: float, ended: float) -> tuple[float, float] | None:
+def _stepping(run: FetchedRun, started: float, ended: float) -> tuple[float, float] | None:
     """From the first training point that came at the usual pace, to the last."""
     curve = run.curve("step_time") or run.curve("train_loss")
     if not curve or len(curve := curve[inside(curve.time, [(started, ended)])]) < 5:
@@ -74,7 +74,7 @@ def _stepping(run: Run, started: float, ended: float) -> tuple[float, float] | N
     return (float(start), float(end)) if end - start >= 0.5 else None  # Or they were all logged afterwards.
 
 
-def _first_steps(run: Run, started: float, ended: float) -> tuple[float, float] | None:
+def _first_steps(run: FetchedRun, started: float, ended: float) -> tuple[float, float] | None:
     """A short job that times its steps, with too few points to tell their usual pace."""
     if not (curve := run.curve("step_time")) or ended - started >= LONG_IDLE:
         return None
@@ -82,7 +82,7 @@ def _first_steps(run: Run, started: float, ended: float) -> tuple[float, float] 
     return (float(times[0]), float(times[-1])) if 0 < len(times) < 5 else None
 
 
-def _recompiles(run: Run, start: float, end: float) -> Spans:
+def _recompiles(run: FetchedRun, start: float, end: float) -> Spans:
     """Up to three points at which the job's own step time leaps, as when a new shape is compiled. More are a habit."""
     curve = run.curve("step_time")
     if not curve or len(curve := curve[inside(curve.time, [(start, end)])]) < 10:
@@ -91,7 +91,7 @@ def _recompiles(run: Run, start: float, end: float) -> Spans:
     return [(float(curve.time[at]), float(curve.time[at + 1])) for at in leaps] if len(leaps) <= 3 else []
 
 
-def _working(run: Run, started: float, ended: float) -> tuple[float, float] | None:
+def _working(run: FetchedRun, started: float, ended: float) -> tuple[float, float] | None:
     """With no curves: while some GPU is at half its usual load or more. A compile before it shows as lone blips."""
     if run.job.get("neighbours"):  # The load may be theirs.
         return None

@@ -28,7 +28,7 @@ Spans = list[tuple[float, float]]
 
 
 @dataclass(frozen=True)
-class Table:
+class Columns:
     """Columns of readings. An unknown one is NaN, as is a whole column that the file lacks."""
 
     columns: dict[str, Array] = field(default_factory=dict)
@@ -39,10 +39,10 @@ class Table:
     def __getitem__(self, name: str) -> Array:
         return self.columns[name] if name in self.columns else np.full(len(self), np.nan)
 
-    def where(self, rows: Mask) -> "Table":
-        return Table({name: column[rows] for name, column in self.columns.items()})
+    def where(self, rows: Mask) -> "Columns":
+        return Columns({name: column[rows] for name, column in self.columns.items()})
 
-    def during(self, spans: Spans) -> "Table":
+    def during(self, spans: Spans) -> "Columns":
         return self.where(inside(self["time"], spans))
 
 
@@ -64,11 +64,11 @@ def peak(values: Array | list[float]) -> float:
 
 
 @dataclass(frozen=True)
-class Gpu:
+class GpuReadings:
     node: str
     number: int
     name: str
-    readings: Table
+    readings: Columns
 
     @property
     def label(self) -> str:
@@ -80,10 +80,10 @@ class Gpu:
 
 
 @dataclass(frozen=True)
-class Node:
+class NodeReadings:
     name: str
-    host: Table
-    gpus: list[Gpu]
+    host: Columns
+    gpus: list[GpuReadings]
     curves: list[Curve]
     last_words: str = ""
     problems: tuple[str, ...] = ()
@@ -97,9 +97,9 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Run:
+class FetchedRun:
     job: JobSummary
-    nodes: list[Node]
+    nodes: list[NodeReadings]
 
     @property
     def attempts(self) -> list[Message]:
@@ -109,11 +109,11 @@ class Run:
         return [{**each, "ended": each["ended"] or each["began"] + rest} for each in attempts]
 
     @property
-    def gpus(self) -> list[Gpu]:
+    def gpus(self) -> list[GpuReadings]:
         return [gpu for node in self.nodes for gpu in node.gpus]
 
     @property
-    def paid_gpus(self) -> list[Gpu]:
+    def paid_gpus(self) -> list[GpuReadings]:
         """The GPUs that the job paid for.
 
         A rented machine's GPUs are all paid for. On a shared one, those outside the job are other people's, and
@@ -135,13 +135,13 @@ class Run:
         return next((node.roles[role] for node in self.nodes if role in node.roles), None)
 
 
-def load(folder: Path, patterns: Mapping[str, str] | None = None) -> Run:
+def load(folder: Path, patterns: Mapping[str, str] | None = None) -> FetchedRun:
     """`patterns` find curves in its log, besides those that it ran with."""
     job = with_patterns(folders.read_job(folder), patterns or {})
     if len({each.get("hourly_usd") for each in job["attempts"]}) > 1 and job["seconds"]:
         job["hourly_usd"] = job["cost_usd"] / job["seconds"] * 3600  # The mean, so that its parts add up to its cost.
     names = job["nodes"] or ["node0"]  # A job that has not been given nodes reads as one that left nothing.
-    return Run(job, [_node(name, folder / f"node{rank}", job) for rank, name in enumerate(names)])
+    return FetchedRun(job, [_node(name, folder / f"node{rank}", job) for rank, name in enumerate(names)])
 
 
 def parse_patterns(words: Sequence[str]) -> dict[str, str]:
@@ -171,13 +171,13 @@ def read_metrics(node: Path, job: JobSummary, limit: float = math.inf) -> Reader
     return reader
 
 
-def _node(name: str, folder: Path, job: JobSummary) -> Node:
+def _node(name: str, folder: Path, job: JobSummary) -> NodeReadings:
     rows = (line for line in _text(folder / "telemetry" / sampler.NAMES).splitlines() if "\0" not in line)
     names = {row[0]: row[1].removeprefix("'") for row in csv.reader(rows) if len(row) == 2}
     cards = read_table(folder / "telemetry" / sampler.GPUS)
     numbers = cards.columns.pop("gpu", np.empty(0))
     gpus = [
-        Gpu(name, int(number), names.get(f"{number:.0f}", "GPU"), cards.where(numbers == number))
+        GpuReadings(name, int(number), names.get(f"{number:.0f}", "GPU"), cards.where(numbers == number))
         for number in np.unique(numbers[np.isfinite(numbers)])
     ]
     log, reader = folder / "log.txt", read_metrics(folder, job)
@@ -185,7 +185,7 @@ def _node(name: str, folder: Path, job: JobSummary) -> Node:
     if len(runs) > 1:
         compare = fab("compare", job=job["id"])
         problems.append(f"The job holds {len(runs)} runs, and these curves are of the last. See all with: {compare}")
-    return Node(
+    return NodeReadings(
         name,
         read_table(folder / "telemetry" / sampler.HOST),
         gpus,
@@ -209,19 +209,19 @@ def _text(path: Path) -> str:
     return data.decode(json.detect_encoding(data), errors="replace").replace("\r\n", "\n")
 
 
-def read_table(path: Path) -> Table:
+def read_table(path: Path) -> Columns:
     """Read a telemetry file. Rows that a full disk or a power cut has torn are left out."""
     heading, _, text = _text(path).partition("\n")
     names = heading.split(",")
     if names[0] != "time":
-        return Table()
+        return Columns()
     text = (text + "\n").replace(",,", ",nan,").replace(",,", ",nan,").replace(",\n", ",nan\n")
     try:
         rows = _parse(text, len(names))
     except ValueError:
         whole = re.compile(rf"^[0-9.]+(?:,(?:nan|-?[0-9]+\.?[0-9]*)){{{len(names) - 1}}}$", re.MULTILINE)
         rows = _parse("\n".join(whole.findall(text)), len(names))
-    return Table(dict(zip(names, rows.T, strict=True)))
+    return Columns(dict(zip(names, rows.T, strict=True)))
 
 
 def _parse(text: str, width: int) -> Array:

@@ -10,7 +10,7 @@ from gpuherd.agent.telemetry import metric_names
 
 from .curves import Array, Curve
 from .finding import Finding, brief
-from .run import Run
+from .run import FetchedRun
 
 FEWEST_TRAIN, FEWEST_EVAL = 8, 5
 _NAN_IN_LOG = re.compile(r"\bloss(?: is| was| became)?[\s:=]+-?(nan|inf)\b", re.IGNORECASE)
@@ -18,7 +18,7 @@ _CALM_DOWN = "Lower the learning rate, warm up for longer and clip the gradients
 _FLATTENED = "Train with a longer schedule, and see whether it ends lower."
 
 
-def judge(run: Run) -> Finding:
+def judge(run: FetchedRun) -> Finding:
     train, held_out = run.curve("train_loss"), run.curve("eval_loss")
     if any(curve and np.isnan(curve.time[0]) for curve in (train, held_out)):  # Set side by side by their progress.
         train, held_out = (each and replace(each, time=each.step / max(1, each.step[-1])) for each in (train, held_out))
@@ -42,7 +42,7 @@ def judge(run: Run) -> Finding:
     return replace(found, evidence={**found.evidence, **figures})
 
 
-def _no_plain_loss(run: Run) -> Finding | None:
+def _no_plain_loss(run: FetchedRun) -> Finding | None:
     """A finding if the only losses are of a kind that need not fall, such as a GAN's."""
     if run.curve("train_loss") or run.curve("eval_loss"):
         return None
@@ -76,7 +76,7 @@ def _validation_failed(held_out: Curve | None) -> Finding | None:
     return Finding("unknown", summary, "Validate in fp32, and look for empty or damaged examples in that set.")
 
 
-def _not_a_number(run: Run, loss: Curve | None) -> Finding | None:
+def _not_a_number(run: FetchedRun, loss: Curve | None) -> Finding | None:
     forgiven = int(run.job["state"] == "running")  # Under fp16 a lone overflow is routine, and the next point is fine.
     if loss and (since := _after_last_finite(loss)) < len(loss) - forgiven:
         summary = f"The loss has been {loss.value[-1]} since step {loss.step[since]:,.0f}."

@@ -9,7 +9,7 @@ from gpuherd.agent.telemetry import metric_names
 
 from .curves import Array, Curve
 from .phases import Phases
-from .run import Gpu, Node, Run, Spans, inside, mean, peak
+from .run import FetchedRun, GpuReadings, NodeReadings, Spans, inside, mean, peak
 
 FEWEST = 5
 """Readings or points under which a figure counts as unknown."""
@@ -75,7 +75,7 @@ class Usage:
     """So may those of its nodes' CPU, I/O wait, memory and network."""
 
 
-def measure(run: Run, phases: Phases) -> Usage:
+def measure(run: FetchedRun, phases: Phases) -> Usage:
     spans = phases.spans
     nodes, pace = [_node(node, spans) for node in run.nodes], _pace(run, spans)
     timed = [node.step_seconds for node in nodes if np.isfinite(node.step_seconds)]
@@ -106,7 +106,7 @@ def _share(condition: Array, known: Array) -> float:
     return _enough(np.where(np.isfinite(known), condition, np.nan))
 
 
-def _gpu(gpu: Gpu, spans: Spans) -> GpuUse:
+def _gpu(gpu: GpuReadings, spans: Spans) -> GpuUse:
     steady = gpu.readings.during(spans)
     flags = np.nan_to_num(steady["throttle"]).astype(np.int64)
     # A hardware slowdown is heat or a weak power supply; the temperature tells which.
@@ -143,7 +143,7 @@ def _each_step(values: Array, steps: Array, fewest: int = FEWEST) -> float:
     return float(np.average(values[known], weights=steps[known])) if known.sum() >= fewest else np.nan
 
 
-def _pace(run: Run, spans: Spans) -> float:
+def _pace(run: FetchedRun, spans: Spans) -> float:
     """Seconds a step, from the times at which the loss was logged."""
     curve = run.curve("train_loss")
     parts = [curve[inside(curve.time, [span])] for span in spans] if curve else []
@@ -152,7 +152,7 @@ def _pace(run: Run, spans: Spans) -> float:
     return float(seconds / steps) if steps > 0 and seconds >= 1 else np.nan
 
 
-def _node(node: Node, spans: Spans) -> NodeUse:
+def _node(node: NodeReadings, spans: Spans) -> NodeUse:
     host = node.host.during(spans)
     step = _each_step(*_steady(node.roles.get("step_time"), spans)) or np.nan
 
@@ -180,7 +180,7 @@ def _node(node: Node, spans: Spans) -> NodeUse:
     )
 
 
-def _last_share(run: Run, spans: Spans) -> dict[str, float]:
+def _last_share(run: FetchedRun, spans: Spans) -> dict[str, float]:
     waits = {node.name: node.roles["comm_wait"] for node in run.nodes if "comm_wait" in node.roles}
     if len(waits) < 2:
         return {}

@@ -19,7 +19,7 @@ from gpuherd.agent.store import file_set
 from gpuherd.agent.system import disk
 
 from ..cluster.destroyed import holder_of
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from ..workload.secret_files import blanked
 from . import stored
 from .runs_folder import private_folder
@@ -35,7 +35,7 @@ class SavedCode(TypedDict):
     entries: list[Entry]
 
 
-def fetch_code(cluster: Cluster, job: JobDescription) -> Path:
+def fetch_code(cluster: Nodes, job: JobDescription) -> Path:
     """Fetch the code from the job's first node, or else the store. A copy that has been edited since is set aside."""
     if not job["nodes"]:
         raise JobError(
@@ -69,9 +69,7 @@ def fetch_code(cluster: Cluster, job: JobDescription) -> Path:
     return folder / "code"
 
 
-def _from_store(
-    cluster: Cluster, job: JobDescription, keep: Callable[[str, bytes], None], why: HerdError
-) -> JobRequest:
+def _from_store(cluster: Nodes, job: JobDescription, keep: Callable[[str, bytes], None], why: HerdError) -> JobRequest:
     copy = stored.copy_of(cluster, job["id"], job["nodes"][0])
     prefix = copy.record.get("code") if copy else None
     gone = JobError(

@@ -20,7 +20,7 @@ from gpuherd.agent.system import disk
 from gpuherd.core.ssh.link import Link
 
 from ..cluster.destroyed import holder_of
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from ..cluster.parallel import all_or_raise, side_by_side
 from ..progress import Meter
 from . import receiver, stored
@@ -54,7 +54,7 @@ def summary(job: JobRecord) -> JobSummary:
     return {**job, "version": JOB_JSON_VERSION, "seconds": seconds, "cost_usd": usd}
 
 
-def fetch(cluster: Cluster, job: JobRecord, only: Sequence[str] = (), metrics: bool = False) -> Path:
+def fetch(cluster: Nodes, job: JobRecord, only: Sequence[str] = (), metrics: bool = False) -> Path:
     """Bring a job's results home: all but what it is to `leave`, or `only` some, or those that hold its `metrics`.
 
     Whatever can be had arrives, even if a file or a node cannot, which is then the error.
@@ -70,7 +70,7 @@ def _selection(job: JobDescription, only: Sequence[str] = (), metrics: bool = Fa
     return Selection(only=list(only), metrics=metrics, leave=job.get("leave", []))
 
 
-def _fetch(cluster: Cluster, job: JobRecord, wanted: Selection) -> Path:
+def _fetch(cluster: Nodes, job: JobRecord, wanted: Selection) -> Path:
     folder, meter = private_folder(cluster.stack.runs, job["id"]), Meter("Fetched", cluster.sink)
     mark = folder / ".fetched" / "attempts"
     if job.get("cause") != Damaged.code or not (folder / "job.json").exists():
@@ -123,7 +123,7 @@ def _stage_of(job: JobRecord) -> str:
     return f"{len(job['attempts'])} {job.get('by_hand', '')}".strip()
 
 
-def _name_previous_versions(cluster: Cluster, job: JobRecord) -> None:
+def _name_previous_versions(cluster: Nodes, job: JobRecord) -> None:
     """A resume that fails may have loaded a file that was torn with nobody looking. The largest are named."""
     folder = node_folder(job, job["nodes"][0], cluster.stack.runs)
     sizes = {f"{PREVIOUS}/{path}": size for path, size in receiver.previous_versions(folder).items()}
@@ -152,7 +152,7 @@ def left_behind(job: JobRecord, runs: Path) -> LeftBehind:
     return LeftBehind(files=sum(left["files"] for left in each), bytes=sum(left["bytes"] for left in each))
 
 
-def _account_for(left: Left, whose: str, cluster: Cluster, settled: bool) -> None:
+def _account_for(left: Left, whose: str, cluster: Nodes, settled: bool) -> None:
     """Until things have `settled`, files come and go, and what is left is only worth a warning."""
     if not settled:
         left = {path: why for path, why in left.items() if why not in (receiver.CHANGING, receiver.MISSING)}
@@ -186,7 +186,7 @@ def is_fetched(job: JobRecord, runs: Path = Path("runs")) -> bool:
 
 
 def _from_store(
-    cluster: Cluster, job: JobRecord, name: str, take: Callable[[stored.StoredCopy], Left], why: HerdError
+    cluster: Nodes, job: JobRecord, name: str, take: Callable[[stored.StoredCopy], Left], why: HerdError
 ) -> bool:
     copy = stored.copy_of(cluster, job["id"], name)
     here = job["cluster"] == cluster.inventory.cluster
@@ -213,7 +213,7 @@ def _from_store(
     return not on_disk
 
 
-def fetch_workspace(cluster: Cluster, strict: bool = False) -> list[Path]:
+def fetch_workspace(cluster: Nodes, strict: bool = False) -> list[Path]:
     """The notebooks of each running node that has any, and from the store those of all others.
 
     With `strict` it raises, once the rest is home, if a file of this cluster's is not. Otherwise it warns.

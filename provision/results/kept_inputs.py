@@ -15,18 +15,18 @@ from gpuherd.core.ssh.link import Link
 from gpuherd.core.units import format_size
 
 from ..cluster.destroyed import known_clusters
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from . import stored
 
 
-class Usage(TypedDict):
+class StoredInputs(TypedDict):
     cluster: str
     bytes: int
     expires: float | None
     """When the first of them does."""
 
 
-def _stores(cluster: Cluster) -> Iterator[tuple[Inventory, ReadableStore]]:
+def _stores(cluster: Nodes) -> Iterator[tuple[Inventory, ReadableStore]]:
     """Those that the cluster's nodes can reach, newest first. One that does not answer only costs an upload."""
     for inventory in reversed(known_clusters(cluster)):
         with suppress(HerdError):
@@ -34,7 +34,7 @@ def _stores(cluster: Cluster) -> Iterator[tuple[Inventory, ReadableStore]]:
                 yield inventory, store
 
 
-def give(cluster: Cluster, link: Link, digests: set[str]) -> set[str]:
+def give(cluster: Nodes, link: Link, digests: set[str]) -> set[str]:
     """Have the node download those of the blobs that a store holds. Returns the rest."""
     for _, store in _stores(cluster):
         with suppress(HerdError):  # Some have expired, say.
@@ -51,7 +51,7 @@ def give(cluster: Cluster, link: Link, digests: set[str]) -> set[str]:
     return digests
 
 
-def give_whole(cluster: Cluster, link: Link, key: str) -> bool:
+def give_whole(cluster: Nodes, link: Link, key: str) -> bool:
     """The input with that manifest, with nothing read from this machine. False unless the node now has all of it."""
     for _, store in _stores(cluster):
         with suppress(HerdError):
@@ -62,8 +62,8 @@ def give_whole(cluster: Cluster, link: Link, key: str) -> bool:
     return False
 
 
-def usage(cluster: Cluster) -> list[Usage]:
-    found: list[Usage] = []
+def usage(cluster: Nodes) -> list[StoredInputs]:
+    found: list[StoredInputs] = []
     for inventory, store in _stores(cluster):
         with suppress(HerdError):
             if items := store.listing(file_set.part_key(store_keys.INPUTS, "")).values():

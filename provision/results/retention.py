@@ -13,7 +13,7 @@ from gpuherd.agent.protocol.store_records import LeftBehind
 from gpuherd.core.backends.interface import backend_for
 from gpuherd.core.units import format_duration
 
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 from . import download, stored
 
 
@@ -30,7 +30,7 @@ class KeptJob(JobSummary, Retention):
     left_behind: LeftBehind
 
 
-def with_retention(cluster: Cluster, known: list[JobRecord], copies: stored.Copies) -> list[KeptJob]:
+def with_retention(cluster: Nodes, known: list[JobRecord], copies: stored.Copies) -> list[KeptJob]:
     runs = cluster.stack.runs
 
     def one(job: JobRecord) -> KeptJob:
@@ -49,7 +49,7 @@ def with_retention(cluster: Cluster, known: list[JobRecord], copies: stored.Copi
     return [one(job) for job in known]
 
 
-def let_expire(cluster: Cluster, jobs: Iterable[JobRecord]) -> None:
+def let_expire(cluster: Nodes, jobs: Iterable[JobRecord]) -> None:
     """Have the store's copies of those jobs expire of which every file is home. A failure only keeps them longer."""
     from gpuherd.agent.store.file_set import index_key, part_key
 
@@ -70,7 +70,7 @@ def let_expire(cluster: Cluster, jobs: Iterable[JobRecord]) -> None:
                 backend_for(copy.inventory).let_expire([*keys, store_keys.record(copy.job, copy.node)])
 
 
-def notebooks(cluster: Cluster) -> list[Message]:
+def notebooks(cluster: Nodes) -> list[Message]:
     """The mirrored workspaces that have something newer than their folders under runs/."""
     return [
         {"folder": folder, "mirrored": copy.modified, "expires": copy.expires(0)}

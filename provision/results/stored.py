@@ -27,7 +27,7 @@ from gpuherd.core.ssh.link import Unreachable
 from gpuherd.core.units import format_duration
 
 from ..cluster.destroyed import earlier_clusters
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 
 if TYPE_CHECKING:
     from gpuherd.agent.store.file_set import Index
@@ -240,7 +240,7 @@ Copies = dict[str, dict[str, StoredCopy]]
 """By job and by node."""
 
 
-def _each_store(cluster: Cluster, prefix: str) -> Iterator[StoredCopy]:
+def _each_store(cluster: Nodes, prefix: str) -> Iterator[StoredCopy]:
     """Of the stack's clusters, oldest first."""
     earlier = earlier_clusters(cluster)
 
@@ -266,7 +266,7 @@ def _each_store(cluster: Cluster, prefix: str) -> Iterator[StoredCopy]:
         yield from itertools.chain.from_iterable(pool.map(look, [*earlier, cluster.inventory]))
 
 
-def copies(cluster: Cluster, job: str = "") -> Copies:
+def copies(cluster: Nodes, job: str = "") -> Copies:
     """A job that was resumed on a later cluster is taken from there."""
     found: Copies = {}
     for copy in _each_store(cluster, job and f"{job}/"):
@@ -277,11 +277,11 @@ def copies(cluster: Cluster, job: str = "") -> Copies:
     return found
 
 
-def copy_of(cluster: Cluster, job: str, node: str) -> StoredCopy | None:
+def copy_of(cluster: Nodes, job: str, node: str) -> StoredCopy | None:
     return copies(cluster, job).get(job, {}).get(node)
 
 
-def workspaces(cluster: Cluster) -> dict[str, StoredCopy]:
+def workspaces(cluster: Nodes) -> dict[str, StoredCopy]:
     """By folder below runs/. That of a replaced machine is named after the machine."""
     found: dict[str, StoredCopy] = {}
     for copy in sorted(_each_store(cluster, f"{store_keys.WORKSPACE}/"), key=lambda copy: -copy.modified):
@@ -303,20 +303,20 @@ def observations(found: Copies, skip: set[str], only: Collection[str] | None = N
         return list(in_order(pool, StoredCopy.observation, wanted))
 
 
-def check_here(cluster: Cluster, job: JobDescription) -> None:
+def check_here(cluster: Nodes, job: JobDescription) -> None:
     if job["cluster"] != cluster.inventory.cluster:
         raise StoreError(
             f"Job {job['id']} ran on an earlier cluster, and left nothing in the store.", f"See: {fab('jobs')}"
         )
 
 
-def node_runs(cluster: Cluster, node: str) -> bool:
+def node_runs(cluster: Nodes, node: str) -> bool:
     """Whether a node runs. Asked afresh, since a guard may have stopped it a moment ago."""
     return any(found.node.name == node and found.state == "running" for found in cluster.backend.live_nodes())
 
 
 def replay(
-    cluster: Cluster,
+    cluster: Nodes,
     job: JobDescription,
     node: str,
     offsets: dict[str, int],

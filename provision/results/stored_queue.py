@@ -15,7 +15,7 @@ from gpuherd.agent.queue.observations import Observation, Source
 from gpuherd.core.backends.interface import ReadableStore, backend_for
 
 from ..cluster.destroyed import earlier_clusters
-from ..cluster.nodes import Cluster
+from ..cluster.nodes import Nodes
 
 _THREADS = 8
 
@@ -28,7 +28,7 @@ class StoredBatch(NamedTuple):
     modified: float
 
 
-def batches(cluster: Cluster, is_wanted: Callable[[str], bool] = lambda key: True) -> list[StoredBatch]:
+def batches(cluster: Nodes, is_wanted: Callable[[str], bool] = lambda key: True) -> list[StoredBatch]:
     """Those of all the stack's clusters, oldest first. `is_wanted` is given each one's key."""
     found: list[StoredBatch] = []
     for inventory in [*earlier_clusters(cluster), cluster.inventory]:
@@ -56,7 +56,7 @@ def _batches_in(store: ReadableStore, is_wanted: Callable[[str], bool]) -> list[
         return [batch for batch in pool.map(read, filter(is_wanted, keys)) if batch]
 
 
-def observations(cluster: Cluster, known: Iterable[Observation], only: Collection[str] | None) -> list[Observation]:
+def observations(cluster: Nodes, known: Iterable[Observation], only: Collection[str] | None) -> list[Observation]:
     """What the stored journals say. Those are not read that could add nothing to what is `known`."""
     needless = set()
     for seen in known:

@@ -39,11 +39,11 @@ def choose(cluster: "Cluster", job: str, name: str, every: bool = False) -> "lis
     return cluster.jobs(name) if name or every else [cluster.job(job)]
 
 
-def open_nodes(stack: str, or_destroyed: bool = False) -> "nodes.Cluster":
+def open_nodes(stack: str, or_destroyed: bool = False) -> "nodes.Nodes":
     """For a task that the API has no method for."""
     from ..cluster import destroyed, nodes
 
-    return (destroyed.open_cluster if or_destroyed else nodes.Cluster)(stack_named(stack))
+    return (destroyed.open_cluster if or_destroyed else nodes.Nodes)(stack_named(stack))
 
 
 def connection_to(given: dict[str, Any], config: Any) -> Any:

@@ -13,7 +13,7 @@ from .questions import agreed, ask
 from .views import console
 
 if TYPE_CHECKING:
-    from ..cluster.nodes import Cluster
+    from ..cluster.nodes import Nodes
 
 _NODE = "The node (default node0)."
 _PORT = "The port on this machine (default: the usual one if it is free)."
@@ -31,7 +31,7 @@ def ssh(node: str = "", stack: str = "", job: str | bool = "") -> None:
         open_shell(cluster, node and cluster.known(node), job)
 
 
-def open_shell(cluster: "Cluster", name: str, job: str | bool = "") -> NoReturn:
+def open_shell(cluster: "Nodes", name: str, job: str | bool = "") -> NoReturn:
     from ..interactive.shell import job_shell_command, shell_command
     from ..jobs.find import pick, records
 

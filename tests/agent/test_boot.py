@@ -44,7 +44,7 @@ def test_keys_are_added_once_after_those_that_are_there(tmp_path):
 
 def test_a_report_that_fails_is_made_again_and_one_that_is_unchanged_is_not(cloud, tmp_path):
     (tmp_path / "host.pub").write_text("ssh-ed25519 HOST root@node\n")
-    store = aws_client.Store(aws_client.Client("us-east-1"), "s3://bucket/own-1")
+    store = aws_client.S3Store(aws_client.Client("us-east-1"), "s3://bucket/own-1")
     doorman = boot.BootReporter(store, "i-1", tmp_path, tmp_path / "host.pub")
     doorman.report({"stage": "ready"})
     cloud.client("s3").create_bucket(Bucket="bucket")

@@ -12,7 +12,7 @@ import pytest
 from gpuherd.agent.guard.ledger_copies import LedgerCopies
 from gpuherd.agent.guard.ledgers import LedgerWriter
 from gpuherd.agent.jobs import heartbeat
-from gpuherd.agent.jobs.job_folder import Job
+from gpuherd.agent.jobs.job_folder import JobFolder
 from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.protocol.budget import Limits
 from gpuherd.agent.protocol.damage import Damaged
@@ -134,7 +134,7 @@ def test_a_job_that_shows_nothing_new_on_any_node_is_reported_and_then_ended(lab
     while :; do sleep 0.01; done
     """
     job = lab.ok("deploy", script, False, "hang_timeout: 6s")
-    state = Job(work_dir(lab.nodes[0]), job).saved_state
+    state = JobFolder(work_dir(lab.nodes[0]), job).saved_state
     until(lambda: (lab.job_folder(job, 1) / "outputs/end").exists() and state().get("hung_since"), 60)
     done = lab.do("job", "wait")
     assert done.value == 124 and lab.ok("jobs")[job]["cause"] == "hung" and not state()["hung_since"]
@@ -162,7 +162,7 @@ def test_by_default_a_silent_job_is_ended_only_once_it_computes_on_no_node(labs,
     sleep 600 & wait
     """
     job = lab.ok("deploy", script, False)
-    state = Job(work_dir(lab.nodes[0]), job).saved_state
+    state = JobFolder(work_dir(lab.nodes[0]), job).saved_state
     until(lambda: state().get("ended") or time.time() - (state().get("hung_since") or time.time()) > 8, 60)
     assert state()["state"] == "running", "it has been silent for twice the limit, but its second node works"
     (work_dir(lab.nodes[1]) / "cache/rest").touch()

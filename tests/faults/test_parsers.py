@@ -105,8 +105,8 @@ CELLS = st.sampled_from(["0", "1", " 7", "[N/A]", "nan", "inf", "²", "٣", "0x4
 @given(st.lists(st.lists(CELLS, max_size=11).map(",".join), max_size=3).map("\n".join))
 @example("², GPU-1, 1, 1, 1, name")
 def test_what_nvidia_smi_prints(text):
-    with mock.patch.object(readings.Cards, "_ask", return_value=text):
-        json.dumps(readings.Cards(0).read(), allow_nan=False)
+    with mock.patch.object(readings.CardReader, "_ask", return_value=text):
+        json.dumps(readings.CardReader(0).read(), allow_nan=False)
     with mock.patch.object(gpus, "smi", return_value=text), mock.patch("shutil.which"), contextlib.suppress(HerdError):
         assert all(isinstance(card.number, int) for card in gpus.installed())
         gpus.occupants(gpus.installed())
@@ -120,7 +120,7 @@ def test_telemetry_and_logs(table, log):
     with folder_with(
         {"jobs/j/request.json": REQUEST, "jobs/j/state.json": STATE, "jobs/j/log.txt": log, **tables}
     ) as root:
-        assert "now" in snapshot.take(job_folder.Job(root, "j"))
+        assert "now" in snapshot.take(job_folder.JobFolder(root, "j"))
 
 
 @given(st.tuples(st.just("request.json"), damaged(REQUEST)) | st.tuples(st.just("state.json"), damaged(STATE)))

@@ -105,7 +105,7 @@ def volunteer(work_dir: str, seat: Seat, vacancy: Vacancy) -> None:
     """As `attend`, when the node's guard has found a vacancy."""
     root = disk.open_root(work_dir)
     if vacancy["protocol"] == PROTOCOL:
-        with disk.locked(batches.folder(root) / "attend.lock"), contextlib.suppress(peers.Unreachable):
+        with disk.locked(batches.folder(root) / "attend.lock"), contextlib.suppress(peers.PeerUnreachable):
             peers.dial(vacancy["scheduler"], {})[0].close()
             peers.obtain_key(root, vacancy["scheduler"])
             _start_worker(root, seat, vacancy["scheduler"])

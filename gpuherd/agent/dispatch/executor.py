@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Callable, Collection
 
 from ..jobs import batches, job_folder
 from ..jobs.executor import Executor, Nap
-from ..jobs.job_folder import Job
+from ..jobs.job_folder import JobFolder
 from ..protocol.batches import Admission, Enqueuing, KnownJobs, is_stalled
 from ..protocol.records import FINAL, JobRecord, JobRequest, Outcome
 from ..queue.booking import NodeSize
@@ -127,5 +127,5 @@ class Dispatch(Executor):
             ended = [job for job in found if job.state()["state"] in FINAL]
             return [process.pid for job in ended for process in job.kill()]
 
-    def folder(self, job: str, node: str) -> Job:
-        return Job(self.root, job)
+    def folder(self, job: str, node: str) -> JobFolder:
+        return JobFolder(self.root, job)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Dict, List, Optional, Union
 
 from ..protocol import kinds
-from ..protocol.early_stopping import Curve
+from ..protocol.early_stopping import Reports
 from ..protocol.frames import Message
 from ..protocol.records import Contact, InputSource, JobRequest, JobState, Outcome, Secrets
 from ..queue.booking import NodeSize
@@ -135,7 +135,7 @@ class Missing:
 class Progress:
     job: str
     queued: float
-    curve: Curve
+    curve: Reports
 
 
 @dataclass
@@ -144,7 +144,7 @@ class Over:
     queued: float
     state: JobState
     last_line: str = ""
-    curve: Optional[Curve] = None
+    curve: Optional[Reports] = None
 
 
 @dataclass

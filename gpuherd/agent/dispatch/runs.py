@@ -7,7 +7,7 @@ from typing import Iterator
 
 from ..jobs.batches import BatchFile
 from ..jobs.job_folder import LOST
-from ..protocol.early_stopping import Curve
+from ..protocol.early_stopping import Reports
 from ..protocol.records import Contact, Outcome, Secrets
 from ..queue import rules
 from ..queue.booking import Claim
@@ -23,7 +23,7 @@ class Run:
         self.batch, self.booking, self.crew = batch, booking, crew
         self.job = booking.job
         self.first, *self.others = booking.nodes
-        self.curve: Curve | None = None
+        self.curve: Reports | None = None
         self._leader: Contact = {}
         self._taken: set[str] = set()
         """The nodes that have, or had, a supervisor for it."""

@@ -15,11 +15,11 @@ from pathlib import Path
 from ..environments import builds  # noqa: F401  Every job's set-up then finds it loaded.
 from ..guard import on_host
 from ..jobs import batches, heartbeat, job_folder, log_tail, neighbours, queue, results
-from ..jobs.job_folder import Job
+from ..jobs.job_folder import JobFolder
 from ..protocol import kinds
 from ..protocol.advice import fab
 from ..protocol.batches import Seat
-from ..protocol.early_stopping import Curve
+from ..protocol.early_stopping import Reports
 from ..protocol.errors import HerdError, explain
 from ..protocol.records import FINAL, Contact, JobRequest, Outcome, Secrets
 from ..runner import handover, peers, supervisor
@@ -153,20 +153,20 @@ class Worker:
         if isinstance(order, Start):
             self._start(order)
         elif isinstance(order, Watch):
-            self._acknowledge(Job(self.root, order.job), order.queued)
+            self._acknowledge(JobFolder(self.root, order.job), order.queued)
         elif isinstance(order, Beside):
-            neighbours.note(Job(self.root, order.job), [order.other])
+            neighbours.note(JobFolder(self.root, order.job), [order.other])
         elif isinstance(order, HandOver):
             self._hand_over(order)
         elif isinstance(order, StayAwake):
             disk.mark_busy(self.root)
         elif isinstance(order, Stop):
-            job, outcome = Job(self.root, order.job), order.outcome
+            job, outcome = JobFolder(self.root, order.job), order.outcome
             if job.id in self.watched and not job.stop_request():
                 with contextlib.suppress(OSError):
                     job.ask_to_stop(outcome.state, f"{outcome.reason} {outcome.remedy}".strip(), cause=outcome.cause)
 
-    def _has(self, job: Job, queued: float) -> bool:
+    def _has(self, job: JobFolder, queued: float) -> bool:
         """Whether the job has been started here in this turn, or in a later one."""
         try:
             state = job.state()
@@ -176,7 +176,7 @@ class Worker:
         except HerdError as error:
             return error.code != "not-on-node"  # A damaged job may well have run.
 
-    def _acknowledge(self, job: Job, queued: float) -> None:
+    def _acknowledge(self, job: JobFolder, queued: float) -> None:
         watched = self.watched.get(job.id)
         if watched and watched.queued == queued:
             self._tell(Taken(job.id, queued, watched.contact))
@@ -191,7 +191,7 @@ class Worker:
 
     def _start(self, order: Start) -> None:
         about = order.request["about"]
-        job, queued = Job(self.root, about["id"]), about["queued"]
+        job, queued = JobFolder(self.root, about["id"]), about["queued"]
         if job.id in self.watched and self.watched[job.id].queued != queued:
             self._look_at(job.id)
         try:
@@ -212,7 +212,7 @@ class Worker:
             self._acknowledge(job, queued)
             self._ensure_guard()
 
-    def _start_supervisor(self, job: Job, order: Start) -> Outcome | None:
+    def _start_supervisor(self, job: JobFolder, order: Start) -> Outcome | None:
         """Returns why the job has to end instead. A first node can also just not take it, and then it waits again."""
         request, about = order.request, order.request["about"]
         if order.is_resumed and not job.has_its_files():
@@ -256,7 +256,7 @@ class Worker:
         beat = heartbeat.read(self.root)
         return not beat.is_fresh or time.monotonic() < beat.stop_at
 
-    def _for_here(self, job: Job, request: JobRequest, cards: list[Gpu]) -> JobRequest:
+    def _for_here(self, job: JobFolder, request: JobRequest, cards: list[Gpu]) -> JobRequest:
         """The request with its cards, and a folder that no running job is in."""
         base, taken = request["checkout"].partition(".")[0], {each["checkout"] for each in queue.requests(self.root)}
         choices = itertools.chain([request["checkout"], base], (f"{base}.{slot}" for slot in itertools.count(1)))
@@ -277,8 +277,8 @@ class Worker:
             watched.ended = None
 
     def _look_at(self, name: str) -> None:
-        job, watched = Job(self.root, name), self.watched[name]
-        state, curve = job.state(), disk.read_record(job.folder / _CURVE, Curve)
+        job, watched = JobFolder(self.root, name), self.watched[name]
+        state, curve = job.state(), disk.read_record(job.folder / _CURVE, Reports)
         if state.get("state", "unknown") not in FINAL:
             if curve and curve["reports"] != watched.reports:
                 watched.reports = curve["reports"]
@@ -303,7 +303,7 @@ class Worker:
             try:
                 first_node = None if self.is_first else self.contact
                 report.source = handover.give(self.root, order.name, order.source, order.parent_queued, first_node)
-            except peers.Unreachable:
+            except peers.PeerUnreachable:
                 return
             except (HerdError, OSError) as error:
                 why = explain(error)

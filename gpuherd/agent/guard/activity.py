@@ -15,7 +15,7 @@ from ..protocol.errors import HerdError
 from ..protocol.records import JobState
 from ..runner import hangs, services
 from ..system import gpus, load, processes
-from ..system.load import Usage
+from ..system.load import ProcessLoad
 from ..telemetry import readings
 
 
@@ -45,13 +45,13 @@ class Activity:
         self.root, self.own = root, own
         self.quiet = 0.0
         """Seconds without activity, up to the last sample."""
-        self._cards = readings.Cards(os.pipe()[0])
+        self._cards = readings.CardReader(os.pipe()[0])
         self.reset()
 
     def reset(self) -> None:
         self.quiet, self._when = 0.0, time.monotonic()
         self._last = Sample(False, 0, 0, [])
-        self._usage: dict[int, Usage] = {}
+        self._usage: dict[int, ProcessLoad] = {}
         self._marks: object = None
         self._logs: dict[str, hangs.Log] = {}
         self._traffic = 0
@@ -64,7 +64,7 @@ class Activity:
     def sample(self) -> Sample:
         pids = set(self.own() if self.own else map(int, filter(str.isdigit, os.listdir("/proc"))))
         usage = {pid: found for pid in pids - {os.getpid()} for found in [_usage(pid)] if found}
-        now, nothing = time.monotonic(), Usage()
+        now, nothing = time.monotonic(), ProcessLoad()
         pairs = [(used, self._usage.get(pid, nothing)) for pid, used in usage.items()]
         traffic = 0 if self.own else _traffic()
         moved = max(sum(max(0, new.moved - old.moved) for new, old in pairs), traffic - self._traffic)
@@ -79,7 +79,7 @@ class Activity:
         self._usage, self._marks, self._traffic, self._when = usage, marks, traffic, now
         return Sample(touched, seconds / span, moved / span, self._gpu_percents(pids, assigned))
 
-    def _fingerprint(self, running: Iterable[job_folder.Job], terminals: set[int | None]) -> object:
+    def _fingerprint(self, running: Iterable[job_folder.JobFolder], terminals: set[int | None]) -> object:
         files = results.workspace(self.root)
         for job in running:
             with contextlib.suppress(HerdError, FileNotFoundError):
@@ -99,7 +99,7 @@ class Activity:
         return [card["utilisation"] for card in cards]
 
 
-def _sets_up(job: job_folder.Job, state: JobState) -> bool:
+def _sets_up(job: job_folder.JobFolder, state: JobState) -> bool:
     """Whether a set-up is under way. One that has long printed nothing counts only by its load, like a script."""
     if state["phase"] != "setup":
         return False
@@ -124,7 +124,7 @@ def _is_server(pid: int, parent: int) -> bool:
     return found is not None and (found[1].endswith(b"/tensorboard") or load.is_agent(parent))
 
 
-def _usage(pid: int) -> Usage | None:
+def _usage(pid: int) -> ProcessLoad | None:
     """What a process has used. None for the servers too, which run on an idle node."""
     found = load.usage(pid)
     return None if found is None or _is_server(pid, found.parent) else found

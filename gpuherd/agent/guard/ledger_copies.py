@@ -9,7 +9,7 @@ import contextlib
 from pathlib import Path
 
 from ..protocol import damage
-from ..protocol.budget import Entry, Ledger
+from ..protocol.budget import Ledger, StoredLedger
 from ..protocol.frames import Message
 from ..protocol.records import decode
 from ..system import disk
@@ -32,7 +32,7 @@ class LedgerCopies:
             if damage.fits(copy, _COPY)
         }
 
-    def merge(self, found: dict[str, Entry], now: float) -> dict[str, Entry]:
+    def merge(self, found: dict[str, StoredLedger], now: float) -> dict[str, StoredLedger]:
         """Take note of `found`, and return all accounts, each with the higher of its two sums."""
         for key, (ledger, age) in found.items():
             kept, written = self._ledgers.get(key, (ledger, 0))
@@ -40,7 +40,7 @@ class LedgerCopies:
                 self._ledgers[key] = (ledger, round(now - age, 3))
             elif now - age > written:
                 self._ledgers[key] = (ledger._replace(usd=kept.usd, seconds=kept.seconds), round(now - age, 3))
-        return {key: Entry(ledger, max(0, now - written)) for key, (ledger, written) in self._ledgers.items()}
+        return {key: StoredLedger(ledger, max(0, now - written)) for key, (ledger, written) in self._ledgers.items()}
 
     def save(self) -> None:
         """A full disk costs only the second copy. An account of nothing needs none."""

@@ -7,7 +7,7 @@ from typing import Callable, Iterable, NamedTuple, Protocol
 
 from ..protocol import budget, damage, store_keys
 from ..protocol.advice import fab, pulumi
-from ..protocol.budget import FOREVER, Entry, Ledger, Limits
+from ..protocol.budget import FOREVER, Ledger, Limits, StoredLedger
 from ..protocol.errors import StoreError
 from ..protocol.records import decode
 from ..store import objects
@@ -36,7 +36,7 @@ class Forecast(NamedTuple):
     limits: Limits
     seen: float
     spent: float
-    peers: list[Entry]
+    peers: list[StoredLedger]
     cap: float
     """The earliest end of the budget."""
     deadline: float
@@ -72,14 +72,14 @@ def read_limits(store: Store, copies: LedgerCopies | None = None) -> Limits:
 
 def read_ledgers(
     store: Store, only: str = "", copies: LedgerCopies | None = None, strict: bool = True
-) -> dict[str, Entry]:
+) -> dict[str, StoredLedger]:
     """By key. With `strict`, a damaged ledger of which there is no copy is an error, and never a sum of nothing."""
     items = store.listing(store_keys.LEDGERS)
     now, found, damaged = store.now(), {}, []
     for key in (key for key in items if only in ("", key)):
         try:
             if one := objects.read_intact(store, key, damage.LEDGER):
-                found[key] = Entry(decode(Ledger, one), max(0, now - items[key].modified))
+                found[key] = StoredLedger(decode(Ledger, one), max(0, now - items[key].modified))
         except damage.Damaged:
             damaged.append(key)
     found = copies.merge(found, now) if copies else found
@@ -92,10 +92,12 @@ def read_ledgers(
     return found
 
 
-def close_ledgers(store: Store, limits: Limits, keys: Iterable[str], cause: str, reason: str) -> dict[str, Entry]:
+def close_ledgers(
+    store: Store, limits: Limits, keys: Iterable[str], cause: str, reason: str
+) -> dict[str, StoredLedger]:
     """Stop counting machines that are known to be off, though their guards never said so. Returns the new entries."""
     closed = {
-        key: Entry(entry.settled(limits)._replace(running=False, cause=cause, reason=reason), 0)
+        key: StoredLedger(entry.settled(limits)._replace(running=False, cause=cause, reason=reason), 0)
         for wanted in keys
         for key, entry in read_ledgers(store, wanted).items()
         if entry.ledger.running
@@ -105,7 +107,7 @@ def close_ledgers(store: Store, limits: Limits, keys: Iterable[str], cause: str,
     return closed
 
 
-def close_disks(store: Store, limits: Limits, keys: Iterable[str]) -> dict[str, Entry]:
+def close_disks(store: Store, limits: Limits, keys: Iterable[str]) -> dict[str, StoredLedger]:
     """Stop counting machines that are known to have been terminated. Returns the new entries."""
     closed = {}
     for wanted in keys:
@@ -114,11 +116,13 @@ def close_disks(store: Store, limits: Limits, keys: Iterable[str]) -> dict[str, 
             if ledger.running:
                 ledger = ledger._replace(running=False, cause="lost", reason=LOST)
             objects.write(store, key, ledger._asdict())
-            closed[key] = Entry(ledger, 0)
+            closed[key] = StoredLedger(ledger, 0)
     return closed
 
 
-def plan_deletion_anew(store: Store, limits: Limits, key: str, found: dict[str, Entry], schedule: StopSchedule) -> None:
+def plan_deletion_anew(
+    store: Store, limits: Limits, key: str, found: dict[str, StoredLedger], schedule: StopSchedule
+) -> None:
     """Move a stopped machine's deletion to when the limits and the ledgers now put it, or call it off."""
     entry = read_ledgers(store, key).get(key)  # It may have started since `found` was read.
     if entry is None or entry.ledger.running or not entry.settled(limits).kept_for:
@@ -147,7 +151,7 @@ def open_ledgers(store: Store, limits: Limits, machines: dict[str, str], started
             ledger = before.settled(limits) if before else Ledger(node, store.now())
             ledger = ledger.started(limits, boot="")
             objects.write(store, store_keys.ledger(machine), ledger._asdict())
-            found[store_keys.ledger(machine)] = Entry(ledger, 0)
+            found[store_keys.ledger(machine)] = StoredLedger(ledger, 0)
     left = min(budget.seconds_left(limits, list(found.values())), limits.platform.silence)
     return store.now() + max(left - SCHEDULER_PRECISION, 5)
 
@@ -177,9 +181,9 @@ class LedgerWriter:
         elif before.ledger.boot == boot:  # Only the guard was restarted.
             ledger = before.ledger
         else:
-            ledger = Entry(before.ledger, before.age - clock()).settled(self._limits)._replace(clock=0)
+            ledger = StoredLedger(before.ledger, before.age - clock()).settled(self._limits)._replace(clock=0)
         self.ledger = ledger.started(self._limits, boot)
-        self._found: dict[str, Entry] = {}
+        self._found: dict[str, StoredLedger] = {}
         self.disk = self.ledger
         """The ledger in which `order_deletion` has settled what becomes of the disk."""
 
@@ -197,13 +201,13 @@ class LedgerWriter:
             self._copy(self.ledger)
         self._found = found
         peers = [entry for key, entry in found.items() if key != self.key]
-        entries = [Entry(self.ledger, 0), *peers]
+        entries = [StoredLedger(self.ledger, 0), *peers]
         cap = now + budget.seconds_left(limits, entries)
         deadline = min(cap, now + limits.platform.silence) if limits.leased else cap
         self.outlook = Forecast(limits, now, budget.spent(limits, entries), peers, cap, deadline)
 
     def _copy(self, ledger: Ledger) -> None:
-        self.copies.merge({self.key: Entry(ledger, 0)}, self.store.now())
+        self.copies.merge({self.key: StoredLedger(ledger, 0)}, self.store.now())
         self.copies.save()
 
     def arm(self) -> None:
@@ -239,7 +243,7 @@ class LedgerWriter:
         ledger = self._closed_ledger()._replace(kept_because=contents.unstored, stored_since=contents.stored_since)
         if not contents.unstored:
             peers = [entry for key, entry in read_ledgers(self.store, "", self.copies).items() if key != self.key]
-            ledger = stopped_disk.planned(limits, ledger, [Entry(ledger, 0), *peers], now)
+            ledger = stopped_disk.planned(limits, ledger, [StoredLedger(ledger, 0), *peers], now)
         self.backstop.delete_at(stopped_disk.moment_of(ledger, now))
         self.disk = ledger
 

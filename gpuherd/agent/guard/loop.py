@@ -40,14 +40,14 @@ _LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR
 """Failures of a store on a disk that waiting does not mend."""
 
 
-class Stop(NamedTuple):
+class NodeStop(NamedTuple):
     cause: str
     reason: str
     seconds: float
     """The time that there is to wind down."""
 
 
-SHUTDOWN = Stop("shutdown", "The node was shut down.", _SHUTDOWN_SECONDS)
+SHUTDOWN = NodeStop("shutdown", "The node was shut down.", _SHUTDOWN_SECONDS)
 
 
 def _duration(seconds: float) -> str:
@@ -76,7 +76,7 @@ def within(seconds: float, work: Callable[[], object]) -> bool:
     return done.is_set()
 
 
-def end_jobs(root: Path, stop: Stop, grace: float) -> None:
+def end_jobs(root: Path, stop: NodeStop, grace: float) -> None:
     end = time.monotonic() + grace
     batches.pause(root)
     while waiting := list(unfinished(root)):
@@ -101,14 +101,14 @@ class Guard:
         self.mirror, self.spot_notice = mirror, spot_notice
         self.mirrored = False
         """After `wind_down`: the store has all of the node's jobs and notebooks."""
-        self._news: Stop | None = None
+        self._news: NodeStop | None = None
         self._woken, self._closed = threading.Event(), threading.Event()
         self._ledger_lock, self._beat_lock = threading.Lock(), threading.Lock()
         self._warned: set[tuple[str, float | None]] = set()
         self._mirror_due = 0.0
         self._working = False
 
-    def run(self, finished: Callable[[], bool] = lambda: False) -> Stop | None:
+    def run(self, finished: Callable[[], bool] = lambda: False) -> NodeStop | None:
         """Returns why the node must stop. None once `finished` is true; SIGTERM gives the cause `shutdown`."""
         signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=self._tell, args=[SHUTDOWN]).start())
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
@@ -130,24 +130,24 @@ class Guard:
             self._woken.wait(min(1, self.accountant.outlook.wind_down - self.accountant.clock()))
         return stop
 
-    def _tell(self, stop: Stop) -> None:
+    def _tell(self, stop: NodeStop) -> None:
         self._news = self._news or stop
         self._woken.set()
 
-    def _limit_reached(self) -> Stop | None:
+    def _limit_reached(self) -> NodeStop | None:
         outlook, now = self.accountant.outlook, self.accountant.clock()
         limits = outlook.limits
         if now >= outlook.wind_down:
             seconds = limits.grace + limits.saving
             if now - outlook.seen > 3 * limits.platform.poll:
                 reason = f"The guard could not reach the store for {_duration(now - outlook.seen)}."
-                return Stop("cut-off", reason, seconds)
-            return Stop("budget", f"The ${limits.budget:g} budget is used up.", seconds)
+                return NodeStop("cut-off", reason, seconds)
+            return NodeStop("budget", f"The ${limits.budget:g} budget is used up.", seconds)
         idle = budget.idle_for(self.activity.quiet, self._working, outlook.peers)
         if limits.idle_timeout and idle >= limits.idle_timeout:
             reason = f"The node was idle for {_duration(limits.idle_timeout)}"
             hung = ": its job used no GPU, CPU or disk, and logged nothing." if self._working else "."
-            return Stop("idle", reason + hung, _IDLE_SAVE_SECONDS)
+            return NodeStop("idle", reason + hung, _IDLE_SAVE_SECONDS)
         return None
 
     def _repeat(self, step: Callable[[], float]) -> None:
@@ -198,7 +198,7 @@ class Guard:
         self.activity.watch()
         return min(30, max(0.25, limits.idle_timeout / 8))
 
-    def _warn(self, job: job_folder.Job) -> None:
+    def _warn(self, job: job_folder.JobFolder) -> None:
         outlook = self.accountant.outlook
         if (job.id, outlook.limits.budget) not in self._warned:
             self._warned.add((job.id, outlook.limits.budget))
@@ -230,10 +230,10 @@ class Guard:
     def _listen(self) -> float:
         assert self.spot_notice
         if self.spot_notice():
-            self._tell(Stop("spot", SPOT_REASON, _SPOT_SECONDS))
+            self._tell(NodeStop("spot", SPOT_REASON, _SPOT_SECONDS))
         return _SPOT_POLL
 
-    def wind_down(self, stop: Stop) -> None:
+    def wind_down(self, stop: NodeStop) -> None:
         """End the jobs, mirror, and close the ledger. It returns in time, whatever is still under way."""
         outlook = self.accountant.outlook
         seconds = outlook.time_to_stop(self.accountant.clock(), stop.seconds)

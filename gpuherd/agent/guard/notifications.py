@@ -45,7 +45,7 @@ def _length(seconds: float) -> str:
     return f"{minutes // 60}h{minutes % 60:02}m" if minutes >= 60 else f"{minutes}m{int(seconds % 60):02}s"
 
 
-def _name(job: job_folder.Job) -> str:
+def _name(job: job_folder.JobFolder) -> str:
     about = job.request["about"]
     return about.get("name") or about["workload"]
 
@@ -120,7 +120,7 @@ class Notifier:
             changed = {} if stamps == self._seen else dict(stamps.items() - self._seen.items())
             for name in sorted(name for name, stamp in changed.items() if stamp):
                 with contextlib.suppress(OSError, HerdError):  # It is being made or deleted.
-                    self._look_at(job_folder.Job(self.root, name))
+                    self._look_at(job_folder.JobFolder(self.root, name))
                     self._seen[name] = stamps[name]
             for path in changes_of(self.root).kept(_sweep_news):
                 with contextlib.suppress(FileNotFoundError):  # It has been cleaned away.
@@ -137,7 +137,7 @@ class Notifier:
             event["id"], event["seconds"] = news["id"], round(news["seconds"], 1)
             self._send(event, lambda: _first_to_touch(path.with_suffix(".told")))
 
-    def _look_at(self, job: job_folder.Job) -> None:
+    def _look_at(self, job: job_folder.JobFolder) -> None:
         state, request = job.saved_state(), job.request
         if state.get("state") not in FINAL:
             self._leads_a_job = request["rank"] == 0
@@ -158,7 +158,7 @@ class Notifier:
             self._told.add(f"{job.id} {ended}")
             self._send(event, lambda: _first_to_touch(job.folder / f"notified{ended}"))
 
-    def _tell_of_silence(self, job: job_folder.Job, since: float) -> None:
+    def _tell_of_silence(self, job: job_folder.JobFolder, since: float) -> None:
         name, (seconds, usd) = _name(job), time_and_cost(job.saved_state()["attempts"], time.time())
         text = (
             f"Job {_shown(name)} ({job.id}) has written nothing for {_length(time.time() - since)}, and may have hung. "

@@ -27,7 +27,7 @@ from ..system.local_node import processes_of, sshd_of
 from .activity import Activity
 from .ledger_copies import COPIES_FILE, LedgerCopies
 from .ledgers import LedgerWriter
-from .loop import SHUTDOWN, Guard, Stop, end_jobs, within
+from .loop import SHUTDOWN, Guard, NodeStop, end_jobs, within
 from .vacancies import OwnLogin, Vacancies
 
 _SILENT_SECONDS = 20
@@ -42,7 +42,7 @@ sys.path.append(sys.argv[1])
 from agent.guard.on_local import take_over
 take_over(*sys.argv[2:])
 """
-_UNGUARDED = Stop("unguarded", "The node's guard could not keep the books, so nothing capped the bill.", GRACE)
+_UNGUARDED = NodeStop("unguarded", "The node's guard could not keep the books, so nothing capped the bill.", GRACE)
 
 
 def mirror_of(folder: Path, store: Path) -> Mirror:
@@ -138,7 +138,7 @@ def _is_abandoned(folder: Path, root: Path) -> bool:
     return True
 
 
-def _guard(folder: Path, mirror: Mirror, copies: LedgerCopies) -> Stop | None:
+def _guard(folder: Path, mirror: Mirror, copies: LedgerCopies) -> NodeStop | None:
     began = disk.read_json(folder / "sshd.json").get("began") or time.monotonic()
 
     def open_books() -> LedgerWriter:

@@ -13,7 +13,7 @@ from typing import Iterable, NamedTuple
 from ..jobs import job_folder, results
 from ..protocol import budget, store_keys
 from ..protocol.advice import fab
-from ..protocol.budget import DAY, FOREVER, Entry, Ledger, Limits
+from ..protocol.budget import DAY, FOREVER, Ledger, Limits, StoredLedger
 from ..store.objects import Store
 from . import home_folder
 
@@ -41,7 +41,7 @@ def contents(root: Path, home: Path, store: Store, ledger: Ledger, limits: Limit
     """Of a node whose last mirror was complete."""
     records, times = store.listing(store_keys.RECORDS), []
     for name in job_folder.stamps(root):
-        job = job_folder.Job(root, name)
+        job = job_folder.JobFolder(root, name)
         if not job.has_begun() or job.saved_state().get("cleaned"):
             continue
         began = max(ledger.first, job.request["about"]["submitted"])
@@ -57,7 +57,7 @@ def contents(root: Path, home: Path, store: Store, ledger: Ledger, limits: Limit
     return Contents("", min(times, default=None))
 
 
-def planned(limits: Limits, ledger: Ledger, entries: Iterable[Entry], now: float) -> Ledger:
+def planned(limits: Limits, ledger: Ledger, entries: Iterable[StoredLedger], now: float) -> Ledger:
     """The ledger of a node whose files are all stored, with how long its disk is kept, or why it is kept for good."""
     seconds = limits.delete_after or FOREVER
     if limits.capped and limits.delete_at_cap:
@@ -77,7 +77,7 @@ def moment_of(ledger: Ledger, now: float) -> float | None:
     return None if ledger.kept_for is None else now + ledger.kept_for
 
 
-def overdue(limits: Limits, found: dict[str, Entry]) -> list[str]:
+def overdue(limits: Limits, found: dict[str, StoredLedger]) -> list[str]:
     """The keys of the stopped machines whose deletion would come too late, now that others have run for longer."""
     if not (limits.capped and limits.delete_at_cap):
         return []
@@ -92,7 +92,7 @@ def kept_warning(node: str, hourly_usd: float, because: str) -> str:
     )
 
 
-def _affordable(limits: Limits, entries: Iterable[Entry], leases: int) -> float:
+def _affordable(limits: Limits, entries: Iterable[StoredLedger], leases: int) -> float:
     """For how long the disks can be paid for, if the nodes that run go on for so many leases."""
     seconds = budget.disks_last(limits, list(entries), leases * limits.platform.silence)
     return max(_LEAST_SECONDS, seconds - LATE_SECONDS)

@@ -8,7 +8,7 @@ from typing import Callable, Collection
 from ..protocol.batches import Admission, Enqueuing, KnownJobs
 from ..protocol.records import JobRecord, JobRequest, Outcome
 from ..queue.booking import NodeSize
-from .job_folder import Job
+from .job_folder import JobFolder
 
 Nap = Callable[[float], None]
 """Waits for so many seconds, or raises if the client has gone."""
@@ -52,5 +52,5 @@ class Executor(ABC):
         """Stop the jobs, wait for their end, and return the ids of any processes that outlived it."""
 
     @abstractmethod
-    def folder(self, job: str, node: str) -> Job:
+    def folder(self, job: str, node: str) -> JobFolder:
         """A job's folder for one of its nodes."""

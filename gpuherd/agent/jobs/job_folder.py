@@ -51,7 +51,9 @@ LOST = Outcome(
 )
 
 
-class Job:
+class JobFolder:
+    """One job's folder on a node: its request, state, logs and results."""
+
     def __init__(self, root: Path, identifier: str) -> None:
         self.root = root
         self.id = identifier
@@ -249,8 +251,8 @@ def tickets(root: Path) -> list[str]:
         return []
 
 
-def every(root: Path, ids: Collection[str] | None = None) -> list[Job]:
-    found = (Job(root, name) for name in _names(root, ids))
+def every(root: Path, ids: Collection[str] | None = None) -> list[JobFolder]:
+    found = (JobFolder(root, name) for name in _names(root, ids))
     return [job for job in found if (job.folder / "request.json").exists() or job.has_begun()]
 
 
@@ -281,6 +283,6 @@ def _stamps(root: Path) -> dict[str, int]:
             try:
                 found[folder.name] = os.stat(f"{folder.path}/state.json").st_mtime_ns
             except OSError:
-                if Job(root, folder.name).has_begun():
+                if JobFolder(root, folder.name).has_begun():
                     found[folder.name] = 0
     return found

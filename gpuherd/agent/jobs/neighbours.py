@@ -5,18 +5,18 @@ from __future__ import annotations
 import contextlib
 
 from ..protocol.errors import HerdError
-from .job_folder import Job
+from .job_folder import JobFolder
 
 _NAMED = 8
 
 
-def note(job: Job, others: list[str]) -> None:
+def note(job: JobFolder, others: list[str]) -> None:
     for other in others:
         with contextlib.suppress(OSError):
             (job.folder / f"beside-{other}").touch()
 
 
-def of(job: Job) -> list[str]:
+def of(job: JobFolder) -> list[str]:
     """Its neighbours since it was last queued."""
     if not (notes := list(job.folder.glob("beside-*"))):
         return []

@@ -9,13 +9,13 @@ from typing import Iterator
 from ..protocol.errors import HerdError
 from ..protocol.records import FINAL, JobRequest
 from ..system import disk
-from .job_folder import Job, tickets
+from .job_folder import JobFolder, tickets
 
 
-def unfinished(root: Path) -> Iterator[Job]:
+def unfinished(root: Path) -> Iterator[JobFolder]:
     """In the order in which they were started."""
     for ticket in tickets(root):
-        job = Job(root, ticket.partition("_")[2])
+        job = JobFolder(root, ticket.partition("_")[2])
         if job.state().get("state", "failed") not in FINAL:
             yield job
         else:

@@ -17,7 +17,7 @@ from ..protocol.damage import Damaged
 from ..protocol.replies import FileFrame, Stamps
 from ..system import disk, processes
 from . import by_hand, links
-from .job_folder import Job
+from .job_folder import JobFolder
 from .links import Left as Left
 from .links import Listing as Listing
 from .links import link_target as link_target
@@ -87,7 +87,7 @@ def workspace(root: Path, left: Left | None = None) -> Listing:
     return {path: item for path, item in found.items() if path not in secret}
 
 
-def listing(job: Job, left: Left | None = None) -> Listing:
+def listing(job: JobFolder, left: Left | None = None) -> Listing:
     """All of a job's results on this node.
 
     Earlier attempts come first, so that a copy cut short never has the newer file without the one it replaced.
@@ -106,7 +106,7 @@ def listing(job: Job, left: Left | None = None) -> Listing:
     return found
 
 
-def _saved_by_hand(job: Job, left: Left) -> Listing:
+def _saved_by_hand(job: JobFolder, left: Left) -> Listing:
     top, prefix = job.folder / by_hand.FOLDER, f"{by_hand.FOLDER}/"
     found = {}
     if checkout := Checkout.held_by(job.root, f"{job.id}+{by_hand.FOLDER}"):
@@ -118,13 +118,13 @@ def _saved_by_hand(job: Job, left: Left) -> Listing:
     return found
 
 
-def _first_sign_of_life(job: Job) -> float:
+def _first_sign_of_life(job: JobFolder) -> float:
     with contextlib.suppress(OSError):
         return (job.folder / "lock").stat().st_mtime
     return float("inf")
 
 
-def checkout_of(job: Job) -> Checkout | None:
+def checkout_of(job: JobFolder) -> Checkout | None:
     """The checkout, if the job's files are in it now."""
     try:
         checkout = Checkout(job.root, job.request["checkout"])
@@ -133,7 +133,7 @@ def checkout_of(job: Job) -> Checkout | None:
     return checkout if checkout.owner == job.id else None
 
 
-def saved(job: Job, left: Left | None = None) -> Listing:
+def saved(job: JobFolder, left: Left | None = None) -> Listing:
     """What the job wrote on this node. The checkout is read first, since files may be moving out of it."""
     checkout, troubles = checkout_of(job), {} if left is None else left
     written = _listed(checkout.folder, "files/", checkout.written, troubles, relative_path) if checkout else {}
@@ -150,17 +150,17 @@ def saved(job: Job, left: Left | None = None) -> Listing:
     return found
 
 
-def noted_code(job: Job) -> str | None:
+def noted_code(job: JobFolder) -> str | None:
     """The code that the job's saved files were written over."""
     return disk.read_json(job.folder / "code.json").get("code")
 
 
-def note_code(job: Job, code: str) -> None:
+def note_code(job: JobFolder, code: str) -> None:
     if noted_code(job) != code:
         disk.write_json(job.folder / "code.json", {"code": code})
 
 
-def _earlier(job: Job, left: Left | None = None) -> Listing:
+def _earlier(job: JobFolder, left: Left | None = None) -> Listing:
     return files_in(job.folder / "earlier", "earlier/", left=left)
 
 
@@ -169,7 +169,7 @@ def _still_there(path: str, status: os.stat_result, present: Listing) -> bool:
     return now is not None and stamp(now[1]) == stamp(status)
 
 
-def keep_earlier(job: Job, attempt: int) -> None:
+def keep_earlier(job: JobFolder, attempt: int) -> None:
     """Copy what an attempt saved, in case the next one starts from zero and overwrites it."""
     files, target = saved(job), job.folder / "earlier" / f"attempt{attempt}"
     disk.need_space(job.root, sum(status.st_size for _, status in files.values()), "a copy of the last attempt")
@@ -184,7 +184,7 @@ def keep_earlier(job: Job, attempt: int) -> None:
                 raise
 
 
-def prune_earlier(job: Job) -> None:
+def prune_earlier(job: JobFolder) -> None:
     """Keep only the copies of what a later attempt changed or deleted."""
     earlier = _earlier(job)
     present = saved(job) if earlier else {}

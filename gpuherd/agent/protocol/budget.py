@@ -230,7 +230,7 @@ class Ledger(NamedTuple):
         )
 
 
-class Entry(NamedTuple):
+class StoredLedger(NamedTuple):
     """A ledger as it was found in the store."""
 
     ledger: Ledger
@@ -241,19 +241,19 @@ class Entry(NamedTuple):
         ran = min(self.age, limits.platform.silence) if self.ledger.running else 0
         return (self.ledger.after(ran) if ran else self.ledger).after_rest(self.age - ran)
 
-    def without_disk(self) -> Entry:
+    def without_disk(self) -> StoredLedger:
         """For a machine of which we do not know when it went. Its disk counts until the ledger was written."""
-        return Entry(self.ledger._replace(kept_for=0), self.age)
+        return StoredLedger(self.ledger._replace(kept_for=0), self.age)
 
     def heard(self, limits: Limits) -> bool:
         return self.ledger.running and self.age <= 3 * limits.platform.poll
 
 
-def spent(limits: Limits, entries: Iterable[Entry]) -> float:
+def spent(limits: Limits, entries: Iterable[StoredLedger]) -> float:
     return sum(entry.settled(limits).usd for entry in entries)
 
 
-def seconds_left(limits: Limits, entries: list[Entry]) -> float:
+def seconds_left(limits: Limits, entries: list[StoredLedger]) -> float:
     """The least time in which the rest of the budget can go. A node that is not heard from may be booting."""
     if not limits.capped:
         return FOREVER
@@ -261,7 +261,7 @@ def seconds_left(limits: Limits, entries: list[Entry]) -> float:
     return limits.worth - limits.buys(spent(limits, entries)) - limits.platform.boot * unheard / limits.nodes
 
 
-def disks_last(limits: Limits, entries: list[Entry], running_for: float) -> float:
+def disks_last(limits: Limits, entries: list[StoredLedger], running_for: float) -> float:
     """The seconds in which the disks use up the budget, if every node that may be running goes on for so long.
 
     However long those run, they stop with the set-aside left.
@@ -277,13 +277,13 @@ def disks_last(limits: Limits, entries: list[Entry], running_for: float) -> floa
     return max(0, left) / hourly * 3600
 
 
-def worth_starting(limits: Limits, entries: list[Entry]) -> bool:
+def worth_starting(limits: Limits, entries: list[StoredLedger]) -> bool:
     """Whether a node that is started now gets to do anything before it has to stop."""
     needed = limits.platform.boot + limits.reserve + 1
     return not limits.capped or limits.worth - limits.buys(spent(limits, entries)) > needed
 
 
-def idle_for(quiet: float, has_job: bool, peers: Iterable[Entry]) -> float:
+def idle_for(quiet: float, has_job: bool, peers: Iterable[StoredLedger]) -> float:
     """Seconds for which a node counts as idle.
 
     A rank may do nothing but wait for the others, so the nodes of a job are idle only together.

@@ -25,7 +25,7 @@ FEWEST_OTHERS = 2
 FEWEST_REPORTS = 3
 
 
-class Curve(TypedDict):
+class Reports(TypedDict):
     values: list[float]
     """At each of the `MARKS` that it has reached. Lower is better."""
     reports: int
@@ -35,15 +35,15 @@ class Curve(TypedDict):
     """The name under which the run logs it. Only curves of one name are compared."""
 
 
-def curve_of(reported: Sequence[float], lower_is_better: bool, length: float | None, metric: str = "") -> Curve:
+def curve_of(reported: Sequence[float], lower_is_better: bool, length: float | None, metric: str = "") -> Reports:
     """Each value is the mean of the last sixteenth of the reports up to there, since frequent ones are noisy."""
     tails = (reported[mark - 1 - (mark - 1) // 16 : mark] for mark in MARKS[: bisect.bisect(MARKS, len(reported))])
     means = (sum(tail) / len(tail) * (1 if lower_is_better else -1) for tail in tails)
     values = [mean if math.isfinite(mean) else math.inf for mean in means]
-    return Curve(values=values, reports=len(reported), length=length, metric=metric)
+    return Reports(values=values, reports=len(reported), length=length, metric=metric)
 
 
-def is_behind(run: Curve, others: Sequence[Curve]) -> bool:
+def is_behind(run: Reports, others: Sequence[Reports]) -> bool:
     others = [each for each in others if each["values"] and each.get("metric") == run.get("metric")]
     if run["reports"] < FEWEST_REPORTS or len(others) < FEWEST_OTHERS:
         return False

@@ -7,7 +7,7 @@ from typing import Dict, Iterator, List, Optional, Union
 
 from ..protocol import kinds
 from ..protocol.batches import Batch, request_of
-from ..protocol.early_stopping import Curve
+from ..protocol.early_stopping import Reports
 from ..protocol.frames import Message
 from ..protocol.records import InputSource, JobRecord, JobRequest, JobState, Outcome, record_of
 from .booking import Claim
@@ -49,7 +49,7 @@ class Ended:
     state: JobState
     last_line: str = ""
     """Of the log of a job that has failed."""
-    curve: Optional[Curve] = None
+    curve: Optional[Reports] = None
 
 
 @dataclass

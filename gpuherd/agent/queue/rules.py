@@ -7,7 +7,7 @@ from typing import Callable, Mapping
 from ..protocol import early_stopping
 from ..protocol.advice import Command, fab, reconfigure
 from ..protocol.batches import SCHEDULER, STOPPED_EARLY, Batch, Member, is_stalled
-from ..protocol.early_stopping import Curve
+from ..protocol.early_stopping import Reports
 from ..protocol.records import FINAL, JobDescription, JobRecord, Outcome
 from .journal import Journal
 
@@ -126,7 +126,7 @@ def outputs_elsewhere(name: str, job: str) -> Outcome:
     return Outcome("queued", None, reason, f"Go on with: {fab('resume', all=True)}", cause="dependency")
 
 
-def stop_early(journal: Journal, curves: Mapping[str, Curve]) -> dict[str, Outcome]:
+def stop_early(journal: Journal, curves: Mapping[str, Reports]) -> dict[str, Outcome]:
     """The runs that are clearly behind the rest of their sweep. `curves` are those of the runs that have not ended."""
     every = {job: end.curve for job, end in journal.ended.items() if end.curve}
     running = {job: curve for job, curve in curves.items() if job not in journal.ended}
@@ -140,7 +140,7 @@ def stop_early(journal: Journal, curves: Mapping[str, Curve]) -> dict[str, Outco
     return stopped
 
 
-def last_curve(curve: Curve | None, state: str) -> Curve | None:
+def last_curve(curve: Reports | None, state: str) -> Reports | None:
     """A run's curve as its end is noted. One that has succeeded tells the others how long a whole run is."""
     if not curve:
         return None

@@ -10,7 +10,7 @@ from typing import IO, TYPE_CHECKING, Literal, TypedDict
 
 from ..files.checkout import Checkout
 from ..jobs import results
-from ..jobs.job_folder import Job
+from ..jobs.job_folder import JobFolder
 from ..protocol import frames
 from ..protocol.advice import fab
 from ..protocol.errors import SetupError
@@ -38,7 +38,7 @@ def _archive(stream: IO[bytes], mode: Literal["r|", "w|"]) -> tarfile.TarFile:
     return tarfile.open(fileobj=stream, mode=mode, bufsize=_PIECE, copybufsize=_PIECE)  # type: ignore
 
 
-def borrow(job: Job, leader: Contact) -> None:
+def borrow(job: JobFolder, leader: Contact) -> None:
     """Copy what the first node saved to this one, except where this one has a file of its own."""
     import tarfile  # Slow to import, and most jobs never come here.
 
@@ -85,10 +85,10 @@ def answer(root: Path, connection: socket.socket) -> None:
     """The first node's half of `borrow`."""
     with connection.makefile("rb") as incoming, connection.makefile("wb") as outgoing:
         asked: Question = frames.receive(incoming)[0]
-        _send_saved(Job(root, asked["job"]), set(asked["own"]), outgoing)
+        _send_saved(JobFolder(root, asked["job"]), set(asked["own"]), outgoing)
 
 
-def _send_saved(job: Job, own: set[str], outgoing: IO[bytes]) -> None:
+def _send_saved(job: JobFolder, own: set[str], outgoing: IO[bytes]) -> None:
     import tarfile
 
     with _archive(outgoing, "w|") as packed:

@@ -11,7 +11,7 @@ from typing import IO, Iterator
 from ..files import blobs as blob_frames
 from ..files.blobs import Blobs
 from ..jobs import uploads
-from ..jobs.job_folder import Job
+from ..jobs.job_folder import JobFolder
 from ..protocol import frames, manifest
 from ..protocol.advice import fab
 from ..protocol.errors import HerdError, SetupError, explain
@@ -40,7 +40,7 @@ def outputs_here(root: Path, job: str) -> JobRecord | None:
 
 def _place(root: Path, job: str) -> tuple[JobRecord, Path] | None:
     places = []
-    own = Job(root, job)
+    own = JobFolder(root, job)
     with contextlib.suppress(HerdError):
         if own.has_its_files() and own.request["rank"] == 0:
             places.append((own.record(), own.folder))
@@ -84,7 +84,7 @@ def give(root: Path, name: str, source: InputSource, queued: float | None, first
         blobs.sync()
         if first_node:
             _deliver(blobs, found["key"], first_node)
-    disk.remove(Job(root, source["job"]).held)
+    disk.remove(JobFolder(root, source["job"]).held)
     return found
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..jobs import results
-from ..jobs.job_folder import Job
+from ..jobs.job_folder import JobFolder
 from ..protocol.advice import fab
 from ..protocol.errors import HerdError
 from ..protocol.records import JobDescription
@@ -112,9 +112,9 @@ class Work:
 
     def __init__(self, marker: str, cards: list[int]) -> None:
         self.marker, self.cards = marker, cards
-        self._smi: readings.Cards | None = None
+        self._smi: readings.CardReader | None = None
         self._when: float | None = None
-        self._usage: dict[int, load.Usage] = {}
+        self._usage: dict[int, load.ProcessLoad] = {}
         self._carried: dict[int, int] = {}
 
     def has_gone_on(self) -> bool:
@@ -126,7 +126,7 @@ class Work:
             carried = {inode: count for inode, count in sockets.bytes_carried().items() if inode in held}
         except OSError:  # This kernel does not tell.
             return True
-        pairs = [(used, self._usage.get(pid, load.Usage())) for pid, used in usage.items()]
+        pairs = [(used, self._usage.get(pid, load.ProcessLoad())) for pid, used in usage.items()]
         moved = sum(max(0, new.moved - old.moved) for new, old in pairs)
         moved += sum(max(0, count - self._carried.get(inode, 0)) for inode, count in carried.items())
         began, self._when, self._usage, self._carried = self._when, time.monotonic(), usage, carried
@@ -140,7 +140,7 @@ class Work:
     def _read_cards(self) -> list[Card]:
         if not self.cards:
             return []
-        self._smi = self._smi or readings.Cards(os.pipe()[0])
+        self._smi = self._smi or readings.CardReader(os.pipe()[0])
         found = self._smi.figures("utilization.gpu", "utilization.memory", "power.draw", "power.limit")
         return [Card(*found.get(number, [None] * 4)) for number in self.cards]
 
@@ -152,10 +152,10 @@ class Signs(NamedTuple):
     work: bool = False
 
 
-class Watch:
+class HangWatch:
     """Looks now and then at a job's log and files on this node, metrics among them, and at its work."""
 
-    def __init__(self, job: Job, cards: list[int]) -> None:
+    def __init__(self, job: JobFolder, cards: list[int]) -> None:
         self.job, self.patience = job, Patience.of(job.request["about"])
         self._log, self._work = Log(job.folder / "log.txt"), Work(job.marker, cards)
         self._pause = min(60, self.patience.reported / 4)

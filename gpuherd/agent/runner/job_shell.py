@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from ..files.checkout import Checkout
 from ..jobs import by_hand, results
-from ..jobs.job_folder import MARKER, Job
+from ..jobs.job_folder import MARKER, JobFolder
 from ..protocol.records import LaunchPlan
 from ..system import disk
 from . import launch
@@ -36,7 +36,7 @@ exec "$here/bin/py-spy" "$@"
 """
 
 
-def prepare(job: Job, plan: LaunchPlan | None) -> str:
+def prepare(job: JobFolder, plan: LaunchPlan | None) -> str:
     """Write the shell's scripts.
 
     Returns the program that opens the shell. An ended job has given up its folder, and `plan` is of a new one.
@@ -70,11 +70,11 @@ def prepare(job: Job, plan: LaunchPlan | None) -> str:
 
 
 def leave(root: str, identifier: str) -> None:
-    Job(Path(root), identifier).note_work_by_hand()
+    JobFolder(Path(root), identifier).note_work_by_hand()
 
 
 def enter(root: str, identifier: str) -> NoReturn:
-    job = Job(Path(root), identifier)
+    job = JobFolder(Path(root), identifier)
     plan = disk.read_record(job.folder / "shell" / "launch.json", LaunchPlan)
     if "image" in plan:  # A container of its own, beside the job's.
         plan["options"][1] += f"-shell{os.getpid()}"

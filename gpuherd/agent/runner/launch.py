@@ -14,7 +14,7 @@ from ..environments import accelerate, activation, branches, containers, copies,
 from ..files.blobs import Blobs
 from ..files.checkout import Checkout
 from ..jobs import batches, results, torn
-from ..jobs.job_folder import MARKER, Job
+from ..jobs.job_folder import MARKER, JobFolder
 from ..protocol import arguments, credentials
 from ..protocol.advice import fab
 from ..protocol.errors import HerdError, SetupError, explain
@@ -40,7 +40,7 @@ _SCHEDULER_PATIENCE = 120.0
 """Seconds for which a set-up waits for a scheduler, while its node is paid for."""
 
 
-def prepare(job: Job, private: Secrets, attempt: int) -> int:
+def prepare(job: JobFolder, private: Secrets, attempt: int) -> int:
     """The set-up step. Leaves in launch.json what `start` needs, or why the job cannot start."""
 
     def ready() -> LaunchPlan:
@@ -94,7 +94,7 @@ def credentials_in(plan: LaunchPlan) -> list[str]:
     return found
 
 
-def _stage(job: Job) -> Stage:
+def _stage(job: JobFolder) -> Stage:
     """The values and arguments of the attempt that is under way, or of the last."""
     about = job.request["about"]
     for attempt in attempts_of(about, job.saved_state())[-1:]:
@@ -102,10 +102,10 @@ def _stage(job: Job) -> Stage:
     return Stage(vars=about["vars"], args=about.get("args", []))
 
 
-def _outlast_schedulers(job: Job, private: Secrets) -> LaunchPlan:
+def _outlast_schedulers(job: JobFolder, private: Secrets) -> LaunchPlan:
     """`make_ready`. Other nodes get their files through the scheduler, which can be killed and replaced."""
     for _ in range(3 if private.get("head") else 0):
-        with contextlib.suppress(peers.Unreachable):
+        with contextlib.suppress(peers.PeerUnreachable):
             return make_ready(job.root, job.request, private, job.id)
         print("Waiting for the queue's scheduler. `fab start` brings it back, if need be.", flush=True)
         private = {**private, "head": _await_scheduler(job.root)}
@@ -116,22 +116,22 @@ def _await_scheduler(root: Path) -> Contact:
     deadline = time.monotonic() + _SCHEDULER_PATIENCE
     while time.monotonic() < deadline:
         contact = disk.read_record(batches.contact_file(root), Contact)
-        with contextlib.suppress(peers.Unreachable, OSError, KeyError), peers.dial(contact, {})[0]:
+        with contextlib.suppress(peers.PeerUnreachable, OSError, KeyError), peers.dial(contact, {})[0]:
             return contact
         time.sleep(0.2)
-    raise peers.Unreachable(
+    raise peers.PeerUnreachable(
         "The queue's scheduler went away before the job had its files.", f"Run: {fab('resume', all=True)}"
     )
 
 
-def spoiled(job: Job) -> HerdError | None:
+def spoiled(job: JobFolder) -> HerdError | None:
     """After the script: whether bytes that it shared with other jobs have changed. Then it must not succeed."""
     checkout = Checkout(job.root, job.request["checkout"])
     found = [inputs.spoiled(job.root, name, job.request["checkout"]) for name in job.request["inputs"]]
     return next(filter(None, [*found, copies.spoiled(checkout)]), None)
 
 
-def borrow(job: Job, leader: Contact) -> int:
+def borrow(job: JobFolder, leader: Contact) -> int:
     def done() -> LaunchPlan:
         borrowing.borrow(job, leader)
         return job.launch_plan()
@@ -200,7 +200,7 @@ def _as_upload(root: Path, name: str, source: InputSource, private: Secrets) -> 
 
 
 def start(
-    job: Job,
+    job: JobFolder,
     plan: LaunchPlan,
     secrets: dict[str, str],
     attempt: int,

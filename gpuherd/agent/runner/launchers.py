@@ -25,7 +25,7 @@ _PYTHON_OPTIONS_WITH_A_VALUE = ("-X", "-W")
 _ONE_NODE = "or put `nodes: 1` in workload.yaml."
 
 
-class Watch:
+class LauncherWatch:
     """Looks, ever less often, at the processes of a job that runs on several nodes."""
 
     def __init__(self, marker: str, rank: int, nodes: int) -> None:

@@ -30,7 +30,7 @@ _GREETING_SECONDS, _ACCEPT_SECONDS = 5, 60
 _LANES = 1000
 
 
-class Unreachable(NodeError):
+class PeerUnreachable(NodeError):
     code = "network"
 
 
@@ -68,7 +68,7 @@ def dial(contact: Contact, purpose: Mapping[str, object]) -> tuple[socket.socket
             continue
         tell(connection, {**purpose, "address": address})
         return connection, address
-    raise Unreachable(
+    raise PeerUnreachable(
         f"It cannot reach node0 at {' or '.join(contact['addresses'])}, port {contact['port']}: {complaint}.",
         "Let the nodes reach each other on every TCP port, or run on one with `nodes: 1` in workload.yaml.",
     )
@@ -85,7 +85,9 @@ def call(contact: Contact, errand: str, opening: Mapping[str, object]) -> Iterat
             outgoing.flush()
             yield incoming, outgoing
     except (EOFError, ConnectionError, SSLError):
-        raise Unreachable("The first node stopped sending files.", f"Go on from there with: {fab('resume')}") from None
+        raise PeerUnreachable(
+            "The first node stopped sending files.", f"Go on from there with: {fab('resume')}"
+        ) from None
 
 
 def _is_loopback(address: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Dict, List
 
 from ..files.blobs import Blobs
 from ..jobs import results
-from ..jobs.job_folder import Job
+from ..jobs.job_folder import JobFolder
 from ..protocol.advice import fab
 from ..protocol.errors import SetupError
 from ..protocol.records import GRACE, LaunchPlan
@@ -22,7 +22,7 @@ _NOTED = 2000
 """Of a `node:` input, so many entries are noted at the first attempt. A data set can have millions."""
 
 
-def check(job: Job, plan: LaunchPlan) -> None:
+def check(job: JobFolder, plan: LaunchPlan) -> None:
     """Refuse an attempt whose inputs differ from those that the job has run on."""
     state = job.saved_state()
     for name, version in state.get("handed", {}).items():
@@ -43,7 +43,7 @@ def check(job: Job, plan: LaunchPlan) -> None:
         disk.write_json(note, {name: _stamps(path, _NOTED) for name, path in paths.items()})
 
 
-def _changed(job: Job, name: str, how: str) -> SetupError:
+def _changed(job: JobFolder, name: str, how: str) -> SetupError:
     return SetupError(
         f"Input {name} has changed since the job began: {how}.",
         f"Put it back, or give this job's outputs to a new one: {fab('deploy', 'FOLDER', input=f'SAVED=job:{job.id}')}",
@@ -78,7 +78,7 @@ def _first_difference(top: str, noted: Stamps, spells: list[tuple[float, float]]
     return None
 
 
-def give_way_to_new_code(job: Job) -> None:
+def give_way_to_new_code(job: JobFolder) -> None:
     """Drop the job's own versions of the files that have been edited at home since. `earlier` has them by now."""
     blobs, code = Blobs(job.root), job.request["code"]
     old_code = results.noted_code(job)

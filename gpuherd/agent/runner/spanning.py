@@ -64,7 +64,7 @@ def _interfaces_of(text: str) -> list[str]:
     return found
 
 
-class Contacts:
+class ContactWatch:
     """Looks, ever less often, for a TCP connection between a job on its first node and any of the others."""
 
     def __init__(self, marker: str, port: int, others: Iterable[socket.socket]) -> None:

@@ -14,7 +14,7 @@ from typing import Any, Callable, Sequence
 
 from ..files.checkout import Checkout
 from ..jobs import failure_causes, heartbeat, job_folder, neighbours, results
-from ..jobs.job_folder import Job
+from ..jobs.job_folder import JobFolder
 from ..protocol.advice import fab, pulumi
 from ..protocol.errors import DISK_FULL, HerdError, SetupError, explain
 from ..protocol.records import GRACE, Attempt, Contact, JobRequest, Outcome, Secrets, Stage
@@ -22,7 +22,7 @@ from ..system import disk, process_runner
 from ..system.process_runner import ProcessRunner
 from ..telemetry.sampler import Sampler
 from . import borrowing, hangs, inputs, launch, launchers, spanning
-from .peers import Follower, Leader, PeerMessage, Peers, Unreachable
+from .peers import Follower, Leader, PeerMessage, Peers, PeerUnreachable
 
 _TIMED_OUT = 124
 _JOIN_SECONDS = 30
@@ -36,7 +36,7 @@ def start(root: Path, request: JobRequest, private: Secrets, keep: Sequence[int]
     `private` (secrets, signed addresses, the leader's contact) is never written to disk. The supervisor holds the
     descriptors in `keep` open until it exits, and `warnings` go to the job's set-up log.
     """
-    job, names = Job(root, request["about"]["id"]), request["about"]["nodes"]
+    job, names = JobFolder(root, request["about"]["id"]), request["about"]["nodes"]
     lock = job.claim(request)
     with lock:
         peers: Peers
@@ -72,7 +72,7 @@ def leader_for(root: Path, request: JobRequest) -> Leader:
 
 
 class Supervisor:
-    def __init__(self, job: Job, peers: Peers, private: Secrets) -> None:
+    def __init__(self, job: JobFolder, peers: Peers, private: Secrets) -> None:
         self.job, self.peers, self.private = job, peers, private
         self.request = job.request
         self.node = self.request["about"]["nodes"][self.request["rank"]]
@@ -83,9 +83,9 @@ class Supervisor:
         self.port = 0
         self.workers: list[str] = []
         self.sampler = Sampler(job)
-        self.contacts = spanning.Contacts(job.marker, 0, ())
-        self.output: hangs.Watch | None = None
-        self.launchers = launchers.Watch(job.marker, self.request["rank"], len(self.request["about"]["nodes"]))
+        self.contacts = spanning.ContactWatch(job.marker, 0, ())
+        self.output: hangs.HangWatch | None = None
+        self.launchers = launchers.LauncherWatch(job.marker, self.request["rank"], len(self.request["about"]["nodes"]))
         self.guarded = self.hung = False
         self.curve = None
         if not self.request["rank"] and (rule := self.request["about"].get("stop_early")):
@@ -167,7 +167,7 @@ class Supervisor:
             remedy = f"To restart the guard: {pulumi('up')} && {fab('stop', force=True)} && {fab('start')}"
             self.peers.alarm(Outcome("interrupted", None, reason, remedy, self.node, cause="unguarded"))
 
-    def _watch_for_hang(self, output: hangs.Watch) -> None:
+    def _watch_for_hang(self, output: hangs.HangWatch) -> None:
         """Most ranks never print, so the leader judges, by all nodes."""
         signs = output.look()
         if signs.output or signs.work:
@@ -287,9 +287,9 @@ class Supervisor:
     def _prepare(self, body: Callable[[], int]) -> None:
         code = self._step(body, "setup.txt")
         problem = self.job.launch_plan() if code else {}
-        if problem.get("code") == Unreachable.code:  # No fault of the job's, and so no reason to hold its sweep.
+        if problem.get("code") == PeerUnreachable.code:  # No fault of the job's, and so no reason to hold its sweep.
             cause, remedy = problem["cause"], problem["remedy"]
-            self.peers.alarm(Outcome("interrupted", None, cause, remedy, self.node, cause=Unreachable.code))
+            self.peers.alarm(Outcome("interrupted", None, cause, remedy, self.node, cause=PeerUnreachable.code))
         elif code and "cause" in problem:
             self._fail(code, HerdError(problem["cause"], problem["remedy"], problem["code"]))
         elif code:
@@ -308,11 +308,11 @@ class Supervisor:
         self.attempts[-1]["started"] = time.time()
         self.job.update(phase="running", attempts=self.attempts, gpus=plan["gpus"], handed=plan["handed"])
         self._note_neighbours()
-        self.output = hangs.Watch(self.job, [card["number"] for card in plan["gpus"]])
+        self.output = hangs.HangWatch(self.job, [card["number"] for card in plan["gpus"]])
         self.peers.progress(shown=True)
         meeting_point = (self.peers.address, self.port)
         own = next((each.getsockname()[0] for each in reversed(self.peers.sockets())), "")
-        self.contacts = spanning.Contacts(
+        self.contacts = spanning.ContactWatch(
             self.job.marker, self.port, () if self.request["rank"] else self.peers.sockets()
         )
         secrets = {"JOB_SECRET": self.peers.secret, **self.private["secrets"]}

@@ -19,7 +19,7 @@ from typing import TypedDict
 
 from ..files.blobs import Blobs
 from ..jobs import results
-from ..jobs.job_folder import Job
+from ..jobs.job_folder import JobFolder
 from ..protocol.errors import HerdError, explain
 from ..protocol.records import FINAL, GRACE, Allocation, Attempt, JobRequest, Outcome, Secrets, attempts_of, folder_name
 from ..runner.peers import Follower, Leader, Peers
@@ -44,7 +44,7 @@ class Briefing(TypedDict):
 
 
 class SlurmSupervisor(Supervisor):
-    def __init__(self, job: Job, team: Peers, briefing: Briefing) -> None:
+    def __init__(self, job: JobFolder, team: Peers, briefing: Briefing) -> None:
         super().__init__(job, team, briefing["private"])
         self.time_left = briefing["time_left"]
         self.signalled: tuple[Outcome, float] | None = None
@@ -86,7 +86,7 @@ class SlurmSupervisor(Supervisor):
         return outcome
 
 
-def _move_in(job: Job, briefing: Briefing, again: bool) -> None:
+def _move_in(job: JobFolder, briefing: Briefing, again: bool) -> None:
     """Make the job's folder for this node. `again` is for an allocation after a requeue."""
     request, given = briefing["request"], os.environ.get("CUDA_VISIBLE_DEVICES", "")
     (job.folder / "outputs").mkdir(parents=True, exist_ok=True)
@@ -117,7 +117,7 @@ def follow(root: str) -> None:
     briefing: Briefing = json.loads(sys.stdin.buffer.readline())
     request, rank = briefing["request"], int(os.environ["SLURM_PROCID"]) + 1
     request["rank"], node = rank, request["about"]["nodes"][rank]
-    job = Job(Path(root), folder_name(request["about"]["id"], node))
+    job = JobFolder(Path(root), folder_name(request["about"]["id"], node))
     team = Follower(node, briefing["private"]["contact"])
     try:
         _move_in(job, briefing, _restarts() > 0)
@@ -145,7 +145,7 @@ def main(folder: str, first: str) -> None:
         sys.exit(explanations.PURGED.reason)
     submission = Submission(Path(folder).parents[1], Path(folder).name)
     member = submission.batch["jobs"][int(first) + int(os.environ.get("SLURM_ARRAY_TASK_ID", "0"))]
-    job = Job(submission.root, member["id"])
+    job = JobFolder(submission.root, member["id"])
     names_in(submission.folder), names_in(job.folder)
     over = submission.has_started(job) and (
         job.saved_state().get("state") in FINAL or job.request["about"]["queued"] != submission.about["queued"]
@@ -172,7 +172,7 @@ def main(folder: str, first: str) -> None:
     sys.exit(0 if outcome.state == "succeeded" else RECORDED)
 
 
-def _lead(submission: Submission, job: Job, request: JobRequest, first: int) -> Outcome | None:
+def _lead(submission: Submission, job: JobFolder, request: JobRequest, first: int) -> Outcome | None:
     """How the job has ended. None if it has been requeued, or only Slurm knows."""
     again = submission.has_started(job)
     briefing = _briefing(submission, job, request, again)
@@ -213,7 +213,7 @@ def _lead(submission: Submission, job: Job, request: JobRequest, first: int) -> 
     return requeues.after(job, site.with_advice(job, outcome), allocation, submission.options)
 
 
-def _briefing(submission: Submission, job: Job, request: JobRequest, again: bool) -> Briefing:
+def _briefing(submission: Submission, job: JobFolder, request: JobRequest, again: bool) -> Briefing:
     about, earlier = request["about"], submission.batch.get("attempts", [])
     count = about["needs"]["nodes"]
     about["nodes"], about["node_share"] = [f"node{rank}" for rank in range(count)], count
@@ -233,7 +233,7 @@ def _briefing(submission: Submission, job: Job, request: JobRequest, again: bool
     return Briefing(request=request, private=private, attempts=attempts, time_left=time_left)
 
 
-def _refusal(job: Job, briefing: Briefing) -> Outcome | None:
+def _refusal(job: JobFolder, briefing: Briefing) -> Outcome | None:
     """Why the job cannot start, once all that other machines have written for it has had time to show."""
     request, blobs = briefing["request"], Blobs(job.root)
     if _restarts() > requeues.MOST:
@@ -251,7 +251,7 @@ def _refusal(job: Job, briefing: Briefing) -> Outcome | None:
     return None if appears(Path(blobs.path(keys[0])), uploaded) else explanations.PURGED
 
 
-def _start_others(job: Job, briefing: Briefing, leader: Leader) -> subprocess.Popen[bytes]:
+def _start_others(job: JobFolder, briefing: Briefing, leader: Leader) -> subprocess.Popen[bytes]:
     count, cores = len(leader.expected), os.environ.get("SLURM_CPUS_PER_TASK")
     options = [f"--nodes={count}", f"--ntasks={count}", f"--exclude={os.environ['SLURMD_NODENAME']}"]
     options += ["--overlap", "--export=ALL", "--mpi=none", "--kill-on-bad-exit=0", "--wait=0", "--input=all"]

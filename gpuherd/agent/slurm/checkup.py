@@ -83,7 +83,7 @@ def _probe(root: Path, options: Mapping[str, str], nap: Callable[[float], None])
     yield from _findings(root, site.read(root))
 
 
-def _findings(root: Path, found: site.Site) -> Iterator[Finding]:
+def _findings(root: Path, found: site.SlurmSite) -> Iterator[Finding]:
     cards = ", ".join(f"{card[2]} (driver {card[3]})" for card in found["cards"]) or "no GPU that nvidia-smi lists"
     yield "compute node", "ok", f"{found['node']} shares workDir, and has {cards}", ""
     if found["online"]:

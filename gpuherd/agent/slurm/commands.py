@@ -50,7 +50,7 @@ class Silent(HerdError):
         return "connect failure" in self.cause
 
 
-class Entry(NamedTuple):
+class SqueueLine(NamedTuple):
     """A line of squeue."""
 
     id: str
@@ -150,7 +150,7 @@ def submit(words: Sequence[str]) -> str:
     return str(found[-1])
 
 
-def queue(below: Path) -> dict[tuple[str, int], Entry]:
+def queue(below: Path) -> dict[tuple[str, int], SqueueLine]:
     """The user's jobs that work below this folder, with those that have just ended, in one query.
 
     They go by their folder and their number in an array, so a job is found even if sbatch never told its id.
@@ -165,7 +165,7 @@ def queue(below: Path) -> dict[tuple[str, int], Entry]:
         if folder.startswith(f"{below}/"):
             name = f"{job}_{task}" if task.isdigit() else job
             numbers = _number(start), _number(end), (_number(status) or 0) >> 8, _number(restarts) or 0
-            found[folder, _number(task) or 0] = Entry(name, state, reason, *numbers, nodes, folder)
+            found[folder, _number(task) or 0] = SqueueLine(name, state, reason, *numbers, nodes, folder)
     return found
 
 

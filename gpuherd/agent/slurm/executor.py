@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Callable, Collection
 
 from ..jobs.executor import Executor, Nap
-from ..jobs.job_folder import Job
+from ..jobs.job_folder import JobFolder
 from ..protocol.batches import Admission, Batch, Enqueuing, KnownJobs, is_stalled
 from ..protocol.errors import HerdError, JobError
 from ..protocol.records import FINAL, JobRecord, JobRequest, JobState, Outcome, Secrets, decode, folder_name
@@ -24,12 +24,12 @@ BuildAhead = Callable[[JobRequest, Secrets, bool], object]
 """Builds on the login node what a job will need; for GPUs, if so asked."""
 
 
-class _TrackedJob(Job):
+class _TrackedJob(JobFolder):
     """A job's folder for one node, with the state of the whole job."""
 
     def __init__(self, tracker: Tracker, job: str, node: str) -> None:
         super().__init__(tracker.root, folder_name(job, node))
-        self._tracker, self._first = tracker, Job(tracker.root, job)
+        self._tracker, self._first = tracker, JobFolder(tracker.root, job)
         self._seen: tuple[JobState, float] = {}, 0.0
         self._records: list[JobRecord] = []
 
@@ -176,5 +176,5 @@ class Slurm(Executor):
             self.tracker.stop(set(ids), outcome, self.nap)
         return []
 
-    def folder(self, job: str, node: str) -> Job:
+    def folder(self, job: str, node: str) -> JobFolder:
         return _TrackedJob(self.tracker, job, node)

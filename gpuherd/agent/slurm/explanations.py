@@ -10,7 +10,7 @@ from ..protocol.advice import fab, pulumi, reconfigure
 from ..protocol.batches import SCHEDULER
 from ..protocol.errors import HerdError, JobError
 from ..protocol.records import Outcome
-from .commands import ENDED, FULL, WAITING, Entry, Shape
+from .commands import ENDED, FULL, WAITING, Shape, SqueueLine
 
 _CHANGE = f"in `slurmOptions` (then run {pulumi('up')}), or under `slurm` in workload.yaml."
 _RESUME = f"Go on with: {fab('resume')}"
@@ -142,7 +142,7 @@ def dropped(name: str, job: str) -> Outcome:
     return Outcome("queued", None, reason, f"Go on with: {fab('resume', all=True)}", cause="dependency")
 
 
-def purged(entries: Sequence[Entry]) -> Outcome:
+def purged(entries: Sequence[SqueueLine]) -> Outcome:
     """For a job of which nothing is left but these."""
     states = {entry.state for entry in entries}
     if alive := states.difference(ENDED):
@@ -160,7 +160,7 @@ def in_output(text: str) -> Outcome | None:
     return next((outcome for words, outcome in _BY_OUTPUT.items() if re.search(words, text)), None)
 
 
-def ending(entry: Entry | None, output: str | None, began: bool) -> Outcome:
+def ending(entry: SqueueLine | None, output: str | None, began: bool) -> Outcome:
     """Of a job that Slurm has ended, or forgotten, and that has not said how. `output` is None if it has none."""
     written, known = in_output(output or ""), _BY_STATE.get(entry.state if entry else "")
     found = OUT_OF_MEMORY if written == OUT_OF_MEMORY else known or written

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 
-from ..jobs.job_folder import Job
-from ..protocol.early_stopping import Curve
+from ..jobs.job_folder import JobFolder
+from ..protocol.early_stopping import Reports
 from ..protocol.records import Outcome
 from ..queue import rules
 from ..system import disk
@@ -13,12 +13,12 @@ from ..telemetry.sweep_curve import FILE_NAME
 from .submissions import Submission
 
 
-def curve_of(job: Job) -> Curve:
-    return disk.read_record(job.folder / FILE_NAME, Curve)
+def curve_of(job: JobFolder) -> Reports:
+    return disk.read_record(job.folder / FILE_NAME, Reports)
 
 
 class Referee:
-    def __init__(self, job: Job, submission: Submission) -> None:
+    def __init__(self, job: JobFolder, submission: Submission) -> None:
         self.job, self.submission = job, submission
         self._due, self._reports = 0.0, 0
         self._verdict: Outcome | None = None
@@ -33,7 +33,9 @@ class Referee:
             self._reports = own["reports"]
             self.submission.catch_up()
             journal = self.submission.journal
-            running = {job: curve_of(Job(self.job.root, job)) for job in journal.began if job not in journal.ended}
+            running = {
+                job: curve_of(JobFolder(self.job.root, job)) for job in journal.began if job not in journal.ended
+            }
             curves = {job: curve for job, curve in running.items() if curve}
             self._verdict = rules.stop_early(journal, curves).get(self.job.id)
         self._due = began + max(0.2, 50 * (time.monotonic() - began))

@@ -7,7 +7,7 @@ import time
 from typing import Mapping
 
 from ..jobs import results
-from ..jobs.job_folder import Job
+from ..jobs.job_folder import JobFolder
 from ..protocol.errors import HerdError
 from ..protocol.records import Allocation, Outcome
 from ..telemetry import tensorboard
@@ -19,14 +19,14 @@ TOO_MANY = Outcome("interrupted", None, f"It has been requeued {MOST} times.", "
 _LOGS = (".log", ".out", ".err")
 
 
-def saved_work(job: Job) -> dict[str, list[int]]:
+def saved_work(job: JobFolder) -> dict[str, list[int]]:
     """The stamps of what the job could go on from. Logs grow even in a job that starts from zero every time."""
     saved = results.saved(job).items()
     work = ((path, item) for path, item in saved if not (path.endswith(_LOGS) or tensorboard.is_event_file(path)))
     return {path: results.stamp(status) for path, (_, status) in work}
 
 
-def after_sigterm(job: Job, allocation: Allocation, options: Mapping[str, str]) -> Outcome | None:
+def after_sigterm(job: JobFolder, allocation: Allocation, options: Mapping[str, str]) -> Outcome | None:
     """Slurm's signal does not say why it came. Unless that was preemption, the login node finds out."""
     job.update(phase="stopping")
     known = commands.own_job()
@@ -37,7 +37,7 @@ def after_sigterm(job: Job, allocation: Allocation, options: Mapping[str, str]) 
     return None
 
 
-def after(job: Job, outcome: Outcome, allocation: Allocation, options: Mapping[str, str]) -> Outcome | None:
+def after(job: JobFolder, outcome: Outcome, allocation: Allocation, options: Mapping[str, str]) -> Outcome | None:
     """Requeue the job if that can help. Returns how it has ended if not."""
     if outcome.cause not in ("time-limit", "preempted", "lost") or "no-requeue" in options:
         return outcome

@@ -13,7 +13,7 @@ from typing import IO
 
 from .. import serve
 from ..jobs import results
-from ..jobs.job_folder import Job
+from ..jobs.job_folder import JobFolder
 from ..protocol.advice import fab
 from ..protocol.batches import UnderWay
 from ..protocol.errors import JobError, SetupError, UsageError
@@ -58,7 +58,7 @@ class LoginServer(serve.Server):
 
     def _build_ahead(self, request: BuildRequest, private: Secrets, with_cards: bool) -> LaunchPlan:
         """Build and download here what a compute node will need, in a checkout that no job is running in."""
-        holder = Job(self.root, f"build-{os.getpid()}")
+        holder = JobFolder(self.root, f"build-{os.getpid()}")
         downloads = {name: source for name, source in request["inputs"].items() if source["kind"] == "download"}
         cards, checkout = site.read(self.root)["cards"] if with_cards else [], slots.take(holder, request["checkout"])
         try:
@@ -77,8 +77,8 @@ class LoginServer(serve.Server):
         return self._build_ahead(request, private, with_cards=GpuShare(*share or ["all"]).asked != 0)
 
     def fetch(self, job: str, have: Stamps, begun: Stamps, wanted: Selection | None = None) -> None:
-        if job and self.node == "node0" and (state := Job(self.root, job).saved_state()).get("state") in FINAL:
-            gone = state.get("allocation", {}).get("files", 0) - len(results.saved(Job(self.root, job)))
+        if job and self.node == "node0" and (state := JobFolder(self.root, job).saved_state()).get("state") in FINAL:
+            gone = state.get("allocation", {}).get("files", 0) - len(results.saved(JobFolder(self.root, job)))
             if gone > 0 and not state.get("cleaned"):
                 warning = f"{gone} of the files that job {job} saved are no longer in `workDir`. Was it purged?"
                 self._put({"warning": warning})
@@ -91,7 +91,10 @@ class LoginServer(serve.Server):
             return str(opener)
         commands.find(self.root)
         setting = f"export SLURM_CONF={shlex.quote(os.environ['SLURM_CONF'])}\n" if "SLURM_CONF" in os.environ else ""
-        words = {"srun": str(shutil.which("srun")), "job": Job(self.root, job).saved_state()["allocation"]["number"]}
+        words = {
+            "srun": str(shutil.which("srun")),
+            "job": JobFolder(self.root, job).saved_state()["allocation"]["number"],
+        }
         script = _ENTER.format(
             setting=setting, shell=shlex.quote(str(opener)), **{key: shlex.quote(each) for key, each in words.items()}
         )

@@ -11,14 +11,14 @@ from typing import Any, Sequence, TypedDict
 
 from ..environments import login
 from ..jobs import results
-from ..jobs.job_folder import Job
+from ..jobs.job_folder import JobFolder
 from ..protocol.advice import fab
 from ..protocol.errors import GpuError, HerdError
 from ..protocol.records import Outcome
 from ..system import disk, gpus, leases
 
 
-class Site(TypedDict, total=False):
+class SlurmSite(TypedDict, total=False):
     version: int
     probe: str
     """The folder of the job that found out."""
@@ -27,8 +27,8 @@ class Site(TypedDict, total=False):
     cards: list[Sequence[Any]]
 
 
-def read(root: Path) -> Site:
-    return disk.read_record(root / "site.json", Site)
+def read(root: Path) -> SlurmSite:
+    return disk.read_record(root / "site.json", SlurmSite)
 
 
 def is_offline(root: Path) -> bool:
@@ -68,11 +68,11 @@ def main(root: str, probe: str) -> None:
     leases.in_use = True
     cards = own_cards()
     os.environ.update(login.variables(Path(root)))
-    found = Site(version=1, probe=probe, node=os.environ["SLURMD_NODENAME"], online=reaches_index(Path(root)))
+    found = SlurmSite(version=1, probe=probe, node=os.environ["SLURMD_NODENAME"], online=reaches_index(Path(root)))
     disk.write_json(Path(root, "site.json"), {**found, "cards": cards})
 
 
-def with_advice(job: Job, outcome: Outcome) -> Outcome:
+def with_advice(job: JobFolder, outcome: Outcome) -> Outcome:
     """For a set-up that failed on a compute node for want of a network."""
     if outcome.cause != "setup":
         return outcome

@@ -6,7 +6,7 @@ import itertools
 from pathlib import Path
 
 from ..files.checkout import Checkout
-from ..jobs.job_folder import Job
+from ..jobs.job_folder import JobFolder
 from ..system import disk, leases
 
 
@@ -14,7 +14,7 @@ def _link(root: Path, checkout: str) -> Path:
     return root / "work" / f"{checkout}.slot"
 
 
-def take(job: Job, wanted: str) -> str:
+def take(job: JobFolder, wanted: str) -> str:
     """The name of a checkout that is the job's until `release`."""
     (job.root / "work").mkdir(exist_ok=True)
     base = wanted.partition(".")[0]
@@ -22,7 +22,7 @@ def take(job: Job, wanted: str) -> str:
     return next(name for name in choices if leases.take(_link(job.root, name), job.id))
 
 
-def release(job: Job) -> None:
+def release(job: JobFolder) -> None:
     """Call only when none of the job's processes is left. What a killed one wrote moves to the job's folder."""
     name = disk.read_json(job.folder / "request.json").get("checkout", "")
     if name and leases.holder_of(_link(job.root, name)) == job.id:
@@ -32,5 +32,5 @@ def release(job: Job) -> None:
         give_up(job, name)
 
 
-def give_up(job: Job, checkout: str) -> None:
+def give_up(job: JobFolder, checkout: str) -> None:
     leases.release(_link(job.root, checkout), job.id)

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Callable, ContextManager, Iterable, NamedTuple, TypedDict
 
 from ..jobs.batches import JournalFile
-from ..jobs.job_folder import Job
+from ..jobs.job_folder import JobFolder
 from ..jobs.results import BATCH_SCRIPT, tail
 from ..protocol import damage
 from ..protocol.batches import Batch
@@ -142,7 +142,7 @@ class Submission(JournalFile):
 
     def _unsent(self) -> list[str]:
         rest = list(self.places)[max((part.first + part.size for part in self.parts()), default=0) :]
-        purged = rest and self.has_started(Job(self.root, rest[0]))
+        purged = rest and self.has_started(JobFolder(self.root, rest[0]))
         self.catch_up()
         if purged or rules.hold(self.journal) or not rest - self.journal.ended.keys():
             return []
@@ -197,7 +197,7 @@ class Submission(JournalFile):
                 found += [f"{number}_{task}" if len(self.places) > 1 else number for task in own]
         return found
 
-    def has_started(self, job: Job) -> bool:
+    def has_started(self, job: JobFolder) -> bool:
         """Whether the job's folder is this submission's, and not only that of an attempt before a resume."""
         about = disk.read_json(job.folder / "request.json").get("about", {})
         return bool(about.get("queued", 0) >= self.about["queued"])
@@ -207,7 +207,7 @@ class Submission(JournalFile):
         if not self.secrets.exists():
             return
         self.catch_up()
-        jobs = (Job(self.root, each) for each in reversed(list(self.places)) if each not in self.journal.ended)
+        jobs = (JobFolder(self.root, each) for each in reversed(list(self.places)) if each not in self.journal.ended)
         if all(self.has_started(job) and job.saved_state().get("state") in FINAL for job in jobs):
             disk.remove(self.secrets)
 

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Callable, Collection
 
 from ..jobs import job_folder
-from ..jobs.job_folder import Job
+from ..jobs.job_folder import JobFolder
 from ..protocol import damage
 from ..protocol.batches import SCHEDULER
 from ..protocol.errors import HerdError
 from ..protocol.records import FINAL, GRACE, JobRecord, JobState, Outcome, decode, folder_name, has_started, record_of
 from ..queue import rules
 from . import commands, explanations, slots
-from .commands import ENDED, WAITING, Entry
+from .commands import ENDED, WAITING, SqueueLine
 from .submissions import LAG_SECONDS, RECORDED, Part, Submission, names_in
 
 FASTEST, SLOWEST = 2.0, 30.0
@@ -34,7 +34,7 @@ class Tracker:
         self.silence: HerdError | None = None
         """Why the last query failed, if it did."""
         self._submissions: dict[str, Submission] = {}
-        self._entries: dict[tuple[str, int], Entry] = {}
+        self._entries: dict[tuple[str, int], SqueueLine] = {}
         self._expected: set[Path] = set()
         """The parts that Slurm had taken before the last query. If it lacks one of their jobs, that has ended."""
         self._watched: set[Submission] = set()
@@ -53,7 +53,7 @@ class Tracker:
         ordered = [self._submissions[name] for name in sorted(self._submissions)]
         return {job: each for each in ordered for job in (each.places if ids is None else each.places.keys() & ids)}
 
-    def ask(self, about: Collection[Submission] = ()) -> dict[tuple[str, int], Entry]:
+    def ask(self, about: Collection[Submission] = ()) -> dict[tuple[str, int], SqueueLine]:
         """Query Slurm now, for all jobs. `about` are the submissions of which it must have the last word."""
         parts = {part.folder for each in {*about, *self._watched} for part in each.parts()} - self._expected
         self._watched.clear()
@@ -98,7 +98,7 @@ class Tracker:
         return [*found.values(), *(self._purged(others, ids, hurry) if missing else ())]
 
     def _saved(self, submission: Submission, job: str, present: bool) -> JobRecord:
-        if present and submission.has_started(own := Job(self.root, job)):
+        if present and submission.has_started(own := JobFolder(self.root, job)):
             if own.saved_state().get("state") not in FINAL:
                 names_in(own.folder)
             return own.record()
@@ -107,12 +107,12 @@ class Tracker:
             record["allocation"] = {"gpus": own.saved_state().get("allocation", {}).get("gpus", 0)}
         return record
 
-    def _place(self, submission: Submission, job: str, parts: list[Part]) -> tuple[Part | None, Entry | None]:
+    def _place(self, submission: Submission, job: str, parts: list[Part]) -> tuple[Part | None, SqueueLine | None]:
         place = submission.places[job]
         part = next((each for each in parts if each.first <= place < each.first + each.size), None)
         return part, self._entries.get((str(part.folder), place - part.first)) if part else None
 
-    def entries(self, chosen: dict[str, Submission]) -> dict[str, Entry]:
+    def entries(self, chosen: dict[str, Submission]) -> dict[str, SqueueLine]:
         """Of those jobs that Slurm had not ended at the last query."""
         parts = {each: each.parts() for each in set(chosen.values())}
         found = {job: self._place(each, job, parts[each])[1] for job, each in chosen.items()}
@@ -149,7 +149,7 @@ class Tracker:
             return _with(record, unmet)
         return unmet or explanations.ending(entry, output, began)
 
-    def _under_way(self, record: JobRecord, entry: Entry) -> JobRecord:
+    def _under_way(self, record: JobRecord, entry: SqueueLine) -> JobRecord:
         before = record.get("allocation", {})
         requeued = entry.restarts > before.get("restarts", entry.restarts)
         if entry.state not in WAITING or (record["state"] == "running" and not requeued):
@@ -183,15 +183,15 @@ class Tracker:
         if record["state"] in FINAL:
             return
         for node in reversed(record["nodes"]):
-            own = Job(self.root, folder_name(record["id"], node))
+            own = JobFolder(self.root, folder_name(record["id"], node))
             if own.folder.exists() and own.saved_state().get("state") not in FINAL:
                 ended = own.last_sign_of_life()
                 slots.release(own)
                 own.finish(outcome, ended)
 
-    def _orphans(self) -> dict[str, list[Entry]]:
+    def _orphans(self) -> dict[str, list[SqueueLine]]:
         """What Slurm has of submissions that have been deleted, by their first job."""
-        found: dict[str, list[Entry]] = {}
+        found: dict[str, list[SqueueLine]] = {}
         for name in sorted({Path(entry.folder).parent.name for entry in self._entries.values()} - {"probes"}):
             if not (self.root / "slurm" / name / "submission.json").exists():
                 own = [entry for entry in self._entries.values() if Path(entry.folder).parent.name == name]
@@ -227,9 +227,9 @@ class Tracker:
         chosen = self.latest(unfinished)
         for each in set(chosen.values()):
             each.decide((job for job in chosen if chosen[job] is each), outcome)
-        running = {job for job in unfinished if Job(self.root, job).saved_state().get("state") == "running"}
+        running = {job for job in unfinished if JobFolder(self.root, job).saved_state().get("state") == "running"}
         for job in running:
-            Job(self.root, job).ask_to_stop(outcome.state, outcome.reason)
+            JobFolder(self.root, job).ask_to_stop(outcome.state, outcome.reason)
         self.ask(set(chosen.values()))
         entries, patience = self.entries(chosen), time.monotonic() + GRACE + 30
         commands.cancel([entry.id for job, entry in entries.items() if job not in running or entry.state in WAITING])

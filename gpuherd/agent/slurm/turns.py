@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from ..jobs import log_tail
-from ..jobs.job_folder import Job
+from ..jobs.job_folder import JobFolder
 from ..protocol.errors import HerdError
 from ..protocol.records import FINAL, JobRecord, Outcome
 from ..queue import rules
@@ -79,11 +79,11 @@ def _ended_parent(submission: Submission, job: str) -> JobRecord | None:
         record = latest()
         return record is not None and record["state"] in FINAL
 
-    appears(Job(submission.root, job).folder / "state.json", has_ended)
+    appears(JobFolder(submission.root, job).folder / "state.json", has_ended)
     return latest()
 
 
-def end(submission: Submission, job: Job) -> None:
+def end(submission: Submission, job: JobFolder) -> None:
     """Note how the job has ended, and hold or release the rest of its sweep if that follows."""
     state, journal = job.saved_state(), submission.journal
     last_line = log_tail.last_line(job.folder) if state["state"] == "failed" else ""

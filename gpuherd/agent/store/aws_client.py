@@ -143,7 +143,7 @@ class Client:
         return _send(method, url, headers, body, timeout, self._set_clock)
 
 
-class Store:
+class S3Store:
     """The objects under `s3://BUCKET/PREFIX`. Keys are relative to the prefix."""
 
     def __init__(self, client: Client, address: str) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..files.blobs import Blobs
 from ..jobs import batches
-from ..jobs.job_folder import Job, stamps
+from ..jobs.job_folder import JobFolder, stamps
 from ..protocol import store_keys
 from ..protocol.errors import HerdError
 from ..protocol.store_records import StoredFile
@@ -59,7 +59,7 @@ class KeptInputs:
             for name in sorted({*queued, *jobs} - self._seen):
                 with contextlib.suppress(HerdError, FileNotFoundError):  # Half submitted, or cleaned away.
                     batch = batches.BatchFile(self.root, name).batch if name in queued else None
-                    request = batch["request"] if batch else Job(self.root, name).request
+                    request = batch["request"] if batch else JobFolder(self.root, name).request
                     # Only the first node writes this file set, and it has the inputs of every queued job.
                     sources = () if request["rank"] or "lane" in request else request["inputs"].values()
                     for key in {source["key"] for source in sources if source["kind"] == "upload"} - self._kept:

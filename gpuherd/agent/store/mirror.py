@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..files.blobs import Blobs
 from ..jobs import batches, by_hand, results, torn
-from ..jobs.job_folder import Job, stamps
+from ..jobs.job_folder import JobFolder, stamps
 from ..protocol import damage, store_keys
 from ..protocol.errors import HerdError
 from ..protocol.frames import Message
@@ -80,7 +80,7 @@ class Mirror:
             for name, stamp in sorted(self._seen.items(), reverse=True):
                 try:
                     if (self._done.get(name) == stamp and name not in self._in_shell) or self._copy_job(
-                        Job(self.root, name)
+                        JobFolder(self.root, name)
                     ):
                         self._done[name] = stamp
                     else:
@@ -105,7 +105,7 @@ class Mirror:
             self._batches_with_code = set()
             for name in self._seen:
                 disk.remove(self.root / "jobs" / name / "mirrored.json")
-        jobs = [name for name in sorted(self._seen) if name in self._roster or Job(self.root, name).has_begun()]
+        jobs = [name for name in sorted(self._seen) if name in self._roster or JobFolder(self.root, name).has_begun()]
         self._roster = set(jobs)
         if stored.get("jobs") != jobs:
             objects.write(self.store, store_keys.roster(self.node), Roster(jobs=jobs))
@@ -116,7 +116,7 @@ class Mirror:
         self._file_sets[prefix].renew(self.lifetime)
         return self._file_sets[prefix]
 
-    def _copy_job(self, job: Job) -> bool:
+    def _copy_job(self, job: JobFolder) -> bool:
         prefix, key = store_keys.file_set(job.id, self.node), store_keys.record(job.id, self.node)
         note = job.folder / "mirrored.json"
         if job.record().get("cause") == damage.Damaged.code:  # What the store has of its record is better.
@@ -200,7 +200,7 @@ def _as_mirrored(state: JobState) -> Message:
     }
 
 
-def is_mirrored(job: Job) -> bool:
+def is_mirrored(job: JobFolder) -> bool:
     state = job.state()
     return state["state"] in FINAL and disk.read_json(job.folder / "mirrored.json") == _as_mirrored(state)
 

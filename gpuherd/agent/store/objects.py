@@ -84,7 +84,7 @@ def of_node(root: Path) -> Store | None:
     if "region" in address:
         from . import aws_client
 
-        return aws_client.Store(aws_client.Client(address["region"]), address["address"])
+        return aws_client.S3Store(aws_client.Client(address["region"]), address["address"])
     return None
 
 

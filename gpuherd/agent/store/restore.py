@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Callable
 
 from ..jobs import results, torn
-from ..jobs.job_folder import Job
+from ..jobs.job_folder import JobFolder
 from ..protocol import manifest, store_keys
 from ..protocol.errors import HerdError, StoreError, explain
 from ..protocol.records import JobRequest, JobState
@@ -26,7 +26,7 @@ Source = Callable[[str], "bytes | None"]
 
 
 def restore(
-    job: Job, request: JobRequest, state: JobState, files: dict[str, StoredFile], addresses: dict[str, str]
+    job: JobFolder, request: JobRequest, state: JobState, files: dict[str, StoredFile], addresses: dict[str, str]
 ) -> None:
     """Put a job back on this node from the store.
 
@@ -55,7 +55,7 @@ def copy_files(root: Path, files: dict[Path, StoredFile], store: objects.Store, 
     _place(root, files, lambda digest: store.get(file_set.part_key(prefix, digest)))
 
 
-def mend(job: Job) -> list[str]:
+def mend(job: JobFolder) -> list[str]:
     """Put back the last whole version of each file that is known to be torn. Returns warnings.
 
     It is done once, so that the user can undo it.
@@ -70,7 +70,7 @@ def mend(job: Job) -> list[str]:
     return warnings
 
 
-def _mend(job: Job) -> list[str]:
+def _mend(job: JobFolder) -> list[str]:
     listing = results.listing(job)
     paths, store = torn.among(job.folder, listing), objects.of_node(job.root)
     if not paths:

@@ -16,7 +16,7 @@ _KERNEL_THREAD = 0x00200000
 _PSEUDO_TERMINALS = 136
 
 
-class Usage(NamedTuple):
+class ProcessLoad(NamedTuple):
     seconds: float = 0
     """Of CPU, with that of the children that it has waited for."""
     moved: int = 0
@@ -29,7 +29,7 @@ def is_agent(pid: int) -> bool:
     return b"\0gpuherd-agent\0" in processes.read(pid, "cmdline")
 
 
-def usage(pid: int) -> Usage | None:
+def usage(pid: int) -> ProcessLoad | None:
     """None for what runs on an idle node too: the kernel's threads, and the agent with its telemetry."""
     fields = processes.read(pid, "stat").rpartition(b")")[2].split()
     if not fields or int(fields[6]) & _KERNEL_THREAD or is_agent(pid):
@@ -37,4 +37,4 @@ def usage(pid: int) -> Usage | None:
     moved = sum(map(int, re.findall(rb"(?m)^(?:wchar|read_bytes): (\d+)", processes.read(pid, "io"))))
     device = int(fields[4])
     terminal = os.minor(device) if os.major(device) == _PSEUDO_TERMINALS else None
-    return Usage(sum(map(int, fields[11:15])) / _TICKS, moved, terminal, int(fields[1]))
+    return ProcessLoad(sum(map(int, fields[11:15])) / _TICKS, moved, terminal, int(fields[1]))

@@ -31,7 +31,7 @@ _THROTTLE_FIELDS = ("clocks_event_reasons.active", "clocks_throttle_reasons.acti
 _TICKS = os.sysconf("SC_CLK_TCK")
 
 
-class Cards:
+class CardReader:
     """Asks nvidia-smi, which may be missing, print nonsense or never return."""
 
     def __init__(self, ended: int, patience: float = 10) -> None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Iterator, Mapping, NamedTuple, Sequence
 
 from ..jobs import results
-from ..jobs.job_folder import Job
+from ..jobs.job_folder import JobFolder
 from ..protocol.records import Attempt
 from . import metric_logs, metric_names, tensorboard
 from .metric_logs import EventDecoder, EventFile, LogFile, PrintedLog, TextLog
@@ -28,7 +28,7 @@ _ADVERSARIAL = {"g", "d", "gen", "disc", "generator", "discriminator", "gan", "a
 _EVENTS, _PRINTED = "events", "printed"
 
 
-class Curve(NamedTuple):
+class LoggedCurve(NamedTuple):
     folder: str
     series: Series
     logged: float
@@ -45,7 +45,7 @@ class RunMetrics:
     """The arguments that Hydra gave it, if the job holds several."""
     superseded: bool = False
     """It was left by an attempt that failed or was stopped."""
-    curves: dict[str, Curve] = field(default_factory=dict)
+    curves: dict[str, LoggedCurve] = field(default_factory=dict)
     results: dict[str, float] = field(default_factory=dict)
     """The numbers in its metrics.json."""
 
@@ -142,7 +142,7 @@ class Reader:
             self._printed.update(log, succeeded)
         self._last_began = attempts[-1]["began"] if len(attempts) > 1 else -math.inf
 
-    def look_at(self, job: Job) -> list[RunMetrics]:
+    def look_at(self, job: JobFolder) -> list[RunMetrics]:
         """The runs of a job on this node."""
         state = job.saved_state()  # First, so that the files of a job that has succeeded are whole.
         files = {path: source for path, (source, _) in results.saved(job).items()}
@@ -207,7 +207,7 @@ class Reader:
             attempts = sorted((each for each in having if each.form == best.form), key=lambda each: _age(each, name))
             series = Series.joined([each.series[name] for each in attempts])
             logged = series.times[-1] if series.times else attempts[-1].modified
-            run.curves[name] = Curve(posixpath.dirname(attempts[-1].path), series, logged)
+            run.curves[name] = LoggedCurve(posixpath.dirname(attempts[-1].path), series, logged)
         _sum_losses(run.curves)
         went_on = any(source.series and source.modified >= self._last_began for source in sources)
         for source in sorted(sources, key=lambda each: each.path.startswith("outputs/")):
@@ -222,7 +222,7 @@ def reader_of(folder: str, patterns: tuple[tuple[str, str], ...], limit: float) 
     return Reader(dict(patterns), limit)
 
 
-def latest_run(job: Job, limit: float = math.inf) -> RunMetrics:
+def latest_run(job: JobFolder, limit: float = math.inf) -> RunMetrics:
     """What a job on this node has logged so far. Of several runs, the last."""
     patterns = tuple(job.request["about"].get("metrics", {}).items())
     return reader_of(str(job.folder), patterns, limit).look_at(job)[-1]
@@ -327,7 +327,7 @@ def _with_attempts_joined(
     return joined
 
 
-def _sum_losses(curves: dict[str, Curve]) -> None:
+def _sum_losses(curves: dict[str, LoggedCurve]) -> None:
     """Add up a loss that is logged only in parts, such as `val/box_loss` and `val/cls_loss`, as `val/summed_loss`."""
     losses: dict[str, list[str]] = {}
     for name in curves:

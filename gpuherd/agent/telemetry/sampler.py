@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Mapping, Sequence
 
-from ..jobs.job_folder import Job
+from ..jobs.job_folder import JobFolder
 from ..system import process_runner
 from . import readings
 
@@ -31,7 +31,7 @@ class Sampler:
     A job that is over within a second pays nothing, not even a fork.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: JobFolder) -> None:
         self.job, self.started = job, False
 
     def tend(self, began: float) -> None:
@@ -46,13 +46,13 @@ class Sampler:
             os.close(ended)
 
 
-def record(job: Job, supervisor: int, ended: int) -> None:
+def record(job: JobFolder, supervisor: int, ended: int) -> None:
     """Take readings until the descriptor `ended` turns readable."""
     request, folder = job.request, job.folder / "telemetry"
     peers = len(request["about"]["nodes"]) > 1
     marker = job.marker if request["environment"]["kind"].startswith("docker") else None
     host = readings.Host(supervisor, peers, loopback=peers and request["address"].startswith("127."), marker=marker)
-    cards = readings.Cards(ended)
+    cards = readings.CardReader(ended)
     named: set[int] = set()
     began, unspent = time.monotonic(), _cpu_seconds()
     while True:

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from ..jobs import results
-from ..jobs.job_folder import Job
+from ..jobs.job_folder import JobFolder
 from ..protocol.replies import Reading, Snapshot
 from ..system import gpus
 from . import run_reader, sampler
@@ -23,7 +23,7 @@ _PACE_POINTS = 100
 """The pace is that of the last so many points."""
 
 
-def take(job: Job) -> Snapshot:
+def take(job: JobFolder) -> Snapshot:
     folder = job.folder / "telemetry"
     return {
         **(_progress(job) if job.request["rank"] == 0 else Snapshot()),
@@ -54,7 +54,7 @@ def _latest(path: Path) -> list[Reading]:
     return [{key: gpus.reading(cell) for key, cell in row.items()} for row in rows if row["time"] == rows[-1]["time"]]
 
 
-def printed_progress(job: Job) -> Snapshot:
+def printed_progress(job: JobFolder) -> Snapshot:
     """The `step` that the log last named, and the `steps` that there are to be, as far as it gives them away."""
     found = Snapshot()
     for step, percent, total in _PROGRESS.findall(_tail(job.folder / "log.txt").decode(errors="replace"))[-1:]:
@@ -64,7 +64,7 @@ def printed_progress(job: Job) -> Snapshot:
     return found
 
 
-def _progress(job: Job) -> Snapshot:
+def _progress(job: JobFolder) -> Snapshot:
     """The latest value of each scalar, the step, steps a second, and the last step if the log gives it away."""
     attempts = job.state()["attempts"]
     since = (attempts[-1]["started"] if attempts else None) or math.inf

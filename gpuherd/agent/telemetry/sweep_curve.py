@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 
-from ..jobs.job_folder import Job
+from ..jobs.job_folder import JobFolder
 from ..protocol import early_stopping
 from ..protocol.errors import HerdError
 from ..protocol.records import StopEarly
@@ -17,7 +17,7 @@ FILE_NAME = "curve.json"
 
 
 class CurveWriter:
-    def __init__(self, job: Job, rule: StopEarly) -> None:
+    def __init__(self, job: JobFolder, rule: StopEarly) -> None:
         self.job, self.rule = job, rule
         self._due, self._reports = 0.0, 0
         self._progress, self._missing = Snapshot(), ""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.frames import Message
-from gpuherd.core.audit_findings import Finding, Verdict
+from gpuherd.core.audit_findings import AuditFinding, Verdict
 from gpuherd.core.units import format_usd
 
 from ...operations.audit import Audit
@@ -24,14 +24,14 @@ def _usd(usd: float | None) -> str:
     return "unknown" if usd is None else format_usd(usd)
 
 
-def _monthly(findings: list[Finding]) -> str:
+def _monthly(findings: list[AuditFinding]) -> str:
     known = format_usd(sum(each.usd_per_month or 0 for each in findings))
     return f"{known} or more" if any(each.usd_per_month is None for each in findings) else known
 
 
-def _table(judged: list[tuple[Finding, Verdict]]) -> None:
+def _table(judged: list[tuple[AuditFinding, Verdict]]) -> None:
     """What is free and is no node takes one line for each cluster."""
-    rows, free = [], dict[tuple[Verdict, str], list[Finding]]()
+    rows, free = [], dict[tuple[Verdict, str], list[AuditFinding]]()
     for each, verdict in judged:
         if each.billable or each.kind in ("instance", "local node", "results", "schedules"):
             cost = _usd(each.usd_per_month)

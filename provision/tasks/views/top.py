@@ -16,7 +16,7 @@ from gpuherd.agent.protocol.frames import Message
 from gpuherd.agent.protocol.records import FINAL
 from gpuherd.core.units import format_duration, format_size, format_usd
 
-from ...cluster.nodes import Cluster
+from ...cluster.nodes import Nodes
 from ...interactive.top import STALE, budget_end, snapshot
 from ...report.finding import brief
 from . import console
@@ -197,7 +197,7 @@ def _goes_on(view: Message, whole: bool) -> bool:
     return bool(view["jobs"] or view["waiting"] > view["stalled"]) if whole else view["state"] not in FINAL
 
 
-def watch(cluster: Cluster, given: str, once: bool) -> None:
+def watch(cluster: Nodes, given: str, once: bool) -> None:
     """Until Ctrl-C or the job's end; with concurrent jobs, until none is left. Off a terminal it prints one view."""
     screen, stops_at = Console(), budget_end(cluster)
     view = snapshot(cluster, given, stops_at)

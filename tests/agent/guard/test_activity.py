@@ -10,7 +10,7 @@ import pytest
 
 from gpuherd.agent.guard import activity
 from gpuherd.agent.guard.activity import Activity, Sample, is_active
-from gpuherd.agent.jobs.job_folder import Job
+from gpuherd.agent.jobs.job_folder import JobFolder
 from gpuherd.agent.runner import services
 from gpuherd.agent.system import disk
 from tests.rig import until
@@ -91,7 +91,7 @@ def test_a_transfer_and_a_saved_notebook_count_once(node):
 
 
 def test_a_set_up_counts_until_it_has_printed_nothing_for_an_hour(tmp_path):
-    job = Job(tmp_path, "job")
+    job = JobFolder(tmp_path, "job")
     job.folder.mkdir(parents=True)
     state = {"phase": "setup", "attempts": [{"began": time.time() - 7200}]}
     assert not activity._sets_up(job, state)

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from gpuherd.agent.protocol import budget
-from gpuherd.agent.protocol.budget import Entry, Ledger, Limits
+from gpuherd.agent.protocol.budget import Ledger, Limits, StoredLedger
 from gpuherd.agent.store import objects
 from tests.agent.guard.simulation import DISK_SHARE, YEAR, World, history, year
 
@@ -45,7 +45,7 @@ def test_a_replacement_near_the_cap_and_a_hang_after_a_cut_do_not_overspend(monk
 @pytest.mark.parametrize(
     ("owner", "name", "fault"),
     [
-        (Entry, "settled", lambda self, limits: self.ledger),
+        (StoredLedger, "settled", lambda self, limits: self.ledger),
         (Limits, "reserve", property(lambda self: self.grace)),
         (budget, "spent", lambda limits, entries: max(entry.settled(limits).usd for entry in entries)),
     ],
@@ -143,12 +143,12 @@ def test_a_free_node_has_no_cap_and_one_with_no_limit_no_lease():
 
 def test_a_lost_node_is_charged_until_its_lease_ends_and_a_stopped_one_is_not():
     limits, ledger = Limits("aws", 1, 2.0, budget=20), Ledger("node0", 0, usd=5, hourly_usd=2)
-    assert [budget.spent(limits, [Entry(ledger, age)]) for age in (0, 900, 86400)] == [5, 5.5, 6]
-    assert budget.spent(limits, [Entry(ledger._replace(running=False), 86400)]) == 5
+    assert [budget.spent(limits, [StoredLedger(ledger, age)]) for age in (0, 900, 86400)] == [5, 5.5, 6]
+    assert budget.spent(limits, [StoredLedger(ledger._replace(running=False), 86400)]) == 5
 
 
 def test_a_waiting_rank_is_not_idle_while_another_node_of_its_job_works():
-    working, jobless = (Entry(Ledger("node1", 0, quiet=quiet), 5) for quiet in (10, None))
+    working, jobless = (StoredLedger(Ledger("node1", 0, quiet=quiet), 5) for quiet in (10, None))
     assert budget.idle_for(2000, True, [working, jobless]) == 15
     assert budget.idle_for(2000, True, [jobless]) == 2000
     assert budget.idle_for(2000, False, [working]) == 2000

@@ -8,7 +8,7 @@ import pytest
 
 from gpuherd.agent.guard.activity import Activity
 from gpuherd.agent.guard.ledgers import LedgerWriter, read_ledgers
-from gpuherd.agent.guard.loop import Guard, Stop
+from gpuherd.agent.guard.loop import Guard, NodeStop
 from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.protocol.budget import Limits
 from gpuherd.agent.store import objects
@@ -39,7 +39,7 @@ def test_an_upload_that_never_ends_does_not_hold_up_the_stop(tmp_path, stalled, 
     accountant.look()
     guard = Guard(root, accountant, Activity(root), Mirror(store, root, "node0", "machine", {}))
     store.stalled, began = stalled, time.monotonic()
-    guard.wind_down(Stop("budget", "It is used up.", 2))
+    guard.wind_down(NodeStop("budget", "It is used up.", 2))
     assert time.monotonic() - began >= 1.5 and not guard.mirrored
     (entry,) = read_ledgers(store).values()
     assert entry.ledger.running != closed

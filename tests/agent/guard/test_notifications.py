@@ -9,7 +9,7 @@ import pytest
 from gpuherd.agent.guard.ledgers import Forecast
 from gpuherd.agent.guard.notifications import Notifier
 from gpuherd.agent.protocol import store_keys
-from gpuherd.agent.protocol.budget import Entry, Ledger, Limits
+from gpuherd.agent.protocol.budget import Ledger, Limits, StoredLedger
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.store import objects
 from gpuherd.agent.store.objects import Folder
@@ -122,7 +122,7 @@ def test_80_percent_is_told_once_for_each_budget_by_the_first_node_that_runs(tmp
     def watch(node, spent, budget=10, peers=()):
         """With a guard that has just started."""
         notifier, limits = Notifier(store, tmp_path, node), Limits("aws", 2, 1.0, budget)
-        notifier.watch(Forecast(limits, 0, spent, [Entry(Ledger(peer, 0), 0) for peer in peers], 3600, 3600))
+        notifier.watch(Forecast(limits, 0, spent, [StoredLedger(Ledger(peer, 0), 0) for peer in peers], 3600, 3600))
         notifier.finish()
         return [each["cost_usd"] for each in hook.events]
 

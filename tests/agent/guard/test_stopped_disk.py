@@ -5,7 +5,7 @@ import os
 import pytest
 
 from gpuherd.agent.guard import home_folder, stopped_disk
-from gpuherd.agent.protocol.budget import DAY, Entry, Ledger
+from gpuherd.agent.protocol.budget import DAY, Ledger, StoredLedger
 from gpuherd.agent.store.objects import Folder
 from gpuherd.agent.system import disk
 from gpuherd.core.limits import limits_for
@@ -36,7 +36,7 @@ def test_a_disk_lasts_as_long_as_the_budget_and_never_outlives_the_stores_copy(c
     limits, now = limits_for(ClusterSpec.from_config(config), 1, 0.55, DISK), 1000 * DAY
     since = None if results_age is None else now - results_age * DAY
     ledger = Ledger("node0", 0, running=False, stopped_hourly_usd=DISK, stored_since=since)
-    planned = stopped_disk.planned(limits, ledger, [Entry(ledger, 0)], now)
+    planned = stopped_disk.planned(limits, ledger, [StoredLedger(ledger, 0)], now)
     assert planned.kept_for == (days and pytest.approx(days * DAY, abs=stopped_disk.LATE_SECONDS + 1))
     assert bool(planned.kept_because) == (days is None)
 

@@ -51,7 +51,7 @@ def test_nothing_crosses_in_the_clear_but_on_the_listeners_own_node(first_node, 
 def test_a_caller_without_the_token_is_turned_away(first_node):
     listener, contact, pool = first_node
     purpose = pool.submit(admit, listener, contact)
-    with pytest.raises(peers.Unreachable):
+    with pytest.raises(peers.PeerUnreachable):
         peers.dial({**contact, "token": "0" * 64}, {"files": True})
     assert purpose.result() == {}
 
@@ -60,7 +60,7 @@ def test_a_listener_with_another_key_is_told_nothing(first_node, tmp_path):
     listener, contact, pool = first_node
     tls.keep(tmp_path, new_key())
     purpose = pool.submit(admit, listener, contact)
-    with pytest.raises(peers.Unreachable, match="CERTIFICATE_VERIFY_FAILED"):
+    with pytest.raises(peers.PeerUnreachable, match="CERTIFICATE_VERIFY_FAILED"):
         peers.dial(contact, {"words": WORDS})
     assert isinstance(purpose.exception(), OSError)
 
@@ -71,7 +71,7 @@ def test_whoever_has_taken_over_the_port_is_told_nothing(first_node):
     with listener.accept()[0] as connection:
         connection.sendall(connection.recv(32))
         assert connection.recv(1000) == b""
-    assert isinstance(called.exception(), peers.Unreachable)
+    assert isinstance(called.exception(), peers.PeerUnreachable)
 
 
 def test_a_node_that_joins_with_no_client_gets_a_key_from_the_first(first_node, tmp_path):

@@ -11,7 +11,7 @@ from gpuherd.agent.store import aws_client
 @pytest.fixture
 def store(cloud):
     cloud.client("s3").create_bucket(Bucket="bucket")
-    return aws_client.Store(aws_client.Client("us-east-1"), "s3://bucket/own-1")
+    return aws_client.S3Store(aws_client.Client("us-east-1"), "s3://bucket/own-1")
 
 
 @pytest.mark.parametrize("key", ["plain.txt", "a b/ü+&=?#%20~*.bin"])

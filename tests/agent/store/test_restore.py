@@ -5,7 +5,7 @@ import os
 import pytest
 
 from gpuherd.agent.jobs import results
-from gpuherd.agent.jobs.job_folder import Job
+from gpuherd.agent.jobs.job_folder import JobFolder
 from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.store import aws_client, file_set, objects, restore
@@ -26,7 +26,7 @@ def stored(cloud, account, tmp_path, monkeypatch):
     (old / "model ü.pt").write_bytes(os.urandom(7500))
     (old / "run.sh").touch(0o755)
     (old / "latest").symlink_to("model ü.pt")
-    writer = file_set.FileSet(aws_client.Store(aws_client.Client("us-east-1"), STORE), "results/s/")
+    writer = file_set.FileSet(aws_client.S3Store(aws_client.Client("us-east-1"), STORE), "results/s/")
     assert writer.update(results.files_in(old, "jobs/j/outputs/"), ended=True, final=True)
     store = Objects(account, STORE, ACCOUNT_ID)
     addresses = {key.rpartition("/")[2]: store.address(key) for key in store.listing("results/s/parts/")}
@@ -40,7 +40,7 @@ def described(folder):
 def test_contents_links_modes_and_times_come_back(stored, tmp_path):
     old, files, addresses = stored
     assert all("X-Amz-Signature" in address for address in addresses.values())
-    restore.restore(job := Job(tmp_path, "j"), {"rank": 0}, STATE, files, addresses)
+    restore.restore(job := JobFolder(tmp_path, "j"), {"rank": 0}, STATE, files, addresses)
     assert job.has_its_files() and described(job.folder / "outputs") == described(old)
 
 
@@ -50,7 +50,7 @@ def test_with_a_part_expired_or_damaged_the_node_does_not_hold_the_job(stored, c
     part = {"Bucket": "gpuherd-test", "Key": f"old-1/results/s/parts/{min(addresses)}"}
     cloud.client("s3").put_object(**part, Body=b"other") if damaged else cloud.client("s3").delete_object(**part)
     with pytest.raises(HerdError, match="damaged" if damaged else "404"):
-        restore.restore(job := Job(tmp_path, "j"), {"rank": 0}, STATE, files, addresses)
+        restore.restore(job := JobFolder(tmp_path, "j"), {"rank": 0}, STATE, files, addresses)
     assert not job.has_its_files() and not (job.folder / "outputs/model ü.pt").exists()
 
 
@@ -58,7 +58,7 @@ def test_with_a_part_expired_or_damaged_the_node_does_not_hold_the_job(stored, c
 def torn(cloud, account, tmp_path):
     """A job whose checkpoint was mirrored to S3 and then cut short."""
     cloud.client("s3").create_bucket(Bucket="gpuherd-test")
-    job = Job(tmp_path, "j")
+    job = JobFolder(tmp_path, "j")
     (job.folder / "outputs").mkdir(parents=True)
     disk.write_json(job.folder / "request.json", REQUEST)
     objects.note_for_node(tmp_path, {"region": "us-east-1", "address": STORE})

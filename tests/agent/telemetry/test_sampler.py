@@ -23,7 +23,7 @@ def smi(tmp_path, monkeypatch):
     def install(script, **options):
         (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nPATH={os.defpath}\n{script}\n")
         (tmp_path / "nvidia-smi").chmod(0o755)
-        return readings.Cards(ended, **options)
+        return readings.CardReader(ended, **options)
 
     install.end = lambda: os.write(end, b".")
     yield install

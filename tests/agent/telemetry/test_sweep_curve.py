@@ -1,6 +1,6 @@
 """The curve that a running job of a `--stop-early` sweep keeps for its judge."""
 
-from gpuherd.agent.jobs.job_folder import Job
+from gpuherd.agent.jobs.job_folder import JobFolder
 from gpuherd.agent.system import disk
 from gpuherd.agent.telemetry.sweep_curve import FILE_NAME, CurveWriter
 
@@ -8,7 +8,7 @@ ABOUT = {"id": "one", "workload": "w", "nodes": ["node0"], "submitted": 0, "clus
 
 
 def test_a_script_that_reports_more_often_than_it_shows_progress_keeps_its_length(tmp_path):
-    job = Job(tmp_path, "one")
+    job = JobFolder(tmp_path, "one")
     job.folder.mkdir(parents=True)
     about = {**ABOUT, "metrics": {"val_loss": r"val_loss (\S+)"}}
     disk.write_json(job.folder / "request.json", {"about": about, "rank": 0, "checkout": "w", "code": ""})

@@ -17,7 +17,7 @@ from gpuherd.core.inventory import Inventory
 from gpuherd.core.ssh.link import ssh_command
 from gpuherd.core.ssh.route import pinned_route
 from gpuherd.infra.aws.user_data import user_data
-from gpuherd.provision.cluster.nodes import Cluster
+from gpuherd.provision.cluster.nodes import Nodes
 from gpuherd.provision.cluster.stack import Stack
 from gpuherd.provision.jobs.submit import submit
 from gpuherd.provision.workload.definition import load
@@ -102,7 +102,7 @@ class VirtualNode:
 
     def detach(self, workload):
         """As `fab deploy --detach` does it. Returns the job's id."""
-        with Cluster(Stack(), self.inventory) as cluster:
+        with Nodes(Stack(), self.inventory) as cluster:
             cluster.backend = self.backend
             return submit(cluster, load(str(workload)))["id"]
 

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from gpuherd.agent.system import processes
-from gpuherd.core.audit_findings import Finding, judge
+from gpuherd.core.audit_findings import AuditFinding, judge
 from gpuherd.provision.operations.audit import Audit, deletable
 from tests.rehearsal.fixtures import instances, launch, leftovers
 from tests.rehearsal.policy import uncovered
@@ -17,7 +17,7 @@ LIVE = {"up": {"i-1"}}
 
 
 def finding(kind, cluster, owner="me", **more):
-    return Finding(kind, f"{kind} of {cluster}", "us-east-1", cluster, "p/s", owner, delete=print, **more)
+    return AuditFinding(kind, f"{kind} of {cluster}", "us-east-1", cluster, "p/s", owner, delete=print, **more)
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,12 @@ import json
 import pytest
 
 from gpuherd.agent.guard.ledgers import read_ledgers
-from gpuherd.agent.protocol.budget import Entry
+from gpuherd.agent.protocol.budget import StoredLedger
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.store import objects
 from gpuherd.core.backends.interface import backend_for
 from gpuherd.core.inventory import Inventory
-from gpuherd.provision.cluster.nodes import Cluster
+from gpuherd.provision.cluster.nodes import Nodes
 from gpuherd.provision.cluster.stack import Stack
 from gpuherd.provision.operations.down import bring_home
 from tests.rehearsal.fixtures import instances, leftovers
@@ -109,10 +109,10 @@ def test_the_node_that_a_failed_first_up_left_running_has_its_stop_and_is_named(
 def test_down_does_not_take_the_store_s_word_for_a_node_whose_guard_has_gone_quiet(aws_project, monkeypatch):
     aws_project.up()
     aws_project.enter(monkeypatch)
-    cluster = Cluster(Stack(), Inventory.from_output(aws_project.inventory()))
+    cluster = Nodes(Stack(), Inventory.from_output(aws_project.inventory()))
     ((key, entry),) = read_ledgers(store := cluster.backend.store()).items()
     objects.write(store, key, entry.ledger._replace(boot="first")._asdict())
-    monkeypatch.setattr(Entry, "heard", lambda *_: False)
+    monkeypatch.setattr(StoredLedger, "heard", lambda *_: False)
     with pytest.raises(HerdError, match="node0 is not a real machine"):
         bring_home(cluster, print)
 

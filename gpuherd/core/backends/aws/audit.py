@@ -17,7 +17,7 @@ from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.store import objects
 from gpuherd.core import history
-from gpuherd.core.audit_findings import RESULTS, Finding, Survey, stored_size
+from gpuherd.core.audit_findings import RESULTS, AuditFinding, Survey, stored_size
 from gpuherd.core.backends.aws import prices, tags
 from gpuherd.core.backends.aws.account import Account, AwsError, filters, ignoring
 from gpuherd.core.backends.aws.bucket import bucket_arguments, bucket_name, store_address
@@ -75,7 +75,7 @@ def survey_for(stack: StackSettings, results: bool) -> Survey:
     )
 
 
-def _kept_at(account: Account, found: list[Finding], cluster: str) -> str | None:
+def _kept_at(account: Account, found: list[AuditFinding], cluster: str) -> str | None:
     """See `Survey.kept_at`."""
     regions = {each.place for each in found if each.cluster == cluster} - {"global"}
     for region in sorted(regions):
@@ -92,20 +92,20 @@ def _kept_at(account: Account, found: list[Finding], cluster: str) -> str | None
 
 def survey(
     account: Account, results: bool = True, progress: Progress = lambda _: None
-) -> tuple[list[Finding], dict[str, list[str]]]:
+) -> tuple[list[AuditFinding], dict[str, list[str]]]:
     """What was found, and for each place that could not be searched in full, why not.
 
     Listing everybody's stored `results` can take minutes. `progress` hears of the waits in later deletions.
     """
-    searches: list[tuple[str, Callable[[], Iterator[Finding]]]] = [
+    searches: list[tuple[str, Callable[[], Iterator[AuditFinding]]]] = [
         (region.name, search)
         for region in (_Region(account, name, progress) for name in account.enabled_regions())
         for search in (region.machines, region.schedules, region.network, *[region.results] * results)
     ]
     problems: dict[str, list[str]] = {}
 
-    def run(place: str, search: Callable[[], Iterator[Finding]]) -> list[Finding]:
-        found: list[Finding] = []
+    def run(place: str, search: Callable[[], Iterator[AuditFinding]]) -> list[AuditFinding]:
+        found: list[AuditFinding] = []
         try:
             for finding in search():
                 found.append(finding)  # What came before a refusal still counts.
@@ -120,9 +120,9 @@ def survey(
     return sorted(findings, key=lambda found: found.kind not in ("spot request", "instance")), problems
 
 
-def _finding(kind: str, id_: str, place: str, labels: dict[str, str], **more: Any) -> Finding:
+def _finding(kind: str, id_: str, place: str, labels: dict[str, str], **more: Any) -> AuditFinding:
     cluster, stack, owner = (labels.get(key, "") for key in (tags.CLUSTER, tags.STACK, tags.OWNER))
-    return Finding(kind, id_, place, cluster, stack, owner, **more)
+    return AuditFinding(kind, id_, place, cluster, stack, owner, **more)
 
 
 def _snake(name: str) -> str:
@@ -152,14 +152,14 @@ class _Region:
             if not error.code.endswith("NotFound"):  # It went with its instance.
                 raise
 
-    def machines(self) -> Iterator[Finding]:
+    def machines(self) -> Iterator[AuditFinding]:
         """Instances, and what is attached to them. That is ours if it is tagged, or its instance is."""
         instances = [
             each for group in self._all("Instances", instance_state_name=_ALIVE) for each in group["Instances"]
         ]
         labels_of = {each["InstanceId"]: tags.tags_of(each) for each in instances}
 
-        def attached(kind: str, id_: str, item: dict[str, Any], machine: str, **more: Any) -> Iterator[Finding]:
+        def attached(kind: str, id_: str, item: dict[str, Any], machine: str, **more: Any) -> Iterator[AuditFinding]:
             own = tags.tags_of({"Tags": item.get("Tags") or item.get("TagSet") or []})
             if tags.CLUSTER in own:
                 yield _finding(kind, id_, self.name, own, machine=machine, **more)
@@ -192,7 +192,7 @@ class _Region:
                     "volume", id_, volume, machine, detail=f"{size} GB", usd_per_month=cost, delete=delete
                 )
 
-    def _instance(self, instance: dict[str, Any]) -> Finding | None:
+    def _instance(self, instance: dict[str, Any]) -> AuditFinding | None:
         id_, kind, labels = instance["InstanceId"], instance["InstanceType"], tags.tags_of(instance)
         running = instance["State"]["Name"] in ("pending", "running")
         if tags.CLUSTER not in labels and not (running and _GPU_TYPE.match(kind)):
@@ -226,7 +226,7 @@ class _Region:
         if any(each.get("State") not in ("deleting", "deleted") for each in found):
             self._delete(f"delete_{_snake(noun)}", **{f"{noun}Id": id_})
 
-    def schedules(self) -> Iterator[Finding]:
+    def schedules(self) -> Iterator[AuditFinding]:
         """A cluster's schedules are in a group of its own, and are deleted with it."""
         call = partial(self.account.call, "scheduler")
         for group in self.account.pages("scheduler", "list_schedule_groups", "ScheduleGroups"):
@@ -239,7 +239,7 @@ class _Region:
                     if tags.CLUSTER in labels:
                         yield _finding("schedules", name, self.name, labels, detail=detail, delete=delete)
 
-    def network(self) -> Iterator[Finding]:
+    def network(self) -> Iterator[AuditFinding]:
         for kind, (noun, field) in _FREE.items():
             for item in self._all(f"{noun}s", tag_key=tags.CLUSTER):
                 if tags.CLUSTER in (labels := tags.tags_of(item)):
@@ -267,7 +267,7 @@ class _Region:
             f"{group['GroupId']} ({group['GroupName']})" for group in groups if group["GroupName"] != "default"
         ]
 
-    def results(self) -> Iterator[Finding]:
+    def results(self) -> Iterator[AuditFinding]:
         bucket = bucket_arguments(self.account)
         by_cluster: dict[str, dict[str, int]] = {}
         with ignoring("NoSuchBucket"):
@@ -297,7 +297,7 @@ class _Region:
         history.forget(cluster)
 
 
-def _roles(account: Account) -> Iterator[Finding]:
+def _roles(account: Account) -> Iterator[AuditFinding]:
     call = partial(account.call, "iam")
 
     def delete(name: str) -> None:

@@ -10,13 +10,13 @@ from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.frames import Message
 from gpuherd.agent.store import objects
 from gpuherd.core import history
-from gpuherd.core.audit_findings import RESULTS, Finding, stored_size
+from gpuherd.core.audit_findings import RESULTS, AuditFinding, stored_size
 from gpuherd.core.backends.local.node import LocalNode
 from gpuherd.core.home import home_folder
 from gpuherd.core.units import HOURS_A_MONTH
 
 
-def survey() -> list[Finding]:
+def survey() -> list[AuditFinding]:
     """Find the local nodes and stored results. They name no owner, since all are the caller's."""
     found = []
     for folder in sorted(home_folder("local").glob("*/node*")):
@@ -24,7 +24,7 @@ def survey() -> list[Finding]:
         running = bool(node.sshd())
         hourly = _config(cluster, store_keys.LIMITS).get("hourly_usd", 0)
         found.append(
-            Finding(
+            AuditFinding(
                 "local node",
                 f"{cluster}/{folder.name}",
                 "local",
@@ -44,7 +44,7 @@ def survey() -> list[Finding]:
         if items:
             size, name = stored_size({key: item.size for key, item in items.items()}), folder.name
             found.append(
-                Finding(RESULTS, name, "local", name, _stack(name), detail=size, delete=partial(_drop, folder))
+                AuditFinding(RESULTS, name, "local", name, _stack(name), detail=size, delete=partial(_drop, folder))
             )
     return found
 

@@ -61,7 +61,7 @@ def doorman_of(tmp_path, monkeypatch):
 
     def make(backend, key="host"):
         (tmp_path / f"{key}.pub").write_text(ensure_key(tmp_path / key) + " root@node\n")
-        store = aws_client.Store(aws_client.Client("us-east-1"), STORE)
+        store = aws_client.S3Store(aws_client.Client("us-east-1"), STORE)
         return boot.BootReporter(store, backend.inventory.nodes[0].id, tmp_path, tmp_path / f"{key}.pub")
 
     return make

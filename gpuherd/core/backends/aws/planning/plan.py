@@ -18,7 +18,7 @@ _ROOM_GB = 75
 
 
 @dataclass(frozen=True)
-class Plan:
+class RentalPlan:
     spec: ClusterSpec
     identity: Identity
     region: str

@@ -14,7 +14,7 @@ from gpuherd.core.backends.aws.network import Subnet
 from gpuherd.core.backends.aws.planning import gpu_choice, images, quota, reachability
 from gpuherd.core.backends.aws.planning.checklist import Checklist
 from gpuherd.core.backends.aws.planning.images import Image
-from gpuherd.core.backends.aws.planning.plan import Plan, choose_disk, choose_type, replacing_keys, staying
+from gpuherd.core.backends.aws.planning.plan import RentalPlan, choose_disk, choose_type, replacing_keys, staying
 from gpuherd.core.backends.aws.planning.quote import check_money_left, quote
 from gpuherd.core.backends.aws.stack_state import Origin
 from gpuherd.core.checks import Check
@@ -77,7 +77,7 @@ class Preflight:
         code = SHORTAGE if {check.name for check in failed} <= _REGIONAL else ""
         return ConfigError("\n".join(f"{check.detail}\n{check.remedy}".strip() for check in failed), code=code)
 
-    def _run(self, instance_type: str | None, zone: str | None) -> Plan | None:
+    def _run(self, instance_type: str | None, zone: str | None) -> RentalPlan | None:
         if not (self._credentials() and self._own_nodes()):
             return None
         self._account_plan()
@@ -101,7 +101,7 @@ class Preflight:
             with self.checks.topic("budget"):
                 check_money_left(self.account, self.spec, price, self.own_cluster)
         identity, region = self.account.identity, self.account.region
-        return Plan(
+        return RentalPlan(
             self.spec,
             identity,
             region,

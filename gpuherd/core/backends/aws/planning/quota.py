@@ -111,7 +111,7 @@ def latest_request(account: Account, pool: Pool) -> Request | None:
 
 
 @dataclass(frozen=True)
-class Standing:
+class QuotaStanding:
     pool: Pool
     limit: int
     in_use: int
@@ -156,12 +156,12 @@ def needs_of_type(account: Account, spec: ClusterSpec, name: str) -> dict[Pool, 
     return {pool: machine.vcpus * spec.nodes}
 
 
-def standings(account: Account, needs: dict[Pool, int], own_cluster: str | None) -> list[Standing]:
+def standings(account: Account, needs: dict[Pool, int], own_cluster: str | None) -> list[QuotaStanding]:
     """The GPU quotas, and any other in `needs`."""
     used = vcpus_in_use(account, own_cluster)
     pools = dict.fromkeys([*(Pool(families, spot) for families in "GP" for spot in (False, True)), *needs])
     return [
-        Standing(
+        QuotaStanding(
             pool,
             limit(account, "ec2", pool.code),
             used.get(pool, 0),
@@ -172,7 +172,7 @@ def standings(account: Account, needs: dict[Pool, int], own_cluster: str | None)
     ]
 
 
-def request_increase(account: Account, standing: Standing) -> str:
+def request_increase(account: Account, standing: QuotaStanding) -> str:
     """Ask for what is missing, unless that has been done. Returns what happened, for the user."""
     wanted, earlier = standing.in_use + standing.needed, standing.request
     if standing.enough:

@@ -14,7 +14,7 @@ from gpuherd.core.backends.aws import tags
 from gpuherd.core.backends.aws.account import REMEDIES, Account, remedy_for
 from gpuherd.core.backends.aws.bucket import bucket_arguments, expiry_rules, prepare_store, store_address
 from gpuherd.core.backends.aws.instances import await_shutdowns, ended_nodes
-from gpuherd.core.backends.aws.planning.plan import Plan
+from gpuherd.core.backends.aws.planning.plan import RentalPlan
 from gpuherd.core.backends.aws.planning.preflight import SHORTAGE, Preflight, account_for
 from gpuherd.core.backends.aws.s3_store import Objects
 from gpuherd.core.backends.aws.stack_state import ATTEMPT_VARIABLE, INSTANCE, nodes_in, origin_of
@@ -75,7 +75,7 @@ def _rent(
     spec: ClusterSpec,
     before: Resources,
     agree: Callable[[str], None],
-) -> Plan:
+) -> RentalPlan:
     """In the account's region. Returns the plan that worked. `before` is the stack's state."""
     cluster = origin.cluster if (origin := origin_of(before)) else None
     older, tried, progress = _instance_ids(before), [], stack.sink.say
@@ -139,7 +139,7 @@ def _is_ours(urn: str) -> bool:
 
 def _plans(
     account: Account, spec: ClusterSpec, cluster: str | None, progress: Progress, agree: Callable[[str], None]
-) -> Iterator[Plan]:
+) -> Iterator[RentalPlan]:
     """One for each type that passes the preflight. Nodes that exist settle the type and the zone."""
     refusals = []
     types = [None, *(name for name in dict.fromkeys(spec.fallback_types) if name != spec.asked)]
@@ -185,13 +185,13 @@ def _explained(failure: str, code: str = "") -> HerdError:
     return update_failed(failure, remedy or f"Check the account with: {fab('doctor')}", code)
 
 
-def _memory(plan: Plan) -> Path:
+def _memory(plan: RentalPlan) -> Path:
     """The file that remembers which zone worked. Zone names are shuffled from one account to the next."""
     market = "spot" if plan.spec.spot else "on-demand"
     return home_folder("cache", "zones") / f"{plan.identity.account_id}-{plan.region}-{plan.machine.name}-{market}"
 
 
-def _zone_that_worked(plan: Plan) -> str | None:
+def _zone_that_worked(plan: RentalPlan) -> str | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
         record = json.loads(_memory(plan).read_text())
         return str(record["zone"]) if record["version"] == _MEMORY_VERSION else None

@@ -4,7 +4,7 @@ import pytest
 from botocore.stub import Stubber
 
 from gpuherd.core.backends.aws.planning import quota
-from gpuherd.core.backends.aws.planning.quota import Pool, Request, Standing
+from gpuherd.core.backends.aws.planning.quota import Pool, QuotaStanding, Request
 
 
 @pytest.fixture
@@ -58,9 +58,9 @@ def test_the_new_total_is_requested_only_when_it_would_help(account, service, li
     if files:
         wanted = {"ServiceCode": "ec2", "QuotaCode": "L-3819A6DF", "DesiredValue": 12.0}
         service.add_response("request_service_quota_increase", {}, wanted)
-    assert expected in quota.request_increase(account, Standing(Pool("G", True), limit, 4, 8, earlier))
+    assert expected in quota.request_increase(account, QuotaStanding(Pool("G", True), limit, 4, 8, earlier))
 
 
 def test_a_request_filed_a_moment_ago_is_no_error(account, service):
     service.add_client_error("request_service_quota_increase", "ResourceAlreadyExistsException")
-    assert "already open" in quota.request_increase(account, Standing(Pool("G", False), 0, 0, 4))
+    assert "already open" in quota.request_increase(account, QuotaStanding(Pool("G", False), 0, 0, 4))
