@@ -4,7 +4,6 @@ Stack state holds the import path of `Provider`, so this module and that class n
 """
 
 import json
-import logging
 import secrets
 import sys
 from collections.abc import Sequence
@@ -93,13 +92,6 @@ class Provider(dynamic.ResourceProvider):
     def delete(self, _id: str, _props: Properties) -> None:
         if _props["version"] > PROPERTIES_VERSION:
             raise VersionError("A newer gpuherd made this stack.", "Upgrade gpuherd.")
-        try:
-            self._delete(_id, _props)
-        except HerdError as error:
-            logging.getLogger("grpc._server").disabled = True  # Or it prints a traceback.
-            raise RuntimeError(str(error)) from None
-
-    def _delete(self, _id: str, _props: Properties) -> None:
         if _props["kind"] == "local-node":
             LocalNode(Path(_id)).destroy(force=only_copies.are_checked())
         elif _props["kind"] == "ec2-disk" and not only_copies.are_checked():
