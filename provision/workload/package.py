@@ -45,9 +45,9 @@ class Package:
 
 def _file_with_credential(workload: Workload) -> list[str]:
     """workload.yaml, if a credential is written in it. No job needs the file, so it then stays on this machine."""
-    if workload.file and any(credentials.found_in((workload.folder / workload.file).read_text("utf-8", "replace"))):
-        return [workload.file]
-    return []
+    text = (workload.folder / workload.file).read_text("utf-8", "replace") if workload.file else ""
+    has_signed_address = re.search(r"(?i)[?&][\w-]*(signature|sig|token)=[\w%-]{8}", text)
+    return [workload.file] if has_signed_address or any(credentials.found_in(text)) else []
 
 
 def pack(

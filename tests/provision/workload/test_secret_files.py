@@ -44,9 +44,11 @@ def test_a_later_run_takes_the_secret_as_it_is_now_or_is_refused(tmp_path):
         secret_files.renewed(before, [tmp_path / "nowhere"], "")
 
 
-@pytest.mark.parametrize(("value", "is_sent"), [(HF, False), ("''", True)])
+@pytest.mark.parametrize(
+    ("value", "is_sent"), [(HF, False), ("https://a.example/b?X-Amz-Signature=0123456789", False), ("''", True)]
+)
 def test_a_workload_file_with_a_credential_in_it_stays_home(tmp_path, value, is_sent):
-    folder = write(tmp_path / "w", {"workload.yaml": f"run: 'true'\nvars:\n  HF_TOKEN: {value}\n"})
+    folder = write(tmp_path / "w", {"workload.yaml": f"run: 'true'\nvars:\n  SOURCE: {value}\n"})
     assert any(entry.path == "workload.yaml" for entry in pack(load(str(folder))).code.entries) == is_sent
 
 
