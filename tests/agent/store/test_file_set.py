@@ -6,6 +6,7 @@ import time
 import pytest
 
 from gpuherd.agent.jobs import results
+from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.store import file_set, objects
 from gpuherd.agent.store.file_set import FileSet
 from gpuherd.agent.store.objects import Folder
@@ -151,6 +152,15 @@ def test_of_the_checkpoints_that_a_job_deletes_as_it_goes_only_the_last_are_kept
         rig.write(f"step{step}", bytes([step]) * 1000)
         rig.mirror()
     assert (rig.previous, len(rig.listing("s/parts/"))) == ({"step3": b"\3" * 1000}, 2)
+
+
+def test_a_job_that_goes_on_after_it_was_fetched_has_its_parts_written_again_so_that_they_do_not_expire(rig):
+    rig.write("model", b"weights")
+    rig.mirror(ended=True)
+    rig.put(store_keys.fetched_mark("s/"), b"")
+    for _ in range(2):
+        rig.shelf = FileSet(rig, "s/")
+        assert rig.mirror() and rig.sent == 14
 
 
 def test_a_broken_upload_changes_nothing_and_the_next_goes_on_from_there(rig):

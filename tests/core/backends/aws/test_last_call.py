@@ -1,5 +1,7 @@
 """A node is let go only if the store has everything, and the store is found again from the account alone."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from gpuherd.agent.protocol import store_keys
@@ -7,8 +9,11 @@ from gpuherd.agent.protocol.budget import Ledger
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.store import objects
 from gpuherd.core.backends.aws import last_call, past_clusters
+from gpuherd.core.backends.aws.bucket import FETCHED
 from gpuherd.core.backends.interface import backend_for
+from gpuherd.provision.results import retention
 from tests.core.backends.aws.test_backend import make_backend  # noqa: F401
+from tests.faults.test_parsers import REQUEST
 
 WHOLE = {"complete": True, "state": {"state": "succeeded"}}
 
@@ -61,6 +66,23 @@ def test_a_mirror_is_waited_for_as_long_as_it_gets_anywhere(backend, monkeypatch
     monkeypatch.setattr(last_call, "sleep", upload)
     last_call.let_go(backend.inventory, print)
     assert list(steps) == []
+
+
+def test_only_a_job_that_is_all_home_is_tagged_to_expire(backend, cloud, tmp_path, monkeypatch):
+    store, jobs = backend.store(), [{"id": name, "attempts": [], "nodes": []} for name in ("home", "away")]
+    for job in jobs:
+        record = {"complete": True, "request": REQUEST, "state": {"state": "succeeded", "attempts": [], "ended": 1}}
+        objects.write(store, store_keys.record(job["id"], "node0"), record)
+        store.put(f"{store_keys.file_set(job['id'], 'node0')}parts/1", b"part")
+    monkeypatch.setattr(retention.stored, "earlier_clusters", lambda _: [])
+    monkeypatch.setattr(retention.download, "is_fetched", lambda job, _: job["id"] == "home")
+    stack = SimpleNamespace(runs=tmp_path)
+    retention.let_expire(SimpleNamespace(inventory=backend.inventory, backend=backend, stack=stack), jobs)
+    s3, keys = cloud.client("s3"), store.listing(store_keys.RESULTS)
+    tagged = [
+        key for key in keys if s3.get_object_tagging(**store.bucket, Key=store.prefix + key)["TagSet"] == [FETCHED]
+    ]
+    assert tagged == [key for key in keys if "/home/" in key] and len(tagged) == 3
 
 
 def test_only_the_callers_own_destroyed_clusters_of_that_stack_are_found(backend, account):
