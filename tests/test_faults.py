@@ -24,7 +24,7 @@ FAULTS = ["client", "supervisor", "rank", "sshd", "cut", "stall", "disk", "twins
 STEPS = 12
 # The witness files lie outside the nodes, so they tell what really happened whatever the nodes' records say.
 JOB = f"""
-vars: {{WITNESS: }}
+vars: {{WITNESS: , BALLAST: }}
 run: |
   note() {{ echo "$@" >> "$WITNESS/$JOB_ID.$NODE_RANK"; }}
   note began $$

@@ -49,7 +49,7 @@ def test_a_container_gets_the_gpus_network_user_and_variables_and_is_removed_on_
         variables = {"DOCKER_HOST": f"unix://{hosts.folder}/engine", "PATH": stand_in(hosts.folder)}
         host = hosts.sshd("lab", variables=variables)
         use_hosts(project, host.entry("lab"), "lab", workDir="~/a, b")
-        yaml = "environment: {docker: 'my/image:1'}\ngpus: [1, 2]\nvars: {LR: a b}\nsecrets: [TOKEN]\nrun: train"
+        yaml = "environment: {docker: 'my/image:1'}\ngpus: [1, 2]\nvars: {LR: a b}\nsecrets: [TOKEN]\nrun: train $DATA"
         project.detach(project.workload("w", yaml), "--input", "DATA=node:/usr/share", env={"TOKEN": "abc"})
         path, asked = until(lambda: engine.created)[0]
         project.fab("cancel")
