@@ -42,6 +42,7 @@ def status_of(address):
 
 def run_cell(page, code, expected):
     page.locator(".jp-Notebook .jp-Cell .cm-content").last.click()
+    page.keyboard.press("End")  # After a reload the last cell that is drawn may have code in it.
     page.keyboard.insert_text(code)
     page.keyboard.press("Shift+Enter")
     page.locator(".jp-OutputArea-output", has_text=expected).wait_for()
@@ -62,9 +63,7 @@ def test_a_notebook_runs_in_the_workloads_environment_outlives_the_link_and_come
         page.goto(f"{base}/lab/tree/study/a.ipynb?token={token}")
         page.get_by_text("| Idle").wait_for()
         run_cell(page, "import os, six; kept = 6 * 7; print(os.environ['WORD'], six.__version__)", "hello 1.15.0")
-        run_cell(
-            page, "import ipykernel; print('over', ipykernel.get_connection_info(unpack=True)['transport'])", "over ipc"
-        )
+        assert any(host.home.glob(".gpuherd/*/*/tools/*/runtime/kernel-*-ipc-*")), "the kernel has private sockets"
         page.keyboard.press("Control+s")
         until(lambda: any("kept" in path.read_text() for path in host.home.glob(".gpuherd/*/*/workspace/*/a.ipynb")))
         relay.cut()
