@@ -106,9 +106,10 @@ def test_a_model_that_comes_quantised_trains_as_one_that_is_quantised_here(llm, 
     [
         (architecture("gpt2", **GPT2), {"target_modules": "all-linear", "fan_in_fan_out": True}, "none"),
         (architecture("gpt2", **GPT2), {"target_modules": "all-linear", "fan_in_fan_out": True}, "4bit"),
+        (lambda size: small_llama(size).bfloat16(), {"target_modules": "all-linear"}, "4bit"),
         (small_llama, {"target_modules": ["q_proj"], "use_dora": True, "modules_to_save": ["lm_head"]}, "none"),
     ],
-    ids=["tied and transposed", "the same in 4 bits", "DoRA and a head"],
+    ids=["tied and transposed", "the same in 4 bits", "stored in bf16", "DoRA and a head"],
 )
 def test_an_adapter_from_plain_peft_merges(llm, tmp_path, make, kind, quantize):
     folder = write_model(tmp_path / "model", make)

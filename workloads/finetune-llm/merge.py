@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from harness.distributed import World
 from harness.files import write_json, writing
+from harness.hardware import DTYPES
 from loading import Source
 from peft.tuners.lora import LoraLayer
 from peft.utils.integrations import dequantize_module_weight
 from safetensors.torch import save_file
 from tasks import finish
 from torch import Tensor
+from weights import compute_in
 
 SHARD_BYTES = 2**31
 
@@ -33,7 +35,7 @@ def plain_layers(peft: Any) -> dict[Any, Any]:
     return {layer.base_layer: layer for layer in layers}
 
 
-def merged_tensors(peft: Any, transposed: set[str]) -> Iterator[tuple[str, Tensor]]:
+def merged_tensors(peft: Any, transposed: set[str], dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """Quantised weights are unpacked, so that the adapter meets the very numbers that it was trained on."""
     plain = plain_layers(peft)
     model = peft.unload() if plain else peft.merge_and_unload()  # peft merges other kinds, all in memory
@@ -47,7 +49,7 @@ def merged_tensors(peft: Any, transposed: set[str]) -> Iterator[tuple[str, Tenso
             tensor = tensor.float() + plain[owner].get_delta_weight("default").float()
         if packed and owner_name in transposed:
             tensor = tensor.T
-        yield name, tensor.to("cpu", model.dtype if packed else parameter.dtype).contiguous()
+        yield name, tensor.to("cpu", dtype).contiguous()
     saved = model.state_dict().keys()
     yield from ((name, buffer.cpu().contiguous()) for name, buffer in model.named_buffers() if name in saved)
 
@@ -77,13 +79,17 @@ def write_merged(source: Source, device: torch.device, folder: Path) -> None:
     pretrained, quantized = source.pretrained, source.asks_for_4_bits
     # On a CPU, weights in their stored precision are read from their files only when they are used.
     base = pretrained.load(None, device if quantized else torch.device("cpu"), quantized)
+    # A CPU runs the adapter in fp32, and rounding the sums to 16 bits would change an answer here and there.
+    dtype = DTYPES.get(source.settings.precision, torch.float32 if device.type == "cpu" else base.dtype)
+    compute_in(base, dtype)
     with writing(folder) as partial:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
-        write_shards(partial, merged_tensors(source.with_adapter(base), pretrained.transposed))
+        write_shards(partial, merged_tensors(source.with_adapter(base), pretrained.transposed, dtype))
         if hasattr(base.config, "quantization_config"):
             del base.config.quantization_config
         base.config.architectures = [type(base).__name__]
+        base.config.dtype = base.config.get_text_config().dtype = dtype
         base.config.save_pretrained(partial)
         base.generation_config.to_json_file(partial / "generation_config.json")
         pretrained.tokenizer.save_pretrained(partial)
