@@ -63,6 +63,7 @@ def test_failures_are_herd_errors_with_codes(cluster, herd, tmp_path):
     calls = {
         "workload": lambda: herd.deploy("no-such-workload"),
         "job": lambda: herd.job("no-such-job"),
+        "too-large": lambda: herd.deploy(folder, gpus=64),
         "no-node": lambda: herd.connection("node7"),
         "no-project": lambda: gpuherd.connect(tmp_path),
         "no-stack": lambda: gpuherd.connect(cluster.folder, stack="absent"),
@@ -81,7 +82,6 @@ def test_a_failed_job_carries_its_cause(cluster, herd):
     for cause, yaml in {
         "script": "run: exit 2",
         "timeout": "run: sleep 60\ntimeout: 0.2s",
-        "gpu": "run: ls\ngpus: 64",
     }.items():
         job = herd.deploy(cluster.workload("failing", yaml))
         assert job.wait() and job.record["cause"] == cause
