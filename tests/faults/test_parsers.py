@@ -136,7 +136,7 @@ def test_a_jobs_records(damage):
 def test_a_record_in_the_store(data):
     with folder_with({store_keys.record("j", "n"): data}) as root:
         copy = stored.StoredCopy(mock.Mock(nodes=[]), objects.Folder(root), "j", "n", 3)
-        copy.is_complete(download.summary(stored._record(copy, may_be_running=False)))
+        copy.is_complete(download.summary(copy.observation().record))
         with contextlib.suppress(HerdError):
             receiver.receive(root / "runs/j/n", copy.send, Meter(""))
 

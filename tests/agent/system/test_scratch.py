@@ -56,5 +56,5 @@ def test_a_download_is_read_from_there_and_a_stop_loses_nothing_that_a_job_wrote
     assert written.read_text() == "mine"
     obtain()
     (scratch.cache(disks.root) / "model").touch()
-    cleanup.clean(disks.root, {}, cache=True, unfetched=False)
+    cleanup.clean(disks.root, {}, {"jobs": [], "checkouts": []}, cache=True, unfetched=False)
     assert [path for path in disks.fast.rglob("*") if path.is_file()] == []
