@@ -36,6 +36,11 @@ class Sessions:
                     self._idle.append((time.monotonic(), cluster))
                     closing.pop_all()
 
+    def keep(self, cluster: Nodes) -> None:
+        """Take a session that was opened elsewhere, to lend it next."""
+        with self._lock:
+            self._idle.append((time.monotonic(), cluster))
+
     def _reuse(self) -> Nodes | None:
         with self._lock:
             if self._closed:

@@ -55,7 +55,9 @@ def deploy(
     args: Sequence[str],
 ) -> int:
     """Run a workload on the cluster, follow it and fetch its results. Words after -- are the script's arguments."""
-    with connect(stack=stack) as cluster:
+    from .head_start import connect_for_job
+
+    with connect_for_job(stack_named(stack)) as cluster:
         try:
             job = cluster.deploy(
                 workload,

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from gpuherd.agent.protocol.advice import set_config
 from gpuherd.agent.protocol.errors import ConfigError
 from gpuherd.agent.store.objects import Folder
-from gpuherd.core.audit_findings import Survey
 from gpuherd.core.backends import left_on_hosts
 from gpuherd.core.backends.interface import Backend, LiveNode, Progress, Resources, StackSettings
 from gpuherd.core.checks import Check
@@ -20,6 +19,7 @@ from gpuherd.core.ssh.link import Link, settings
 from gpuherd.core.ssh.route import FAST_CIPHER, Route
 
 if TYPE_CHECKING:
+    from gpuherd.core.audit_findings import Survey
     from gpuherd.core.spec import ClusterSpec
 
 
@@ -90,8 +90,10 @@ class HostsBackend(Backend):
         return []
 
     @classmethod
-    def survey(cls, stack: StackSettings, results: bool) -> Survey:
+    def survey(cls, stack: StackSettings, results: bool) -> "Survey":
         """Nothing on the user's own hosts is charged for, and there is no list of them to search."""
+        from gpuherd.core.audit_findings import Survey
+
         return Survey()
 
     def live_nodes(self) -> list[LiveNode]:

@@ -15,7 +15,6 @@ from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.budget import PLATFORMS
 from gpuherd.agent.protocol.records import Hardware
 from gpuherd.agent.store.objects import Store
-from gpuherd.core.audit_findings import Survey
 from gpuherd.core.checks import Check
 from gpuherd.core.inventory import Inventory, Node
 from gpuherd.core.pulumi_state import update_failed
@@ -23,6 +22,7 @@ from gpuherd.core.ssh.link import Link
 from gpuherd.core.ssh.route import Route
 
 if TYPE_CHECKING:
+    from gpuherd.core.audit_findings import Survey
     from gpuherd.core.spec import ClusterSpec
 
 Progress = Callable[[str], None]
@@ -113,7 +113,7 @@ class Backend(ABC):
 
     @classmethod
     @abstractmethod
-    def survey(cls, stack: StackSettings, results: bool) -> Survey:
+    def survey(cls, stack: StackSettings, results: bool) -> "Survey":
         """Search, without Pulumi, for all that clusters have left. With `results`, also for what they have stored."""
 
     @classmethod

@@ -155,6 +155,11 @@ class Link:
         return self._ssh is not None and self._ssh.poll() is None
 
     @property
+    def has_login(self) -> bool:
+        """Whether an earlier command's login is still open."""
+        return bool(self._control and self._control.exists())
+
+    @property
     def kept(self) -> dict[str, str]:
         """The settings with which another `ssh` joins this login, if it is kept."""
         return multiplexing.options(self._control)
@@ -165,7 +170,7 @@ class Link:
             raise NodeError(f"The connection to {self.name} has been closed.")
         if self._ssh is None:
             self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
-            self._reused = bool(self._control and self._control.exists())
+            self._reused = self.has_login
             self._ssh = subprocess.Popen(
                 [*ssh_command(self.route, **_PLAIN, **self.kept), _COMMAND],
                 stdin=subprocess.PIPE,

@@ -1,0 +1,34 @@
+"""Connect for `fab deploy`. The node's agent takes as long to start as the API takes to load, so both begin at once."""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from gpuherd.agent.protocol.errors import HerdError
+
+from ..cluster.nodes import Nodes
+from ..cluster.stack import Stack
+
+if TYPE_CHECKING:
+    from ..api import Cluster
+
+
+def connect_for_job(stack: Stack) -> "Cluster":
+    session = _early_session(stack)
+    from ..api import Cluster
+
+    cluster = Cluster(stack)
+    if session:
+        cluster.sessions.keep(session)
+    return cluster
+
+
+def _early_session(stack: Stack) -> Nodes | None:
+    """Only over a login that is still open, and with no cloud to ask: the workload has not been checked yet."""
+    with suppress(HerdError, OSError):  # The deploy meets the same trouble, and explains it.
+        session = Nodes(stack)
+        if not session.inventory.guarded.platform.rented and session.running == session.names:
+            link = session.link(session.names[0])
+            if link.has_login:
+                link.expect_job(leads=True)
+                return session
+    return None
