@@ -132,7 +132,7 @@ class Supervisor:
                 self.contacts.look()
             if self.output and not (self.peers.trouble or self.peers.meeting):
                 self._watch_for_hang(self.output)
-                if refusal := self.launchers.look():
+                if not self.attempts[-1]["ended"] and (refusal := self.launchers.look()):
                     self._fail(1, refusal)
                 if self.curve:
                     self.curve.tend()
