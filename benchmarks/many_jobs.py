@@ -18,7 +18,9 @@ import gpuherd
 from tests.rig import Project, mentioning, until
 
 FEW, MANY = 10, 10_000
-WORKLOAD = 'vars: {LR: 0}\nrun: |\n  echo "{\\"loss\\": $LR}" | tee "$OUTPUT_DIR/metrics.json"'
+LONG = 3
+"""Seconds. A quicker call is made twice, and the better time counts."""
+WORKLOAD = 'vars: {LR: 0, A: }\nrun: |\n  echo "{\\"loss\\": $LR}" | tee "$OUTPUT_DIR/metrics.json"'
 
 
 def copy_renamed(source: Path, target: Path, old: str, new: str) -> None:
@@ -64,7 +66,7 @@ def cpu_seconds(project: Project) -> float:
 
 def idle_percent(project: Project) -> float:
     """Of one core, once the mirror and the scheduler have had time to finish."""
-    time.sleep(60)
+    time.sleep(30)
     before = cpu_seconds(project)
     time.sleep(30)
     return 100 * (cpu_seconds(project) - before) / 30
@@ -111,7 +113,13 @@ def calls(project: Project, cluster: gpuherd.Cluster, folder: Path) -> dict[str,
 
 def timed(project: Project, folder: Path) -> dict[str, float]:
     with gpuherd.connect(project.folder) as cluster:
-        return {name: min(seconds(call) for _ in range(2)) for name, call in calls(project, cluster, folder).items()}
+        times = {}
+        for name, call in calls(project, cluster, folder).items():
+            times[name] = seconds(call)
+            if times[name] < LONG or not times.keys() - {name}:  # The very first call fills the node's cache.
+                times[name] = min(times[name], seconds(call))
+            report(name, seconds=times[name])
+        return times
 
 
 def deploy_few(project: Project, folder: Path) -> None:

@@ -75,6 +75,7 @@ def test_a_stop_leaves_every_job_its_place_and_its_parent(lab):
     assert (lab.root / "order").read_text().split() == ["1", "2", "3"]
 
 
+@pytest.mark.heavy
 def test_a_new_node_takes_work_with_no_client_and_a_job_that_no_longer_fits_says_so(labs):
     lab = labs(nodes=1)
     where = f"echo $HOME >> '{lab.root}/homes'"

@@ -57,6 +57,7 @@ def ranks(tmp_path_factory):
     return SimpleNamespace(ends=ends, results=[torch.load(folder / f"{rank}.pt") for rank in (0, 1)])
 
 
+@pytest.mark.heavy
 def test_every_rank_exits_with_its_status_and_its_log(ranks):
     assert ranks.ends == [(["last words"], 7)] * 2
 

@@ -75,6 +75,7 @@ def job(tmp_path, monkeypatch, capsys):
     ],
     ids=["copied", "editable", "uv-source"],
 )
+@pytest.mark.heavy
 def test_an_edited_package_is_built_again_and_nothing_else_is(job, files):
     script = "cd /; python -c 'import lib'"
     assert job({**files, **package("lib")}, script) == ["old"]

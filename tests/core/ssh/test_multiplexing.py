@@ -102,6 +102,7 @@ def test_a_notice_from_openssh_is_shown_and_takes_no_answer(project):
     assert "Confirm user presence" in screen and "got yes" in screen
 
 
+@pytest.mark.heavy
 def test_remote_state_is_asked_once_a_minute_but_a_destroy_here_shows_at_once(project, tmp_path):
     """A backend in Pulumi.yaml is not watched, so it stands in for remote state."""
     with (project.folder / "Pulumi.yaml").open("a") as file:

@@ -109,6 +109,7 @@ def test_a_cluster_comes_up_locked_down_and_leaves_only_the_bucket(aws_project, 
     assert uncovered(cloud.calls()) == set()
 
 
+@pytest.mark.heavy
 def test_no_later_run_replaces_or_restarts_a_node(aws_project, cloud):
     aws_project.up()
     first, node0 = boots(cloud), instances(cloud)["node0"]
@@ -160,6 +161,7 @@ def test_a_refusal_rents_nothing(aws_project, cloud):
     assert leftovers(cloud) == {} and not cloud.client("s3").list_buckets()["Buckets"]
 
 
+@pytest.mark.heavy
 def test_spot_efa_and_ssm_fit_into_a_subnet_that_someone_else_runs(aws_project, cloud):
     subnet = lab_subnet(cloud, public=True)
     theirs = leftovers(cloud).keys()
@@ -210,6 +212,7 @@ def test_a_live_cluster_survives_what_cannot_be_done_to_it(aws_project, cloud):
     assert leftovers(cloud, "eu-west-1") == {}
 
 
+@pytest.mark.heavy
 def test_a_rehearsal_uses_the_config_of_the_selected_stack_and_not_its_state(project):
     project.pulumi("login", project.env.pop("PULUMI_BACKEND_URL"))
     project.configure(instanceType="g6.xlarge")

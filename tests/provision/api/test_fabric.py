@@ -38,6 +38,7 @@ def test_sudo(cluster, monkeypatch):
         assert node.sudo("id -un", user="nobody", **QUIET).stdout == "nobody\n"
 
 
+@pytest.mark.heavy
 def test_hosts_behind_a_jump_host_or_a_proxy_and_their_keys(project, hosts, monkeypatch, tmp_path):
     gate, lab = hosts.sshd("gate"), hosts.sshd("lab", SFTP)
     relay = hosts.relay(gate)

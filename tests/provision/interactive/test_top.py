@@ -48,6 +48,7 @@ def node(tmp_path_factory):
         yield project
 
 
+@pytest.mark.heavy
 def test_a_hanging_nvidia_smi_neither_holds_up_a_job_nor_outlives_it(node):
     Path(f"{node.smi}.hang").touch()
     try:

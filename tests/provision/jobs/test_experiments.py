@@ -50,6 +50,7 @@ def herd(cluster, monkeypatch):
         yield connected
 
 
+@pytest.mark.heavy
 def test_the_story_in_the_manual(project):
     story = MANUAL[: MANUAL.index("## Change one run")]
     commands = (

@@ -79,6 +79,7 @@ def test_two_stacks_do_not_book_one_card(host, api, project, tmp_path):
     assert project.log() == "cards 0,1\n"
 
 
+@pytest.mark.heavy
 def test_commands_pick_one_s_own_jobs_and_ask_before_they_end_another_s(host, api, tmp_path):
     folder, gate = host.workload("hold", HOLD), f"--set=GATE={tmp_path}/gate"
     first, second = {"env": {"LOGNAME": "first-user"}}, {"env": {"LOGNAME": "second-user"}}
