@@ -18,9 +18,10 @@ from gpuherd.agent.protocol import advice, store_keys
 from gpuherd.agent.protocol.errors import HerdError, VersionError
 from gpuherd.agent.store import objects
 from gpuherd.agent.store.objects import Folder
-from gpuherd.core import notify
+from gpuherd.core import history, notify
 from gpuherd.core.backends import hosts, only_copies
 from gpuherd.core.backends.local.node import LocalNode
+from gpuherd.core.errors import explained
 from gpuherd.core.home import home_folder
 from gpuherd.core.inventory import Inventory, cluster_label
 from gpuherd.core.ssh import multiplexing
@@ -92,21 +93,29 @@ class Provider(dynamic.ResourceProvider):
     def delete(self, _id: str, _props: Properties) -> None:
         if _props["version"] > PROPERTIES_VERSION:
             raise VersionError("A newer gpuherd made this stack.", "Upgrade gpuherd.")
+        given = _props["given"]
         if _props["kind"] == "local-node":
-            LocalNode(Path(_id)).destroy(force=only_copies.are_checked())
+            with explained(_stack_of(given["cluster"])):
+                LocalNode(Path(_id)).destroy(force=only_copies.are_checked())
         elif _props["kind"] == "ec2-disk" and not only_copies.are_checked():
             from gpuherd.core.backends.aws.last_call import let_go
 
-            let_go(Inventory.from_output(json.loads(_props["given"]["inventory"])), _say)
-        elif _props["kind"] == notify.RESOURCE_KIND and _props["given"]["folder"]:
-            Folder(Path(_props["given"]["folder"])).delete(store_keys.NOTIFY)
+            inventory = Inventory.from_output(json.loads(given["inventory"]))
+            with explained(_stack_of(inventory.cluster)):
+                let_go(inventory, _say)
+        elif _props["kind"] == notify.RESOURCE_KIND and given["folder"]:
+            Folder(Path(given["folder"])).delete(store_keys.NOTIFY)
         elif _props["kind"] in ("host", "login"):
-            _leave(
-                _props["given"]["host"], _props["given"]["work_dir"], Link if _props["kind"] == "host" else LoginLink
-            )
+            _leave(given["host"], given["work_dir"], Link if _props["kind"] == "host" else LoginLink)
         elif _props["kind"] == "identity":
             multiplexing.end_all(_id)
             _forget_outputs(_id)
+
+
+def _stack_of(cluster: str) -> str:
+    """For advice, since a provider is not told its stack. Pasted without one, it would hit the selected stack."""
+    known = history.recall(cluster)
+    return known.stack if known else "STACK"
 
 
 def _forget_outputs(cluster: str) -> None:
@@ -139,12 +148,16 @@ def _say(text: str) -> None:
 
 def _leave(host: str, work_dir: str, kind: type[Link]) -> None:
     """Clean up a host. One that cannot be reached stays in the stack, since a job may be running there."""
+    stack = _stack_of(Path(work_dir).parent.name)
     try:
         for folder in hosts.leave(host, work_dir, kind):
-            _say(f"Results stay on {host} in {folder}. To bring them home: {advice.fab('fetch', all=True)}")
+            _say(
+                f"Results stay on {host} in {folder}. To bring them home: {advice.fab('fetch', all=True, stack=stack)}"
+            )
     except HerdError as error:
         if not only_copies.are_checked():
-            raise only_copies.refusal(host, f"{error.cause} A job may be running there.") from None
+            with explained(stack):
+                raise only_copies.refusal(host, f"{error.cause} A job may be running there.") from None
         left = f"Any job there is still running, and its results are in {work_dir}: see to both yourself."
         _say(f"Warning: nothing was cleared up on {host}. {error.cause} {left}")
 

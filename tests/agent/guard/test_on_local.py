@@ -100,6 +100,7 @@ def mirrored(node, name):
     )
 
 
+@pytest.mark.heavy
 def test_the_budget_stops_a_cluster_and_its_results_outlive_it(project):
     project.up(backend="local", nodes=2, hourlyUsd=1800, budget=1000)
     workload = project.workload("loop", SAVES_ON_SIGTERM)

@@ -143,7 +143,8 @@ def test_neither_destroy_nor_a_change_of_config_deletes_an_only_copy_but_down_fo
     key = f"{inventory['cluster']}/nodes/ledgers/{inventory['nodes'][1]['id']}.json"
     s3.put_object(Bucket=BUCKET, Key=key, Body=json.dumps(Ledger(**ledger)._asdict()))
     before = {name: each["InstanceId"] for name, each in instances(cloud).items()}
-    assert "node1 is kept" in aws_project.destroy(status=255).text
+    said = aws_project.destroy(status=255).text
+    assert "node1 is kept" in said and "fab down --force --stack test" in said
     assert {each["State"]["Name"] for each in instances(cloud).values()} <= {"stopping", "stopped"}
     aws_project.configure(ami="amazon-linux")
     assert "node1 is kept" in aws_project.pulumi("up", "--yes", "--skip-preview", status=255).text

@@ -109,6 +109,7 @@ def test_threads_share_a_cluster_and_closing_leaves_nothing_open(cluster, monkey
     until(lambda: set(threading.enumerate()) <= threads)
 
 
+@pytest.mark.heavy
 def test_a_stop_is_noticed_and_results_outlive_the_cluster(project, monkeypatch):
     project.up(backend="local")
     project.enter(monkeypatch)
