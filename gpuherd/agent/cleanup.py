@@ -26,6 +26,7 @@ from .protocol.records import FINAL, JobRequest
 from .protocol.replies import CleanReport, Stamps
 from .protocol.store_records import Remains
 from .runner import services
+from .store import objects
 from .system import disk, scratch
 
 _RECORDS = (
@@ -41,6 +42,7 @@ _SAVED = ("outputs", "files", "earlier", UNMOVED, by_hand.FOLDER)
 MADE_BY_US = ".made-by-gpuherd"
 """Marks a `workDir` that did not exist before."""
 _DISCARDED = "discarded-"
+_MIRROR_SECONDS = 10
 _HELD_SECONDS = 600
 """For which a client that has asked for a job's files is given to queue what needs them."""
 
@@ -61,6 +63,8 @@ def clean(root: Path, fetched: dict[str, Stamps], under_way: UnderWay, cache: bo
     `fetched` has the stamps of the files that the client holds, by job. Returns what was freed and what kept.
     """
     before = shutil.disk_usage(root).free
+    if not unfetched:
+        _wait_for_mirror(root)
     with uploads.unused(root) as no_upload, contextlib.ExitStack() as locks:
         with contextlib.suppress(OSError):  # On a disk too full for a new lock, nothing can start either.
             locks.enter_context(batches.starting(root))
@@ -149,9 +153,31 @@ def _drop_fetched(
             needed.append(job)
             kept[job.id] = missing
             cache_needed |= bool(left) or any(source.startswith(cached) for source, _ in lacking)
+        elif not unfetched and _awaits_mirror(job):
+            needed.append(job)
         elif not state.get("cleaned"):
             _drop_results(job)
     return needed, kept, cache_needed
+
+
+def _awaits_mirror(job: JobFolder) -> bool:
+    """A cleaned job is resumed from the store, so its files stay until that has them. A full disk cannot wait."""
+    from .store.mirror import is_mirrored
+
+    state = job.state()
+    if state["state"] not in FINAL or state.get("cleaned") or not objects.of_node(job.root):
+        return False
+    with contextlib.suppress(HerdError):
+        return not is_mirrored(job) and shutil.disk_usage(job.root).free >= disk.SPARE_BYTES
+    return False
+
+
+def _wait_for_mirror(root: Path) -> None:
+    """The guard copies a job within moments of its end."""
+    patience = time.monotonic() + _MIRROR_SECONDS
+    for job in job_folder.every(root):
+        while time.monotonic() < patience and _awaits_mirror(job):
+            time.sleep(0.1)
 
 
 def _left_in_store(job: JobFolder) -> list[str]:
