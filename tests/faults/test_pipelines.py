@@ -104,3 +104,13 @@ def test_the_first_node_stays_up_for_a_job_whose_parent_runs_elsewhere(labs):
     deploy(lab, f"ls \"$A/x\"; touch '{lab.root}/ran'", nodes=1, input={"A": f"job:{parent}"})
     (lab.root / "gate").touch()
     until((lab.root / "ran").exists)
+
+
+def test_a_job_that_is_cleaned_as_soon_as_it_ends_is_resumed_with_its_files(lab):
+    job = deploy(lab, 'echo $V >> "$OUTPUT_DIR/trail"; paste -s "$OUTPUT_DIR/trail"')
+    assert call(lab, job, "wait") == 0
+    lab.ok(lambda stack: str(Cluster(stack).job(job).fetch()))
+    lab.ok("clean")
+    assert not (lab.job_folder(job) / "outputs/trail").exists()
+    call(lab, job, "resume", {"V": 2})
+    assert (call(lab, job, "wait"), call(lab, job, "logs").splitlines()[-1]) == (0, "1\t2")
