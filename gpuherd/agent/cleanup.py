@@ -27,6 +27,7 @@ from .protocol.replies import CleanReport, Stamps
 from .protocol.store_records import Remains
 from .runner import services
 from .store import objects
+from .store.mirror import is_mirrored
 from .system import disk, scratch
 
 _RECORDS = (
@@ -162,8 +163,6 @@ def _drop_fetched(
 
 def _awaits_mirror(job: JobFolder) -> bool:
     """A cleaned job is resumed from the store, so its files stay until that has them. A full disk cannot wait."""
-    from .store.mirror import is_mirrored
-
     state = job.state()
     if state["state"] not in FINAL or state.get("cleaned") or not objects.of_node(job.root):
         return False
@@ -182,8 +181,6 @@ def _wait_for_mirror(root: Path) -> None:
 
 def _left_in_store(job: JobFolder) -> list[str]:
     """The job's `leave`, if the store has all of the job."""
-    from .store.mirror import is_mirrored
-
     with contextlib.suppress(HerdError):
         return job.request["about"].get("leave", []) if is_mirrored(job) else []
     return []

@@ -61,9 +61,10 @@ class KeptInputs:
                     batch = batches.BatchFile(self.root, name).batch if name in queued else None
                     request = batch["request"] if batch else JobFolder(self.root, name).request
                     # Only the first node writes this file set, and it has the inputs of every queued job.
-                    sources = () if request["rank"] or "lane" in request else request["inputs"].values()
-                    for key in {source["key"] for source in sources if source["kind"] == "upload"} - self._kept:
-                        self._copy(key)
+                    if not request["rank"] and "lane" not in request:
+                        keys = {source["key"] for source in request["inputs"].values() if source["kind"] == "upload"}
+                        for key in keys - self._kept:
+                            self._copy(key)
                     self._seen.add(name)
 
     def _copy(self, key: str) -> None:

@@ -79,9 +79,8 @@ class Mirror:
             self._copy_batches()
             for name, stamp in sorted(self._seen.items(), reverse=True):
                 try:
-                    if (self._done.get(name) == stamp and name not in self._in_shell) or self._copy_job(
-                        JobFolder(self.root, name)
-                    ):
+                    is_done = self._done.get(name) == stamp and name not in self._in_shell
+                    if is_done or self._copy_job(JobFolder(self.root, name)):
                         self._done[name] = stamp
                     else:
                         complete = False

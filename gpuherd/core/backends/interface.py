@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from gpuherd.agent.protocol.advice import fab
-from gpuherd.agent.protocol.budget import PLATFORMS
 from gpuherd.agent.protocol.records import Hardware
 from gpuherd.agent.store.objects import Store
 from gpuherd.core.checks import Check
@@ -170,10 +169,6 @@ class Backend(ABC):
 
     def let_expire(self, keys: Iterable[str]) -> None:  # noqa: B027
         """Note that these objects of the store have been fetched, where that makes them expire."""
-
-    def reaches_store_of(self, backend: str) -> bool:
-        """Whether these nodes can download what a cluster of the named backend has stored."""
-        return backend == self.inventory.backend or not PLATFORMS[backend].store_at_client
 
     def ledger_copies(self) -> list[Path]:
         """The guards' own copies of the ledgers, where this machine can read them with the nodes stopped."""
