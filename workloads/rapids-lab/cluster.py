@@ -1,5 +1,6 @@
 """One Dask cluster over the nodes of the job: the scheduler on node 0, and workers on every node."""
 
+import logging
 import os
 import subprocess
 import sys
@@ -71,6 +72,8 @@ def lead(engine: Engine) -> Iterator[Any]:
     """On node 0: a client of the whole cluster. Leaving ends the workers of every node."""
     options = {"host": HOST, "scheduler_port": PORT, "protocol": "tls://", "dashboard_address": "127.0.0.1:0"}
     security = dask_settings(job_secret(NODES))
+    # LocalCluster is quiet only until it closes, and a message still under way then is logged with a traceback.
+    logging.getLogger("distributed").setLevel(logging.WARNING)
     with (
         dask.config.set(security),
         dask.config.set({"dataframe.shuffle.method": "tasks"}),  # The other method goes through the disk.

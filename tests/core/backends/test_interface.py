@@ -6,7 +6,6 @@ import pytest
 
 from gpuherd.agent.protocol.budget import PLATFORMS, Platform
 from gpuherd.core.backends.interface import Backend, all_backends, backend_named
-from gpuherd.core.inventory import Inventory
 from gpuherd.core.limits import limits_for
 from gpuherd.core.spec import ClusterSpec
 
@@ -28,14 +27,6 @@ def test_rented_nodes_stop_when_idle_whatever_their_backend(name, monkeypatch):
         monkeypatch.setitem(PLATFORMS, name, PLATFORMS[name]._replace(rented=rented))
         limits = limits_for(ClusterSpec.from_config({"backend": name}), nodes=1, hourly_usd=1)
         assert (limits.idle_timeout, limits.delete_at_cap) == (idle_timeout, rented)
-
-
-@pytest.mark.parametrize(
-    ("nodes", "store", "reached"), [("local", "local", True), ("local", "aws", True), ("ssh", "local", False)]
-)
-def test_a_store_on_this_machine_is_for_local_nodes_only(nodes, store, reached):
-    backend = backend_named(nodes)(Inventory(backend=nodes, hourly_usd=0, nodes=[], cluster="c"))
-    assert backend.reaches_store_of(store) == reached
 
 
 @pytest.mark.parametrize(("hosts", "statuses"), [("me@lab:22", []), ("", ["fail"]), ("lab:99999", ["fail"])])

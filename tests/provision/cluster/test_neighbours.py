@@ -23,7 +23,7 @@ def test_a_destroy_forgets_only_its_own_inventory():
     cache = home_folder("cache", "outputs")
     for name, cluster in (("own", "dev-1"), ("other", "dev-12"), (".being-written", "dev-1")):
         (cache / name).write_text("stamp\n" + json.dumps({"inventory": {"cluster": cluster}}))
-    Provider().delete("dev-1", {"version": 1, "kind": "identity"})
+    Provider().delete("dev-1", {"version": 1, "kind": "identity", "given": {"stack": "dev"}})
     assert sorted(os.listdir(cache)) == [".being-written", "other"]
 
 
