@@ -86,6 +86,10 @@ class ClusterSettings(TypedDict):
     scheduler_role: str
     state: str
     """Stands for where the stack's state is kept. The first release has none."""
+    groups: dict[str, str]
+    """The Auto Scaling group of each spot node, by the node's name. Absent on demand, and in the releases."""
+    extras_hourly_usd: float
+    """What a spot node's disk and address cost. It is there when `groups` is."""
 
 
 class Hook(TypedDict):
