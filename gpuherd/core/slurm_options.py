@@ -44,10 +44,17 @@ _OURS = {
     "nodes": f"write `nodes` in workload.yaml, or run: {set_config('nodes', 2)}",
     "array": f"use {fab('deploy', sweep='NAME=a,b')}",
     "wrap": "write `run` in workload.yaml",
-    "clusters": "set `hosts` to that cluster's login node",
     **dict.fromkeys(("ntasks", "ntasks-per-node"), "the script runs once on each node, and torchrun starts the rest"),
     **dict.fromkeys(("output", "error", "input", "open-mode"), "the logs come to runs/"),
     **dict.fromkeys(("chdir", "signal", "wait", "test-only", "parsable"), "leave it out"),
+}
+_WITH_DASHES = {
+    *_NEED_A_VALUE,
+    *_OURS,
+    *("acctg-freq", "cluster-constraint", "core-spec", "cores-per-socket", "cpu-freq", "delay-boot", "export-file"),
+    *("extra-node-info", "get-user-env", "gpu-bind", "gpu-freq", "gpus-per-socket", "ignore-pbs", "mcs-label"),
+    *("kill-on-invalid-dep", "mem-bind", "no-kill", "no-requeue", "ntasks-per-core", "ntasks-per-gpu", "spread-job"),
+    *("ntasks-per-socket", "sockets-per-node", "thread-spec", "threads-per-core", "use-min-nodes", "wait-all-nodes"),
 }
 # What word processors and web pages put in place of dashes, quotes and spaces.
 _TYPESET = {r"(?<!\S)[\u2013\u2014\u2212]-?": "--", "[\u201c\u201d]": '"', "[\u2018\u2019]": "'", "[\xa0\ufeff]": " "}
@@ -88,8 +95,12 @@ def _words(text: str) -> list[str]:
 
 
 def _long(word: str) -> str:
+    """Sites' plugins add options with underscores, so only Slurm's own names get dashes in their place."""
     name = word.lstrip("-")
-    return {**_SHORT, **_SHORT_SWITCHES}.get(name, name.lower().replace("_", "-"))
+    dashed = name.lower().replace("_", "-")
+    if dashed == "cluster":
+        return "clusters"
+    return {**_SHORT, **_SHORT_SWITCHES}.get(name, dashed if dashed in _WITH_DASHES else name.lower())
 
 
 def _take(words: list[str]) -> tuple[str, str]:
@@ -101,7 +112,7 @@ def _take(words: list[str]) -> tuple[str, str]:
     name = _long(key)
     if not equals and words[:1] == ["="]:
         words.pop(0)
-    if not value and name in _NEED_A_VALUE and words and not re.match(r"-|[a-z-]+=", words[0]):
+    if not value and name in _NEED_A_VALUE and words and not re.match(r"-|[a-z_-]+=", words[0]):
         value = words.pop(0)
     return name, value
 
@@ -114,13 +125,15 @@ def _switched(value: object) -> str | None:
 
 
 def _checked(name: str, value: str) -> tuple[str, str]:
-    if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+    if not re.fullmatch(r"[a-z][a-z0-9_-]+", name):
         raise ValueError(f"{name!r} is not an option's name; write options like partition=gpu account=nlp")
     # sbatch takes the start of a name for the whole.
     for ours in (each for each in _OURS if each == name or (each.startswith(name) and name not in _NEED_A_VALUE)):
         raise ValueError(f"gpuherd sets {ours} itself; {_OURS[ours]}")
     if name in _NEED_A_VALUE and not value:
         raise ValueError(f"{name} has no value; write {name}=VALUE")
+    if name == "clusters" and ("," in value or value == "all"):
+        raise ValueError("name one cluster in clusters")
     if not value.isprintable():
         raise ValueError(f"the value of {name} has a line break or a control character")
     return name, value

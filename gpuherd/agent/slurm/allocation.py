@@ -24,8 +24,8 @@ from ..protocol.errors import HerdError, explain
 from ..protocol.records import FINAL, GRACE, Allocation, Attempt, JobRequest, Outcome, Secrets, attempts_of, folder_name
 from ..runner.peers import Follower, Leader, Peers
 from ..runner.supervisor import Supervisor, leader_for
-from ..system import disk, leases, process_runner
-from . import batch_script, commands, explanations, requeues, site, slots, turns
+from ..system import disk, gpus, leases, process_runner
+from . import batch_script, commands, explanations, requests, requeues, site, slots, turns
 from .referee import Referee
 from .submissions import OPENING, RECORDED, Submission, appears, names_in
 
@@ -41,6 +41,8 @@ class Briefing(TypedDict):
     private: Secrets
     attempts: list[Attempt]
     time_left: float
+    has_gres: bool
+    """Whether Slurm was asked for GPUs."""
 
 
 class SlurmSupervisor(Supervisor):
@@ -89,11 +91,13 @@ class SlurmSupervisor(Supervisor):
 def _move_in(job: JobFolder, briefing: Briefing, again: bool) -> None:
     """Make the job's folder for this node. `again` is for an allocation after a requeue."""
     request, given = briefing["request"], os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    cards = site.own_cards(request["about"]["needs"]["gpus"], briefing["has_gres"])
     (job.folder / "outputs").mkdir(parents=True, exist_ok=True)
     slots.release(job)
     request["checkout"] = slots.take(job, request["checkout"])
-    request["cards"] = list(site.own_cards())
-    request["defaults"] = {**request["defaults"], "CUDA_VISIBLE_DEVICES": given if site.gpu_count() else ""}
+    request["cards"] = list(cards)
+    visible = given if site.gpu_count() else gpus.as_visible(cards)
+    request["defaults"] = {**request["defaults"], "CUDA_VISIBLE_DEVICES": visible}
     if site.is_offline(job.root):  # What the login node has downloaded may then do.
         os.environ["UV_OFFLINE"] = "1"
     if again and (job.folder / "state.json").exists():
@@ -103,12 +107,6 @@ def _move_in(job: JobFolder, briefing: Briefing, again: bool) -> None:
     else:
         job.reopen(request)
     job.update(state="queued", reason="", remedy="", cause="", ended=None, attempts=briefing["attempts"])
-    if site.gpu_count() and not request["cards"]:
-        with (job.folder / "setup.txt").open("a") as log:
-            print(
-                f"Warning: Slurm gave GPU {given}, but no nvidia-smi lists it, so the job is set up for the CPU.",
-                file=log,
-            )
 
 
 def follow(root: str) -> None:
@@ -178,15 +176,15 @@ def _lead(submission: Submission, job: JobFolder, request: JobRequest, first: in
     briefing = _briefing(submission, job, request, again)
     if refusal := _refusal(job, briefing):
         return refusal
+    _move_in(job, briefing, again)
     allocation = Allocation(
         id=commands.own_id(),
         number=os.environ["SLURM_JOB_ID"],
         hosts=os.environ.get("SLURM_JOB_NODELIST", ""),
-        gpus=site.gpu_count() * len(request["about"]["nodes"]),
+        gpus=(site.gpu_count() or len(request["cards"])) * len(request["about"]["nodes"]),
         restarts=_restarts(),
         fruitless=job.saved_state().get("allocation", {}).get("fruitless", 0) if again else 0,
     )
-    _move_in(job, briefing, again)
     job.update(allocation=allocation)
     shutil.copyfile(submission.folder / results.BATCH_SCRIPT, job.folder / results.BATCH_SCRIPT)
     before = requeues.saved_work(job)
@@ -194,7 +192,7 @@ def _lead(submission: Submission, job: JobFolder, request: JobRequest, first: in
     supervisor = SlurmSupervisor(job, team, briefing)
     if "stop_early" in request["about"]:
         supervisor.referee = Referee(job, submission)
-    grace = min(GRACE, batch_script.warning_seconds(submission.options) * 2 / 3)
+    grace = min(GRACE, requests.warning_seconds(submission.options) * 2 / 3)
     signal.signal(signal.SIGUSR1, lambda *_: supervisor.heed(explanations.TIME_LIMIT, grace))
     outcome = supervisor.supervise(_start_others(job, briefing, team) if team.expected else None)
     part = next(each for each in submission.parts() if each.first == first)
@@ -230,7 +228,8 @@ def _briefing(submission: Submission, job: JobFolder, request: JobRequest, again
         appears(submission.secrets)
         private.update(disk.read_record(submission.secrets, Secrets))
     time_left = about["timeout"] - ran if about["timeout"] else float("inf")
-    return Briefing(request=request, private=private, attempts=attempts, time_left=time_left)
+    has_gres = requests.asks_for_gpus(submission.options)
+    return Briefing(request=request, private=private, attempts=attempts, time_left=time_left, has_gres=has_gres)
 
 
 def _refusal(job: JobFolder, briefing: Briefing) -> Outcome | None:

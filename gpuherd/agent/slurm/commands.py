@@ -11,7 +11,7 @@ import subprocess
 import time
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple, Sequence
+from typing import Iterable, NamedTuple, Sequence
 
 from ..environments import login
 from ..protocol.advice import reconfigure
@@ -64,6 +64,7 @@ class SqueueLine(NamedTuple):
     restarts: int
     nodes: str
     folder: str
+    cluster: str
 
 
 class Shape(NamedTuple):
@@ -141,6 +142,11 @@ def _listen(process: subprocess.Popen[bytes]) -> tuple[str, str]:
     return os.fsdecode(bytes(heard[process.stdout])), heard[process.stderr].decode(errors="replace")
 
 
+def on(cluster: str) -> list[str]:
+    """The words that turn a command to another cluster than this machine's."""
+    return [f"--clusters={cluster}"] if cluster else []
+
+
 def submit(words: Sequence[str]) -> str:
     """The new job's id. A site's plugin may print other lines before it."""
     said = run("sbatch", "--parsable", *words)
@@ -150,7 +156,7 @@ def submit(words: Sequence[str]) -> str:
     return str(found[-1])
 
 
-def queue(below: Path) -> dict[tuple[str, int], SqueueLine]:
+def queue(below: Path, cluster: str) -> dict[tuple[str, int], SqueueLine]:
     """The user's jobs that work below this folder, with those that have just ended, in one query.
 
     They go by their folder and their number in an array, so a job is found even if sbatch never told its id.
@@ -159,14 +165,20 @@ def queue(below: Path) -> dict[tuple[str, int], SqueueLine]:
     columns, ends = ",".join(f"{name}:{width}" for name, width in widths.items()), [*accumulate(widths.values())]
     words = ["--all", "--array", "--noheader", "--states=all", f"--user={os.getuid()}", f"--Format={columns}"]
     found = {}
-    for line in os.fsencode(run("squeue", *words, SLURM_TIME_FORMAT="%s")).splitlines():
+    for line in os.fsencode(run("squeue", *on(cluster), *words, SLURM_TIME_FORMAT="%s")).splitlines():
         cells = (os.fsdecode(line[begin:stop]).strip() for begin, stop in zip([0, *ends], ends))
         job, task, state, start, end, status, restarts, reason, nodes, folder = cells
         if folder.startswith(f"{below}/"):
             name = f"{job}_{task}" if task.isdigit() else job
-            numbers = _number(start), _number(end), (_number(status) or 0) >> 8, _number(restarts) or 0
-            found[folder, _number(task) or 0] = SqueueLine(name, state, reason, *numbers, nodes, folder)
+            numbers = _number(start), _number(end), exit_code(status), _number(restarts) or 0
+            found[folder, _number(task) or 0] = SqueueLine(name, state, reason, *numbers, nodes, folder, cluster)
     return found
+
+
+def exit_code(text: str) -> int:
+    """squeue prints a wait status, or from version 23.02 `STATUS:SIGNAL`."""
+    number = _number(text) or 0
+    return number if ":" in text else number >> 8
 
 
 def _number(text: str) -> int | None:
@@ -184,8 +196,12 @@ def minutes(text: str) -> int | None:
     return -(-(int(parts[1] or 0) * 86400 + sum(number * unit for number, unit in zip(numbers, units))) // 60) or None
 
 
-def shapes() -> list[Shape]:
-    return read_shapes(run("sinfo", "--all", "--exact", "--noheader", "--format=%P|%a|%l|%L|%s|%D|%c|%m|%G"))
+def shapes(cluster: str) -> list[Shape]:
+    """Empty where the site keeps its nodes or partitions private."""
+    words = ["--all", "--exact", "--noheader", "--format=%P|%a|%l|%L|%s|%D|%c|%m|%G"]
+    with contextlib.suppress(Refused):
+        return read_shapes(run("sinfo", *on(cluster), *words))
+    return []
 
 
 def read_shapes(text: str) -> list[Shape]:
@@ -200,9 +216,12 @@ def read_shapes(text: str) -> list[Shape]:
     return found
 
 
-def largest_array() -> int:
-    limits = re.findall(r"(?:MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", run("scontrol", "show", "config"))
-    return max(1, min(map(int, limits), default=1))
+def largest_array(cluster: str) -> int:
+    """1 where arrays are turned off, or the site does not tell."""
+    with contextlib.suppress(Refused):
+        config = run("scontrol", *on(cluster), "show", "config")
+        return max(1, min(map(int, re.findall(r"(?:MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", config)), default=1))
+    return 1
 
 
 def own_id() -> str:
@@ -218,15 +237,20 @@ def own_job() -> dict[str, str]:
     return {}
 
 
+def own_node() -> dict[str, str]:
+    """What the controller says of the compute node that this runs on. Empty if it does not tell."""
+    with contextlib.suppress(HerdError):
+        said = run("scontrol", "show", "node", os.environ["SLURMD_NODENAME"])
+        return dict(re.findall(r"\b(NodeAddr|Gres)=(\S+)", said))
+    return {}
+
+
 def own_address() -> str:
     """Where Slurm reaches the compute node that this runs on."""
-    with contextlib.suppress(HerdError, IndexError):
-        said = run("scontrol", "show", "node", os.environ["SLURMD_NODENAME"])
-        return str(re.findall(r"NodeAddr=(\S+)", said)[0])
-    return os.uname().nodename
+    return own_node().get("NodeAddr") or os.uname().nodename
 
 
-def cancel(ids: Sequence[str]) -> None:
+def cancel(ids: Sequence[str], cluster: str) -> None:
     """Cancel jobs, of which some may have ended meanwhile. The tasks of an array go in one request."""
     tasks: dict[str, list[str]] = {}
     for job, _, task in (each.partition("_") for each in ids):
@@ -234,7 +258,16 @@ def cancel(ids: Sequence[str]) -> None:
     words = [f"{job}_[{','.join(own)}]" if own else job for job, own in tasks.items()]
     with contextlib.suppress(Refused):
         if words:
-            run("scancel", *words)
+            run("scancel", *on(cluster), *words)
+
+
+def cancel_lines(lines: Iterable[SqueueLine]) -> None:
+    """Cancel these jobs, each on its own cluster."""
+    ids: dict[str, list[str]] = {}
+    for line in lines:
+        ids.setdefault(line.cluster, []).append(line.id)
+    for cluster, own in ids.items():
+        cancel(own, cluster)
 
 
 def set_held(ids: Sequence[str], held: bool) -> None:

@@ -15,7 +15,7 @@ from ..protocol.records import FINAL, JobRecord, JobRequest, JobState, Outcome, 
 from ..queue import rules
 from ..queue.journal import Journal
 from ..runner import handover
-from . import batch_script, commands, explanations, site, submissions
+from . import batch_script, commands, requests, site, submissions
 from .submissions import Submission
 from .tracker import Tracker
 
@@ -54,7 +54,7 @@ class Slurm(Executor):
         """`options` are the stack's, for sbatch."""
         self.root, self.options = root, options
         self.nap, self.say, self.build_ahead = nap, say, build_ahead
-        self.tracker = Tracker(root)
+        self.tracker = Tracker(root, requests.cluster_of(options))
 
     def get_ready(self, leads: bool) -> None:
         """All that it needs is loaded."""
@@ -68,28 +68,32 @@ class Slurm(Executor):
 
     def submit(self, batch: Batch, private: Secrets) -> list[str]:
         """Returns the ids of the jobs that the queue has not admitted."""
-        request, shapes = batch["request"], []
+        request, about = batch["request"], batch["request"]["about"]
         if request["environment"]["kind"].startswith("docker"):
             remedy = "Use a requirements.txt or environment.yml, or `environment: host` with `apptainer exec` in `run`."
             raise JobError("Slurm cannot hold a Docker container to its allocation.", remedy)
         if request["about"]["needs"].pop("whole", False):  # It comes from another backend.
             request["about"]["needs"]["cpus"] = 1
         commands.find(self.root)
-        options = self.options
         try:
-            shapes = commands.shapes()
-            options = batch_script.options_for(request["about"], self.options, shapes)
-            if site.is_offline(self.root):
-                self.build_ahead(request, private, "gres" in options or any("gpu" in key for key in options))
-            refused = self._admit(batch, private, {**options, **self._dependencies(request, options)})
-        except commands.Refused as error:
-            raise explanations.refusal(error.cause, options, shapes) from None
+            shapes = commands.shapes(requests.cluster_of({**self.options, **about.get("slurm_options", {})}))
+            has_gres = any(shape.gpus for shape in shapes)
+
+            def attempt(options: dict[str, str]) -> list[str]:
+                if site.is_offline(self.root):
+                    unmanaged = not has_gres and about["needs"]["gpus"] != 0
+                    self.build_ahead(request, private, requests.asks_for_gpus(options) or unmanaged)
+                return self._admit(batch, private, {**options, **self._dependencies(request, options)})
+
+            options, refused = submissions.first_taken(requests.choices(about, self.options, shapes), shapes, attempt)
         except commands.Silent as error:
             raise HerdError(f"{error.cause} Nothing was submitted.", error.remedy, error.code) from None
         self.tracker.put_off()
         if len(refused) < len(batch["jobs"]):
             told = {name: value for name, value in options.items() if name not in _USUAL}
             self.say(f"Asked Slurm for {shlex.join(batch_script.as_words(told))}")
+            for doubt in requests.doubts(about, options, shapes):
+                self.say(f"Warning: {doubt}")
         return refused
 
     def _admit(self, batch: Batch, private: Secrets, options: dict[str, str]) -> list[str]:
@@ -113,7 +117,7 @@ class Slurm(Executor):
             for each, jobs in replaced.items():
                 each.end(jobs, rules.REPLACED)
         for each, jobs in replaced.items():
-            commands.cancel(each.tasks(jobs))
+            commands.cancel(each.tasks(jobs), each.cluster)
             each.forget_secrets()
         return refused
 
@@ -131,10 +135,11 @@ class Slurm(Executor):
         entries, after = self.tracker.entries(chosen), []
         for parent in self.tracker.records(wanted):
             if unmet := rules.unmet(wanted[parent["id"]], parent["id"], parent):
-                if parent["state"] in FINAL or parent["id"] not in entries:
+                entry = entries.get(parent["id"])
+                if parent["state"] in FINAL or not entry or entry.cluster != requests.cluster_of(options):
                     cause = f"{unmet.reason} {parent['reason']}".strip()
                     raise JobError(cause, "Deploy once that has succeeded.", "dependency")
-                after.append(f"afterok:{entries[parent['id']].id}")
+                after.append(f"afterok:{entry.id}")
         own = [options["dependency"]] if "dependency" in options else []
         return {"dependency": ",".join([*own, *after]), "kill-on-invalid-dep": "yes"} if after else {}
 

@@ -15,6 +15,9 @@ from .commands import ENDED, FULL, WAITING, Shape, SqueueLine
 _CHANGE = f"in `slurmOptions` (then run {pulumi('up')}), or under `slurm` in workload.yaml."
 _RESUME = f"Go on with: {fab('resume')}"
 _TOO_MANY = re.compile(f"MaxSubmit|GrpSubmit|{FULL}|temporarily unavailable")
+_UNITS = ((1440, "day"), (60, "hour"), (1, "minute"))
+_NO_SUCH_NODE = "configuration is not available"
+_TOO_LARGE = "Change `nodes`, `gpus`, `cpus`, `memory` or the partition."
 _ANY_POLICY = r"Job violates accounting/QOS policy \(.*?\)"
 _REFUSALS = {
     _TOO_MANY.pattern: "You have as many jobs there as the site allows. Deploy again when some have ended.",
@@ -22,8 +25,7 @@ _REFUSALS = {
     f"{fab('run', 'sacctmgr -n show assoc user=$USER format=account')}",
     "MaxWall|time limit": f"Set `time` to what the site allows {_CHANGE} The job is requeued as often as it needs.",
     "qos": f"Set `qos` {_CHANGE} The site's manual says what each allows.",
-    "configuration is not available|gres|memory|count": f"Change `nodes`, `gpus`, `cpus` or `memory`. "
-    f"See: {fab('doctor')}",
+    f"{_NO_SUCH_NODE}|gres|memory|processors|count": _TOO_LARGE,
 }
 _NEVER = f"It will wait for ever. Cancel it, and ask for less or name another partition from: {fab('doctor')}"
 _WAITS = {
@@ -43,6 +45,11 @@ _WAITS = {
     ),
     "PartitionTimeLimit|.*MaxWall": ("It asks for more time than the site allows.", f"{_NEVER} Or lower `time`."),
     "Partition(Node|Config)|BadConstraints|.*Per(Job|Node)(Limit)?$": ("It asks for more than a job may have.", _NEVER),
+    "MaxMemPerLimit": ("It asks for more memory than the site allows for its cores.", _NEVER),
+    "QOSMin": (
+        "It asks for less than its QOS demands, such as a GPU.",
+        "It will wait for ever. Cancel it, and raise `gpus`, `cpus` or `memory`, or name another partition.",
+    ),
     "InvalidAccount|AccountNotAllowed": ("Its account may not run here.", f"Cancel it, and set `account` {_CHANGE}"),
     "InvalidQOS|QOSNotAllowed": ("Its QOS may not run here.", f"Cancel it, and set `qos` {_CHANGE}"),
     ".*Grp(?!.*Run).*Minutes": ("Your group has used up its allowance.", "Ask the site for more."),
@@ -111,6 +118,29 @@ _BY_STATE = {
 }
 
 
+def _length_in_words(length: int) -> str:
+    count, unit = next((length // size, unit) for size, unit in _UNITS if not length % size)
+    return f"{count} {unit}{'s' * (count > 1)}"
+
+
+def describe(shape: Shape) -> str:
+    gpus = ", ".join(f"{count} {kind or 'GPUs'}" for kind, count in shape.gpus.items()) or "no GPU"
+    limits = [f"up to {_length_in_words(shape.most_minutes)}" if shape.most_minutes else "no time limit"]
+    limits += [f"{_length_in_words(shape.default_minutes)} unless asked"] if shape.default_minutes else []
+    limits += [f"up to {shape.most_nodes} nodes a job"] * (shape.most_nodes < shape.nodes) + ["down"] * (
+        not shape.is_up
+    )
+    name = shape.partition + " (default)" * shape.is_default
+    return (
+        f"{name}: {shape.nodes} x ({gpus}, {shape.cpus} cores, {shape.memory_mib / 1024:.1f} GiB); {', '.join(limits)}"
+    )
+
+
+def lacks_such_gpus(refusal: HerdError) -> bool:
+    """Whether the job might be taken with fewer GPUs, or with none."""
+    return bool(re.search(f"Invalid generic resource|{_NO_SUCH_NODE}", refusal.cause))
+
+
 def is_too_many(refusal: HerdError) -> bool:
     """Whether fewer jobs, or the same later, would be taken."""
     return bool(_TOO_MANY.search(refusal.cause))
@@ -123,7 +153,10 @@ def refusal(said: str, options: Mapping[str, str], shapes: Sequence[Shape]) -> H
     remedy = next(known, f"Correct it {_CHANGE}")
     if re.search("invalid partition|No partition|not permitted to use this partition", said, re.I):
         names = ", ".join(dict.fromkeys(shape.partition for shape in shapes))
-        remedy = remedy if "account" in said.lower() else f"Set `partition` {_CHANGE} There are: {names}."
+        if "account" not in said.lower():
+            remedy = f"Set `partition` {_CHANGE}" + (f" There are: {names}." if names else "")
+    elif remedy == _TOO_LARGE and shapes:
+        remedy = "\n".join([f"{remedy} The site has:", *(f"  {describe(shape)}" for shape in shapes[:12])])
     asked = " ".join(f"{name}={options[name]}" for name in ("partition", "account", "qos", "gres") if name in options)
     return JobError(f"Slurm refuses the job{f' ({asked})' * bool(asked)}: {said.rstrip('.')}.", remedy, "slurm-refused")
 

@@ -20,7 +20,8 @@ from .submissions import Submission, names_in
 
 WORKLOAD, TOKEN = "jupyter", "JUPYTER_TOKEN"
 HOURS = 8
-_SCRIPT = """host=$(scontrol show node "$SLURMD_NODENAME" | sed -n 's/.*NodeAddr=\\([^ ]*\\).*/\\1/p')
+_SCRIPT = """host=$(scontrol show node "$SLURMD_NODENAME" | sed -n 's/.*NodeAddr=\\([^ ]*\\).*/\\1/p') || true
+host=${{host:-$HOSTNAME}}
 echo "$host $MASTER_PORT" > "$GPUHERD_JOB/listening"
 cd {workspace}
 {jupyter}

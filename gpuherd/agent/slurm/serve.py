@@ -91,12 +91,11 @@ class LoginServer(serve.Server):
             return str(opener)
         commands.find(self.root)
         setting = f"export SLURM_CONF={shlex.quote(os.environ['SLURM_CONF'])}\n" if "SLURM_CONF" in os.environ else ""
-        words = {
-            "srun": str(shutil.which("srun")),
-            "job": JobFolder(self.root, job).saved_state()["allocation"]["number"],
-        }
+        submission = self.tracker.latest([job]).get(job)
+        srun = [str(shutil.which("srun")), *commands.on(submission.cluster if submission else "")]
+        number = JobFolder(self.root, job).saved_state()["allocation"]["number"]
         script = _ENTER.format(
-            setting=setting, shell=shlex.quote(str(opener)), **{key: shlex.quote(each) for key, each in words.items()}
+            setting=setting, srun=shlex.join(srun), job=shlex.quote(number), shell=shlex.quote(str(opener))
         )
         opener.with_name("enter").write_bytes(os.fsencode(script))
         opener.with_name("enter").chmod(0o755)
@@ -161,8 +160,8 @@ class LoginServer(serve.Server):
             destroyed = Outcome("interrupted", reason="The cluster was destroyed.", cause="requested")
             self.cancel([job["id"] for job in self._unfinished()], destroyed)
         patience = time.monotonic() + 60
-        while left := [entry.id for entry in self.tracker.ask().values() if entry.state not in commands.ENDED]:
-            commands.cancel(left)
+        while left := [entry for entry in self.tracker.ask().values() if entry.state not in commands.ENDED]:
+            commands.cancel_lines(left)
             if time.monotonic() > patience:
                 break
             self._nap(FASTEST)

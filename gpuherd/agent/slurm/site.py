@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import subprocess
 import sys
@@ -16,6 +17,12 @@ from ..protocol.advice import fab
 from ..protocol.errors import GpuError, HerdError
 from ..protocol.records import Outcome
 from ..system import disk, gpus, leases
+from . import commands
+
+_NO_GPU_REMEDY = (
+    "Leave that node out with `slurm: exclude=NODE`, and tell the site. To run on the CPU, put `gpus: 0` in "
+    "workload.yaml. For a GPU of another make, write `slurm: gres=gpu:1` beside that."
+)
 
 
 class SlurmSite(TypedDict, total=False):
@@ -25,6 +32,8 @@ class SlurmSite(TypedDict, total=False):
     node: str
     online: bool
     cards: list[Sequence[Any]]
+    fault: list[str]
+    """The cause and the remedy, if the node did not have the GPU that Slurm gave."""
 
 
 def read(root: Path) -> SlurmSite:
@@ -41,14 +50,39 @@ def gpu_count() -> int:
     return 0 if given in ("", "NoDevFiles") else len(given.split(","))
 
 
-def own_cards() -> list[gpus.Gpu]:
-    """Not every site hides the others, so with no word from Slurm there are none."""
+def own_cards(asked: float | str | list[int], booked: bool) -> list[gpus.Gpu]:
+    """The cards of a job on this node. `asked` is the workload's `gpus`, and `booked` whether Slurm was asked for any.
+
+    Raises if the job was given a GPU, or demands one, and none is found.
+    """
     if not gpu_count():
-        return []
+        return [] if asked == 0 else _unnamed_cards(asked, booked)
     stock = gpus.Stock()
-    if stock.fault:
-        raise GpuError(*stock.fault)
-    return stock.usable
+    if stock.usable or asked == 0:
+        return stock.usable
+    why = "nvidia-smi does not list it." if gpus.program() else "The node has no nvidia-smi."
+    given = f"Slurm gave the job GPU {os.environ['CUDA_VISIBLE_DEVICES']} on {os.environ['SLURMD_NODENAME']}"
+    raise GpuError(f"{given}, but it cannot be found. {stock.fault[0] if stock.fault else why}", _NO_GPU_REMEDY)
+
+
+def _unnamed_cards(asked: float | str | list[int], booked: bool) -> list[gpus.Gpu]:
+    """Where Slurm names no card. Some sites hand out whole nodes, and know nothing of the GPUs in them."""
+    node, stock = os.environ["SLURMD_NODENAME"], gpus.Stock()
+    cards = stock.usable
+    if cards and not booked and "gpu" in commands.own_node().get("Gres", ""):
+        cards = []  # They are other jobs', which not every site hides.
+    if isinstance(asked, str):
+        # Many sites have nvidia-smi on every node, and it fails on those that have no GPU.
+        least = int(booked or (bool(stock.fault) and gpus.has_device()))
+        count = len(cards) if asked == "all" else 1
+    else:
+        least = count = len(asked) if isinstance(asked, list) else math.ceil(asked)
+    if len(cards) < least:
+        cause = f"The job needs {least} GPU{'s' * (least > 1)}, and finds {len(cards)} on {node}."
+        remedy = f"Name a `partition` whose nodes have them, or lower `gpus` in workload.yaml. See: {fab('doctor')}"
+        raise GpuError(" ".join([cause, *stock.fault[:1]]), remedy)
+    busy = {each.card for each in gpus.occupying(cards)} if count < len(cards) else set()
+    return sorted(sorted(cards, key=lambda card: card.number in busy)[:count])
 
 
 def reaches_index(root: Path) -> bool:
@@ -63,13 +97,16 @@ def reaches_index(root: Path) -> bool:
     return False
 
 
-def main(root: str, probe: str) -> None:
+def main(root: str, probe: str, booked: str) -> None:
     """The probe, on a compute node."""
     leases.in_use = True
-    cards = own_cards()
+    try:
+        cards, fault = own_cards("all", bool(booked)), []
+    except GpuError as error:
+        cards, fault = [], [error.cause, error.remedy]
     os.environ.update(login.variables(Path(root)))
     found = SlurmSite(version=1, probe=probe, node=os.environ["SLURMD_NODENAME"], online=reaches_index(Path(root)))
-    disk.write_json(Path(root, "site.json"), {**found, "cards": cards})
+    disk.write_json(Path(root, "site.json"), {**found, "cards": cards, "fault": fault})
 
 
 def with_advice(job: JobFolder, outcome: Outcome) -> Outcome:

@@ -16,7 +16,7 @@ import os
 import re
 import time
 from pathlib import Path
-from typing import Callable, ContextManager, Iterable, NamedTuple, TypedDict
+from typing import Callable, ContextManager, Iterable, NamedTuple, Sequence, TypedDict, TypeVar
 
 from ..jobs.batches import JournalFile
 from ..jobs.job_folder import JobFolder
@@ -28,7 +28,7 @@ from ..protocol.records import FINAL, Outcome, Secrets, decode
 from ..queue import rules
 from ..queue.journal import Ended
 from ..system import disk
-from . import batch_script, commands, explanations
+from . import batch_script, commands, explanations, requests
 
 VERSION = 2
 LAG_SECONDS = 90
@@ -37,6 +37,7 @@ RECORDED = 3
 """The exit status of an allocation whose job has not succeeded, and has recorded why."""
 OPENING = "gpuherd: allocation"
 """Starts each allocation's part of Slurm's output."""
+Answer = TypeVar("Answer")
 
 
 class Saved(TypedDict):
@@ -76,6 +77,19 @@ def locked(root: Path) -> ContextManager[object]:
     return disk.locked(root / "journal.lock")
 
 
+def first_taken(
+    choices: Sequence[dict[str, str]], shapes: Sequence[commands.Shape], attempt: Callable[[dict[str, str]], Answer]
+) -> tuple[dict[str, str], Answer]:
+    """Try each of `requests.choices` for as long as sbatch finds no node with such GPUs."""
+    options, *others = choices
+    try:
+        return options, attempt(options)
+    except commands.Refused as refusal:
+        if not (others and explanations.lacks_such_gpus(refusal)):
+            raise explanations.refusal(refusal.cause, options, shapes) from None
+    return first_taken(others, shapes, attempt)
+
+
 class Submission(JournalFile):
     def __init__(self, root: Path, name: str) -> None:
         self.root, self.folder = root, root / "slurm" / name
@@ -89,6 +103,7 @@ class Submission(JournalFile):
         super().__init__(saved["batch"], self.folder / "journal.log")
         for job, state in disk.read_json(self.folder / "verdicts.json").get("jobs", {}).items():  # Of version 1.
             self.journal.take(Ended(job, state))
+        self.cluster = requests.cluster_of(self.options)
         self.about = self.batch["request"]["about"]
         self.places = {member["id"]: place for place, member in enumerate(self.batch["jobs"])}
 
@@ -96,7 +111,7 @@ class Submission(JournalFile):
     def create(cls, root: Path, batch: Batch, private: Secrets, options: dict[str, str]) -> None:
         """Submit as many of the jobs as Slurm takes. If it takes none, nothing is left of them."""
         about, folder = batch["request"]["about"], root / "slurm" / f"{time.time_ns():x}_{batch['jobs'][0]['id']}"
-        largest = commands.largest_array() if len(batch["jobs"]) > 1 else 1
+        largest = commands.largest_array(requests.cluster_of(options)) if len(batch["jobs"]) > 1 else 1
         folder.mkdir(mode=0o700, parents=True)
         try:
             if private["secrets"] or any(private["addresses"].values()):
@@ -119,10 +134,10 @@ class Submission(JournalFile):
 
     def output(self, part: Part, job: str) -> str | None:
         """What Slurm and the batch script printed in the job's last allocation. None if there is no such file."""
-        name = f"slurm-{self.places[job] - part.first}.out" if len(self.places) > 1 else "slurm.out"
-        if name not in names_in(part.folder):
+        names = {f"slurm-{self.places[job] - part.first}.out", "slurm.out"} & {*names_in(part.folder)}
+        if not names:
             return None
-        before, opened, after = tail(part.folder / name).decode(errors="replace").rpartition(OPENING)
+        before, opened, after = tail(part.folder / names.pop()).decode(errors="replace").rpartition(OPENING)
         return after.partition("\n")[2] if opened else before + after
 
     def send_more(self, or_fail: bool = False) -> None:
@@ -166,7 +181,7 @@ class Submission(JournalFile):
         folder = self.folder / f"{first}-{size}"
         folder.mkdir()
         own = {"chdir": str(folder), "output": "slurm.out", "open-mode": "append"}
-        if len(self.places) > 1:
+        if self._largest > 1:
             own.update(array=f"0-{size - 1}", output="slurm-%a.out")
         words = batch_script.as_words({**self.options, **own, "error": own["output"]})
         try:
@@ -194,7 +209,7 @@ class Submission(JournalFile):
             with contextlib.suppress(FileNotFoundError):
                 number = (part.folder / "id").read_text()
                 own = [place - part.first for place in places if part.first <= place < part.first + part.size]
-                found += [f"{number}_{task}" if len(self.places) > 1 else number for task in own]
+                found += [f"{number}_{task}" if self._largest > 1 else number for task in own]
         return found
 
     def has_started(self, job: JobFolder) -> bool:

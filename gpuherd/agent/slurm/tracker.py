@@ -29,8 +29,11 @@ def _with(record: JobRecord, outcome: Outcome, **more: object) -> JobRecord:
 
 
 class Tracker:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, cluster: str = "") -> None:
+        """`cluster` is the one that the stack's options name."""
         self.root = root
+        self._clusters = {cluster}
+        """Those that are asked: the stack's, and any on which a job has been found unfinished."""
         self.silence: HerdError | None = None
         """Why the last query failed, if it did."""
         self._submissions: dict[str, Submission] = {}
@@ -56,11 +59,14 @@ class Tracker:
     def ask(self, about: Collection[Submission] = ()) -> dict[tuple[str, int], SqueueLine]:
         """Query Slurm now, for all jobs. `about` are the submissions of which it must have the last word."""
         parts = {part.folder for each in {*about, *self._watched} for part in each.parts()} - self._expected
+        self._clusters.update(each.cluster for each in {*about, *self._watched})
         self._watched.clear()
         taken = {each for each in parts if (each / "id").exists() or time.time() > each.stat().st_mtime + DOUBT_SECONDS}
         try:
             commands.find(self.root)
-            self._entries, self.silence = commands.queue(self.root / "slurm"), None
+            self._entries, self.silence = {}, None
+            for cluster in sorted(self._clusters):
+                self._entries.update(commands.queue(self.root / "slurm", cluster))
             self._expected |= taken
         except HerdError as error:
             self._entries, self.silence = {}, error
@@ -232,14 +238,14 @@ class Tracker:
             JobFolder(self.root, job).ask_to_stop(outcome.state, outcome.reason)
         self.ask(set(chosen.values()))
         entries, patience = self.entries(chosen), time.monotonic() + GRACE + 30
-        commands.cancel([entry.id for job, entry in entries.items() if job not in running or entry.state in WAITING])
+        commands.cancel_lines(entry for job, entry in entries.items() if job not in running or entry.state in WAITING)
         orphans = (own for job, own in self._orphans().items() if job in unfinished - running)
-        commands.cancel([entry.id for own in orphans for entry in own if entry.state not in ENDED])
+        commands.cancel_lines(entry for own in orphans for entry in own if entry.state not in ENDED)
         while left := [record["id"] for record in self.records(unfinished, hurry=True) if record["state"] not in FINAL]:
             if time.monotonic() > patience:
                 if self.silence:
                     raise self.silence
-                commands.cancel([entries[job].id for job in left if job in entries])
+                commands.cancel_lines(entries[job] for job in left if job in entries)
                 patience += GRACE
             nap(0.2)
         for each in set(chosen.values()):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
@@ -52,11 +53,22 @@ def read_json(path: Path) -> Message:
 def read_intact(path: Path, shape: Any = dict) -> Message:
     """A JSON file's object. Empty only if the file is missing."""
     try:
-        return damage.parse(path.read_bytes(), path, shape)
+        return damage.parse(_content(path), path, shape)
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except OSError as error:
         raise damage.Damaged.at(path, f"unreadable: {error.strerror}") from None
+
+
+def _content(path: Path) -> bytes:
+    """Over NFS, a read fails if another machine replaces the file meanwhile. The next one finds the new file."""
+    for _ in range(5):
+        try:
+            return path.read_bytes()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+    return path.read_bytes()
 
 
 def read_record(path: Path, kind: type[Record]) -> Record:

@@ -58,6 +58,11 @@ def program() -> str | None:
     return shutil.which("nvidia-smi") or shutil.which("nvidia-smi", path=WSL_FOLDER)
 
 
+def has_device() -> bool:
+    """Whether the node seems to have a GPU, whatever nvidia-smi says."""
+    return any(map(os.path.exists, _DEVICES))
+
+
 def smi(*words: str) -> str:
     try:
         done = subprocess.run(
@@ -132,9 +137,15 @@ def as_visible(cards: list[Gpu]) -> str:
     return ",".join(card.uuid if card.by_uuid else str(card.number) for card in cards)
 
 
+def _may_have_slices(card: Gpu) -> bool:
+    """Only large cards from Ampere on have MIG. With it on, only a privileged caller is told the card's memory."""
+    return card.memory_mib is None or ((card.capability or 8) >= 8 and card.memory_mib > 20000)
+
+
 def _slices(cards: list[Gpu]) -> list[Gpu]:
     """The MIG slices of these cards."""
-    if not any((card.capability or 0) >= 8 and (card.memory_mib or 0) > 20000 for card in cards):  # No other has MIG.
+    named = "MIG-" in os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    if not (cards and (named or any(map(_may_have_slices, cards)))):
         return []
     listing, slices = smi("-L"), []
     for card in cards:
@@ -170,7 +181,7 @@ class Stock:
             self.warnings.append(
                 f"CUDA_VISIBLE_DEVICES={self._visible} on the node leaves no GPU, so the job runs on the CPU."
             )
-        elif not self.working and not self.fault and any(map(os.path.exists, _DEVICES)):
+        elif not self.working and not self.fault and has_device():
             self.warnings.append(
                 "The node seems to have a GPU, but no nvidia-smi reports one, so the job runs on the CPU."
             )

@@ -128,9 +128,9 @@ run: |
         ("slurm: -p gpus", "invalid partition.*\n.*There are: gpu, short"),
         ("slurm: {partition: private, account: vision}", "account=vision.*\nSet `account`"),
         ("slurm: colour=red", "unrecognized option.*\nCorrect it"),
-        ("gpus: 3", r"can never run.*\nLower .*\n  gpu \(default\): 2 x \(2 GPUs, 4 cores"),
-        ("nodes: 3", "can never run: it asks for 3 x"),
-        ("memory: 1TB", "can never run"),
+        ("gpus: 3", r"configuration is not available.*\nChange .*\n  gpu \(default\): 2 x \(2 GPUs, 4 cores"),
+        ("nodes: 3", "Slurm refuses the job.*\nChange `nodes`"),
+        ("memory: 1TB", "Memory specification can not be satisfied.*\nChange `nodes`"),
     ],
 )
 def test_what_slurm_would_never_run_is_refused_with_a_remedy(campus, slurm, lines, expected):

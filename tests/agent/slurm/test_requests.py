@@ -1,9 +1,14 @@
 """From what people write to what Slurm is asked for, and from Slurm's words to ours."""
 
+import errno
+from pathlib import Path
+from unittest.mock import Mock
+
 import pytest
 
 from gpuherd.agent.protocol.errors import HerdError
-from gpuherd.agent.slurm import batch_script, commands, explanations
+from gpuherd.agent.slurm import commands, explanations, requests
+from gpuherd.agent.system import disk
 from gpuherd.core import slurm_options
 from gpuherd.core.spec import ClusterSpec
 from gpuherd.infra.slurm import SlurmBlueprint
@@ -11,7 +16,16 @@ from gpuherd.infra.slurm import SlurmBlueprint
 SHAPES = commands.read_shapes(
     "cpu*|up|infinite|n/a|1-infinite|40|64|256000|(null)\n"
     "gpu|up|2-00:00:00|1:00:00|1-4|8|32|515000+|gpu:a100:4(S:0-1),shard:16\n"
+    "mixed|up|4:00:00|n/a|1-infinite|20|32|515000|gpu:4\n"
+    "mixed|up|4:00:00|n/a|1-infinite|1|32|515000|gpu:8\n"
+    "mixed|up|4:00:00|n/a|1-infinite|2|32|515000|gpu:a100_1g.5gb:28\n"
 )
+WITHOUT_GRES = commands.read_shapes("gpu-a100*|up|2-00:00:00|n/a|1-infinite|80|128|1|(null)")
+
+
+def about_job(timeout=None, own="", **needs):
+    needs = {"nodes": 1, "gpus": "one", "cpus": 1, "memory": 0, **needs}
+    return {"workload": "w", "timeout": timeout, "needs": needs, "slurm_options": slurm_options.parse(own)}
 
 
 @pytest.mark.parametrize(
@@ -40,6 +54,7 @@ def test_options_are_read_however_they_are_written(written):
         ({"slurmOptions": "--out=x"}, "sets output itself"),
         ({"slurmOptions": "partition"}, "write partition=VALUE"),
         ({"slurmOptions": "comment='a"}, "quote is not closed"),
+        ({"slurmOptions": "-M a,b"}, "name one cluster"),
         ({"hosts": "a,b"}, "needs one host"),
         ({"idleTimeout": "30m"}, "pulumi config rm idleTimeout"),
     ],
@@ -52,7 +67,20 @@ def test_a_config_that_cannot_work_is_refused(config, expected):
 @pytest.mark.parametrize(
     ("stack", "needs", "timeout", "expected"),
     [
-        ("", {}, None, {"gres": None, "time": None}),
+        ("", {"gpus": 0}, None, {"gres": None, "time": None}),
+        ("", {}, 86400, {"gres": "gpu:1", "time": "1450"}),
+        ("partition=gpu qos=long time=7-0", {"nodes": 6}, None, {"time": "7-0", "nodes": "6"}),
+        ("partition=gpu qos=long time=7-0", {}, 5 * 86400, {"time": "7210"}),
+        ("partition=gpu -G a100:8", {"nodes": 2, "gpus": "all"}, None, {"gpus": None, "gpus-per-node": "a100:4"}),
+        ("partition=gpu gres=shard:1", {}, None, {"gres": "shard:1"}),
+        ("partition=gpu gres=mps:25", {"gpus": 0.25}, None, {"gres": "mps:25"}),
+        ("partition=gpu gres=shard:1", {"gpus": 2}, None, {"gres": "gpu:2"}),
+        ("partition=gpu gres=gpu:a100:1", {"own": "gres=lscratch:10"}, None, {"gres": "lscratch:10,gpu:a100:1"}),
+        ("partition=gpu gres=gpu:a100_1g.5gb", {"gpus": 1}, None, {"gres": "gpu:a100_1g.5gb:1"}),
+        ("partition=gpu gres=gpu:rtx-3090", {"gpus": 2}, None, {"gres": "gpu:rtx-3090:2"}),
+        ("partition=gpu gres=gpu:1", {"gpus": 2}, None, {"gres": "gpu:2"}),
+        ("--gpu_cmode=shared mem_per_cpu=1G", {}, None, {"gpu_cmode": "shared", "mem-per-cpu": "1G"}),
+        ("--cluster wice", {}, None, {"clusters": "wice"}),
         ("partition=gpu", {}, None, {"gres": "gpu:1", "signal": "B:USR1@90"}),
         ("partition=gpu", {"gpus": "all", "nodes": 2}, None, {"gres": "gpu:4", "nodes": "2"}),
         ("partition=gpu", {"gpus": 0.25}, 3600, {"gres": "gpu:1", "time": "70"}),
@@ -65,9 +93,51 @@ def test_a_config_that_cannot_work_is_refused(config, expected):
     ],
 )
 def test_a_jobs_needs_become_options(stack, needs, timeout, expected):
-    about = {"workload": "w", "timeout": timeout, "needs": {"nodes": 1, "gpus": "one", "cpus": 1, "memory": 0, **needs}}
-    options = batch_script.options_for(about, slurm_options.parse(stack), SHAPES)
+    options = requests.choices(about_job(timeout, **needs), slurm_options.parse(stack), SHAPES)[0]
     assert {name: options.get(name) for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("shapes", "stack", "needs", "expected"),
+    [
+        (SHAPES, "", {}, ["gpu:1", None]),
+        (SHAPES, "", {"gpus": 2}, ["gpu:2"]),
+        (SHAPES, "partition=cpu", {}, [None]),
+        (SHAPES, "partition=cpu", {"gpus": 2}, ["gpu:2", None]),
+        (SHAPES, "partition=gpu", {"gpus": 9}, ["gpu:9"]),
+        (SHAPES, "partition=mixed", {"gpus": "all"}, ["gpu:8", "gpu:4", "gpu:1"]),
+        (SHAPES, "partition=mixed", {"gpus": "all", "nodes": 2}, ["gpu:4", "gpu:1"]),
+        (WITHOUT_GRES, "", {"gpus": 3}, [None]),
+        ([], "partition=gpu", {}, ["gpu:1", None]),
+        ([], "partition=gpu", {"gpus": 0}, [None]),
+    ],
+)
+def test_gpus_that_the_user_left_open_are_tried_from_the_most_to_the_fewest(shapes, stack, needs, expected):
+    found = requests.choices(about_job(**needs), slurm_options.parse(stack), shapes)
+    assert [options.get("gres") for options in found] == expected
+
+
+def test_a_total_of_gpus_that_the_nodes_cannot_share_is_refused():
+    with pytest.raises(HerdError, match="gpus=3 is a total"):
+        requests.choices(about_job(own="--gpus=3", nodes=2), {}, SHAPES)
+
+
+@pytest.mark.parametrize(("printed", "code"), [("768", 3), ("3:0", 3), ("0:15", 0), ("15", 0)])
+def test_an_exit_code_is_read_from_old_and_new_versions_of_squeue(printed, code):
+    assert commands.exit_code(printed) == code
+
+
+@pytest.mark.parametrize(
+    ("reason", "for_ever"),
+    [("QOSMinGRES", True), ("QOSMinCpuNotSatisfied", True), ("MaxMemPerLimit", True), ("QOSMaxGRESPerUser", False)],
+)
+def test_a_job_that_will_never_start_is_told_from_one_that_waits_its_turn(reason, for_ever):
+    assert ("for ever" in explanations.waiting(reason).remedy) == for_ever
+
+
+def test_a_record_that_another_machine_replaces_during_the_read_is_read_again(monkeypatch):
+    monkeypatch.setattr(Path, "read_bytes", Mock(side_effect=[OSError(errno.ESTALE, "Stale"), b'{"state": "running"}']))
+    assert disk.read_intact(Path("state.json")) == {"state": "running"}
 
 
 POLICY = " Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)"

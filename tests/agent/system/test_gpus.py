@@ -90,9 +90,9 @@ def test_wsl_a_damaged_inforom_and_a_newer_banner_do_not_hide_the_cards(tmp_path
     ],
 )
 def test_mig_slices_and_the_nodes_own_choice_of_cards(tmp_path, monkeypatch, capsys, visible, expected, warned):
-    cards = "0, GPU-aa11, 595.58, 81559, 9.0, H100\n1, GPU-bb22, 595.58, 81559, 9.0, H100\n"
+    cards = "0, GPU-aa11, 595.58, [Insufficient Permissions], 9.0, H100\n1, GPU-bb22, 595.58, 15360, 7.5, T4\n"
     slices = "".join(f"  MIG 1g.10gb     Device  {number}: (UUID: MIG-{number + 1})\n" for number in range(2))
-    listing = f"GPU 0: H100 (UUID: GPU-aa11)\n{slices}GPU 1: H100 (UUID: GPU-bb22)\n"
+    listing = f"GPU 0: H100 (UUID: GPU-aa11)\n{slices}GPU 1: T4 (UUID: GPU-bb22)\n"
     monkeypatch.setenv("PATH", stand_in(tmp_path, cards, ""))
     script = (tmp_path / "nvidia-smi").read_text()
     (tmp_path / "nvidia-smi").write_text(script.replace("esac", f'-L) printf "{listing}";; esac'))
