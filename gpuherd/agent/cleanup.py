@@ -8,6 +8,7 @@ import shutil
 import stat
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from . import selection
 from .dispatch.lasting_queue import LastingQueue
@@ -35,6 +36,7 @@ _RECORDS = (
     "state.json",
     "borrowed.json",
     "telemetry",
+    results.CLEANED,
     results.PACKAGES,
     results.BATCH_SCRIPT,
     *results.LOGS,
@@ -77,13 +79,13 @@ def clean(root: Path, fetched: dict[str, Stamps], under_way: UnderWay, cache: bo
             _drop_environments(root)
         waiting = [each.journal for each in queued if each.journal.waiting]
         parents = {source["job"] for journal in waiting for source in journal.job_inputs.values()}
-        needed, kept, cache_needed = _drop_fetched(root, fetched, {*under_way["jobs"], *parents}, unfetched)
-        if cache and not (in_use or cache_needed or under_way["jobs"]):
+        kept = _drop_fetched(root, fetched, {*under_way["jobs"], *parents}, unfetched)
+        if cache and not (in_use or kept.in_cache or under_way["jobs"]):
             for path in scratch.both(root, "cache"):
                 _discard(path)
         if no_upload and not takes_outputs:
             with contextlib.suppress(Damaged):  # There is no telling what such a job needs.
-                requests = [job.request for job in needed]
+                requests = [job.request for job in kept.jobs]
                 requests += [each.journal.request(next(iter(each.journal.members))) for each in queued]
                 _drop_uploads(root, requests, keep_inputs=bool(services.running(root)))
     _empty_bin(root)
@@ -91,7 +93,8 @@ def clean(root: Path, fetched: dict[str, Stamps], under_way: UnderWay, cache: bo
     return {
         "freed": max(0, free - before),
         "free": free,
-        "unfetched": kept,
+        "unfetched": kept.unfetched,
+        "unmirrored": kept.unmirrored,
         "in_use": in_use,
         "cache": sum(map(_size, scratch.both(root, "cache"))),
     }
@@ -123,14 +126,19 @@ def _drop_environments(root: Path) -> None:
         _discard(root / "work")
 
 
-def _drop_fetched(
-    root: Path, fetched: dict[str, Stamps], awaited: set[str], unfetched: bool
-) -> tuple[list[JobFolder], dict[str, int], bool]:
-    """Delete the results that are home.
+class _Kept(NamedTuple):
+    jobs: list[JobFolder]
+    unfetched: dict[str, int]
+    """The bytes of each job that stays for not being home."""
+    unmirrored: list[str]
+    """The jobs that stay only because the store does not have them yet."""
+    in_cache: bool
+    """Some results that are not home lie in the cache."""
 
-    Returns the jobs that stay, the bytes of each that stays for not being home, and whether some lie in the cache.
-    """
-    needed, kept, cache_needed = [], {}, False
+
+def _drop_fetched(root: Path, fetched: dict[str, Stamps], awaited: set[str], unfetched: bool) -> _Kept:
+    """Delete the results that are home."""
+    needed, kept, unmirrored, cache_needed = [], {}, [], False
     cached = tuple(os.path.realpath(path) + "/" for path in scratch.both(root, "cache"))
     for job in job_folder.every(root):
         state, have = job.state(), fetched.get(job.id, {})
@@ -144,10 +152,11 @@ def _drop_fetched(
             continue
         left: results.Left = {}
         in_store = selection.matcher(_left_in_store(job))
+        saved = {path: item for path, item in results.listing(job, left).items() if path.startswith(_SAVED)}
         lacking = [
             (source, status.st_size or 1)
-            for path, (source, status) in results.listing(job, left).items()
-            if path.startswith(_SAVED) and have.get(path) != results.stamp(status) and not in_store(path)
+            for path, (source, status) in saved.items()
+            if have.get(path) != results.stamp(status) and not in_store(path)
         ]
         missing = sum(size for _, size in lacking) + len(left)
         if missing and not unfetched:
@@ -156,13 +165,14 @@ def _drop_fetched(
             cache_needed |= bool(left) or any(source.startswith(cached) for source, _ in lacking)
         elif not unfetched and _awaits_mirror(job):
             needed.append(job)
+            unmirrored.append(job.id)
         elif not state.get("cleaned"):
-            _drop_results(job)
-    return needed, kept, cache_needed
+            _drop_results(job, {path: results.stamp(status) for path, (_, status) in saved.items()})
+    return _Kept(needed, kept, unmirrored, cache_needed)
 
 
 def _awaits_mirror(job: JobFolder) -> bool:
-    """A cleaned job is resumed from the store, so its files stay until that has them. A full disk cannot wait."""
+    """A job's files stay until the store has them, from where a resume takes them fastest. A full disk cannot wait."""
     state = job.state()
     if state["state"] not in FINAL or state.get("cleaned") or not objects.of_node(job.root):
         return False
@@ -204,13 +214,20 @@ def _queued(root: Path) -> list[BatchFile]:
     return list(found.values())
 
 
-def _drop_results(job: JobFolder) -> None:
+def _drop_results(job: JobFolder, saved: Stamps) -> None:
+    """The state is written first, or the mirror would take the files for deleted. A full disk allows it only later."""
+    unmirrored = True
+    with contextlib.suppress(HerdError):
+        unmirrored = not is_mirrored(job)
+    job.update(cleaned=True, unmirrored=unmirrored)
     if checkout := results.checkout_of(job):
         disk.remove(checkout.folder)
         checkout.harvest()
     for name in _SAVED:
         disk.remove(job.folder / name)
-    job.update(cleaned=True)
+    job.update(cleaned=True, unmirrored=unmirrored)
+    with contextlib.suppress(OSError):
+        results.note_cleaned(job, saved)
 
 
 def _drop_uploads(root: Path, needed: list[JobRequest], keep_inputs: bool) -> None:

@@ -10,14 +10,15 @@ import time
 from pathlib import Path
 from typing import IO, Any, Callable, Mapping
 
+from .files import trees
 from .files.blobs import Blobs
-from .jobs import batches, log_tail, results, torn, uploads
+from .jobs import batches, log_tail, result_frames, results, torn, uploads
 from .jobs.changes import changes_of
 from .jobs.executor import Executor
 from .jobs.job_folder import JobFolder
 from .protocol import frames, manifest
 from .protocol.batches import Admission, Enqueuing, KnownJobs, Seat, UnderWay
-from .protocol.errors import HerdError, UsageError, explain
+from .protocol.errors import HerdError, JobError, UsageError, explain
 from .protocol.frames import Message
 from .protocol.records import (
     FINAL,
@@ -69,7 +70,8 @@ REQUESTS = (
         "shell",
         "ledgers",
     ),
-    *("fetch", "code", "holds", "hold", "restore", "stage", "take_inputs", "has_workspace", "clean", "leave"),
+    *("fetch", "code", "holds", "hold", "stamps_at_end", "restore", "stage", "take_blobs"),
+    *("has_workspace", "clean", "leave"),
     *("command", "build", "service", "start_service", "stop_services", "facts", "home_file"),
 )
 
@@ -103,6 +105,8 @@ class Server:
         if name == "put":  # Unanswered, so that an upload never waits for a round trip.
             self.blobs.receive(self.incoming, request, self.payload)
             disk.mark_busy(self.root)
+        elif name == "put_results":  # Unanswered too. A `restore` follows.
+            self._take_results(self._job(request["job"]))
         elif name == "expect_job":  # Unanswered too. It gets ready while the client reads the workload's folder.
             self.executor.get_ready(**request)
         elif name in REQUESTS:
@@ -189,6 +193,18 @@ class Server:
                 found.held.touch()
         return True
 
+    def stamps_at_end(self, job: str) -> Stamps | None:
+        return results.stamps_at_end(self._job(job))
+
+    def _take_results(self, job: JobFolder) -> None:
+        with disk.locked(job.folder / "restore.lock"):
+            is_wanted = not job.has_its_files()  # Or another client has been quicker, and the job may be running.
+            receiver = result_frames.NodeReceiver(self.root, lambda path: job.folder / path if is_wanted else None)
+            left = receiver.receive(self.incoming)
+        if is_wanted and left:
+            raise JobError(f"{min(left)} did not arrive from runs/: {left[min(left)]}.", "Try again.")
+        disk.sync_all(self.root)
+
     def restore(
         self, job: str, request: JobRequest, state: JobState, files: dict[str, StoredFile], addresses: dict[str, str]
     ) -> None:
@@ -197,7 +213,8 @@ class Server:
         found = self._job(job)
         with disk.locked(found.folder / "restore.lock"):
             if not self.holds(job):  # Or another client has been quicker, and the job may be running.
-                restore(found, request, {**state, "attempts": attempts_of(request["about"], state)}, files, addresses)
+                state = {**state, "attempts": attempts_of(request["about"], state), "unmirrored": False}
+                restore(found, request, state, files, addresses)
                 found.held.touch()
                 changes_of(self.root).note()
 
@@ -325,12 +342,12 @@ class Server:
         return leave(self.root)
 
     def code(self, job: str) -> JobRequest:
-        """Send the blobs of a job's code, each frame with its `digest`."""
+        """Send a job's code without its secret files: the manifest in a frame of its own, and then the blobs."""
         request = JobFolder(self.root, job).request
-        for digest in self.blobs.entries(request["code"]).keepable():
-            with open(self.blobs.path(digest), "rb") as file:
-                for _ in range(0, os.fstat(file.fileno()).st_size or 1, frames.CHUNK):
-                    self._put({"digest": digest}, file.read(frames.CHUNK))
+        entries = self.blobs.entries(request["code"])
+        self._put({}, entries.packed)
+        wanted = dict.fromkeys(entries.keepable(), 0)
+        trees.send(self._put, entries, wanted, lambda entry: self.blobs.path(entry.content))
         return request
 
     def tail(self, job: str, lines: int) -> int:
@@ -360,11 +377,11 @@ class Server:
                 download_files(self.root, {top / path: entry for path, entry in files.items()}, addresses)
                 disk.write_json(top / STAGED_RECORD, job)
 
-    def take_inputs(self, files: dict[str, StoredFile], addresses: dict[str, str]) -> None:
+    def take_blobs(self, files: dict[str, StoredFile], addresses: dict[str, str], are_inputs: bool) -> None:
         from .store.kept_inputs import take
 
         self._uploading.enter_context(uploads.in_use(self.root))
-        take(self.root, files, addresses)
+        take(self.root, files, addresses, are_inputs)
 
     def has_workspace(self) -> bool:
         return (self.root / "workspace").exists()
@@ -380,7 +397,7 @@ class Server:
 
         left: results.Left = {}
         if not job:
-            results.send(put, results.workspace(self.root, left), have, begun, left)
+            result_frames.send(put, results.workspace(self.root, left), have, begun, left)
             return
         found = self._job(job)
         state = found.state()
@@ -394,4 +411,4 @@ class Server:
         if wanted:
             chosen, last = choose(wanted, {path: results.stamp(status) for path, (_, status) in files.items()}, have)
             files = {path: files[path] for path in chosen}
-        results.send(put, files, have, begun, left, not ended, last)
+        result_frames.send(put, files, have, begun, left, not ended, last)

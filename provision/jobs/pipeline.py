@@ -74,7 +74,7 @@ def _stage(cluster: Nodes, name: str, job: str, parent: JobRecord | None) -> Non
     if is_here and holder in cluster.running and cluster.link(holder).agent().hold(job, parent["queued"]):
         return
     copy = stored.copy_of(cluster, job, holder)
-    if not copy or not copy.is_complete(parent) or not can_read(cluster, parent):
+    if not copy or not copy.has_all_files(parent) or not can_read(cluster, parent):
         raise JobError(
             f"Input {name}: the outputs of job {job} are on no node, and in no store that the nodes reach.",
             f"If you have fetched them: --input {name}=runs/{job}/node0/outputs",

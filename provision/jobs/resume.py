@@ -6,41 +6,32 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuherd.agent.protocol import manifest
 from gpuherd.agent.protocol.advice import fab, reconfigure
 from gpuherd.agent.protocol.batches import Member, is_stalled
 from gpuherd.agent.protocol.damage import Damaged
 from gpuherd.agent.protocol.errors import JobError
 from gpuherd.agent.protocol.records import (
     FINAL,
-    InputSource,
     JobDescription,
     JobRecord,
     JobRequest,
-    JobState,
     Secrets,
-    decode,
     has_started,
     upgraded,
 )
-from gpuherd.agent.protocol.store_records import StoredFile
-from gpuherd.agent.store import file_set
-from gpuherd.core.backends.interface import ReadableStore
-from gpuherd.core.ssh.link import Link
 
 from ..cluster.nodes import Nodes
-from ..progress import Meter
-from ..results import kept_inputs, stored, stored_queue
-from ..workload import inputs, provenance, secret_files
+from ..results import stored_queue
+from ..results.stored_trees import StoredBlobs
+from ..workload import provenance
 from ..workload.definition import Workload, arguments_of, for_one_run, load, of_job, override, with_args
 from ..workload.package import pack
-from ..workload.scan import Tree
-from . import find, pipeline, queue, secret_values
-from .upload import send_package, send_tree
+from . import find, pipeline, queue, restore, secret_values
+from .restore import START_ANEW
+from .upload import send_package
 
 _MENDED_BY_QUEUEING = ("held", "dependency", "too-large")
 """The causes of a waiting job that goes on only if it is queued anew, in the place that it has."""
-_START_ANEW = f"Start a new job with: {fab('deploy', 'WORKLOAD')}"
 
 
 class Amendments(NamedTuple):
@@ -148,7 +139,7 @@ def _check_changes(job: JobRecord, changes: Amendments) -> None:
         remedy = f"To take it further, change a value: {fab('resume', job=job['id'], set='NAME=VALUE')}"
         raise JobError(f"Job {job['id']} succeeded.", remedy)
     if fixed := {word.partition("=")[0] for word in (*changes.settings, *changes.env)} & job["inputs"].keys():
-        raise JobError(f"{min(fixed)} is an input, and a job keeps its inputs.", _START_ANEW)
+        raise JobError(f"{min(fixed)} is an input, and a job keeps its inputs.", START_ANEW)
 
 
 def _nodes_to_return_to(cluster: Nodes, job: JobRecord) -> list[str]:
@@ -170,7 +161,7 @@ def _nodes_to_return_to(cluster: Nodes, job: JobRecord) -> list[str]:
 def _on_its_nodes(cluster: Nodes, job: JobRecord, names: list[str], changes: Amendments) -> JobRequest:
     held = cluster.each(lambda link: link.agent().hold(job["id"]), names)
     if lacking := [name for name, holds in zip(names, held, strict=True) if not holds]:
-        _restore(cluster, job, names, lacking, changes)
+        restore.to_nodes(cluster, job, names, lacking, with_code=not changes.code)
     if not has_started(job) and (request := cluster.link(cluster.names[0]).agent().queued_request(job["id"])):
         return request  # It was resumed before, perhaps with newer code, and that turn never came.
     return cluster.link(names[0]).agent().request(job["id"])
@@ -183,15 +174,9 @@ def _never_run(cluster: Nodes, job: JobRecord, changes: Amendments) -> JobReques
         return request
     for batch in reversed(stored_queue.batches(cluster)):
         if job["id"] in batch.journal.members:
-            _check_reachable(cluster, job)
             request = batch.journal.request_to_resume(job["id"])
-            files, addresses, entries = _code(batch.store, batch.code, request)
-            first.agent().take_inputs({path.removeprefix("blobs/"): each for path, each in files.items()}, addresses)
-            if tree := _with_secret_files(job, entries, changes):
-                send_tree(first, tree, Meter("Sent", cluster.sink))
-                request["code"] = tree.entries.digest
-            return {**request, "inputs": request["inputs"] | _send_inputs(cluster, job, first, request["inputs"])}
-    raise JobError(f"Job {job['id']} is neither in the queue nor in a store.", _START_ANEW)
+            return restore.never_run(cluster, job, request, StoredBlobs(batch.store, batch.code), not changes.code)
+    raise JobError(f"Job {job['id']} is neither in the queue nor in a store.", START_ANEW)
 
 
 def _with_new_code(cluster: Nodes, job: JobRecord, code: str) -> Workload:
@@ -201,7 +186,7 @@ def _with_new_code(cluster: Nodes, job: JobRecord, code: str) -> Workload:
     command = "" if job.get("own_command", True) else job["command"]
     new = load(word, command=command, to_run=False, base=cluster.stack.base, sink=cluster.sink)
     if added := new.inputs.keys() - job["inputs"].keys() - job["vars"].keys():
-        raise JobError(f"The new code has an input {min(added)}, and a job keeps its inputs.", _START_ANEW)
+        raise JobError(f"The new code has an input {min(added)}, and a job keeps its inputs.", START_ANEW)
     values = {name: value for name, value in {**new.vars, **job["vars"]}.items() if name not in job["inputs"]}
     for name in (name for name, value in new.vars.items() if values.get(name, value) != value):
         cluster.say_once(f"{name} stays {values[name]!r}, as the job had it. To change it: --set {name}=VALUE")
@@ -228,98 +213,3 @@ def _send_new_code(cluster: Nodes, workload: Workload, request: JobRequest) -> J
     }
     # In the same folder, where what a killed attempt wrote may still lie.
     return {**package.request(about), "checkout": request["checkout"], "inputs": request["inputs"]}
-
-
-def _check_reachable(cluster: Nodes, job: JobRecord) -> None:
-    if not pipeline.can_read(cluster, job):
-        outputs = f"NAME=runs/{job['id']}/node0/outputs"
-        raise JobError(
-            f"Job {job['id']} ran on the {job['backend']} backend, whose store these nodes cannot reach.",
-            f"Give its outputs to a new job: {fab('fetch', job=job['id'])} && "
-            f"{fab('deploy', 'WORKLOAD', input=outputs)}",
-        )
-
-
-def _restore(cluster: Nodes, job: JobRecord, names: list[str], lacking: list[str], changes: Amendments) -> None:
-    """Put a job on those of its nodes that lack it. They are `names` from now on.
-
-    The nodes download from the store themselves, so checkpoints never pass through this machine.
-    """
-    mirrored = stored.copies(cluster, job["id"]).get(job["id"], {})
-    copies = {name: mirrored.get(before) for name, before in zip(names, job["nodes"], strict=True)}
-    first = copies[names[0]]
-    if first is None or "code" not in first.record:
-        raise JobError(f"Job {job['id']} is neither on {lacking[0]} nor in a store.", _START_ANEW)
-    _check_reachable(cluster, job)
-    request = first.record["request"]
-    request["about"]["nodes"], code = names, _code(first.store, first.record["code"], request)
-    if tree := _with_secret_files(job, code.entries, changes):
-        request["code"] = tree.entries.digest
-    if names[0] in lacking:
-        request["inputs"] |= _send_inputs(cluster, job, cluster.link(cluster.names[0]), request["inputs"])
-    state = decode(JobState, {key: value for key, value in job.items() if key in first.record["state"]})
-
-    def restore(link: Link) -> None:
-        files, addresses = dict(code.files), dict(code.addresses)
-        if copy := copies.get(link.name):
-            files |= {f"jobs/{job['id']}/{path}": entry for path, entry in copy.files.items()}
-            addresses |= stored.addresses(copy.store, copy.prefix, copy.files)
-        stale = f"as mirrored {copy.age} ago" if copy else "with nothing: it was lost before its first mirror"
-        cluster.sink.say(
-            f"Restoring the job on {link.name}" + ("" if copy and copy.record["complete"] else f", {stale}")
-        )
-        own: JobRequest = {**request, "rank": names.index(link.name)}
-        link.agent().restore(job["id"], own, state, files, addresses)
-        if tree:
-            send_tree(link, tree, Meter("Sent", cluster.sink))
-            link.agent().holds(job["id"])  # Its answer comes once the files are there.
-
-    cluster.each(restore, lacking)
-
-
-def _with_secret_files(job: JobRecord, entries: manifest.Manifest, changes: Amendments) -> Tree | None:
-    """Stored code with the secret files that the store never had. None if it needs none."""
-    if changes.code or not any(entry.is_secret for entry in entries):
-        return None
-    source = Path(job["source"])
-    remedy = f"Take the code from a folder that has it: {fab('resume', job=job['id'], code='FOLDER')}"
-    return secret_files.renewed(Tree(source, entries), [source] if find.is_own(job) else [], remedy)
-
-
-class _StoredCode(NamedTuple):
-    files: dict[str, StoredFile]
-    """A job's blobs, by their paths on a node."""
-    addresses: dict[str, str]
-    """Where their parts are."""
-    entries: manifest.Manifest
-
-
-def _code(store: ReadableStore, prefix: str, request: JobRequest) -> _StoredCode:
-    top, job, kept = request["code"], request["about"]["id"], file_set.contents(store, prefix)
-    try:
-        entries = manifest.Manifest(
-            b"".join(stored.read_part(store, prefix, digest, job) for digest, _ in kept[top]["parts"])
-        )
-        files = {f"blobs/{digest}": kept[digest] for digest in entries.keepable()}
-    except KeyError:
-        raise JobError(f"The code of job {job} is no longer in the store.", _START_ANEW) from None
-    return _StoredCode(files, stored.addresses(store, prefix, files), entries)
-
-
-def _send_inputs(
-    cluster: Nodes, job: JobRecord, first: Link, sources: dict[str, InputSource]
-) -> dict[str, InputSource]:
-    """Give the first node the job's inputs, from the store, or else from this machine again."""
-    sent, meter = {}, Meter("Sent", cluster.sink)
-    for name, source in sources.items():
-        if source["kind"] == "upload" and not kept_inputs.give_whole(cluster, first, source["key"]):
-            found = inputs.resolve(
-                name, job["inputs"][name], Path(job["source"]), cluster.sink, cluster.stack.aws_profile
-            )
-            if found.source["key"] != source["key"]:
-                cause = f"Input {name} has changed since the job began, and no store has it as it was."
-                raise JobError(cause, f"Put {job['inputs'][name]} back as it was. {_START_ANEW}", "input-changed")
-            assert found.tree
-            send_tree(first, found.tree, meter, cluster)
-            sent[name] = found.source
-    return sent

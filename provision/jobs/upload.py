@@ -1,11 +1,7 @@
 """Send a workload's files to the nodes that lack them."""
 
-import itertools
-from collections.abc import Iterator
-
-from gpuherd.agent.files import blobs
+from gpuherd.agent.files import trees
 from gpuherd.agent.protocol.frames import Message
-from gpuherd.agent.protocol.manifest import Entry
 from gpuherd.core.ssh.link import Link
 
 from ..cluster.nodes import Nodes
@@ -36,22 +32,18 @@ def send_tree(link: Link, tree: Tree, meter: Meter, cluster: Nodes | None = None
     """
     wanted = link.agent(payload=tree.entries.packed).offer()
 
-    def missing() -> Iterator[tuple[Entry, int]]:
-        left = dict(wanted)  # Equal files travel once.
-        for entry in itertools.takewhile(lambda _: left, tree.entries):
-            if entry.content in left and entry.is_file:
-                yield entry, left.pop(entry.content)
+    def size() -> int:
+        return sum(entry.size - offset for entry, offset in trees.wanted_entries(tree.entries, wanted))
 
-    if cluster and cluster.inventory.store and sum(entry.size for entry, _ in missing()) >= _WORTH_ASKING:
-        from ..results import kept_inputs
+    if cluster and cluster.inventory.store and size() >= _WORTH_ASKING:
+        from ..results import stored_trees
 
-        if kept_inputs.give(cluster, link, set(wanted)) != wanted.keys():
+        if stored_trees.give_inputs(cluster, link, wanted.keys()) != wanted.keys():
             wanted = link.agent(payload=tree.entries.packed).offer()  # The node checks each against its digest.
 
     def put(message: Message, data: bytes) -> None:
         link.put(message, data)
         meter.advance(len(data))
 
-    meter.expect(sum(entry.size - offset for entry, offset in missing()))
-    for entry, offset in missing():
-        blobs.send(put, tree.source(entry.path), entry, offset)
+    meter.expect(size())
+    trees.send(put, tree.entries, wanted, lambda entry: tree.source(entry.path))

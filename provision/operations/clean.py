@@ -60,4 +60,7 @@ def _describe(node: str, done: CleanReport) -> list[str]:
     if kept := done["unfetched"]:
         lines.append(f"  {format_size(sum(kept.values()))} of results were kept, since they are not in ./runs yet.")
         lines.append(f"  Fetch them with: {fab('fetch', all=True)}. Or drop them with: {fab('clean', unfetched=True)}")
+    if waiting := done["unmirrored"]:
+        lines.append(f"  The results of {find.in_short(waiting)} were kept, since the store does not have them yet.")
+        lines.append(f"  Once it has, run: {fab('clean')}")
     return lines

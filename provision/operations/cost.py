@@ -7,7 +7,7 @@ from ..cluster import spending
 from ..cluster.destroyed import is_destroyed
 from ..cluster.nodes import Nodes
 from ..jobs import find
-from ..results import download, kept_inputs
+from ..results import download, stored_trees
 
 
 def breakdown(cluster: Nodes) -> Message:
@@ -40,6 +40,6 @@ def breakdown(cluster: Nodes) -> Message:
         "idle_node_seconds": max(0, sum(one.seconds for one in ledgers) - sum(row["node_seconds"] for row in rows)),
         "stopped_disks_usd": disks,
         "stopped_nodes": stopped,
-        "stored_inputs": kept_inputs.usage(cluster),
+        "stored_inputs": stored_trees.inputs_usage(cluster),
         "disk_usd_per_month": limits.stopped_hourly_usd * HOURS_A_MONTH,
     }

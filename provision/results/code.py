@@ -5,11 +5,11 @@ import os
 import shutil
 import stat
 import tempfile
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypedDict
 
+from gpuherd.agent.files.blobs import BlobHeader, Blobs
 from gpuherd.agent.protocol import manifest
 from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import HerdError, JobError, VersionError
@@ -17,12 +17,14 @@ from gpuherd.agent.protocol.manifest import Entry, Manifest
 from gpuherd.agent.protocol.records import JobDescription, JobRequest
 from gpuherd.agent.store import file_set
 from gpuherd.agent.system import disk
+from gpuherd.core.ssh.link import Link
 
 from ..cluster.destroyed import holder_of
 from ..cluster.nodes import Nodes
 from ..workload.secret_files import blanked
 from . import stored
 from .runs_folder import private_folder
+from .stored_trees import StoredBlobs
 
 VERSION = 1
 
@@ -43,22 +45,15 @@ def fetch_code(cluster: Nodes, job: JobDescription) -> Path:
         )
     folder = private_folder(cluster.stack.runs, job["id"])
     with tempfile.TemporaryDirectory(dir=folder, prefix=".code") as scratch:
-
-        def keep(digest: str, data: bytes) -> None:
-            with open(f"{scratch}/{os.path.basename(digest)}", "ab") as file:
-                file.write(data)
-
+        blobs = Blobs(Path(scratch))
         try:
             with holder_of(cluster, job) as holder:
                 stored.check_here(holder, job)
-                agent = holder.link(job["nodes"][0]).agent(lambda frame, data: keep(frame["digest"], data))
-                request = agent.code(job["id"])
+                request = _from_node(holder.link(job["nodes"][0]), job, blobs)
         except HerdError as error:
-            for path in Path(scratch).iterdir():
-                path.unlink()
-            request = _from_store(cluster, job, keep, error)
-        entries = [blanked(entry) for entry in Manifest(Path(scratch, request["code"]).read_bytes())]
-        _lay_out(Path(scratch, "code"), entries)
+            request = _from_store(cluster, job, blobs, error)
+        entries = [blanked(entry) for entry in blobs.entries(request["code"])]
+        _lay_out(Path(scratch, "code"), entries, blobs)
         if (folder / "code").exists() and edited(folder / "code", entries):
             aside = tempfile.mkdtemp(dir=folder, prefix="code.old-")
             os.replace(folder / "code", aside)
@@ -69,29 +64,34 @@ def fetch_code(cluster: Nodes, job: JobDescription) -> Path:
     return folder / "code"
 
 
-def _from_store(cluster: Nodes, job: JobDescription, keep: Callable[[str, bytes], None], why: HerdError) -> JobRequest:
+def _from_node(link: Link, job: JobDescription, blobs: Blobs) -> JobRequest:
+    def take(frame: BlobHeader, data: bytes) -> None:
+        if frame:
+            blobs.receive(link.incoming, frame, data)
+        else:
+            blobs.add(data)  # The manifest.
+
+    return link.agent(take).code(job["id"])
+
+
+def _from_store(cluster: Nodes, job: JobDescription, blobs: Blobs, why: HerdError) -> JobRequest:
     copy = stored.copy_of(cluster, job["id"], job["nodes"][0])
-    prefix = copy.record.get("code") if copy else None
     gone = JobError(
         f"The code of job {job['id']} is in no store, and its node does not give it: {why.cause}", why.remedy
     )
-    if not (copy and prefix):
+    if copy is None or "code" not in copy.record:
         raise gone
-    files, top = file_set.contents(copy.store, prefix), copy.record["request"]["code"]
-
-    def get(digest: str) -> bytes:
-        if digest not in files:
-            raise gone
-        return b"".join(copy.part(part, prefix) for part, _ in files[digest]["parts"])
-
-    keep(top, packed := get(top))
+    request, kept = copy.record["request"], StoredBlobs(copy.store, copy.record["code"])
+    entries = kept.whole_tree(request["code"])
+    if entries is None:
+        raise gone
     with ThreadPoolExecutor(file_set.THREADS) as pool:
-        list(pool.map(lambda each: keep(each, get(each)), Manifest(packed).keepable() - {top}))
-    return copy.record["request"]
+        list(pool.map(lambda digest: blobs.add(b"".join(kept.read(digest))), entries.keepable()))
+    return request
 
 
-def _lay_out(top: Path, entries: list[Entry]) -> None:
-    """Build the code's folder from the blobs beside `top`. Links come last, so that nothing is written through one."""
+def _lay_out(top: Path, entries: list[Entry], blobs: Blobs) -> None:
+    """Build the code's folder. Links come last, so that nothing is written through one."""
     top.mkdir()
     for entry in sorted(entries, key=lambda entry: stat.S_ISLNK(entry.mode)):
         target = _inside(top, entry)
@@ -100,7 +100,7 @@ def _lay_out(top: Path, entries: list[Entry]) -> None:
         if stat.S_ISLNK(entry.mode):
             target.symlink_to(entry.content)
         elif entry.is_file:
-            shutil.copyfile(top.parent / os.path.basename(entry.content), target)
+            shutil.copyfile(blobs.path(os.path.basename(entry.content)), target)
             target.chmod(entry.mode & 0o700)  # A manifest does not say which files were private.
             os.utime(target, (entry.mtime, entry.mtime))
         else:

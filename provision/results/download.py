@@ -45,7 +45,12 @@ def run_folder(job: str, runs: Path = Path("runs")) -> Path:
 
 def node_folder(job: JobDescription, node: str, runs: Path) -> Path:
     """Folders go by rank, so that node0/ is a job's first node wherever it ran."""
-    return runs / job["id"] / f"node{job['nodes'].index(node)}"
+    return Path(_node_path(job, node, runs))
+
+
+def _node_path(job: JobDescription, node: str, runs: Path) -> str:
+    """As text, which is much faster for a listing of thousands of jobs."""
+    return f"{runs}/{job['id']}/node{job['nodes'].index(node)}"
 
 
 def summary(job: JobRecord) -> JobSummary:
@@ -85,6 +90,11 @@ def _fetch(cluster: Nodes, job: JobRecord, wanted: Selection) -> Path:
         return receive(target, source, meter, keep_previous=job["state"] != "succeeded")
 
     def from_store(copy: stored.StoredCopy) -> Left:
+        if copy.is_cut_short:
+            cluster.sink.warn(
+                f"Job {job['id']} was cleaned off {copy.node} before the store had all of it, so a file that was "
+                "not fetched before that may be missing or out of date."
+            )
         return take(copy.node, partial(copy.send, wanted=wanted))
 
     def from_node(name: str) -> bool:
@@ -179,7 +189,7 @@ def is_fetched(job: JobRecord, runs: Path = Path("runs")) -> bool:
     with contextlib.suppress(OSError):
         with open(f"{runs}/{job['id']}/.fetched/attempts", "rb", buffering=0) as file:
             arrived = file.readall() == _stage_of(job).encode()
-        nodes = [f"{runs}/{job['id']}/node{rank}" for rank in range(len(job["nodes"]))]
+        nodes = [_node_path(job, name, runs) for name in job["nodes"]]
         there = (os.path.isdir(f"{node}/outputs") and receiver.all_there(node) is not False for node in nodes)
         return bool(job["ended"]) and arrived and all(there)
     return False

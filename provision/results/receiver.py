@@ -17,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from gpuherd.agent.jobs.results import PREVIOUS, Left, has_versions, only_grows
+from gpuherd.agent.jobs.results import PREVIOUS, Left, Listing, has_versions, only_grows
 from gpuherd.agent.protocol import manifest
 from gpuherd.agent.protocol.replies import FileFrame, Stamps
 from gpuherd.agent.protocol.store_records import LeftBehind
@@ -27,13 +27,15 @@ from gpuherd.core.ssh.link import Frames
 from ..progress import Meter
 
 Source = Callable[[Frames, Stamps, Stamps], object]
-"""Given a receiver, `have` and `begun`, it produces the frames of the agent's `results.send`."""
+"""Given a receiver, `have` and `begun`, it produces the frames of the agent's `result_frames.send`."""
 CHANGING = "it was being written"
 MISSING = "it did not arrive"
 _NOT_KEPT = "not kept"
 """In the ledger, of a link that leads nowhere at home."""
 _OPEN = "open"
 """In the ledger, of a file that the job had not finished."""
+_COARSEST_TIME = 2 * 10**9
+"""The nanoseconds to which a disk may round the time of a file, as FAT does."""
 _WRITE = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
 
 
@@ -96,6 +98,22 @@ def _is_torn(status: os.stat_result, stamp: list[int]) -> bool:
 def received(folder: str | Path) -> Stamps:
     """The stamps of the files that have arrived whole in a node's folder, and are still there."""
     return _recall(folder).have
+
+
+def as_received(folder: Path, stamps: Stamps) -> tuple[Listing, list[str]]:
+    """Of the files with these stamps, those that a node's folder has unedited, and the paths of the others."""
+    have, listing, lacking = received(folder), {}, []
+    for path, (size, modified) in sorted(stamps.items()):
+        if have.get(path) != [size, modified]:
+            lacking.append(path)
+        elif os.path.lexists(source := f"{folder}/{path}"):  # Or it is a link that leads nowhere at home.
+            status = os.lstat(source)
+            is_unedited = status.st_size == size and abs(status.st_mtime_ns - modified) < _COARSEST_TIME
+            if is_unedited or stat.S_ISLNK(status.st_mode):
+                listing[path] = source, status
+            else:
+                lacking.append(path)
+    return listing, lacking
 
 
 def all_there(folder: str | Path) -> bool | None:

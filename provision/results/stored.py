@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 
 from gpuherd.agent import selection
 from gpuherd.agent.jobs import log_tail
-from gpuherd.agent.jobs.results import PREVIOUS, Left, Put, only_grows
+from gpuherd.agent.jobs.result_frames import Put
+from gpuherd.agent.jobs.results import PREVIOUS, Left, only_grows
 from gpuherd.agent.protocol import damage, manifest, store_keys
 from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import HerdError, StoreError
@@ -77,10 +78,18 @@ class StoredCopy:
         return Observation(job, Source.STORED_FOLDER, self.node, self.modified)
 
     def is_complete(self, job: JobRecord) -> bool:
-        """Not so if the job has been resumed since, or worked on by hand."""
+        """Whether the node has nothing more. Not so if the job has been resumed since, or worked on by hand."""
         if not self.record["complete"] or self.record["state"].get("by_hand", 0) < job.get("by_hand", 0):
             return False
         return len(self.record["state"]["attempts"]) >= len(job["attempts"])
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether the job was cleaned off its node before the mirror had it all. Then only runs/ has the rest."""
+        return bool(self.record.get("state", {}).get("unmirrored"))
+
+    def has_all_files(self, job: JobRecord) -> bool:
+        return self.is_complete(job) and not self.is_cut_short
 
     @property
     def prefix(self) -> str:
@@ -117,8 +126,8 @@ class StoredCopy:
         keep = limits.keep_results or (limits.keep_fetched if fetched else None)
         return max(submitted, self.modified - keep / 2) + keep if keep else None
 
-    def part(self, digest: str, prefix: str = "") -> bytes:
-        return read_part(self.store, prefix or self.prefix, digest, f"{self.job} on {self.node}")
+    def part(self, digest: str) -> bytes:
+        return read_part(self.store, self.prefix, digest, f"{self.job} on {self.node}")
 
     def _parts_from(self, path: str, offset: int) -> Iterator[tuple[str, int, int]]:
         """The digest of each part, the bytes to skip in it, and its size."""
@@ -142,6 +151,7 @@ class StoredCopy:
     def send(self, put: Put, have: Stamps, begun: Stamps, wanted: Selection | None = None) -> None:
         """A `Source` for `results.receive`. What came from the node since the last mirror is newer, and stays."""
         files, offsets = self.files, {}
+        is_final = self.record["complete"] and not self.is_cut_short
         last: FileFrame = {}
         if wanted:
             files = files | self.previous if asks_for_previous(wanted) else files
@@ -152,9 +162,7 @@ class StoredCopy:
             if only_grows(path):
                 if path not in have or have[path][0] < size:
                     offsets[path] = have.get(path, [0])[0]
-            elif path not in have or (
-                have[path] != entry["stamp"] and (self.record["complete"] or have[path][1] < modified)
-            ):
+            elif path not in have or (have[path] != entry["stamp"] and (is_final or have[path][1] < modified)):
                 offsets[path] = begun[path][2] if begun.get(path, [])[:2] == entry["stamp"] else 0
         put({"bytes": sum(files[path]["stamp"][0] - offset for path, offset in offsets.items())}, b"")
         left: Left = dict(self.record.get("left", {}))

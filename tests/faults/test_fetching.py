@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from gpuherd.agent.jobs import links, results
+from gpuherd.agent.jobs import links, result_frames, results
 from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.store import file_set, objects
 from gpuherd.agent.system import disk, processes
@@ -153,7 +153,7 @@ def send_from(folder, meddle=lambda message: None):
     def source(put, have, begun):
         left = {}
         listing = results.files_in(folder, "", left=left)
-        results.send(lambda message, data: (put(message, data), meddle(message)), listing, have, begun, left)
+        result_frames.send(lambda message, data: (put(message, data), meddle(message)), listing, have, begun, left)
 
     return source
 

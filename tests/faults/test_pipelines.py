@@ -5,9 +5,13 @@ from pathlib import Path
 
 import pytest
 
+from gpuherd.agent import cleanup
+from gpuherd.agent.system import disk
 from gpuherd.provision.api import Cluster
+from gpuherd.provision.results import receiver
 from tests.rig import holding, until
 
+IDLE = {"jobs": [], "checkouts": []}
 HALF_THE_CORES = len(os.sched_getaffinity(0)) / 2
 
 
@@ -114,3 +118,29 @@ def test_a_job_that_is_cleaned_as_soon_as_it_ends_is_resumed_with_its_files(lab)
     assert not (lab.job_folder(job) / "outputs/trail").exists()
     call(lab, job, "resume", {"V": 2})
     assert (call(lab, job, "wait"), call(lab, job, "logs").splitlines()[-1]) == (0, "1\t2")
+
+
+def test_a_job_that_a_full_disk_cleaned_before_its_mirror_is_resumed_from_runs_or_not_at_all(lab, monkeypatch):
+    job = deploy(lab, 'echo $V >> "$OUTPUT_DIR/trail"; echo $V >> mine; paste -s "$OUTPUT_DIR/trail" mine')
+    assert call(lab, job, "wait") == 0
+    until(lambda: lab.is_mirrored(job))
+    folder, trail = lab.job_folder(job), lab.runs / job / "node0/outputs/trail"
+    (folder / "outputs/trail").write_text("late\n")
+    (folder / "mirrored.json").unlink()  # The mirror looks again only when the state changes.
+    lab.ok("fetch", job)
+    fetched = {job: receiver.received(trail.parents[1])}
+    monkeypatch.setattr(cleanup, "_MIRROR_SECONDS", 0)
+    assert cleanup.clean(folder.parents[1], fetched, IDLE, False, False)["unmirrored"] == [job]
+    monkeypatch.setattr(disk, "SPARE_BYTES", 1 << 60)
+    assert cleanup.clean(folder.parents[1], fetched, IDLE, False, False)["unmirrored"] == []
+    assert not (folder / "outputs").exists()
+    until(lambda: lab.is_mirrored(job))
+    lab.ok("fetch", job)  # The store's older version must not replace it.
+    aside = trail.rename(lab.root / "aside")
+    refusal = lab.do(lambda stack: Cluster(stack).job(job).resume({"V": 2}))
+    assert f"{trail} is missing or has been edited" in refusal.error
+    child = lab.do(lambda stack: Cluster(stack).deploy(lab.root, command=":", input={"A": f"job:{job}"}))
+    assert "in no store" in child.error
+    aside.rename(trail)
+    call(lab, job, "resume", {"V": 2})
+    assert (call(lab, job, "wait"), call(lab, job, "logs").splitlines()[-2:]) == (0, ["late\t2", "1\t2"])

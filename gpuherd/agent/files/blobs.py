@@ -17,6 +17,7 @@ from ..system import disk
 SEALED = 1_000_000_000
 """The earliest modification time that marks a blob as verified."""
 _SEALS = 1 << 24
+Put = Callable[[Message, bytes], object]
 
 
 def seal_of(digest: str) -> int:
@@ -154,7 +155,7 @@ class Blobs:
         # No lock: two uploads of one digest write the same bytes to the same places, and a stalled one blocks nobody.
         part, position = self.path(header["digest"]) + ".part", header["offset"]
         with open(os.open(part, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file, ThreadPoolExecutor(1) as pool:
-            running = manifest.hash_file(f"/proc/self/fd/{file.fileno()}", position)
+            running = manifest.hash_file(f"/dev/fd/{file.fileno()}", position)
             file.seek(position)
 
             def keep(piece: bytes) -> None:
@@ -185,7 +186,7 @@ class Blobs:
         self._unsynced.append(self.path(digest))
 
 
-def send(put: Callable[[Message, bytes], object], path: str, entry: manifest.Entry, offset: int) -> None:
+def send(put: Put, path: str, entry: manifest.Entry, offset: int) -> None:
     """Frame a file for `Blobs.receive`."""
     header = {"do": "put", **BlobHeader(digest=entry.content, size=entry.size, offset=offset, name=entry.path)}
     with open(path, "rb") as file:

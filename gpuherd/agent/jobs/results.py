@@ -1,4 +1,4 @@
-"""What a job has produced on this node, and how it is sent home."""
+"""What a job has produced on this node."""
 
 from __future__ import annotations
 
@@ -12,10 +12,9 @@ from pathlib import Path
 from typing import Callable, Iterable
 
 from ..files.checkout import UNMOVED, Checkout, is_disposable, relative_path
-from ..protocol import frames, manifest
 from ..protocol.damage import Damaged
-from ..protocol.replies import FileFrame, Stamps
-from ..system import disk, processes
+from ..protocol.replies import Stamps
+from ..system import disk
 from . import by_hand, links
 from .job_folder import JobFolder
 from .links import Left as Left
@@ -31,7 +30,8 @@ PREVIOUS = "previous"
 """At home, the folder for the versions that a job has since replaced or deleted."""
 MOST_FILES = 1_000_000
 """In a job's outputs on one node, and as many beside its code."""
-Put = Callable[[FileFrame, bytes], object]
+CLEANED = "cleaned.json"
+"""In a job's folder: the stamps of the results that `fab clean` has removed."""
 
 
 def stamp(status: os.stat_result) -> list[int]:
@@ -104,6 +104,21 @@ def listing(job: JobFolder, left: Left | None = None) -> Listing:
     if (job.folder / by_hand.FOLDER).exists():
         found.update(_saved_by_hand(job, left))
     return found
+
+
+def note_cleaned(job: JobFolder, removed: Stamps) -> None:
+    disk.write_json(job.folder / CLEANED, {"version": 1, "ended": job.saved_state()["ended"], "files": removed})
+
+
+def stamps_at_end(job: JobFolder) -> Stamps | None:
+    """Of all that an ended job left on this node, even if it has been cleaned off since. None if that is not known."""
+    if not (job.folder / "request.json").exists():
+        return None
+    state, present = job.saved_state(), {path: stamp(status) for path, (_, status) in listing(job).items()}
+    if not state.get("cleaned"):
+        return present
+    note = disk.read_json(job.folder / CLEANED)
+    return {**note["files"], **present} if "files" in note and note.get("ended") == state["ended"] else None
 
 
 def _saved_by_hand(job: JobFolder, left: Left) -> Listing:
@@ -197,83 +212,3 @@ def tail(path: Path, size: int = 1 << 14) -> bytes:
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - size))
         return file.read(size)
-
-
-def send(
-    put: Put,
-    files: Listing,
-    have: Stamps,
-    begun: Stamps,
-    left: Left | None = None,
-    live: bool = False,
-    last: FileFrame | None = None,
-) -> None:
-    """Frame the files that differ from `have`, going on from where `begun` says that a transfer stopped.
-
-    Both map a path to its stamp; in `begun` an offset follows. The frames: one with `bytes`, then for each file
-    a header, its content and `hole`s, and one with `whole`, which is false if the file changed meanwhile. For a small
-    file these are one frame. The last has what is `left`, and as its payload the list of all files, sent or not.
-    If the files are `live`, the header says of each whether it is `open` for writing. `last` goes into the last frame.
-    """
-    offsets, left = {}, dict(left or {})
-    for path, (_, status) in files.items():
-        if have.get(path) == stamp(status):
-            continue
-        if only_grows(path):
-            known = have.get(path, [0])[0]
-            offsets[path] = known if known <= status.st_size else 0
-        else:
-            offsets[path] = begun[path][2] if begun.get(path, [])[:2] == stamp(status) else 0
-    put({"bytes": sum(files[path][1].st_size - offset for path, offset in offsets.items())}, b"")
-    writing = processes.open_for_writing() if live and any(map(has_versions, offsets)) else set()
-    for path, offset in offsets.items():
-        source, status = files[path]
-        header: FileFrame = {"path": path, "stamp": stamp(status), "offset": offset, "mode": status.st_mode}
-        if (status.st_dev, status.st_ino) in writing:
-            header["open"] = True
-        try:
-            if stat.S_ISLNK(status.st_mode):
-                put({**header, "target": link_target(path, source)}, b"")
-            else:
-                _send_file(put, header, source, sparse=status.st_blocks * 512 < status.st_size)
-        except BrokenPipeError:
-            raise
-        except FileNotFoundError:  # The receiver misses it in the list.
-            continue
-        except OSError as error:
-            left[path] = str(error.strerror)
-    put({**(last or {}), "left": left}, manifest.pack([path] for path in files))
-
-
-def _send_file(put: Put, header: FileFrame, source: str, sparse: bool) -> None:
-    file, position, size = os.open(source, os.O_RDONLY | os.O_NONBLOCK), header["offset"], header["stamp"][0]
-
-    def whole() -> bool:
-        return position == size and (only_grows(header["path"]) or stamp(os.fstat(file)) == header["stamp"])
-
-    try:
-        if not position and size <= frames.CHUNK:
-            data = os.read(file, size)
-            position = len(data)
-            put({**header, "whole": whole()}, data)
-            return
-        put(header, b"")
-        while position < size:
-            if sparse and (hole := min(size, _next_data(file, position, size)) - position):
-                put({"hole": hole}, b"")
-                position += hole
-            data = os.pread(file, min(frames.CHUNK, size - position), position)
-            if not data:
-                break
-            put({}, data)
-            position += len(data)
-        put({"whole": whole()}, b"")
-    finally:
-        os.close(file)
-
-
-def _next_data(file: int, position: int, size: int) -> int:
-    try:
-        return os.lseek(file, position, os.SEEK_DATA)
-    except OSError as error:
-        return size if error.errno == errno.ENXIO else position

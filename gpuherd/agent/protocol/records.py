@@ -207,6 +207,8 @@ class JobState(TypedDict, total=False):
     node: str
     ended: float | None
     cleaned: bool
+    unmirrored: bool
+    """It was cleaned off the node before a store had all of its files."""
     behind: str | None
     """The job that it waits for, if it waits for room."""
     missing_metric: str

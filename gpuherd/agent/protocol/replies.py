@@ -22,7 +22,7 @@ class LogFrame(TypedDict, total=False):
 
 
 class FileFrame(TypedDict, total=False):
-    """A frame of a fetch. See `results.send`."""
+    """A frame of a fetch. See `result_frames.send`."""
 
     bytes: int
     path: str
@@ -59,6 +59,8 @@ class CleanReport(TypedDict):
     freed: int
     free: int
     unfetched: dict[str, int]
+    unmirrored: list[str]
+    """The jobs whose results are home, and were kept since the store does not have them yet."""
     in_use: bool
     cache: int
 

@@ -22,12 +22,13 @@ MAX_FILES = 100_000
 _FROM_STORE = "inputs-from-store.json"
 
 
-def take(root: Path, files: dict[str, StoredFile], addresses: dict[str, str]) -> None:
-    """Download blobs, given by digest. Those that are right are not stored again, so a data set is paid for once."""
+def take(root: Path, files: dict[str, StoredFile], addresses: dict[str, str], are_inputs: bool) -> None:
+    """Download blobs, given by digest. Inputs that are right are not stored again, so a data set is paid for once."""
     blobs = Blobs(root)
     restore.download_files(root, {Path(blobs.path(digest)): entry for digest, entry in files.items()}, addresses)
     right = [digest for digest, entry in files.items() if blobs.has(digest, entry["stamp"][0])]
-    disk.write_json(root / _FROM_STORE, {**disk.read_json(root / _FROM_STORE), **dict.fromkeys(right)})
+    if are_inputs:
+        disk.write_json(root / _FROM_STORE, {**disk.read_json(root / _FROM_STORE), **dict.fromkeys(right)})
 
 
 def take_back(root: Path, digests: set[str]) -> None:

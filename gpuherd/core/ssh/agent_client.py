@@ -62,7 +62,8 @@ class AgentClient:
     tail = _remote(Server.tail)
     shell = _remote(Server.shell)
     stage = _remote(Server.stage)
-    take_inputs = _remote(Server.take_inputs)
+    take_blobs = _remote(Server.take_blobs)
+    stamps_at_end = _remote(Server.stamps_at_end)
 
 
 def ahead(request: Callable[[AgentClient], object]) -> Message:

@@ -155,6 +155,11 @@ class Link:
         return self._ssh is not None and self._ssh.poll() is None
 
     @property
+    def incoming(self) -> IO[bytes]:
+        """For a receiver of frames that reads those which belong to its first one by itself."""
+        return self._incoming
+
+    @property
     def has_login(self) -> bool:
         """Whether an earlier command's login is still open."""
         return bool(self._control and self._control.exists())

@@ -35,3 +35,6 @@ class BehindLogin(Link):
         self, do: str, payload: bytes = b"", frames: Frames | None = None, then: Sequence[Message] = (), **named: object
     ) -> Any:
         return self._login.call(do, payload, frames, (), on=self.name, **named)
+
+    def put(self, message: Message, payload: bytes = b"") -> None:
+        self._login.put({**message, "on": self.name}, payload)

@@ -68,6 +68,11 @@ def test_a_job_spans_a_host_behind_a_jump_host_and_destroy_leaves_only_results(p
     project.fab("cost")
     multiplexing.end_all(project.last_job()["cluster"])
 
+    project.up()
+    (project.root / "workloads/v/workload.yaml").write_text("nodes: 1\nrun: ls unsaved")
+    assert "from " in project.fab("resume", "--code", project.root / "workloads/v").text
+    assert project.log().endswith("unsaved\n")
+
 
 def test_a_host_that_ran_no_job_is_left_exactly_as_it_was(project, hosts):
     host = hosts.sshd("lab")

@@ -2,7 +2,7 @@
 
 import stat
 
-from gpuherd.agent.jobs import results
+from gpuherd.agent.jobs import result_frames, results
 from gpuherd.provision.progress import Meter
 from gpuherd.provision.results import receiver
 
@@ -66,7 +66,7 @@ def test_a_fetch_keeps_the_last_finished_version_of_a_file_that_it_replaces(tmp_
 
     def fetch():
         def source(put, have, begun):
-            results.send(put, results.files_in(node, "outputs/"), have, begun, live=True)
+            result_frames.send(put, results.files_in(node, "outputs/"), have, begun, live=True)
 
         assert receiver.receive(home, source, Meter(""), keep_previous=True) == {}
 
