@@ -9,29 +9,36 @@ import pulumi
 
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.core import history, stack_file
-from gpuherd.core.inventory import Inventory
+from gpuherd.core.inventory import COMPONENT_TYPE, Inventory
 from gpuherd.core.spec import ClusterSpec
 
 from .blueprint import Blueprint
 from .dynamic import Owned, declare_disk
 from .hosts import HostsBlueprint
 from .local import LocalBlueprint
+from .outputs import terms
 from .slurm import SlurmBlueprint
 
 
 class GpuCluster(pulumi.ComponentResource):
-    """SSH nodes for `fab deploy`, which finds them in the stack output named `inventory`.
+    """SSH nodes for `fab deploy`, which finds them in the stack's state.
 
     `spec` is a ClusterSpec or a mapping of config keys, like `{"instanceType": "g5.xlarge", "nodes": 2}`.
+    It logs its price and its cap unless it is `quiet`. Of several in one stack, `fab` uses the one whose `inventory`
+    the program exports under that name.
     """
 
     inventory: pulumi.Output[dict[str, Any]]
+    terms: dict[str, str]
+    """Sentences on its `cost` and its `limits`, where it has any."""
 
     def __init__(
         self,
         name: str,
         spec: ClusterSpec | Mapping[str, object] | None = None,
         opts: pulumi.ResourceOptions | None = None,
+        *,
+        quiet: bool = False,
     ) -> None:
         try:
             spec = spec if isinstance(spec, ClusterSpec) else ClusterSpec.from_config(spec or {})
@@ -42,7 +49,10 @@ class GpuCluster(pulumi.ComponentResource):
             error.address(pulumi.get_stack())
             # Only RunError both hides the traceback and stops the engine from deleting what exists.
             raise pulumi.RunError(str(error)) from None
-        super().__init__("gpuherd:index:GpuCluster", name, None, opts)
+        self.terms = terms(blueprint.machine, blueprint.limits)
+        if self.terms and not quiet:
+            pulumi.log.info(" ".join(self.terms.values()))
+        super().__init__(COMPONENT_TYPE, name, None, opts)
         identity = Owned(f"{name}-id", "identity", {"stack": pulumi.get_stack(), "backend": spec.backend}, self)
         self.inventory = blueprint.declare(name, identity.id, self).apply(_remembered)
         self.register_outputs({"inventory": self.inventory})

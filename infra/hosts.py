@@ -30,6 +30,8 @@ def host_node(index: int, host: str, known: dict[str, str], work_dir: str) -> No
 
 
 class HostsBlueprint:
+    machine = "Host"
+
     def __init__(self, spec: ClusterSpec) -> None:
         if not spec.hosts:
             raise ConfigError("The ssh backend needs hosts.", f"Run: {set_config('hosts', 'user@host')}")
@@ -39,6 +41,7 @@ class HostsBlueprint:
                 f"Run: {remove_config('nodes')}",
             )
         self.spec = spec
+        self.limits = limits_for(spec, len(spec.hosts), spec.hourly_usd or 0)
         self.settings = [dict(settings(route_to(host))) for host in spec.hosts]
 
     def declare(self, name: str, cluster: pulumi.Output[str], parent: pulumi.Resource) -> pulumi.Output[Inventory]:
@@ -62,12 +65,11 @@ class HostsBlueprint:
             for index, (host, known) in enumerate(zip(self.spec.hosts, self.settings, strict=True))
         ]
         hourly = (self.spec.hourly_usd or 0) * len(nodes)
-        limits = limits_for(self.spec, len(nodes), self.spec.hourly_usd or 0)._asdict()
         return Inventory(
             backend="ssh",
             hourly_usd=hourly,
             cluster=cluster,
             nodes=nodes,
-            limits=limits,
+            limits=self.limits._asdict(),
             sends_hook=bool(self.spec.notify),
         )

@@ -16,6 +16,8 @@ from .dynamic import Owned, declare_hook
 
 
 class LocalBlueprint:
+    machine = "Local node"
+
     def __init__(self, spec: ClusterSpec) -> None:
         check_machine()
         self.spec = spec

@@ -17,6 +17,9 @@ from .hosts import host_node
 
 
 class SlurmBlueprint:
+    machine = "Login node"
+    limits = Limits("slurm", nodes=1, hourly_usd=0)  # Like a free host, it has no guard.
+
     def __init__(self, spec: ClusterSpec) -> None:
         if len(spec.hosts) != 1:
             raise ConfigError(
@@ -48,6 +51,6 @@ class SlurmBlueprint:
             hourly_usd=0,
             cluster=cluster,
             nodes=[host_node(0, self.host, self.known, self._folder(cluster))],
-            limits=Limits("slurm", nodes=1, hourly_usd=0)._asdict(),  # Like a free host, it has no guard.
+            limits=self.limits._asdict(),
             slurm={"options": self.spec.slurm_options, "nodes": self.spec.nodes},
         )

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from gpuherd.agent.system import processes
+from gpuherd.core.inventory import inventory_output
 
 REPO = Path(__file__).resolve().parents[1]
 SHARED = REPO.parent / "shared"
@@ -146,7 +147,7 @@ class Project:
         return self.pulumi("destroy", "--yes", "--skip-preview", **options)
 
     def inventory(self):
-        return json.loads(self.pulumi("stack", "output", "inventory", "--json").stdout)
+        return inventory_output(json.loads(self.pulumi("stack", "export").stdout)["deployment"]["resources"])
 
     def workload(self, name, yaml, files=None):
         """Write a workload folder beside the project, and return its path."""

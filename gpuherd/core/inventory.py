@@ -1,6 +1,7 @@
-"""The stack output `inventory`: all that running a job knows about a cluster."""
+"""The `inventory` in a stack's state: all that running a job knows about a cluster."""
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -9,6 +10,16 @@ from gpuherd.agent.protocol.errors import VersionError
 from gpuherd.agent.protocol.records import decode
 
 VERSION = 1
+COMPONENT_TYPE = "gpuherd:index:GpuCluster"
+
+
+def inventory_output(resources: Sequence[Mapping[str, Any]]) -> dict[str, Any] | None:
+    """The inventory among a stack's resources: the one that its program exports, or else that of its cluster."""
+    for kind in ("pulumi:pulumi:Stack", COMPONENT_TYPE):
+        for resource in resources:
+            if resource["type"] == kind and (output := resource.get("outputs", {}).get("inventory")):
+                return dict(output)
+    return None
 
 
 def cluster_label(stack: str) -> str:

@@ -48,11 +48,12 @@ class AwsBlueprint:
         for check in preflight.checks:
             if check.status == "warn":
                 pulumi.log.warn(f"{check.name}: {check.detail} {check.remedy}".strip())
-            elif check.name in ("gpu", "price") and check.status == "ok":
+            elif check.name == "gpu" and check.status == "ok":
                 pulumi.log.info(check.detail)
         if preflight.plan is None:
             raise preflight.refusal()
         self.plan = preflight.plan
+        self.machine = self.plan.machine.name
         self.limits = limits_for(spec, spec.nodes, self.plan.price.running, self.plan.price.disk)
         self.owner = origin.owner if origin else self.plan.identity.owner
 

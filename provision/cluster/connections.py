@@ -65,6 +65,10 @@ class Connections:
         """Whether every node was running, and no connection to one has ended since."""
         return self.running == self.names and all(link.is_open for link in self._links.values())
 
+    def is_silent(self, name: str) -> bool:
+        """Whether a connection to that node has been tried, and has failed or ended."""
+        return name in self._links and not self._links[name].is_open
+
     @property
     def live(self) -> dict[str, LiveNode]:
         """The nodes by name, as the backend last gave them.

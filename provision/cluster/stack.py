@@ -18,7 +18,7 @@ from gpuherd.core import history
 from gpuherd.core.backends.interface import Resources, backends_in
 from gpuherd.core.errors import suggest
 from gpuherd.core.home import home_folder, write_atomically
-from gpuherd.core.inventory import Inventory
+from gpuherd.core.inventory import Inventory, inventory_output
 from gpuherd.core.programs import find_program
 from gpuherd.core.pulumi_state import current_login, pulumi_environment, pulumi_home, resources_in, state_folder
 
@@ -168,7 +168,7 @@ class Stack:
         self._kept_outputs.unlink(missing_ok=True)
 
     def _outputs(self) -> dict[str, Any]:
-        """The stack's outputs.
+        """The output `inventory`, as the stack's state holds it.
 
         The CLI takes longer than the rest of a deploy, so its answer is kept while the state seems untouched.
         """
@@ -179,7 +179,7 @@ class Stack:
                 outputs = dict(json.loads(text))
                 if not stamp.startswith(_REMOTE) or _still_good(kept, outputs["inventory"]):
                     return outputs
-        inventory = json.loads(self.pulumi("stack", "output", "--json")).get("inventory")
+        inventory = inventory_output(self.resources())
         if stamp:
             with suppress(OSError):  # It is only a cache, which the user may be clearing.
                 write_atomically(kept, f"{stamp}\n{json.dumps({'inventory': inventory})}")

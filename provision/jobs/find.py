@@ -11,7 +11,7 @@ from gpuherd.agent.protocol import arguments
 from gpuherd.agent.protocol.advice import fab, with_advice_for
 from gpuherd.agent.protocol.batches import KnownJobs, shown_state
 from gpuherd.agent.protocol.damage import Damaged
-from gpuherd.agent.protocol.errors import HerdError, JobError
+from gpuherd.agent.protocol.errors import HerdError, JobError, UsageError
 from gpuherd.agent.protocol.records import FINAL, JobDescription, JobRecord, Outcome
 from gpuherd.agent.queue.observations import ClusterView, Observation, Source, Standing, resolve
 from gpuherd.core.errors import suggest
@@ -23,6 +23,7 @@ from ..results import stored
 Job = TypeVar("Job", bound=JobRecord)
 Answers = dict[str, KnownJobs | HerdError]
 """The jobs that each node knows, or why it did not say."""
+_STATES = ("queued", "held", "running", *FINAL, "stopped early")
 
 
 def ask(cluster: Nodes, ids: list[str] | None = None, everyone: bool = False) -> Answers:
@@ -149,6 +150,20 @@ def named(known: list[Job], name: str) -> list[Job]:
     return found
 
 
+def parse_states(text: str) -> list[str]:
+    """The states in a list like `failed,stopped-early`."""
+    states = [word.strip().lower().replace("-", " ") for word in text.split(",") if word.strip()]
+    for state in states:
+        if state not in _STATES:
+            raise UsageError(f"A job has no state {state!r}.", suggest(state, _STATES))
+    return states
+
+
+def in_states(known: list[Job], states: Sequence[str]) -> list[Job]:
+    """The jobs that are in one of these states, in JSON or on the screen. All of them if none is given."""
+    return [job for job in known if not states or job["state"] in states or shown_state(job) in states]
+
+
 def settings(job: JobDescription) -> dict[str, str]:
     """A job's values, and its arguments by name."""
     return {**arguments.by_name(job.get("args", ())), **job["vars"]}
@@ -186,7 +201,10 @@ def other_owners(jobs: Iterable[JobDescription]) -> str:
 
 
 def pick(known: list[Job], given: str = "") -> Job:
-    """The job whose id starts or ends with `given`, or the latest so named; by default one's running or last."""
+    """The job whose id starts or ends with `given`, or the latest so named; by default one's running or last.
+
+    A small number is that run of the latest sweep that has one.
+    """
     if not known:
         raise JobError("There are no jobs yet.", f"Start one with: {fab('deploy', 'WORKLOAD')}")
     if not given:
@@ -196,6 +214,7 @@ def pick(known: list[Job], given: str = "") -> Job:
     word = given.rstrip("/").rpartition("/")[2]  # As the shell completes runs/JOB_ID/.
     matches = [job for job in known if job["id"].startswith(word) or job["id"].endswith(word)]
     exact = [job for job in known if given in (job["id"], job.get("name"))]
+    exact = exact or [job for job in known if _is_run(job, word)]
     matches = [job for job in exact if is_own(job)][-1:] or exact[-1:] or matches
     if len(matches) > 1:
         raise JobError(f"{len(matches)} jobs match {given!r}.", f"Give more of the id. See: {fab('jobs')}")
@@ -203,6 +222,12 @@ def pick(known: list[Job], given: str = "") -> Job:
         hint = suggest(word, [str(job.get("name") or job["id"]) for job in known[-5:]])
         raise JobError(f"There is no job {given!r}.", f"{hint} See: {fab('jobs')}")
     return matches[0]
+
+
+def _is_run(job: JobRecord, word: str) -> bool:
+    """Whether the word is the job's number in its sweep, with or without the zeros that its id has before it."""
+    number = job["id"].rpartition("-")[2]
+    return "sweep" in job and word in (number, number.lstrip("0"))
 
 
 def cancel(cluster: Nodes, ids: list[str], state: str = "cancelled", reason: str = "") -> None:

@@ -15,7 +15,7 @@ from gpuherd.agent.protocol.errors import HerdError, PulumiError
 from gpuherd.core import history
 from gpuherd.core.backends.interface import Resources, backend_for, backends_in
 from gpuherd.core.errors import explained
-from gpuherd.core.inventory import Inventory
+from gpuherd.core.inventory import COMPONENT_TYPE, Inventory, inventory_output
 from gpuherd.core.programs import find_program
 from gpuherd.core.pulumi_state import current_login, pulumi_environment, resources_in, state_folder
 
@@ -168,10 +168,10 @@ def _row(candidate: _Candidate) -> Row | None:
 
 
 def _inventory_in(resources: Resources) -> Inventory | None:
-    for resource in resources:
-        if resource["type"] == "gpuherd:index:GpuCluster" and (output := resource.get("outputs", {}).get("inventory")):
-            return Inventory.from_output(output)
-    return None
+    if not any(resource["type"] == COMPONENT_TYPE for resource in resources):  # Others export an `inventory` too.
+        return None
+    output = inventory_output(resources)
+    return Inventory.from_output(output) if output else None
 
 
 def _project_of(inventory: Inventory) -> Stack | None:

@@ -81,6 +81,8 @@ def quota(stack: str = "", request: bool = False, json: bool = False, regions: b
     console.print_table(
         (f"vCPUs in {account.region}", "code", "limit", "used by others", "this stack needs", "last request"),
         [(each.pool, each.pool.code, each.limit, each.in_use, each.needed or "", each.request) for each in standings],
+        drop=["code", "used by others"],
+        fold=["last request"],
     )
     if not request and any(not each.enough and not (each.request and each.request.open) for each in standings):
         console.say(f"That is too few for this stack. Run: {fab('quota', request=True)}")
@@ -96,6 +98,8 @@ def _show_rooms(account: "Account", spec: "ClusterSpec", cluster: str | None, js
     console.print_table(
         ("region", "type", "quota", "vCPUs", "used by others", "this stack needs", "can launch"),
         [(*astuple(room)[:-2], room.problem or ("yes" if room.can_launch else "no")) for room in found],
+        drop=["type", "quota", "used by others"],
+        fold=["can launch"],
     )
     if usable := [room.region for room in found if room.can_launch and room.region != account.region]:
         console.say(f"To let `fab up` go there if need be: {set_config('fallbackRegions', ','.join(usable[:3]))}")
@@ -159,9 +163,9 @@ def prices(
         console.print_json(rows)
     elif rows:
         cells = [[f"{cell:.3f}" if isinstance(cell, float) else cell for cell in row.values()] for row in rows]
-        console.print_table(headings, [row[: len(headings)] for row in cells])
+        console.print_table(headings, [row[: len(headings)] for row in cells], drop=["GiB", "vCPUs"])
         sources = " and ".join(sorted({each.source for each in found}))
-        print(f"For {where}. On-demand prices are from {sources}; spot is for the cheapest zone.")
+        console.show(f"For {where}. On-demand prices are from {sources}; spot is for the cheapest zone.")
     else:
         print(f"No type in {where} has that much. Lower --gpus or --gpu-memory.")
 

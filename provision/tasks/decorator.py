@@ -82,7 +82,7 @@ def _call(body: Body, arguments: dict[str, Any]) -> int | None:
         with explained(stack), console.about(stack):
             return body(**arguments)
     except HerdError as error:
-        raise Exit(f"Error: {error}", 1) from None
+        raise Exit(console.fitted(f"Error: {error}", sys.stderr), 1) from None
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:  # As in `fab logs | head`.

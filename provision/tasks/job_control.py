@@ -11,18 +11,28 @@ from .questions import ask
 from .views import console
 
 
-@task()
-def jobs(json: bool = False, stack: str = "", name: str = "") -> None:
-    """List the jobs, oldest first."""
-    from ..jobs.find import named, records
+@task(state="Only the jobs in these states, like failed or queued,running.")
+def jobs(json: bool = False, stack: str = "", name: str = "", state: str = "") -> None:
+    """List the jobs, oldest first, each with the metric that it would be ranked by."""
+    from ..jobs.find import counts, in_states, named, parse_states, records
+    from ..operations.scores import scores
     from ..results import stored
     from ..results.retention import with_retention
     from .views.job_list import show
 
+    states = parse_states(state)
     with open_nodes(stack, or_destroyed=True) as cluster:
         copies = stored.copies(cluster)
-        found = with_retention(cluster, named(records(cluster, copies=copies), name), copies)
-    console.print_json(found) if json else show(found, bool(cluster.inventory.store))
+        known = named(records(cluster, copies=copies), name)
+        found = with_retention(cluster, in_states(known, states), copies)
+        if json:
+            console.print_json(found)
+        elif found:
+            show(found, known, scores(cluster, found), bool(cluster.inventory.store))
+        elif known:
+            console.say(f"No job is {' or '.join(states)}. There are: {counts(known)}.")
+        else:
+            console.say(f"There are no jobs yet. Start one with: {fab('deploy', 'WORKLOAD')}")
 
 
 @task(

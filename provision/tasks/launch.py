@@ -177,5 +177,5 @@ def workloads(copy: str = "", json: bool = False, stack: str = "") -> None:
         )
     else:
         rows = [(one.name, one.description, " ".join(one.vars)) for one in found]
-        console.print_table(["Workload", "What it does", "Variables"], rows)
+        console.print_table(["Workload", "What it does", "Variables"], rows, fold=["What it does", "Variables"])
         console.say("To change one, take a copy with `fab workloads --copy NAME` and deploy that.")

@@ -10,7 +10,9 @@ from tests.rig import alive, mentioning, until
 
 
 def test_a_cluster_comes_up_grows_and_leaves_nothing_behind(project):
-    project.up(backend="local")
+    said = project.up(backend="local").stdout
+    assert 'next: "fab deploy gpu-check --stack test"' in said and "inventory" not in said
+    assert len([line for line in said.splitlines() if not line.startswith("@ ")]) <= 25  # Those only mark time.
     (first,) = project.inventory()["nodes"]
     project.pulumi("preview", "--expect-no-changes")
     project.up(nodes=2)

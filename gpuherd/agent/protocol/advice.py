@@ -33,7 +33,7 @@ _FORMS = (
     rf"pulumi config (?:set|rm){_WORDS}",
     rf"pulumi (?:up|destroy|cancel|stack rm|stack(?! [a-z]))(?![\w-]){_OPTIONS}",
 )
-_COMMAND = rf"(?<![^\s(])(?:{'|'.join(_FORMS)})"
+COMMAND = rf"(?<![^\s(])(?:{'|'.join(_FORMS)})"
 """A command that acts on a stack. `pulumi login`, `pulumi stack init` and `pulumi stack select` do not."""
 
 
@@ -88,7 +88,7 @@ def addressed(text: str, stack: str, job: str = "") -> str:
     """The text with each of its commands aimed at that stack and that job. Doing so twice changes nothing."""
     if not (stack or job) or not ("fab " in text or "pulumi " in text):
         return text
-    return re.sub(_COMMAND, lambda found: str(Command(tuple(shlex.split(found[0]))).on(stack, job)), text)
+    return re.sub(COMMAND, lambda found: str(Command(tuple(shlex.split(found[0]))).on(stack, job)), text)
 
 
 def with_advice_for(record: JobRecord, stack: str) -> JobRecord:

@@ -42,8 +42,9 @@ def _table(judged: list[tuple[AuditFinding, Verdict]]) -> None:
         kinds = ", ".join(dict.fromkeys(each.kind for each in group))
         rows.append((verdict, cluster, group[0].owner, group[0].place, f"{len(group)} more", kinds, format_usd(0)))
     rows.sort(key=lambda row: (list(_LABELS).index(row[0]), row[1]))
-    headings = ["", "Cluster", "Owner", "Where", "What", "", "A month"]
-    console.print_table(headings, [(_LABELS[row[0]], *row[1:]) for row in rows])
+    headings = ["", "Cluster", "Owner", "Where", "What", "Detail", "A month"]
+    cells = [(_LABELS[row[0]], *row[1:]) for row in rows]
+    console.print_table(headings, cells, drop=["Owner", "Detail", "Where"], fold=["What", "Detail"])
 
 
 def _owners(owners: Sequence[Message]) -> None:
@@ -63,11 +64,11 @@ def show(done: Audit, owners: Sequence[Message] = ()) -> None:
         console.warn(f"{', '.join(sorted(places))} could not be searched in full. {cause}")
     orphans = [each for each, verdict in done.judged if verdict == "orphan"]
     if done.leaks:
-        print(f"{_monthly(done.leaks)} a month goes on things that no live stack is known to hold.")
+        console.show(f"{_monthly(done.leaks)} a month goes on things that no live stack is known to hold.")
     elif done.problems:
-        print("Nothing billable is left without a stack in what could be searched.")
+        console.show("Nothing billable is left without a stack in what could be searched.")
     elif extents := [survey.extent for survey in done.surveys if survey.extent]:
-        print(f"Nothing billable is left without a stack {' or '.join(extents)}.")
+        console.show(f"Nothing billable is left without a stack {' or '.join(extents)}.")
     if orphans:
         running = any(each.running for each in orphans)
         console.show(f"Delete the orphans with: {fab('audit', delete=True, running=running)}")

@@ -20,7 +20,7 @@ def _show_gpu_hours(found: Message) -> None:
     rows.append(("Total", "", sum(row[2] for row in rows), found["gpu_hours"]))
     table = [(name, what, format_duration(seconds), f"{hours:.3f}") for name, what, seconds, hours in rows]
     console.show(f"Cluster {found['cluster']}")
-    console.print_table(["", "", "Node time", "GPU-hours"], table)
+    console.print_table(["Job", "What", "Node time", "GPU-hours"], table, fold=["What"])
 
 
 def show(found: Message) -> None:
@@ -35,7 +35,7 @@ def show(found: Message) -> None:
     rows.append(("Total", budget, sum(row[2] for row in rows), found["spent_usd"]))
     console.show(f"Cluster {found['cluster']}" + (", destroyed" if found["destroyed"] else ""))
     table = [(name, what, format_duration(seconds), format_usd(usd)) for name, what, seconds, usd in rows]
-    console.print_table(["", "", "Node time", "Cost"], table)
+    console.print_table(["Job", "What", "Node time", "Cost"], table, fold=["What"])
     for kept in found["stored_inputs"]:
         until = (
             f"until {expiry(kept)}"

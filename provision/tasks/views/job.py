@@ -61,7 +61,7 @@ def wait_and_show(handle: Job, show_logs: bool) -> int:
         raise
     if job["state"] == "failed" and (len(job["nodes"]) > 1 or not show_logs):
         _show_last_words(job, folder)
-    closing = [f"Results: {folder}", verdict.line(folder, download.summary(job))]
+    closing = filter(None, [f"Results: {folder}", verdict.line(folder, download.summary(job))])
     # What went wrong is what the user should see last.
     console.say("\n".join([*closing, describe(job)] if job["exit_code"] != 0 else [describe(job), *closing]))
     if job["state"] == "interrupted":
@@ -93,4 +93,4 @@ def _show_last_words(job: JobRecord, folder: Path) -> None:
         own, report, _ = text.partition(" failed (exitcode: ")
         lines = own.splitlines()[: -1 if report else None][-_LAST_LINES:]
         if lines:
-            console.say("\n".join([f"--- The first failure, in {log} ---", *lines, "---"]))
+            console.quote("\n".join([f"--- The first failure, in {log} ---", *lines, "---"]))

@@ -3,16 +3,29 @@
 import time
 from collections.abc import Mapping, Sequence
 
-from gpuherd.agent.protocol.advice import addressed, fab
+from gpuherd.agent.protocol.advice import addressed
 from gpuherd.agent.protocol.batches import SCHEDULER, is_stalled, shown_state
 from gpuherd.agent.protocol.records import JobRecord
-from gpuherd.core.units import format_duration, format_size
+from gpuherd.core.units import format_duration, format_size, format_usd
 
 from ...jobs.find import differing, other_owners, settings
+from ...operations.scores import Score
 from ...results.retention import KeptJob, expiry, mirror_age
 from . import console
 
 _WIDEST = 40
+_LEAST_USEFUL_FIRST = (
+    "Mirrored",
+    "Submitted",
+    "Exit",
+    "Expires",
+    "Fetched",
+    "Name",
+    "Cost",
+    "Workload",
+    "Time",
+    "Owner",
+)
 
 
 def values(given: Mapping[str, str], names: Sequence[str]) -> str:
@@ -51,34 +64,48 @@ def _fetched(job: KeptJob) -> str:
     return "yes" if job["fetched"] else "no"
 
 
-def show(jobs: list[KeptJob], has_store: bool) -> None:
-    if not jobs:
-        console.say(f"There are no jobs yet. Start one with: {fab('deploy', 'WORKLOAD')}")
-        return
+def _metric_cells(scores: Mapping[str, Score]) -> tuple[str, dict[str, str]]:
+    """The heading and each job's cell. One metric is named in the heading, and several in the cells."""
+    names = {score.metric for score in scores.values()}
+    if len(names) == 1:
+        return names.pop(), {job: f"{score.value:.4g}" for job, score in scores.items()}
+    return "Metric", {job: f"{score.metric}={score.value:.4g}" for job, score in scores.items()}
+
+
+def show(jobs: list[KeptJob], among: Sequence[JobRecord], scores: Mapping[str, Score], has_store: bool) -> None:
+    """Of each job's values it shows those that differ `among` the jobs of its workload."""
     kinds = {(job["workload"], job.get("workload_file")) for job in jobs}
     varied = {
-        kind: differing([job for job in jobs if (job["workload"], job.get("workload_file")) == kind]) for kind in kinds
+        kind: differing([job for job in among if (job["workload"], job.get("workload_file")) == kind]) for kind in kinds
     }
-    rows = [
-        {
-            "Job": job["id"],
-            "Name": job.get("name"),
-            "Owner": job.get("owner"),
-            "Workload": job["workload"],
-            "State": shown_state(job) + ", probably hung" * bool(job.get("hung_since")),
-            "Exit": job["exit_code"],
-            "Submitted": time.strftime("%b %d %H:%M", time.localtime(job["submitted"])),
-            "Time": format_duration(job["seconds"]),
-            "Cost": f"${job['cost_usd']:.2f}",
-            "Fetched": _fetched(job),
-            **({"Mirrored": mirror_age(job), "Expires": job["mirrored"] and expiry(job)} if has_store else {}),
-            "Values": values(settings(job), varied[job["workload"], job.get("workload_file")]),
-        }
-        for job in jobs
-    ]
-    headings = [key for key in rows[0] if key not in ("Name", "Values") or any(row[key] for row in rows)]
-    if not other_owners(jobs):
-        headings.remove("Owner")
-    console.print_table(headings, [[row[key] for key in headings] for row in rows])
+    metric, metric_cells = _metric_cells(scores)
+    is_shared, is_paid = bool(other_owners(jobs)), any(job["cost_usd"] for job in jobs)
+
+    def row(job: KeptJob) -> list[object]:
+        is_away = has_store and not job["fetched"] and job["nodes"]
+        return [
+            job["id"],
+            job.get("name"),
+            job.get("owner") if is_shared else "",
+            job["workload"],
+            shown_state(job) + ", probably hung" * bool(job.get("hung_since")),
+            job["exit_code"] or "",
+            time.strftime("%b %d %H:%M", time.localtime(job["submitted"])),
+            format_duration(job["seconds"]) if job["nodes"] else "",
+            format_usd(job["cost_usd"]) if is_paid and job["nodes"] else "",
+            metric_cells.get(job["id"]),
+            _fetched(job) if job["nodes"] else "",
+            mirror_age(job) if is_away else "",
+            expiry(job) if job["expires"] else "",
+            values(settings(job), varied[job["workload"], job.get("workload_file")]),
+        ]
+
+    headings = ["Job", "Name", "Owner", "Workload", "State", "Exit", "Submitted", "Time", "Cost", metric]
+    console.print_table(
+        [*headings, "Fetched", "Mirrored", "Expires", "Values"],
+        map(row, jobs),
+        drop=_LEAST_USEFUL_FIRST,
+        fold=["Values"],
+    )
     for line in [*stalls(jobs), *scheduler_news(jobs), *missing_metrics([job for job in jobs if not job["ended"]])]:
         console.say(line)

@@ -15,4 +15,5 @@ def show(rows: list[Row]) -> None:
         spent = None if row.spent_usd is None else format_usd(row.spent_usd)
         values = (row.project, row.stack, row.backend, row.state, row.running, row.unfetched, spent)
         cells.append(["?" if value is None else value for value in values])
-    console.print_table(["Project", "Stack", "Backend", "State", "Jobs running", "Not fetched", "Spent"], cells)
+    headings = ["Project", "Stack", "Backend", "State", "Jobs running", "Not fetched", "Spent"]
+    console.print_table(headings, cells, drop=["Backend"])

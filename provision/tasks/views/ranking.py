@@ -13,9 +13,10 @@ from .job_list import values
 MOST_GROUPS = 20
 
 
-def table(found: Ranking) -> tuple[list[str], list[list[str]], list[str]]:
-    """Headings, rows, and the sentences that go below them."""
+def print_ranking(found: Ranking, most: int | None = None) -> None:
+    """The table and the sentences below it, with no more than `most` of either."""
     varied, ranked = differing([run.job for run, _ in found.runs]), len(found.finished)
+    is_paid = any(run.job["cost_usd"] for run, _ in found.runs)
     rows = [
         [
             str(place) if place <= ranked else "",
@@ -25,7 +26,7 @@ def table(found: Ranking) -> tuple[list[str], list[list[str]], list[str]]:
             "n/a" if value is None else f"{value:.5g}",
             values(run.settings, varied),
             format_duration(run.job["seconds"]),
-            format_usd(run.job["cost_usd"]),
+            format_usd(run.job["cost_usd"]) if is_paid else "",
         ]
         for place, (run, value) in enumerate(found.runs, 1)
     ]
@@ -37,15 +38,19 @@ def table(found: Ranking) -> tuple[list[str], list[list[str]], list[str]]:
     ]
     if len(groups) > MOST_GROUPS:
         seeds.append(f"... and {len(groups) - MOST_GROUPS:,} more such groups, on the page of `fab compare`.")
-    metric = f"{found.metric}, {found.order}"
-    return (
+    metric = f"{found.metric}, {found.order}" if found.question else found.metric
+    console.print_table(
         ["", "Job", "Name", "State", metric, "Values", "Time", "Cost"],
-        rows,
-        [*found.basis(), *seeds, *found.differences()],
+        rows[:most],
+        drop=["Name", "Cost", "Time", "State"],
+        fold=["Values"],
     )
+    if most and len(rows) > most:
+        print(f"... and {len(rows) - most:,} more")
+    for note in [*found.basis(), *seeds, *found.differences()][:most]:
+        console.show(note)
 
 
 def show(found: Ranking, page: Path) -> None:
-    headings, rows, notes = table(found)
-    console.print_table(headings, rows)
-    print(*notes, f"Curves: {page}", sep="\n")
+    print_ranking(found)
+    print(f"Curves: {page}")

@@ -11,10 +11,13 @@ from ...report.analysis import Analysis
 from ...report.summary import PHASES, beside, comparison_table, cost, hardware
 from . import console
 
+_LEAST_USEFUL_FIRST = ("Training", "Step", "GPUs", "Bottleneck", "Scaling efficiency", "Cost for the same work", "Cost")
+
 
 def show(found: Analysis, page: Path) -> None:
     job = found.run.job
-    times = [f"{PHASES[name]} {format_duration(seconds)}" for name, seconds in found.phases.seconds().items()]
+    phases = found.phases.seconds()
+    times = [f"{PHASES[name]} {format_duration(seconds)}" for name, seconds in phases.items() if round(seconds)]
     lines = [
         ("Job", f"{job['id']}: {job['workload']} on {hardware(found)}, {shown_state(job)}"),
         ("Reason", " ".join(filter(None, (job.get("reason"), addressed(job.get("remedy", ""), "", job["id"]))))),
@@ -29,12 +32,12 @@ def show(found: Analysis, page: Path) -> None:
         ("Exchange", found.run.exchange),
         ("More nodes", scaling.outlook(found)),
         ("Time", ", ".join(times)),
-        ("Cost", cost(found)),
+        ("Cost", cost(found) if job["hourly_usd"] else ""),
         ("Page", str(page)),
     ]
     for label, text in lines:
         if text:
-            console.show(f"{label:<11} {''.join(letter if letter.isprintable() else '?' for letter in text)}")
+            console.show_labelled(f"{label:<12}", "".join(letter if letter.isprintable() else "?" for letter in text))
 
 
 def show_comparison(runs: list[Analysis], pages: list[Path]) -> None:
@@ -42,5 +45,5 @@ def show_comparison(runs: list[Analysis], pages: list[Path]) -> None:
         show(run, page)
         print()
     basis, headings, cells = comparison_table(runs)
-    console.print_table(headings, cells)
-    print(basis)
+    console.print_table(headings, cells, drop=_LEAST_USEFUL_FIRST)
+    console.show(basis)

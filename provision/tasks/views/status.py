@@ -46,9 +46,10 @@ def show(found: Message) -> None:
     if found["destroyed"]:
         console.show(f"{title} is down: it has been destroyed. For a new one, run: {pulumi('up')}")
     else:
-        console.show(f"{title}, ${found['hourly_usd']:.2f} an hour while it runs")
+        price = f", {format_usd(found['hourly_usd'])} an hour while it runs" if found["hourly_usd"] else ""
+        console.show(title + price)
         rows = [(one["name"], one["state"], f"{one['host']}:{one['port']}", one["reason"]) for one in found["nodes"]]
-        console.print_table(["Node", "State", "Address", ""], rows)
+        console.print_table(["Node", "State", "Address", "Why"], rows, drop=["Address"], fold=["Why"])
     for one in found["nodes"]:
         if seconds := one["seconds_until_deletion"]:
             console.show(f"{one['name']} {deletion_notice(seconds)}.")
@@ -61,6 +62,8 @@ def show(found: Message) -> None:
         console.show(_money(found))
     if found["idle_timeout"] and found["nodes"]:
         console.show(f"Idle limit: {format_duration(found['idle_timeout'])}")
+    if not found["jobs"] and found["nodes"]:
+        console.show("No job is running or queued.")
     queued = [job for job in found["jobs"] if job["state"] == "queued"][_SHOWN:]
     unlisted = {job["id"] for job in queued}
     for job in (job for job in found["jobs"] if job["id"] not in unlisted):

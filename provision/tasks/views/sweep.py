@@ -121,7 +121,8 @@ class _Follower:
 
     def _row(self, job: JobRecord) -> list[str]:
         done = download.summary(job)
-        spent = [format_duration(done["seconds"]), format_usd(done["cost_usd"])] if job["attempts"] else ["", ""]
+        cost = format_usd(done["cost_usd"]) if done["cost_usd"] else ""
+        spent = [format_duration(done["seconds"]), cost] if job["attempts"] else ["", ""]
         return [job["id"], shown_state(job), ",".join(job["nodes"]), *spent, values(find.settings(job), self.varied)]
 
     def _project(self, jobs: list[JobRecord]) -> None:
@@ -147,16 +148,15 @@ def _live() -> Iterator[Callable[[list[list[str]], str], None] | None]:
     if not sys.stderr.isatty():
         yield None
         return
-    from rich.console import Console, Group
+    from rich.console import Console
     from rich.live import Live
-    from rich.table import Column, Table
     from rich.text import Text
 
+    from .tables import layout
+
     def draw(rows: list[list[str]], footer: str) -> None:
-        table = Table(*(Column(each, no_wrap=True) for each in _HEADINGS), box=None, pad_edge=False)
-        for row in rows:
-            table.add_row(*map(Text, row))
-        live.update(Group(table, Text(footer)), refresh=True)
+        lines = layout(_HEADINGS, rows, live.console.width, drop=["Cost", "Node", "Time"], fold=["Values"])
+        live.update(Text("\n".join([*lines, footer])), refresh=True)
 
     with Live(console=Console(stderr=True), auto_refresh=False, transient=True) as live:
         yield draw
@@ -165,7 +165,7 @@ def _live() -> Iterator[Callable[[list[list[str]], str], None] | None]:
 def _show_ranking(sweep: Sweep) -> None:
     from ...report.entrants import Entrant
     from ...report.ranking import rank
-    from .ranking import table
+    from .ranking import print_ranking
 
     runs = sweep.sessions.stack.runs
     entrants = [Entrant(download.summary(job.record), runs / job.id) for job in sweep if job.record["nodes"]]
@@ -175,10 +175,7 @@ def _show_ranking(sweep: Sweep) -> None:
         if any(each.job["state"] == "succeeded" for each in entrants):
             console.say(f"The runs are not ranked. {error}")
         return
-    headings, rows, notes = table(ranking)
-    console.print_table(headings, rows[:_RANKED_ROWS])
-    for line in [*[f"... and {len(rows) - _RANKED_ROWS:,} more"] * (len(rows) > _RANKED_ROWS), *notes[:_RANKED_ROWS]]:
-        print(line)
+    print_ranking(ranking, _RANKED_ROWS)
     sys.stdout.flush()
     if ranking.question:
         console.say(str(ranking.question))

@@ -46,7 +46,7 @@ def boots(cloud):
 @pytest.mark.checkpoints
 def test_a_cluster_comes_up_locked_down_and_leaves_only_the_bucket(aws_project, cloud):
     said = aws_project.up(nodes=2, instanceType="g5.xlarge", tags="course=nlp", keepResults="7d").text
-    assert "$2.05 an hour, $49.32 a day" in said and "$20 budget buys 8.8 hours" in said
+    assert said.count("$2.05 an hour, $49.32 a day") == said.count("$20 budget buys 8.8 hours") == 1
     inventory, nodes, made = aws_project.inventory(), instances(cloud), leftovers(cloud)
     cluster = inventory["cluster"]
     assert inventory["store"] == f"s3://{BUCKET}/{cluster}"

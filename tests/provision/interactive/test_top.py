@@ -55,7 +55,7 @@ def test_a_hanging_nvidia_smi_neither_holds_up_a_job_nor_outlives_it(node):
         done = node.fab("deploy", node.workload("waits", f"run: until [ -s {node.smi}.pid ]; do sleep 0.1; done"))
     finally:
         Path(f"{node.smi}.hang").unlink()
-    assert done.stderr.splitlines()[-1].startswith("Verdict: ")
+    assert done.stderr.splitlines()[-1].startswith(("Results: ", "Verdict: "))
     assert (node.last_run() / "node0/telemetry/host.v1.csv").read_text().startswith("time,cores,cpu,")
     until(lambda: not Path("/proc", Path(f"{node.smi}.pid").read_text().strip(), "fd/0").exists())
 

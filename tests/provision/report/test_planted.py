@@ -28,8 +28,8 @@ def judged(project, workload, *flags, status=0, **values):
     settings = [f"--set={name}={value}" for name, value in values.items()]
     last_line = project.fab("deploy", workload, *flags, *settings, status=status).stderr.splitlines()[-1]
     report = project.json("report")
-    assert last_line.startswith(f"Verdict: bottleneck {report['bottleneck']}")
-    assert f"training {report['training']}. Cost: $" in last_line
+    assert last_line.startswith(f"Verdict: bottleneck {report['bottleneck']}") == (report["bottleneck"] != "unknown")
+    assert (f"training {report['training']}. More: " in last_line) == (report["training"] != "unknown")
     print(report["findings"], report["nodes"])
     return report
 

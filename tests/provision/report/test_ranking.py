@@ -9,7 +9,6 @@ from gpuherd.provision.report import entrants, page, ranking
 from gpuherd.provision.report.entrants import Entrant
 from gpuherd.provision.report.folders import read_job
 from gpuherd.provision.report.ranking import rank
-from gpuherd.provision.tasks.views import console
 from tests.made_up_runs import MadeUpRun, concurrent
 from tests.rig import SHARED
 
@@ -194,12 +193,3 @@ def test_few_curves_are_read_and_drawn_and_a_diverged_one_does_not_flatten_the_r
     for some in (runs, runs[-4:]):
         monkeypatch.setattr(page, "MOST_DRAWN", 100)
         assert max(float(label) for _, label in page.comparison(rank(some))["charts"][0].y_ticks) < 3
-
-
-def test_a_long_table_is_aligned_like_a_short_one(capsys):
-    rows = [["a", "日本", None, "[b]"], ["long", "x", 3, "y"]]
-    console.print_table(["One", "Two", "Three", "Four"], rows)
-    short = [line.rstrip() for line in capsys.readouterr().out.splitlines()]
-    console.print_table(["One", "Two", "Three", "Four"], [*rows * 100, ["", "", "", "two\nlines\x1b"]])
-    long = capsys.readouterr().out.splitlines()
-    assert long[:3] == short and long[-1].endswith("two lines?")

@@ -105,7 +105,7 @@ def test_the_verdict_on_a_trivial_job_loads_nothing_heavy(tmp_path):
         "print(verdict.line(job, folders.read_job(job)), {'numpy', 'jinja2', 'rich'} & set(sys.modules))"
     )
     said = subprocess.check_output([sys.executable, "-c", script, run.folder], text=True)
-    assert said == "Verdict: unknown, too short to judge. Cost: $0.01. set()\n"
+    assert said == " set()\n"
 
 
 @pytest.mark.heavy
