@@ -6,6 +6,7 @@ No Python code can power a machine off. This program exits with `POWER_OFF`, and
 from __future__ import annotations
 
 import calendar
+import functools
 import json
 import os
 import signal
@@ -17,11 +18,12 @@ from pathlib import Path
 from typing import Callable
 
 from .boot import HOST_KEY
+from .guard import spot_price
 from .guard.activity import Activity
 from .guard.ledger_copies import COPIES_FILE, LedgerCopies
 from .guard.ledgers import LedgerWriter
 from .guard.loop import Guard, within
-from .guard.stop_schedule import Schedules
+from .guard.stop_schedule import Schedules, emptying
 from .guard.vacancies import OwnLogin, Vacancies
 from .protocol import store_keys
 from .protocol.frames import Message
@@ -39,8 +41,8 @@ _FIRMWARE_SECONDS = 30
 
 
 class OwnSchedules(Schedules):
-    def __init__(self, client: Client, settings: ClusterSettings, instance: str) -> None:
-        super().__init__(self._request, settings, instance)
+    def __init__(self, client: Client, settings: ClusterSettings, instance: str, node: str) -> None:
+        super().__init__(self._request, settings, instance, node)
         self.client, self._reprieved = client, False
 
     def _request(self, action: str, definition: Message) -> bool:
@@ -66,6 +68,14 @@ class OwnSchedules(Schedules):
             self.delete_at(None)
             self._reprieved = True
 
+    def stop_replacing(self) -> None:
+        if self.group:  # A release's spot node has none, and ends with its power-off.
+            arguments = {
+                name: value if isinstance(value, str) else json.dumps(value)
+                for name, value in emptying(self.group).items()
+            }
+            self.client.query("autoscaling", {"Action": "ExecutePolicy", "Version": "2011-01-01", **arguments}, 3)
+
 
 def serve(root: Path, node: str, boot: str, clock: Callable[[], float], going_down: Callable[[], bool]) -> int:
     """Guard the node, and return the exit status."""
@@ -74,8 +84,11 @@ def serve(root: Path, node: str, boot: str, clock: Callable[[], float], going_do
     settings = objects.read_record(store, store_keys.SETTINGS, ClusterSettings)
     objects.write(store, store_keys.OWNER, {"owner": settings["owner"], "stack": settings["stack"]})
     scratch.offer(root)
-    schedules = OwnSchedules(client, settings, instance)
-    accountant = LedgerWriter(store, node, instance, boot, clock, schedules, LedgerCopies(root / COPIES_FILE))
+    schedules, copies = OwnSchedules(client, settings, instance, node), LedgerCopies(root / COPIES_FILE)
+    price = None
+    if schedules.group:
+        price = functools.partial(spot_price.highest_since, client, settings["extras_hourly_usd"])
+    accountant = LedgerWriter(store, node, instance, boot, clock, schedules, copies, price)
     notice = (lambda: metadata("spot/instance-action")) if settings["spot"] else None
     mirror = Mirror(store, root, node, instance, {"region": client.region, "address": os.environ["GPUHERD_STORE"]})
     login = OwnLogin(22, HOST_KEY, root.parent / ".ssh" / "authorized_keys")

@@ -30,6 +30,11 @@ class Spending:
     def spent(self) -> float:
         return budget.spent(self.limits, self.entries)
 
+    @property
+    def saved(self) -> float:
+        """How much less the spot nodes have cost than the on-demand price at which they were first counted."""
+        return sum(entry.ledger.saved_usd for entry in self.entries)
+
     def seconds_until_stop(self, running: int) -> float | None:
         """Seconds until the cap. With so many nodes running. None if there is no cap."""
         limits = self.limits
@@ -70,10 +75,7 @@ def read(cluster: Connections, just_stopped: bool = False) -> Spending:
     copies.save()
     if limits.platform.leased:
         # The guards must assume that a silent machine runs until its lease ends. We can see that it does not.
-        on = {
-            store_keys.ledger(live.node.id) for live in cluster.live.values() if live.state not in ("stopped", "gone")
-        }
-        off = [key for key, entry in entries.items() if entry.ledger.running and key not in on]
+        off = _open_though_off(cluster, entries)
         if just_stopped:
             entries |= close_ledgers(store, limits, off, "shutdown", "The node was shut down.")
         else:
@@ -82,6 +84,18 @@ def read(cluster: Connections, just_stopped: bool = False) -> Spending:
             )
         entries |= _disks_as_they_are(cluster, store, entries)
     return Spending(limits, list(entries.values()))
+
+
+def _open_though_off(cluster: Connections, entries: dict[str, StoredLedger]) -> list[str]:
+    """While a spot node is wanted, the ledger of its last machine pays for those that come and never boot."""
+    on = [live.node for live in cluster.live.values() if live.state not in ("stopped", "gone")]
+    running = {store_keys.ledger(node.id) for node in on}
+    wanted = {node.name for node in on if cluster.inventory.guarded.replaces_nodes}
+    return [
+        key
+        for key, (ledger, _) in entries.items()
+        if ledger.is_open and key not in running and ledger.node not in wanted
+    ]
 
 
 def _disks_as_they_are(cluster: Connections, store: Store, entries: dict[str, StoredLedger]) -> dict[str, StoredLedger]:

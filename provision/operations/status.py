@@ -22,7 +22,7 @@ def _reason(found: LiveNode, books: spending.Spending) -> str:
     entry = books.latest(found.node.name)
     if found.state in ("running", "pending") or entry is None:
         return found.reason
-    if entry.ledger.cause in ("budget", "idle", "spot", "cut-off"):
+    if entry.ledger.cause in ("budget", "idle", "held", "spot", "cut-off"):
         return entry.ledger.reason
     if entry.ledger.cause == "shutdown":
         return found.reason or entry.ledger.reason
@@ -62,6 +62,7 @@ def of_cluster(cluster: Nodes) -> Message:
         "hourly_usd": inventory.hourly_usd,
         "budget_usd": books.limits.budget,
         "spent_usd": books.spent,
+        "spot_saved_usd": books.saved if books.limits.spot else None,
         "seconds_until_cap": None if destroyed else books.seconds_until_stop(len(cluster.running)),
         "idle_timeout": books.limits.idle_timeout,
         "nodes": [] if destroyed else nodes,

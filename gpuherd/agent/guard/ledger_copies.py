@@ -1,6 +1,6 @@
 """A second place for a cluster's limits and ledgers: a file on a node, or on the owner's machine.
 
-Whatever happens to the store, no account that has been seen here ever reads lower.
+Whatever happens to the store, no charge that has been seen here is ever forgotten.
 """
 
 from __future__ import annotations
@@ -36,10 +36,11 @@ class LedgerCopies:
         """Take note of `found`, and return all accounts, each with the higher of its two sums."""
         for key, (ledger, age) in found.items():
             kept, written = self._ledgers.get(key, (ledger, 0))
-            if kept.usd <= ledger.usd:
+            if kept.list_usd <= ledger.list_usd:
                 self._ledgers[key] = (ledger, round(now - age, 3))
             elif now - age > written:
-                self._ledgers[key] = (ledger._replace(usd=kept.usd, seconds=kept.seconds), round(now - age, 3))
+                higher = ledger._replace(usd=kept.usd, saved_usd=kept.saved_usd, seconds=kept.seconds)
+                self._ledgers[key] = (higher, round(now - age, 3))
         return {key: StoredLedger(ledger, max(0, now - written)) for key, (ledger, written) in self._ledgers.items()}
 
     def save(self) -> None:

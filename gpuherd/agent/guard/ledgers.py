@@ -17,6 +17,13 @@ from .ledger_copies import LedgerCopies
 
 SCHEDULER_PRECISION = 60
 LOST = "It went down without warning."
+PRICE_DELAY = 300
+"""Seconds after which a change of the spot price is taken to be in AWS's history."""
+_BILLING_HOUR = 3600
+"""AWS may keep to the price at which an instance's hour began, so a fall counts only an hour later."""
+
+SpotPrice = Callable[[float], "float | None"]
+"""The most that the machine has cost an hour since that time of the store's clock. None if that is not known."""
 
 
 class StopSchedule(Protocol):
@@ -28,6 +35,13 @@ class StopSchedule(Protocol):
 
     def move_deletion(self, machine: str, moment: float | None) -> bool:
         """Move the deletion of any machine of the cluster, or call it off. False if it has none."""
+
+
+class OwnStops(StopSchedule, Protocol):
+    """What a guard can do about its own machine."""
+
+    def stop_replacing(self) -> None:
+        """End the machine of a spot node, and have no other rented in its place."""
 
 
 class Forecast(NamedTuple):
@@ -97,14 +111,36 @@ def close_ledgers(
 ) -> dict[str, StoredLedger]:
     """Stop counting machines that are known to be off, though their guards never said so. Returns the new entries."""
     closed = {
-        key: StoredLedger(entry.settled(limits)._replace(running=False, cause=cause, reason=reason), 0)
+        key: StoredLedger(_closed(entry, limits, cause, reason), 0)
         for wanted in keys
         for key, entry in read_ledgers(store, wanted).items()
-        if entry.ledger.running
+        if entry.ledger.is_open
     }
     for key, entry in closed.items():
         objects.write(store, key, entry.ledger._asdict())
     return closed
+
+
+def _closed(entry: StoredLedger, limits: Limits, cause: str, reason: str) -> Ledger:
+    """If its guard has said why it went, that stands."""
+    ledger = entry.settled(limits)._replace(running=False, awaits_successor=False)
+    return ledger._replace(cause=cause, reason=reason) if entry.ledger.running else ledger
+
+
+def _cause_of_replacement(node: str, entries: Iterable[StoredLedger]) -> str:
+    """Why the node's last machine went, if it was lost or was not the last to be rented."""
+    earlier = [entry.ledger for entry in entries if entry.ledger.node == node]
+    last = max(earlier, key=lambda ledger: ledger.first, default=None)
+    if last is None:
+        return ""
+    if last.running:
+        return "lost" if last.boot else last.follows
+    return last.cause if last.awaits_successor or last.cause in ("spot", "lost") else ""
+
+
+def _margin(limits: Limits) -> float:
+    """How long before the deadline the stop from outside is due. A group takes a moment to end its machine."""
+    return SCHEDULER_PRECISION + (limits.platform.off if limits.replaces_nodes else 0)
 
 
 def close_disks(store: Store, limits: Limits, keys: Iterable[str]) -> dict[str, StoredLedger]:
@@ -153,7 +189,7 @@ def open_ledgers(store: Store, limits: Limits, machines: dict[str, str], started
             objects.write(store, store_keys.ledger(machine), ledger._asdict())
             found[store_keys.ledger(machine)] = StoredLedger(ledger, 0)
     left = min(budget.seconds_left(limits, list(found.values())), limits.platform.silence)
-    return store.now() + max(left - SCHEDULER_PRECISION, 5)
+    return store.now() + max(left - _margin(limits), 5)
 
 
 class LedgerWriter:
@@ -166,22 +202,28 @@ class LedgerWriter:
         machine: str,
         boot: str,
         clock: Callable[[], float],
-        backstop: StopSchedule | None = None,
+        backstop: OwnStops | None = None,
         copies: LedgerCopies | None = None,
+        spot_price: SpotPrice | None = None,
     ) -> None:
         """`machine` lasts as long as the node's disk. `clock` gives the seconds charged for this `boot`."""
         self.store, self.key, self.clock, self.backstop = store, store_keys.ledger(machine), clock, backstop
         self.copies = copies or LedgerCopies()
+        self.spot_price = spot_price
+        self.price: tuple[float, float] | None = None
+        """The last spot price that was read, and up to which second of the boot it is sure."""
         self._limits = read_limits(store, self.copies)
         self._armed: float | None = None
         self._armed_for = self._limits
         before = read_ledgers(store, self.key, self.copies, self._limits.capped).get(self.key)
         if before is None:
-            ledger = Ledger(node, store.now() - clock())
+            earlier = read_ledgers(store, "", self.copies, strict=False) if self._limits.spot else {}
+            ledger = Ledger(node, store.now() - clock(), follows=_cause_of_replacement(node, earlier.values()))
         elif before.ledger.boot == boot:  # Only the guard was restarted.
             ledger = before.ledger
         else:
-            ledger = StoredLedger(before.ledger, before.age - clock()).settled(self._limits)._replace(clock=0)
+            ledger = StoredLedger(before.ledger, before.age - clock()).settled(self._limits)
+            ledger = ledger._replace(clock=0, priced=0)
         self.ledger = ledger.started(self._limits, boot)
         self._found: dict[str, StoredLedger] = {}
         self.disk = self.ledger
@@ -191,12 +233,16 @@ class LedgerWriter:
         """Publish the ledger and renew the outlook. If the store fails, the last outlook stands."""
         now = self.clock()
         self.ledger = self.ledger.after(now - self.ledger.clock)._replace(quiet=quiet)
+        if self.price:
+            self.ledger = self.ledger.at_price(*self.price)
         try:
             limits = self._limits = read_limits(self.store, self.copies)
             self.ledger = self.ledger.started(limits, self.ledger.boot)
             objects.write(self.store, self.key, self.ledger._asdict())
-            needed = limits.capped or (limits.idle_timeout and quiet is not None)
+            needed = limits.capped or limits.spot or (limits.idle_timeout and quiet is not None)
             found = read_ledgers(self.store, "", self.copies, limits.capped) if needed else {}
+            if limits.replaces_nodes:
+                found.update(self._close_predecessors(found))
         finally:
             self._copy(self.ledger)
         self._found = found
@@ -205,6 +251,27 @@ class LedgerWriter:
         cap = now + budget.seconds_left(limits, entries)
         deadline = min(cap, now + limits.platform.silence) if limits.leased else cap
         self.outlook = Forecast(limits, now, budget.spent(limits, entries), peers, cap, deadline)
+
+    def _close_predecessors(self, found: dict[str, StoredLedger]) -> dict[str, StoredLedger]:
+        """A node has one machine at a time, so the accounts of its earlier ones end where this one's begins.
+
+        They pay for the wait, since machines that never got as far as a guard may have been rented in it.
+        """
+        closed, own = {}, self.ledger
+        for key, (ledger, age) in found.items():
+            if ledger.is_open and ledger.node == own.node and ledger.first < own.first and key != self.key:
+                gap = max(0, age - (self.store.now() - own.first)) + self._limits.platform.off
+                closed[key] = StoredLedger(_closed(StoredLedger(ledger, gap), self._limits, "lost", LOST), 0)
+                objects.write(self.store, key, closed[key].ledger._asdict())
+        return closed
+
+    def read_price(self) -> None:
+        """Ask what the machine has cost of late. The next look gives back what it was charged above that."""
+        assert self.spot_price
+        now = self.clock()
+        since = self.store.now() - now + max(0, self.ledger.priced - _BILLING_HOUR)
+        if (price := self.spot_price(since)) is not None:
+            self.price = price, now - PRICE_DELAY
 
     def _copy(self, ledger: Ledger) -> None:
         self.copies.merge({self.key: StoredLedger(ledger, 0)}, self.store.now())
@@ -216,7 +283,7 @@ class LedgerWriter:
         changed, late = outlook.limits != self._armed_for, now >= outlook.wind_down
         if self.backstop is None or (late and not changed):
             return
-        target = max(outlook.deadline - SCHEDULER_PRECISION, outlook.wind_down + 10)
+        target = max(outlook.deadline - _margin(outlook.limits), outlook.wind_down + 10)
         if late:  # The budget was lowered too far.
             target = min(self._armed or FOREVER, now + outlook.limits.grace)
         if changed or self._armed is None or FOREVER in (self._armed, target):
@@ -257,6 +324,15 @@ class LedgerWriter:
 
     def close(self, cause: str, reason: str) -> None:
         """The last entry of this boot."""
-        ledger = self._closed_ledger()._replace(cause=cause, reason=reason)
+        awaits_successor = self._limits.replaces_nodes
+        self._publish(self._closed_ledger()._replace(cause=cause, reason=reason, awaits_successor=awaits_successor))
+
+    def give_back(self, cause: str, reason: str) -> None:
+        """After `close`, end a spot node for good. Only then is it sure that nothing more is rented on its account."""
+        assert self.backstop
+        self.backstop.stop_replacing()
+        self._publish(self._closed_ledger()._replace(cause=cause, reason=reason))
+
+    def _publish(self, ledger: Ledger) -> None:
         self._copy(ledger)
         objects.write(self.store, self.key, ledger._asdict())

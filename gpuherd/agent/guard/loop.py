@@ -36,6 +36,9 @@ _IDLE_SAVE_SECONDS = 900
 _INPUT_SECONDS = 60
 _DISK_SECONDS = 60
 _NOTIFY_SECONDS = 2
+_PRICE_SECONDS = 60
+_GIVE_BACK_SECONDS = 10
+"""Of the time that the ledger allows for going off."""
 _LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR)
 """Failures of a store on a disk that waiting does not mend."""
 
@@ -48,6 +51,11 @@ class NodeStop(NamedTuple):
 
 
 SHUTDOWN = NodeStop("shutdown", "The node was shut down.", _SHUTDOWN_SECONDS)
+
+
+def is_for_good(cause: str) -> bool:
+    """Whether the guard has stopped the node itself, so that no other machine is to take its place."""
+    return cause in ("budget", "idle", "held", "cut-off")
 
 
 def _duration(seconds: float) -> str:
@@ -113,12 +121,16 @@ class Guard:
         signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=self._tell, args=[SHUTDOWN]).start())
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         self.accountant.look()
+        if is_for_good(cause := self.accountant.ledger.follows):
+            return NodeStop(cause, "The node had been stopped, and was rented again all the same.", _SHUTDOWN_SECONDS)
         self._repeat(self._beat)
         self._repeat(self._write_ledger)
         self._repeat(self._watch_jobs)
         self._repeat(lambda: self.notifier.watch(self.accountant.outlook))
         if self.accountant.backstop:
             self._repeat(self._arm)
+        if self.accountant.spot_price:
+            self._repeat(self._read_price)
         if self.mirror:
             self._repeat(self._copy)
             self._repeat(self._keep_inputs)
@@ -183,6 +195,12 @@ class Guard:
         self.accountant.arm()
         self.accountant.bring_deletions_forward()
         return min(5, self.accountant.outlook.pause)
+
+    def _read_price(self) -> float:
+        self.accountant.read_price()
+        if self.accountant.price:
+            heartbeat.note_price_share(self.root, min(1, self.accountant.price[0] / self.accountant.ledger.hourly_usd))
+        return _PRICE_SECONDS
 
     def _watch_jobs(self) -> float:
         outlook = self.accountant.outlook
@@ -256,6 +274,17 @@ class Guard:
             within(min(_INPUT_SECONDS, end - closing - time.monotonic()), self.mirror.inputs.copy)
         within(min(_NOTIFY_SECONDS, end - closing - time.monotonic()), self.notifier.finish)
         within(end - time.monotonic(), lambda: self.close(stop.cause, stop.reason))
+        if outlook.limits.replaces_nodes and is_for_good(stop.cause):
+            within(_GIVE_BACK_SECONDS, lambda: self._give_back(stop))
+
+    def _give_back(self, stop: NodeStop) -> None:
+        """If it never succeeds, the next machine's guard tries, and the lease ends what that does not."""
+        while True:
+            try:
+                return self.accountant.give_back(stop.cause, stop.reason)
+            except OSError as error:
+                _report(error)
+                time.sleep(1)
 
     def close(self, cause: str, reason: str) -> None:
         self._closed.set()

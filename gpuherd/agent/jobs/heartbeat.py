@@ -9,10 +9,13 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from ..system import disk
+
 FRESH = 10.0
 """Seconds for which a beat counts."""
 _NAME, _LAYOUT = "guard.v2.beat", struct.Struct("!ddd")
 _OLDER_NAME = "guard.v1.beat"
+_PRICE = "price.json"
 
 
 class Beat(NamedTuple):
@@ -39,6 +42,16 @@ def write(root: Path, beat: Beat) -> None:
 def read(root: Path) -> Beat:
     """The last beat. A node with none that can be read has no guard on duty."""
     return _read(root / _NAME)
+
+
+def note_price_share(root: Path, share: float) -> None:
+    with contextlib.suppress(OSError):
+        disk.write_json(root / _PRICE, {"share": share}, lasting=False)
+
+
+def price_share(root: Path) -> float:
+    """The part of the on-demand price that the node costs now, as its guard has found it."""
+    return float(disk.read_json(root / _PRICE).get("share", 1))
 
 
 def has_older_guard(root: Path) -> bool:

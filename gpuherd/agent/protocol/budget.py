@@ -5,6 +5,9 @@ would end if all nodes ran from now on. It is off by then, unless a later look h
 others do meanwhile, they cannot spend faster than that, so the last node is off before the money is gone.
 
 A stopped node's disk goes on costing. That counts too, and a few days of it are set aside.
+
+A spot node is charged at the on-demand price, which is the most that it can cost, and gets the difference back once
+the price that held is known. The time ahead always counts at the most, so no rise can take the bill past the cap.
 """
 
 from __future__ import annotations
@@ -96,7 +99,7 @@ class Limits(NamedTuple):
     backend: str
     nodes: int
     hourly_usd: float
-    """For one running node, with its disk and address."""
+    """For one running node, with its disk and address. A spot node can cost that much, and no more."""
     budget: float | None = None
     idle_timeout: float | None = None
     delete_after: float | None = None
@@ -119,7 +122,12 @@ class Limits(NamedTuple):
 
     @property
     def leased(self) -> bool:
-        return self.platform.leased and (self.capped or self.idle_timeout is not None)
+        return self.platform.leased and (self.spot or self.capped or self.idle_timeout is not None)
+
+    @property
+    def replaces_nodes(self) -> bool:
+        """Whether the cloud rents another machine for a node that goes, until it is told not to or the lease ends."""
+        return self.spot and self.platform.leased
 
     def of_host(self, rank: int) -> Limits:
         """The limits of one host.
@@ -191,7 +199,7 @@ class Ledger(NamedTuple):
     quiet: float | None = None
     """Seconds since anything happened on the node, while it has a job."""
     cause: str = ""
-    """Of the last stop: `budget`, `idle`, `spot`, `cut-off`, `shutdown` or `lost`."""
+    """Of the last stop: `budget`, `idle`, `held`, `spot`, `cut-off`, `shutdown` or `lost`."""
     reason: str = ""
     stopped_hourly_usd: float = 0
     disk_usd: float = 0
@@ -202,6 +210,24 @@ class Ledger(NamedTuple):
     """Why nothing will, if its guard could tell."""
     stored_since: float | None = None
     """When the oldest of the results on a stopped machine's disk went to the store. None if it has none."""
+    saved_usd: float = 0
+    """What has been taken off `usd`, since the spot price was below `hourly_usd`."""
+    priced: float = 0
+    """How many seconds of this boot have had their spot price."""
+    awaits_successor: bool = False
+    """The machine has gone, and others may be rented in its place. They count here until one of them has a guard."""
+    follows: str = ""
+    """The `cause` for which the machine went that this one has replaced. Empty if its owner asked for it."""
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a machine may be running on this account."""
+        return self.running or self.awaits_successor
+
+    @property
+    def list_usd(self) -> float:
+        """What it would have cost at `hourly_usd`. Unlike `usd`, that never falls."""
+        return self.usd + self.saved_usd
 
     @property
     def has_disk(self) -> bool:
@@ -209,8 +235,25 @@ class Ledger(NamedTuple):
         return self.stopped_hourly_usd > 0 and self.kept_for != 0
 
     def started(self, limits: Limits, boot: str) -> Ledger:
-        prices = self._replace(hourly_usd=limits.hourly_usd, stopped_hourly_usd=limits.stopped_hourly_usd)
-        return prices._replace(boot=boot, running=True, cause="", reason="", kept_for=None, kept_because="")
+        return self._replace(
+            hourly_usd=limits.hourly_usd,
+            stopped_hourly_usd=limits.stopped_hourly_usd,
+            priced=self.priced if limits.hourly_usd == self.hourly_usd else self.clock,
+            boot=boot,
+            running=True,
+            awaits_successor=False,
+            cause="",
+            reason="",
+            kept_for=None,
+            kept_because="",
+        )
+
+    def at_price(self, hourly_usd: float, until: float) -> Ledger:
+        """The ledger of a machine that has cost no more than this from `priced` to that second of its boot."""
+        if until <= self.priced:
+            return self
+        saved = (until - self.priced) * max(0, self.hourly_usd - hourly_usd) / 3600
+        return self._replace(usd=self.usd - saved, saved_usd=self.saved_usd + saved, priced=until)
 
     def after_rest(self, seconds: float) -> Ledger:
         """The ledger after so long a stop."""
@@ -238,7 +281,7 @@ class StoredLedger(NamedTuple):
 
     def settled(self, limits: Limits) -> Ledger:
         """The ledger with the time since it was written: running for as long as the node can have, then stopped."""
-        ran = min(self.age, limits.platform.silence) if self.ledger.running else 0
+        ran = min(self.age, limits.platform.silence) if self.ledger.is_open else 0
         return (self.ledger.after(ran) if ran else self.ledger).after_rest(self.age - ran)
 
     def without_disk(self) -> StoredLedger:

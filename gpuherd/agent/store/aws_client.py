@@ -15,13 +15,15 @@ import urllib.request
 from datetime import datetime
 from email.utils import mktime_tz, parsedate_tz
 from typing import Callable, Mapping, NamedTuple
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, urlencode, urlsplit
 from xml.etree import ElementTree
 
 from ..protocol.store_records import Item
 
 METADATA_URL = "http://169.254.169.254"
 _S3_XML = "{http://s3.amazonaws.com/doc/2006-03-01/}"
+_CONTENT_TYPES = {"s3": "application/octet-stream", "scheduler": "application/json"}
+"""The other services take a form. S3 would keep that as an object's type."""
 _CREDENTIALS_SECONDS = 120  # EC2 offers new ones at least five minutes before the old expire.
 
 
@@ -138,9 +140,12 @@ class Client:
         domain = "amazonaws.com.cn" if self.region.startswith("cn-") else "amazonaws.com"
         url = (os.environ.get("AWS_ENDPOINT_URL") or f"https://{service}.{self.region}.{domain}").rstrip("/") + path
         headers = signed_headers(self._credentials(), self.region, service, method, url, body or b"", self.now())
-        # urllib would call a body a form, and S3 would keep that as the object's type.
-        headers["content-type"] = "application/octet-stream" if service == "s3" else "application/json"
+        headers["content-type"] = _CONTENT_TYPES.get(service, "application/x-www-form-urlencoded")
         return _send(method, url, headers, body, timeout, self._set_clock)
+
+    def query(self, service: str, form: Mapping[str, str], timeout: float = 30) -> bytes:
+        """A call to EC2 or Auto Scaling, which answer in XML."""
+        return self.request(service, "POST", "/", urlencode(form).encode(), timeout)
 
 
 class S3Store:

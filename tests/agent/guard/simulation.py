@@ -43,6 +43,8 @@ class Bucket:
 
 
 class Machine:
+    spot_price = None
+
     def __init__(self, world, node):
         self.world, self.node, self.id = world, node, f"i-{len(world.machines)}"
         self.bucket, self.accountant, self.schedule = Bucket(world), None, None
@@ -106,7 +108,8 @@ class Machine:
         """`busy`: a job may be running."""
         world, began = self.world, self.began
         self.bucket.down_until, self.unseen_since, self.busy = 0, None, busy
-        self.accountant = LedgerWriter(self.bucket, self.node, self.id, str(began), lambda: world.now - began, self)
+        names = self.node, self.id, str(began)
+        self.accountant = LedgerWriter(self.bucket, *names, lambda: world.now - began, self, None, self.spot_price)
         self.deletion, self.all_stored = None, False
         self.look(first=True)
 
@@ -139,12 +142,16 @@ class Machine:
                     self.all_stored = pick.random() >= self.world.unstored
                     accountant.order_deletion(Contents("" if self.all_stored else "a file is missing"))
                 accountant.close(cause, "")
+            self.after_closing(accountant, cause)
             self.later(pick.uniform(5, 29), then or self.off)
 
         seconds = allowed * pick.choice([1, pick.random()]) if self.busy else 0
         for moment in range(30, int(seconds), 30):  # The books are kept meanwhile.
             self.later(moment, lambda: self.world.now < self.bucket.down_until or accountant.look())
         self.later(seconds, close)
+
+    def after_closing(self, accountant, cause):
+        pass
 
     def off(self):
         if self.on_since is not None:
@@ -156,9 +163,8 @@ class Machine:
 
 
 class World:
-    def __init__(self, seed, worth, nodes, disk_share=0):
+    def __init__(self, seed, worth, nodes, disk_share=0, spot=False):
         self.random, self.now, self.objects, self.machines = random.Random(seed), 0.0, {}, []
-        self.checked = {}
         self._events, self._order = [], itertools.count()
         self.scheduler_works, self.horizon, self.wall_clock = True, 3 * worth, 0.0
         self.unseen = 0.0
@@ -168,7 +174,7 @@ class World:
         self.unstored = 0
         """The share of stops at which the store lacks something."""
         disk = {"disk_hourly_usd": HOURLY * disk_share, "delete_at_cap": bool(disk_share)}
-        self.set_limits(Limits("aws", nodes, HOURLY, worth * nodes, **disk))
+        self.set_limits(Limits("aws", nodes, HOURLY, worth * nodes, spot=spot, **disk))
         self.start([self.rent(f"node{index}") for index in range(nodes)])
 
     def at(self, seconds, action):

@@ -4,32 +4,35 @@ import time
 
 import pytest
 
+from gpuherd.agent.guard import ledgers
 from gpuherd.agent.protocol import budget
 from gpuherd.agent.protocol.budget import Ledger, Limits, StoredLedger
 from gpuherd.agent.store import objects
 from tests.agent.guard.simulation import DISK_SHARE, YEAR, World, history, year
+from tests.agent.guard.spot_simulation import SpotWorld, spot_history
 
-READ_INTACT = objects.read_intact
-
-
-def read_once(store, key, shape):
-    """Most looks find what the last one found, and checking that again would take a third of the time."""
-    content = store.get(key)
-    if key not in store.world.checked or store.world.checked[key][0] != content:
-        store.world.checked[key] = content, READ_INTACT(store, key, shape)
-    return store.world.checked[key][1]
+REAL_TIME = time.time
 
 
-def overspent(seeds, monkeypatch):
+@pytest.fixture(autouse=True)
+def _records_stay_records(monkeypatch):
+    """Turning them into JSON and back, and checking that, would take half of the time."""
+    for kind in (Ledger, Limits):
+        monkeypatch.setattr(kind, "_asdict", lambda self: self)
+    monkeypatch.setattr(objects, "write", lambda store, key, record: store.put(key, record))
+    monkeypatch.setattr(objects, "read_intact", lambda store, key, shape: store.get(key))
+    monkeypatch.setattr(ledgers, "decode", lambda kind, record: record)
+
+
+def overspent(seeds, monkeypatch, history=history):
     found = {}
-    monkeypatch.setattr(objects, "read_intact", read_once)
     for seed in seeds:
         world = history(seed)
         monkeypatch.setattr(time, "time", lambda world=world: world.now + world.wall_clock)
         world.run()
         if (excess := world.spent - world.unseen - world.allowed) > 0:
             found[seed] = round(excess, 1)
-    monkeypatch.undo()
+    monkeypatch.setattr(time, "time", REAL_TIME)
     return found
 
 
@@ -56,10 +59,43 @@ def test_the_simulation_catches_a_careless_guard(monkeypatch, owner, name, fault
     assert overspent(range(25), monkeypatch)
 
 
-def overspent_in_a_year(seeds, monkeypatch):
+@pytest.mark.heavy
+def test_no_history_of_losses_failed_boots_and_price_changes_overspends(monkeypatch):
+    assert overspent(range(10_000), monkeypatch, spot_history) == {}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("owner", "name", "fault"),
+    [
+        (Ledger, "is_open", property(lambda self: self.running)),
+        (ledgers, "_closed", lambda entry, *_: entry.ledger._replace(running=False, awaits_successor=False)),
+        (ledgers, "PRICE_DELAY", 0),
+        (Limits, "buys", lambda self, usd: usd * 3600 / (0.7 * self.hourly_usd * self.nodes)),
+    ],
+    ids=["a notice ends the account", "failed boots are free", "the history is up to date", "the price will not rise"],
+)
+def test_the_simulation_catches_a_careless_spot_guard(monkeypatch, owner, name, fault):
+    monkeypatch.setattr(owner, name, fault)
+    assert any(overspent([seed], monkeypatch, spot_history) for seed in range(1000))
+
+
+@pytest.mark.heavy
+def test_on_spot_a_budget_buys_the_hours_that_the_spot_price_gives_and_a_loss_costs_minutes():
+    world = SpotWorld(0, 3 * 3600, 1, share=0.25)
+    world.at(3600, world.notice)
+    world.at(7200, world.loss)
+    world.run()
+    assert 0.85 * world.allowed < world.spent <= world.allowed
+    assert sum(machine.ran for machine in world.machines) > 3.4 * 3 * 3600
+    closed = [entry.ledger for entry in ledgers.read_ledgers(world.bucket).values()]
+    assert [each.follows for each in closed] == ["", "spot", "lost"]
+    assert [(each.cause, each.is_open) for each in closed[:2]] == [("spot", False), ("lost", False)]
+
+
+def overspent_in_a_year(seeds):
     """Only a disk that holds the only copy of something may take the bill past the cap."""
     found = {}
-    monkeypatch.setattr(objects, "read_intact", read_once)
     for seed in seeds:
         world = year(seed)
         world.run()
@@ -70,8 +106,8 @@ def overspent_in_a_year(seeds, monkeypatch):
 
 
 @pytest.mark.parametrize("count", [30, pytest.param(400, marks=pytest.mark.heavy)])
-def test_the_cap_holds_for_a_year_with_the_stopped_disks(count, monkeypatch):
-    assert overspent_in_a_year(range(count), monkeypatch) == {}
+def test_the_cap_holds_for_a_year_with_the_stopped_disks(count):
+    assert overspent_in_a_year(range(count)) == {}
 
 
 @pytest.mark.parametrize(
@@ -84,7 +120,7 @@ def test_the_cap_holds_for_a_year_with_the_stopped_disks(count, monkeypatch):
 )
 def test_the_simulated_year_catches_a_careless_guard(monkeypatch, owner, name, fault):
     monkeypatch.setattr(owner, name, fault)
-    assert any(overspent_in_a_year([seed], monkeypatch) for seed in range(60))
+    assert any(overspent_in_a_year([seed]) for seed in range(60))
 
 
 @pytest.mark.parametrize(("idle_after", "least_days"), [(1800, 47), (None, 2.9)])
@@ -138,7 +174,7 @@ def test_the_warning_comes_at_four_fifths_and_always_before_the_stop():
 def test_a_free_node_has_no_cap_and_one_with_no_limit_no_lease():
     assert budget.seconds_left(Limits("local", 2, 0, budget=20), []) == budget.FOREVER
     assert not Limits("aws", 1, 1.0).leased
-    assert Limits("aws", 1, 1.0, idle_timeout=1800).leased
+    assert Limits("aws", 1, 1.0, idle_timeout=1800).leased and Limits("aws", 1, 1.0, spot=True).leased
 
 
 def test_a_lost_node_is_charged_until_its_lease_ends_and_a_stopped_one_is_not():
