@@ -10,7 +10,7 @@ from ..cluster import spending
 from ..cluster.destroyed import is_destroyed, open_cluster
 from ..cluster.nodes import Nodes
 from ..cluster.stack import Stack
-from ..jobs import find
+from ..jobs import find, losses
 from ..results import retention, stored
 
 
@@ -55,6 +55,7 @@ def of_cluster(cluster: Nodes) -> Message:
     copies = stored.copies(cluster)
     known = retention.with_retention(cluster, find.merged(cluster, answers, copies=copies), copies)
     under_way, inventory = find.unfinished(known), cluster.inventory
+    here = [job for job in known if job["cluster"] == inventory.cluster]
     return {
         "cluster": inventory.cluster,
         "backend": inventory.backend,
@@ -67,6 +68,7 @@ def of_cluster(cluster: Nodes) -> Message:
         "idle_timeout": books.limits.idle_timeout,
         "nodes": [] if destroyed else nodes,
         "jobs": under_way,
+        "losses": sorted((loss for job in here for loss in losses.of_job(job)), key=lambda loss: loss["at"]),
         "unfetched": [job for job in known if not job["fetched"] and job["state"] in FINAL],
         "unfetched_notebooks": retention.notebooks(cluster),
     }

@@ -2,22 +2,19 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from gpuherd.agent.protocol import damage, store_keys
-from gpuherd.agent.protocol.batches import VERSION, Batch
-from gpuherd.agent.protocol.errors import HerdError, VersionError
-from gpuherd.agent.protocol.records import FINAL, decode
+from gpuherd.agent.protocol import store_keys
+from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.agent.protocol.records import FINAL
 from gpuherd.agent.queue import rules
 from gpuherd.agent.queue.journal import Journal
 from gpuherd.agent.queue.observations import Observation, Source
+from gpuherd.agent.store import stored_batches
 from gpuherd.core.backends.interface import ReadableStore, backend_for
 
 from ..cluster.destroyed import earlier_clusters
 from ..cluster.nodes import Nodes
-
-_THREADS = 8
 
 
 class StoredBatch(NamedTuple):
@@ -34,26 +31,9 @@ def batches(cluster: Nodes, is_wanted: Callable[[str], bool] = lambda key: True)
     for inventory in [*earlier_clusters(cluster), cluster.inventory]:
         with contextlib.suppress(HerdError):  # `stored` tells of a store that cannot be read.
             if store := (cluster.backend if inventory is cluster.inventory else backend_for(inventory)).store():
-                found += _batches_in(store, is_wanted)
+                kept = stored_batches.read_all(store, is_wanted)
+                found += [StoredBatch(store, each.journal, each.code, each.modified) for each in kept]
     return sorted(found, key=lambda batch: batch.journal.queued)
-
-
-def _batches_in(store: ReadableStore, is_wanted: Callable[[str], bool]) -> list[StoredBatch]:
-    listed = store.listing(store_keys.BATCHES)
-
-    def read(key: str) -> StoredBatch | None:
-        with contextlib.suppress(damage.Damaged):
-            found = damage.parse(store.get(f"{key}.json") or b"", key, damage.STORED_BATCH)
-            if found.get("version", VERSION) > VERSION:
-                raise VersionError(f"A newer gpuherd wrote {key} in the store.", "Upgrade gpuherd.")
-            journal = Journal(decode(Batch, found))
-            journal.replay(store.get(f"{key}.log") or b"")
-            return StoredBatch(store, journal, found["code"], listed[f"{key}.log"].modified)
-        return None
-
-    keys = (key.removesuffix(".log") for key in listed if key.endswith(".log"))
-    with ThreadPoolExecutor(_THREADS) as pool:
-        return [batch for batch in pool.map(read, filter(is_wanted, keys)) if batch]
 
 
 def observations(cluster: Nodes, known: Iterable[Observation], only: Collection[str] | None) -> list[Observation]:
@@ -69,7 +49,7 @@ def observations(cluster: Nodes, known: Iterable[Observation], only: Collection[
     is_stopped = cluster.names[0] not in cluster.running
     for batch in batches(cluster, lambda key: key not in needless):
         journal = batch.journal
-        obstacle = rules.hold(journal) or (rules.PAUSED if is_stopped else None)
+        obstacle = rules.hold(journal) or (rules.without_scheduler(journal) if is_stopped else None)
         for job_id in journal.members if only is None else journal.members.keys() & only:
             record = journal.record(job_id, obstacle)
             found.append(Observation(record, Source.STORED_QUEUE, "node0", batch.modified))

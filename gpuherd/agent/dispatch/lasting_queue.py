@@ -77,7 +77,12 @@ class LastingQueue:
             self._unfinished.pop(name, None)
         elif int(name) > self._last:
             with contextlib.suppress(ValueError):
-                self.turns.update(dict.fromkeys(words[2:-1], Turn(name, float(words[1]))))
+                turn, jobs = Turn(name, float(words[1])), words[2:-1]
+                # A batch that was taken over from the store can be older than one that a client has just added.
+                later = {
+                    job: self.turns[job] for job in self.turns.keys() & jobs if self.turns[job].queued > turn.queued
+                }
+                self.turns.update(dict.fromkeys(jobs, turn), **later)
                 self._last, self._unfinished[name] = int(name), None
 
     def _discover(self, name: str) -> list[str]:
@@ -130,9 +135,8 @@ class LastingQueue:
                 return "", refused
             name, earlier = f"{self._last + 1:09}", self.latest(batch["jobs"][0]["id"])
             batch["place"] = earlier.place if earlier and batch.get("keeps_place") else int(name)
-            log = batches.folder(self.root) / f"{name}.log"
-            log.touch()
-            disk.write_json(log.with_suffix(".json"), batch)
+            batches.create(self.root, name, batch)
+            disk.remove(batches.aftermath_file(self.root))
             self.catch_up()
         disk.sync([batches.folder(self.root), self.root])
         changes_of(self.root).note()
@@ -141,6 +145,23 @@ class LastingQueue:
     def _latest_journal(self, job: str) -> Journal | None:
         found = self.latest(job)
         return found.journal if found else None
+
+    def requeue_lost(self, now: float) -> dict[str, str]:
+        """Give another turn to each job that has lost a node. Returns the new batches, each with the one before.
+
+        The caller holds the lock.
+        """
+        origins = {}
+        for found in filter(None, map(self.batch, list(self._unfinished))):
+            for job in found.journal.lost:
+                if self.turns[job].batch == found.name:
+                    name = f"{self._last + 1:09}"
+                    batches.create(self.root, name, rules.next_turn(found.journal, job, now))
+                    batches.aftermath_file(self.root).touch()
+                    changes_of(self.root).note()
+                    self.catch_up()
+                    origins[name] = found.name
+        return origins
 
     def tidy(self, now: float) -> list[BatchFile]:
         """End the waiting jobs that a later batch has taken over, and return the batches that have since finished.
@@ -199,7 +220,7 @@ class LastingQueue:
             return obstacle
         if obstacle and not is_paused and is_stalled(obstacle.as_state()):
             return obstacle
-        return rules.lacking_secrets(batch.journal.about) if batch.journal.needs_secrets else rules.PAUSED
+        return rules.without_scheduler(batch.journal)
 
     def has_scheduler(self) -> bool:
         return disk.is_locked(batches.folder(self.root) / "scheduler.lock")

@@ -6,6 +6,7 @@ index           which batch has which jobs, and which have finished. Whatever it
 mirrored        how much of each journal the store has
 status.json     what the last scheduler had to say of the waiting jobs
 vacancy.contact how to reach the scheduler, while jobs wait that another node could run
+aftermath.json  which jobs are held, since a spot node was lost
 worker.contact  on any node: how to reach the newest scheduler
 paused          on any node: nothing starts here until a client says so
 """
@@ -13,7 +14,6 @@ paused          on any node: nothing starts here until a client says so
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, ContextManager
@@ -39,6 +39,17 @@ def contact_file(root: Path) -> Path:
 
 def vacancy_file(root: Path) -> Path:
     return folder(root) / "vacancy.contact"
+
+
+def aftermath_file(root: Path) -> Path:
+    return folder(root) / "aftermath.json"
+
+
+def create(root: Path, name: str, batch: Batch, log: bytes = b"") -> None:
+    """The caller holds the lock."""
+    path = folder(root) / name
+    path.with_suffix(".log").write_bytes(log)
+    disk.write_json(path.with_suffix(".json"), batch)
 
 
 def locked(root: Path) -> ContextManager[object]:
@@ -94,13 +105,12 @@ class JournalFile:
 
     def note(self, *events: Event) -> None:
         """Add to the journal, for good. The caller holds the lock."""
-        from ..protocol import kinds
+        from ..queue.journal import as_lines
 
         if not events:
             return
-        lines = "".join(f"\n{json.dumps(kinds.encode(event))}" for event in events)
-        with open(self._path, "ab") as file:  # The first break ends a line that a crash has cut short.
-            file.write(lines.encode() + b"\n")
+        with open(self._path, "ab") as file:
+            file.write(as_lines(events))
             file.flush()
             os.fsync(file.fileno())
         self.catch_up()

@@ -42,6 +42,8 @@ class BatchOptions(TypedDict, total=False):
     """The user has seen it held and lets it go on unchanged, so it is not held again."""
     keeps_place: bool
     """Its jobs were waiting or were interrupted, and do not go to the back."""
+    follows_loss: bool
+    """The queue has taken its one job again by itself, after the loss of a node."""
     place: int
     """In the queue, which sets it."""
 

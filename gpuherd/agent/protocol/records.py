@@ -114,6 +114,19 @@ class StopEarly(TypedDict):
     lower_is_better: bool
 
 
+class Loss(TypedDict):
+    """A time that a job lost a spot node, and was queued again for it."""
+
+    at: float
+    """When the job ended. With no notice, when it was last mirrored."""
+    node: str
+    cause: str
+    has_saved: bool
+    """The store has something that it saved in that turn."""
+    work_seconds: float
+    """For how long its script had run since it last saved."""
+
+
 class Scheduling(TypedDict, total=False):
     """What the queue goes by. `upgraded` adds it where a release stored none."""
 
@@ -127,6 +140,7 @@ class Scheduling(TypedDict, total=False):
     """The part of its nodes that it pays for, added up: 0.25 for one of four GPUs. Set when it starts."""
     slurm_options: dict[str, str]
     """The workload's own `sbatch` options."""
+    losses: list[Loss]
 
 
 class JobDescription(Hardware, Experiment, Scheduling):
@@ -152,7 +166,12 @@ class JobDescription(Hardware, Experiment, Scheduling):
     hourly_usd: float
 
 
-class Attempt(TypedDict):
+class SpotPricing(TypedDict, total=False):
+    on_demand_usd: float
+    """What an hour would have cost on demand. It is there when `hourly_usd` is a spot price."""
+
+
+class Attempt(SpotPricing):
     began: float
     started: float | None
     """When the set-up was over and the script began."""
@@ -209,6 +228,8 @@ class JobState(TypedDict, total=False):
     cleaned: bool
     unmirrored: bool
     """It was cleaned off the node before a store had all of its files."""
+    saved_at: float | None
+    """Of an interrupted spot job: when it last wrote anything that it could go on from."""
     behind: str | None
     """The job that it waits for, if it waits for room."""
     missing_metric: str

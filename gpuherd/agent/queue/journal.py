@@ -2,8 +2,8 @@
 
 import contextlib
 import json
-from dataclasses import dataclass
-from typing import Dict, Iterator, List, Optional, Union
+from dataclasses import dataclass, field
+from typing import Dict, Iterable, Iterator, List, Optional, Union
 
 from ..protocol import kinds
 from ..protocol.batches import Batch, request_of
@@ -53,6 +53,14 @@ class Ended:
 
 
 @dataclass
+class Lost(Ended):
+    """One of its spot nodes has gone, so the queue gives it another turn. Only this can follow a job's end."""
+
+    nodes: List[str] = field(default_factory=list)
+    """Those that it ran on."""
+
+
+@dataclass
 class Gathered:
     """The outputs for the `job:` input of that name are among the first node's uploads."""
 
@@ -67,7 +75,12 @@ class Released:
     """The batch is not to be held."""
 
 
-Event = Union[Booked, Unbooked, Began, Ended, Gathered, Released]
+Event = Union[Booked, Unbooked, Began, Ended, Lost, Gathered, Released]
+
+
+def as_lines(events: Iterable[Event]) -> bytes:
+    """To append to a journal. The first break ends a line that a crash has cut short."""
+    return "".join(f"\n{json.dumps(kinds.encode(event))}" for event in events).encode() + b"\n"
 
 
 class Journal:
@@ -81,6 +94,8 @@ class Journal:
         self.began: Dict[str, Optional[Booked]] = {}
         """The jobs that have begun, with their bookings. Under Slurm they have none."""
         self.ended: Dict[str, Ended] = {}
+        self.lost: Dict[str, Lost] = {}
+        """Those of the ended jobs that are due another turn, unless they have had one since."""
         self.gathered: Dict[str, Gathered] = {}
         self.released = batch.get("released", False)
         self.has_succeeded = False
@@ -116,12 +131,16 @@ class Journal:
         return len(whole)
 
     def take(self, event: Event) -> None:
-        """The first end of a job stands, and nothing follows it."""
+        """The first end of a job stands, unless its files went with its node, or it cannot have another turn."""
         if isinstance(event, Released):
             self.released = True
         elif isinstance(event, Gathered):
             self.gathered[event.name] = event
-        elif event.job not in self.members or event.job in self.ended:
+        elif event.job not in self.members:
+            return
+        elif isinstance(event, Lost) or (isinstance(event, Ended) and event.job in self.lost):
+            self._end(event)
+        elif event.job in self.ended:
             return
         elif isinstance(event, Booked):
             self.waiting.pop(event.job, None)
@@ -133,10 +152,16 @@ class Journal:
             self.waiting.pop(event.job, None)
             self.began[event.job] = self.running.get(event.job)
         else:
-            self.has_succeeded |= event.state["state"] == "succeeded"
-            self.waiting.pop(event.job, None)
-            self.running.pop(event.job, None)
-            self.ended[event.job] = event
+            self._end(event)
+
+    def _end(self, event: Ended) -> None:
+        self.has_succeeded |= event.state["state"] == "succeeded"
+        self.waiting.pop(event.job, None)
+        self.running.pop(event.job, None)
+        self.lost.pop(event.job, None)
+        self.ended[event.job] = event
+        if isinstance(event, Lost):
+            self.lost[event.job] = event
 
     def request(self, job: str) -> JobRequest:
         """A job's request, with the outputs that were gathered for it."""

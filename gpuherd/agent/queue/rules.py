@@ -1,4 +1,4 @@
-"""What the queue decides from its journals: whom it takes, who has to wait, and who is stopped early."""
+"""What the queue decides from its journals: whom it takes or takes again, who waits, and who is stopped early."""
 
 from __future__ import annotations
 
@@ -8,11 +8,15 @@ from ..protocol import early_stopping
 from ..protocol.advice import Command, fab, reconfigure
 from ..protocol.batches import SCHEDULER, STOPPED_EARLY, Batch, Member, is_stalled
 from ..protocol.early_stopping import Reports
-from ..protocol.records import FINAL, JobDescription, JobRecord, Outcome
-from .journal import Journal
+from ..protocol.records import FINAL, JobDescription, JobRecord, JobState, Loss, Outcome, record_of
+from .journal import Ended, Journal, Lost
 
 SEVERAL = 3
 """If so many of a sweep's first jobs fail alike, and none has succeeded, the rest are held."""
+MOST_FRUITLESS = 3
+"""A job is held once it has lost its node so many times in a row with nothing new saved."""
+_LOSSES = ("spot", "lost", "shutdown", "network")
+"""The causes of an interruption that neither the job, its owner nor the guard has asked for."""
 PAUSED = Outcome("queued", None, "The queue has been stopped.", f"Go on with: {fab('start')}", cause="paused")
 REPLACED = Outcome("cancelled", reason="It was queued again.", cause="requested")
 Parents = Mapping[str, "JobRecord | None"]
@@ -43,10 +47,72 @@ def _is_as_seen(member: Member, journal: Journal | None) -> bool:
     return member["id"] in journal.waiting or not seen["waiting"]
 
 
+def goes_on(job: JobRecord) -> bool:
+    """Whether the queue takes a job that has ended so again by itself. That spends none of its `retries`."""
+    return bool(job.get("spot")) and job["state"] == "interrupted" and job.get("cause") in _LOSSES
+
+
+def ending(journal: Journal, end: Ended) -> Ended:
+    """The event for a booked job whose first node has said that it is over."""
+    if goes_on(record_of(journal.about, end.state)):
+        return Lost(end.job, end.state, nodes=journal.running[end.job].nodes)
+    return end
+
+
+def next_turn(journal: Journal, job: str, now: float) -> Batch:
+    """The batch in which a lost job goes on: in its place, on the nodes that have its files, with the same inputs."""
+    event, before = journal.lost[job], journal.batch.get("attempts", [])
+    attempts = event.state.get("attempts") or before
+    about: JobDescription = {
+        **journal.about,
+        "id": job,
+        "nodes": event.nodes if attempts else journal.about["nodes"],
+        "queued": max(now, journal.queued + 0.001),
+        "losses": [*journal.about.get("losses", []), _loss(event.state, has_run=len(attempts) > len(before))],
+    }
+    return Batch(
+        version=journal.batch["version"],
+        request={**journal.request(job), "about": about},
+        jobs=[Member(id=job, vars=journal.members[job]["vars"])],
+        attempts=attempts,
+        place=journal.batch.get("place", 0),
+        follows_loss=True,
+    )
+
+
+def _loss(state: JobState, has_run: bool) -> Loss:
+    at, saved_at = state["ended"] or 0, state.get("saved_at") or 0
+    started = state["attempts"][-1]["started"] if has_run else None
+    return Loss(
+        at=at,
+        node=state.get("node", ""),
+        cause=state["cause"],
+        has_saved=started is not None and saved_at > started,
+        work_seconds=0 if started is None else max(0, at - max(started, saved_at)),
+    )
+
+
 def hold(journal: Journal) -> Outcome | None:
-    """Why a sweep's waiting jobs are held, if they are."""
+    """Why a batch's waiting jobs are held, if they are."""
     if journal.released or journal.has_succeeded:
         return None
+    return _fruitless(journal) or _failing_alike(journal)
+
+
+def _fruitless(journal: Journal) -> Outcome | None:
+    losses = journal.about.get("losses", [])[-MOST_FRUITLESS:]
+    if not journal.batch.get("follows_loss") or sum(not each["has_saved"] for each in losses) < MOST_FRUITLESS:
+        return None
+    job = journal.about["id"]
+    reason = f"Held, since it lost its node {MOST_FRUITLESS} times in a row with nothing new saved."
+    remedy = (
+        f"Have the script save a checkpoint and go on from it, then run: {fab('resume', job=job, code='FOLDER')}. "
+        f"To try again as it is: {fab('resume', job=job)}"
+    )
+    return Outcome("queued", None, reason, remedy, cause="held")
+
+
+def _failing_alike(journal: Journal) -> Outcome | None:
     first = [journal.ended.get(member["id"]) for member in journal.batch["jobs"][:SEVERAL]]
     failures = [end for end in first if end and end.state["state"] == "failed"]
     kinds = {(end.state["exit_code"], end.state.get("cause")) for end in failures}
@@ -64,6 +130,11 @@ def lacking_secrets(about: JobDescription) -> Outcome:
     wanted = ", ".join(about["secrets"]) or "the addresses of its downloads"
     reason = f"It waits for {wanted}, since no node keeps a secret on its disk."
     return Outcome("queued", None, reason, f"Hand them over with: {fab('resume', all=True)}", cause="secrets")
+
+
+def without_scheduler(journal: Journal) -> Outcome:
+    """Why a batch waits while no scheduler runs. Secrets go with it."""
+    return lacking_secrets(journal.about) if journal.needs_secrets else PAUSED
 
 
 def too_few_nodes(about: JobDescription, there: int) -> Outcome:

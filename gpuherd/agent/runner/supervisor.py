@@ -96,7 +96,12 @@ class Supervisor:
     def run(self) -> None:
         shutdown = "The node is shutting down."
         signal.signal(signal.SIGTERM, lambda *_: self.job.ask_to_stop("interrupted", shutdown, cause="shutdown"))
-        self.job.finish(self._work(), time.time())
+        outcome = self._work()
+        if outcome.state == "interrupted" and self.request["about"].get("spot"):
+            from ..telemetry.saved_work import last_save
+
+            self.job.update(saved_at=last_save(self.job))
+        self.job.finish(outcome, time.time())
 
     def _work(self) -> Outcome:
         if trouble := self._meet_peers():
@@ -227,12 +232,21 @@ class Supervisor:
                 self._try(self._run_script)
             self._put_away()
         self.attempts[-1]["ended"] = time.time()
+        self._note_price()
         if self.peers.sockets():  # The others may take long.
             self.job.update(attempts=self.attempts)
         outcome = outcome or self._meet()
         self.attempts[-1]["succeeded"] = outcome is None
         self.job.update(attempts=self.attempts)
         return outcome
+
+    def _note_price(self) -> None:
+        """On spot, the attempt is counted at the highest price that the guard had found at its start or its end."""
+        attempt, about = self.attempts[-1], self.request["about"]
+        if about.get("spot") and (share := heartbeat.price_share(self.job.root)) < 1:
+            before = attempt["hourly_usd"] if "on_demand_usd" in attempt else 0
+            attempt["hourly_usd"] = max(before, about["hourly_usd"] * share)
+            attempt["on_demand_usd"] = about["hourly_usd"]
 
     def _try(self, part: Callable[[], None]) -> None:
         try:
@@ -306,6 +320,7 @@ class Supervisor:
     def _run_script(self) -> None:
         plan = self.job.launch_plan()
         self.attempts[-1]["started"] = time.time()
+        self._note_price()
         self.job.update(phase="running", attempts=self.attempts, gpus=plan["gpus"], handed=plan["handed"])
         self._note_neighbours()
         self.output = hangs.HangWatch(self.job, [card["number"] for card in plan["gpus"]])

@@ -59,19 +59,27 @@ class KeptInputs:
                 return
             for name in sorted({*queued, *jobs} - self._seen):
                 with contextlib.suppress(HerdError, FileNotFoundError):  # Half submitted, or cleaned away.
-                    batch = batches.BatchFile(self.root, name).batch if name in queued else None
-                    request = batch["request"] if batch else JobFolder(self.root, name).request
+                    journal = batches.BatchFile(self.root, name).journal if name in queued else None
+                    request = journal.batch["request"] if journal else JobFolder(self.root, name).request
+                    is_spot = bool(request["about"].get("spot"))
                     # Only the first node writes this file set, and it has the inputs of every queued job.
                     if not request["rank"] and "lane" not in request:
                         keys = {source["key"] for source in request["inputs"].values() if source["kind"] == "upload"}
+                        if journal and is_spot:
+                            keys.update(event.source["key"] for event in journal.gathered.values())
                         for key in keys - self._kept:
-                            self._copy(key)
-                    self._seen.add(name)
+                            self._copy(key, is_spot)
+                    may_gather = journal and journal.job_inputs and not (journal.began or journal.is_finished)
+                    if not (is_spot and may_gather):
+                        self._seen.add(name)
 
-    def _copy(self, key: str) -> None:
-        """An input that lacks a blob is tried again with the next job that has it, which has brought the blob."""
+    def _copy(self, key: str, is_spot: bool) -> None:
+        """An input that lacks a blob is tried again with the next job that has it, which has brought the blob.
+
+        The node that replaces a spot node can read no store but this one, so that gets all that its jobs read.
+        """
         blobs = Blobs(self.root)
-        elsewhere = disk.read_json(self.root / _FROM_STORE)
+        elsewhere = {} if is_spot else disk.read_json(self.root / _FROM_STORE)
         sizes = {digest: size for digest, size in blobs.of_tree(key).items() if digest not in elsewhere}
         if not 0 < len(sizes) <= MAX_FILES + 1 or FileSet(self.store, store_keys.INPUTS).add_blobs(blobs, sizes):
             self._kept.add(key)

@@ -34,7 +34,12 @@ def restore(
     """
     job.folder.mkdir(parents=True, exist_ok=True)
     download_files(job.root, {job.root / path: entry for path, entry in files.items()}, addresses)
-    disk.sync([job.root / path for path, entry in files.items() if "target" not in entry])
+    complete(job, request, state, {job.root / path: entry for path, entry in files.items()})
+
+
+def complete(job: JobFolder, request: JobRequest, state: JobState, files: dict[Path, StoredFile]) -> None:
+    """Make a job of a folder, once these files are in their places."""
+    disk.sync([path for path, entry in files.items() if "target" not in entry])
     results.note_code(job, request.get("code", ""))
     disk.write_json(job.folder / "state.json", {**state, "cleaned": False})
     disk.write_json(job.folder / "request.json", request)  # Last, since it is what makes the folder a job.

@@ -6,6 +6,7 @@ from gpuherd.agent.protocol.advice import addressed
 from gpuherd.agent.protocol.batches import shown_state
 from gpuherd.core.units import format_duration
 
+from ...jobs import losses
 from ...report import scaling
 from ...report.analysis import Analysis
 from ...report.summary import PHASES, beside, comparison_table, cost, hardware
@@ -33,6 +34,7 @@ def show(found: Analysis, page: Path) -> None:
         ("More nodes", scaling.outlook(found)),
         ("Time", ", ".join(times)),
         ("Cost", cost(found) if job["hourly_usd"] else ""),
+        *(("Spot", sentence) for sentence in losses.sentences(job)),
         ("Page", str(page)),
     ]
     for label, text in lines:

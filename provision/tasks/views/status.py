@@ -7,6 +7,7 @@ from gpuherd.agent.protocol.records import JobRecord, has_started, is_concurrent
 from gpuherd.core.units import format_duration, format_usd
 
 from ...cluster.spending import deletion_notice
+from ...jobs import losses
 from ...jobs.follow import probably_hung
 from ...results import retention
 from ...results.retention import Retention
@@ -60,6 +61,12 @@ def show(found: Message) -> None:
         )
     if found["hourly_usd"] or found["spent_usd"]:
         console.show(_money(found))
+    if found["spot_saved_usd"]:
+        console.show(losses.saving_in_words(found["spot_saved_usd"]))
+    if len(found["losses"]) > _SHOWN:
+        console.show(f"Jobs have lost a node {len(found['losses']):,} times. `fab report` has all of a job's losses.")
+    for loss in found["losses"][-_SHOWN:]:
+        console.show(f"Job {loss['job']} {losses.in_words(loss)}")
     if found["idle_timeout"] and found["nodes"]:
         console.show(f"Idle limit: {format_duration(found['idle_timeout'])}")
     if not found["jobs"] and found["nodes"]:

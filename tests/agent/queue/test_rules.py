@@ -12,7 +12,7 @@ from gpuherd.agent.protocol.early_stopping import curve_of
 from gpuherd.agent.protocol.records import Outcome
 from gpuherd.agent.queue import rules
 from gpuherd.agent.queue.booking import Claim
-from gpuherd.agent.queue.journal import Began, Booked, Ended, Gathered, Journal, Released, Unbooked
+from gpuherd.agent.queue.journal import Began, Booked, Ended, Gathered, Journal, Lost, Released, Unbooked
 
 CLAIM = Claim("node1", "m", [0], 1000, 1000, 0)
 INPUT = {"kind": "job", "job": "parent", "path": ""}
@@ -195,3 +195,39 @@ def test_a_running_job_is_judged_beside_those_that_have_ended():
     ]
     stopped = rules.stop_early(journal(*done), {"d": curve(90, 21), "e": curve(0, 21), "a": curve(99, 21)})
     assert {job: outcome.cause for job, outcome in stopped.items()} == {"d": "stopped-early"}
+
+
+def after_losses(*saves, cause="lost"):
+    """The journal of the next turn of a spot job that has run for 100 seconds each time. It saved at these seconds."""
+    turn = batch("a")
+    turn["request"]["about"] |= {"spot": True}
+    for number, saved in enumerate(saves, 1):
+        found, start = Journal(turn), 1000 * number
+        attempts = [*turn.get("attempts", []), {"began": start - 5, "started": start, "ended": start + 100}]
+        state = Outcome("interrupted", cause=cause).as_state(start + 100)
+        found.take(booked("a"))
+        end = rules.ending(found, Ended("a", state | {"attempts": attempts, "saved_at": saved and start + saved}))
+        found.replay(as_lines([end]))
+        if not found.lost:
+            return None
+        turn = rules.next_turn(found, "a", now=0)
+    return Journal(turn)
+
+
+def test_a_lost_job_goes_back_to_its_nodes_unless_it_was_stopped_or_keeps_saving_nothing():
+    turn = after_losses(70, None, -900)
+    assert (turn.about["nodes"], len(turn.batch["attempts"]), turn.request("a")["about"]["vars"]) == (
+        ["node1"],
+        3,
+        {"N": "a"},
+    )
+    assert turn.queued > 5 and [loss["work_seconds"] for loss in turn.about["losses"]] == [30, 100, 100]
+    held = {
+        saves: rules.hold(after_losses(*saves)) is not None
+        for saves in [(None, None), (None, None, None), (70, -900, -1900, None), (None, None, 70, None, None)]
+    }
+    assert list(held.values()) == [False, True, True, False]
+    causes = ("spot", "lost", "shutdown", "budget", "idle", "requested", "cut-off")
+    assert [cause for cause in causes if after_losses(70, cause=cause)] == ["spot", "lost", "shutdown"]
+    on_demand = Ended("a", Outcome("interrupted", cause="lost").as_state(9))
+    assert not isinstance(rules.ending(journal(booked("a")), on_demand), Lost)
