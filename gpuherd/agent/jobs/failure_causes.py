@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import posixpath
 import re
+import shlex
 import shutil
 import signal
 import stat
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Sequence
 
 from ..environments import login
+from ..protocol.advice import fab
 from ..protocol.errors import DISK_FULL, HerdError
 from ..system import disk
 
@@ -31,6 +34,11 @@ _BY_MESSAGE = {
         "The files of a large environment are shared between jobs, and so are read-only.",
         "Patch packages in `setup` in workload.yaml.",
         "read-only",
+    ),
+    r"(?m)^(bdb\.)?BdbQuit$|^(\(Pdb\)|ipdb>) *\s*\Z": HerdError(
+        "It stopped at a breakpoint, and a job has no keyboard.",
+        f"Take the breakpoint out. Or run the script by hand, in the job's shell: {fab('ssh', job=True)}",
+        "breakpoint",
     ),
     r"Python\.h: No such file": HerdError(
         "The node's Python has no headers.", "Install python3-dev there, or use an environment.yml.", "environment"
@@ -63,8 +71,10 @@ _NO_DATA = re.compile(
 )
 _BAD_DATA = re.compile(r"invalid load key, 'v'|[Hh]eader ?[Tt]oo ?[Ll]arge|git-lfs|Unsupported operand 118")
 _NEVER_NEEDED = re.compile(r"(^|/)(__pycache__|\.\w*cache|\.?venv|runs|wandb|build|dist|.*\.(egg-info|pyc))$")
+_PRIVATE = re.compile(r"(?i)secret|credential|token\b|key|passw")
 _SOURCES = (".py", ".sh", ".bash", ".yaml", ".yml", ".json", ".toml", ".cfg", ".gin")
-_MOST_FILES = 20_000
+_LISTS_OF_PACKAGES = ("environment*.y*ml", "requirements*.txt", "Pipfile")
+_MOST_FILES, _MOST_INPUTS = 20_000, 6
 
 
 def is_echo(last_words: bytes) -> bool:
@@ -93,9 +103,9 @@ def diagnose(
             return known
     if code == 128 + signal.SIGKILL:
         return HerdError("", "That is SIGKILL, which most often means that the node ran out of memory.", "killed")
-    found = _named_in_log(said, ignored)
+    found = _named_in_log(said, ignored, folder)
     if not found and folder:
-        found = _missing_module(said, folder) or _in_files(said, ignored, folder, command)
+        found = _missing_module(said, folder, in_container) or _in_files(said, ignored, folder, command)
     if not found and in_container and code in (126, 127):
         remedy = "The script runs as you, without the image's ENTRYPOINT or .bashrc. Activate its environment in `run`"
         found = HerdError("", f"{remedy}, and install nothing under /root.", "container")
@@ -108,26 +118,51 @@ def _mentions(text: str, path: str) -> bool:
     return bool(re.search(rf"(?<![\w.-]){re.escape(path)}(?![\w.-])", text))
 
 
-def _stayed_home(path: str, sure: bool = True) -> HerdError:
-    cause = f"{path} was not sent, since git ignores it." if sure else f"It may need {path}, which git ignores."
-    return HerdError(cause, f"Send it with: --input NAME={path}", "ignored-file")
+def _stayed_home(paths: Sequence[str], sure: bool = True) -> HerdError:
+    names, several = ", ".join(paths), len(paths) > 1
+    them = "them" if several else "it"
+    cause = f"{names} {'were' if several else 'was'} not sent, since git ignores {them}."
+    inputs = (f"--input NAME{number if several else ''}={shlex.quote(path)}" for number, path in enumerate(paths, 1))
+    return HerdError(
+        cause if sure else f"It may need {names}, which git ignores.",
+        f"Send {them} with: {' '.join(inputs)}",
+        "ignored-file",
+    )
 
 
-def _named_in_log(said: str, ignored: Sequence[str]) -> HerdError | None:
+def _holds_code(folder: Path) -> bool:
+    return any(path.endswith((".py", ".sh")) for path, _ in itertools.islice(disk.walk(folder), _MOST_FILES))
+
+
+def _with_its_like(path: str, ignored: Sequence[str], folder: Path | None) -> list[str]:
+    """What to send so that the next job does not fail on the next file.
+
+    That is the topmost folder of data that holds `path` and more, or else the files of its kind beside it.
+    """
+    for above in reversed(PurePosixPath(path).parents):
+        has_more = any(each != path and each.startswith(f"{above}/") for each in ignored)
+        if has_more and folder and not _holds_code(folder / above):
+            return [str(above)]
+    kind = posixpath.dirname(path), posixpath.splitext(path)[1]
+    like = (each for each in ignored if kind[1] and (posixpath.dirname(each), posixpath.splitext(each)[1]) == kind)
+    return list(dict.fromkeys([path, *itertools.filterfalse(_PRIVATE.search, like)]))[:_MOST_INPUTS]
+
+
+def _named_in_log(said: str, ignored: Sequence[str], folder: Path | None) -> HerdError | None:
     for line in re.findall(".*(?:No such file|FileNotFound|does not exist).*", said):
         for path in ignored:
             if _mentions(line, path):
-                return _stayed_home(path)
+                return _stayed_home(_with_its_like(path, ignored, folder))
     for module in re.findall(r"No module named '([\w.]+)'|cannot import name '(\w+)'", said)[-1:]:
         stem = re.escape("".join(module).replace(".", "/"))
         for path in ignored:
             if re.search(rf"(^|/){stem}(\.py|\.[\w.-]*(so|pyd))?$", path):
                 remedy = "Make it on the node with `setup` in workload.yaml, or take it out of .gitignore."
-                return HerdError(_stayed_home(path).cause, remedy, "ignored-file")
+                return HerdError(_stayed_home([path]).cause, remedy, "ignored-file")
     return None
 
 
-def _missing_module(said: str, folder: Path) -> HerdError | None:
+def _missing_module(said: str, folder: Path, in_container: bool) -> HerdError | None:
     for name in re.findall(r"No module named '(\w+)'", said)[-1:]:
         if any(path.exists() for top in (folder, folder / "src") for path in (top / name, top / f"{name}.py")):
             installable = (folder / "setup.py").exists() or (folder / "pyproject.toml").exists()
@@ -136,9 +171,25 @@ def _missing_module(said: str, folder: Path) -> HerdError | None:
                 f"{name} is in the workload, but not installed.", f"Add {remedy} to workload.yaml.", "module"
             )
         if name not in re.findall(r"[Ww]arn.*No module named '(\w+)'", said):
-            remedy = "Add its package to the environment's file. If it is in an extra or a group, choose that: "
-            return HerdError("", remedy + "`environment: {pyproject: pyproject.toml, extras: [NAME]}`.", "module")
+            return HerdError("", _how_to_install(name, folder, in_container), "module")
     return None
+
+
+def _how_to_install(module: str, folder: Path, in_container: bool) -> str:
+    package = f"the package that has {module}"
+    if in_container:
+        return f"Add {package} to the image."
+    files = [path.name for pattern in _LISTS_OF_PACKAGES for path in sorted(folder.glob(pattern))]
+    with contextlib.suppress(OSError):
+        if re.search(rb"(?m)^\s*\[(project|tool\.poetry)\b", (folder / "pyproject.toml").read_bytes()):
+            return (
+                f"Add {package} to {' or '.join([*files, 'pyproject.toml'])}. If it is in an extra or a group, "
+                "choose that: `environment: {pyproject: pyproject.toml, extras: [NAME]}`."
+            )
+    files = files or [path.name for path in folder.glob("setup.py")]
+    if files:
+        return f"Add {package} to {' or '.join(files)}."
+    return f"Write a requirements.txt in the workload's folder, with {package} and all others that the code imports."
 
 
 def _in_files(said: str, ignored: Sequence[str], folder: Path, command: str) -> HerdError | None:
@@ -172,7 +223,8 @@ def _in_files(said: str, ignored: Sequence[str], folder: Path, command: str) -> 
         as_a_path = rf"""(?<![\w.-])({name}/|(?<=["'/=]){name}(?![\w.-]))"""
         by_pattern = "." in path and f"*.{path.rpartition('.')[2]}" in everything
         if not _NEVER_NEEDED.search(path) and (by_pattern or re.search(as_a_path, everything)):
-            return _stayed_home(posixpath.dirname(path) or path if by_pattern else path, sure=False)
+            whole = posixpath.dirname(path) if by_pattern else ""
+            return _stayed_home([whole] if whole else _with_its_like(path, ignored, folder), sure=False)
     return None
 
 

@@ -52,6 +52,8 @@ class Command(NamedTuple):
         options = {word.partition("=")[0] for word in own}
         if "--help" in options:
             return self
+        if job and own[-1] == "--job":
+            own.append(job)
         if job and own[0] == "fab" and own[1] in _TASKS_ON_A_JOB and options.isdisjoint(_PICK_JOBS):
             own += _option("job", job)
         if stack and "--stack" not in options:
