@@ -11,8 +11,11 @@ from .run import Spans
 
 WIDTH, HEIGHT, POINTS = 460, 150, 230
 OVERLAY_HEIGHT = 230
+FULL_WIDTH, FULL_HEIGHT = 1100, 240
+"""Those of a chart that has a row to itself."""
 _TIME_UNITS = ((3 * 86400, 86400, "days"), (3 * 3600, 3600, "hours"), (180, 60, "minutes"), (0, 1, "seconds"))
 _Range = tuple[float, float]
+_Size = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,11 @@ class Chart:
     faint: Sequence[tuple[str, str]] = ()
     """Paths to draw behind the others."""
     height: int = HEIGHT
+    width: int = WIDTH
+
+    @property
+    def is_full(self) -> bool:
+        return self.width == FULL_WIDTH
 
 
 def thin(line: Line) -> Line:
@@ -77,8 +85,8 @@ def _path(x: Array, y: Array) -> str:
     return "".join(pieces)
 
 
-def by_step(title: str, lines: list[Line], from_zero: bool = True) -> Chart | None:
-    return _chart(title, "step", lines, [], from_zero, 0)
+def by_step(title: str, lines: list[Line], from_zero: bool = True, full: bool = False) -> Chart | None:
+    return _chart(title, "step", lines, [], from_zero, 0, (FULL_WIDTH, FULL_HEIGHT) if full else (WIDTH, HEIGHT))
 
 
 def by_time(title: str, lines: list[Line], whole: tuple[float, float], steady: Spans, top: float = 0) -> Chart | None:
@@ -87,7 +95,7 @@ def by_time(title: str, lines: list[Line], whole: tuple[float, float], steady: S
     _, unit, name = next(each for each in _TIME_UNITS if max(0, end - start) >= each[0])
     edges = [(edge - start) / unit for edge in (start, *(edge for span in steady for edge in span), end)]
     shifted = [Line(line.label, (line.x - start) / unit, line.y) for line in map(thin, lines)]
-    return _chart(title, name, shifted, list(zip(edges[::2], edges[1::2], strict=True)), True, top)
+    return _chart(title, name, shifted, list(zip(edges[::2], edges[1::2], strict=True)), True, top, (WIDTH, HEIGHT))
 
 
 def overlaid(title: str, front: list[Line], back: list[Line], since: float = 0) -> Chart | None:
@@ -107,7 +115,7 @@ def overlaid(title: str, front: list[Line], back: list[Line], since: float = 0) 
         low, high = _usual_span([(low, high), *(_span(line, left) for line in back)], (low, high))
     if not high >= low or (since and max((line.x >= left).sum() for line in drawn) < 2):
         return None
-    return _lay_out(title, "step", front, back, [], (left, right), (low, high), OVERLAY_HEIGHT)
+    return _lay_out(title, "step", front, back, [], (left, right), (low, high), (WIDTH, OVERLAY_HEIGHT))
 
 
 def _span(line: Line, left: float) -> _Range:
@@ -122,7 +130,9 @@ def _usual_span(spans: list[_Range], first: _Range) -> _Range:
     return min(low for low, _ in near), max(high for _, high in near)
 
 
-def _chart(title: str, x_label: str, lines: list[Line], shaded: Spans, from_zero: bool, top: float) -> Chart | None:
+def _chart(
+    title: str, x_label: str, lines: list[Line], shaded: Spans, from_zero: bool, top: float, size: _Size
+) -> Chart | None:
     lines = [line for line in map(thin, lines) if np.isfinite(line.y).any()]
     if not lines:
         return None
@@ -130,18 +140,19 @@ def _chart(title: str, x_label: str, lines: list[Line], shaded: Spans, from_zero
     ys = np.concatenate([line.y[np.isfinite(line.y)] for line in lines])
     low, high = min(ys.min(), 0) if from_zero else ys.min(), max(ys.max(), top) if top else ys.max()
     finite = [Line(line.label, line.x, np.where(np.isfinite(line.y), line.y, np.nan)) for line in lines]
-    return _lay_out(title, x_label, finite, [], shaded, (xs.min(), xs.max()), (low, high), HEIGHT)
+    return _lay_out(title, x_label, finite, [], shaded, (xs.min(), xs.max()), (low, high), size)
 
 
 def _lay_out(
-    title: str, x_label: str, front: list[Line], back: list[Line], shaded: Spans, xs: _Range, ys: _Range, height: int
+    title: str, x_label: str, front: list[Line], back: list[Line], shaded: Spans, xs: _Range, ys: _Range, size: _Size
 ) -> Chart:
+    width, height = size
     left, right = xs[0], max(xs[1], xs[0] + 1e-9)
     x_ticks, y_ticks = _ticks(left, right), _ticks(*ys)
     x_ticks = x_ticks[(left <= x_ticks) & (x_ticks <= right)]
 
     def across(x: Array) -> Array:
-        return np.round((x - left) / (right - left) * WIDTH, 1)
+        return np.round((x - left) / (right - left) * width, 1)
 
     def down(y: Array) -> Array:
         bottom, top = float(y_ticks[0]), float(y_ticks[-1])
@@ -160,4 +171,5 @@ def _lay_out(
         [(start, round(end - start, 1)) for start, end in across(np.reshape(shaded, (-1, 2))).tolist() if end > start],
         [path(line) for line in back],
         height,
+        width,
     )

@@ -1,14 +1,16 @@
 """Write report.html and compare.html. Each is one file with no script, that fetches nothing."""
 
 import os
+import re
 from pathlib import Path
 
 import jinja2
 import numpy as np
+from markupsafe import Markup
 
-from gpuherd.agent.protocol.advice import fab
+from gpuherd.agent.protocol.advice import COMMAND, fab
 from gpuherd.agent.protocol.batches import shown_state
-from gpuherd.agent.protocol.records import is_concurrent
+from gpuherd.agent.protocol.records import JobDescription, is_concurrent
 from gpuherd.agent.telemetry import metric_names
 from gpuherd.core.units import format_duration, format_usd
 
@@ -29,6 +31,22 @@ _MOST_POINTS, _TEXT_COST = 5_000_000, 25
 _WAITS = {"step_time": "step", "data_wait": "waiting for data", "comm_wait": "waiting for peers"}
 
 
+def _prose(text: object) -> Markup:
+    """Sentences that were written for a terminal, with their commands and what is in backticks set as code."""
+    parts = re.split(f"(`[^`]+`|{COMMAND})", str(text))
+    code = Markup("<code>{}</code>")
+    return Markup().join(code.format(part.strip("`")) if index % 2 else part for index, part in enumerate(parts))
+
+
+def _commit(job: JobDescription) -> str:
+    """Which code ran, in words. Empty if it was in no repository."""
+    state = job.get("git")
+    if not state or not state["commit"]:
+        return ""
+    branch = f" on {state['branch']}" if state["branch"] else ""
+    return f"commit {state['commit'][:10]}{branch}{', with uncommitted changes' * state['dirty']}"
+
+
 def _render(template: str, target: Path, **values: object) -> Path:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -38,7 +56,8 @@ def _render(template: str, target: Path, **values: object) -> Path:
         lstrip_blocks=True,
     )
     templates.filters |= {"brief": brief, "dollars": format_usd, "duration": format_duration, "state": shown_state}
-    text = templates.get_template(template).render(width=chart.WIDTH, **values)
+    templates.filters["prose"] = _prose
+    text = templates.get_template(template).render(**values)
     target.parent.mkdir(mode=0o700, exist_ok=True)
     draft = target.with_name(f".report.{os.getpid()}")
     draft.touch(mode=0o600)  # runs/ may be the user's own folder, and open to all.
@@ -58,6 +77,7 @@ def write(found: Analysis, compared: list[Analysis], folder: Path) -> Path:
         folder / "report.html",
         found=found,
         job=found.run.job,
+        commit=_commit(found.run.job),
         shared=summary.beside(found),
         hardware=summary.hardware(found),
         cost=summary.cost(found),
@@ -88,7 +108,9 @@ def _training(found: Analysis) -> list[Chart | None]:
     curves = {node.name: node.roles.get("comm_wait") for node in found.run.nodes}
     waits = [Line(name, curve.step, curve.value) for name, curve in curves.items() if curve]
     return [
-        chart.by_step("Loss", _lines(found, {"train_loss": "training", **held_out("eval_loss")}), from_zero=False),
+        chart.by_step(
+            "Loss", _lines(found, {"train_loss": "training", **held_out("eval_loss")}), from_zero=False, full=True
+        ),
         chart.by_step("BLEU", _lines(found, held_out("bleu"))),
         chart.by_step("Accuracy", _lines(found, held_out("accuracy"))),
         chart.by_step("Learning rate", _lines(found, {"lr": "learning rate"})),

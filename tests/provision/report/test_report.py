@@ -110,7 +110,8 @@ def test_the_verdict_on_a_trivial_job_loads_nothing_heavy(tmp_path):
 
 @pytest.mark.heavy
 def test_the_page_opens_offline_with_the_answers_first_and_text_as_text(tmp_path):
-    texts = {"workload": HOSTILE, "command": HOSTILE, "vars": {"A": HOSTILE}, "reason": HOSTILE}
+    texts = {"workload": HOSTILE, "command": HOSTILE, "vars": {"A": HOSTILE}, "reason": f"Set `{HOSTILE}`."}
+    texts["git"] = {"commit": "0123456789abcdef", "branch": HOSTILE, "dirty": True}
     run = trained(tmp_path / "job", nodes=2, name=HOSTILE, **texts).curve(HOSTILE, 1)
     found = analysed(run)
     address = page.write(found, [found, analysed(trained(tmp_path / "other"))], run.folder).as_uri()
@@ -126,6 +127,9 @@ def test_the_page_opens_offline_with_the_answers_first_and_text_as_text(tmp_path
         wanted = {"Loss", "BLEU", "Learning rate", "Step time, s", "Utilisation, %", "Network, Gbit/s", "Cost, $"}
         assert wanted | {HOSTILE} <= set(titles)
         assert all(width > 300 for width in tab.locator("path").evaluate_all("all => all.map(p => p.getBBox().width)"))
+        assert tab.locator("#commit").inner_text() == f"commit 0123456789 on {HOSTILE}, with uncommitted changes"
+        assert tab.locator("code").first.inner_text() == HOSTILE and "`" not in tab.locator("body").inner_text()
+        assert tab.locator("figure:has(svg[aria-label=Loss])").bounding_box()["width"] > 1100
         assert tab.locator("script, img").count() == 0
         assert tab.locator("h1").inner_text() == tab.locator("pre").inner_text() == HOSTILE
         assert tab.locator("#gpus td").all_inner_texts().count(HOSTILE) == 2
