@@ -9,36 +9,55 @@ from gpuherd.agent.protocol.advice import fab, set_config
 Options = dict[str, str]
 """Long names without their dashes. A switch has an empty value."""
 
-_SHORT = {
+SHORT = {
     "A": "account",
     "a": "array",
+    "B": "extra-node-info",
     "b": "begin",
     "C": "constraint",
     "c": "cpus-per-task",
     "D": "chdir",
     "d": "dependency",
     "e": "error",
+    "F": "nodefile",
     "G": "gpus",
+    "H": "hold",
     "i": "input",
     "J": "job-name",
+    "k": "no-kill",
     "L": "licenses",
     "M": "clusters",
     "m": "distribution",
     "N": "nodes",
     "n": "ntasks",
+    "O": "overcommit",
     "o": "output",
     "p": "partition",
+    "Q": "quiet",
     "q": "qos",
+    "S": "core-spec",
+    "s": "oversubscribe",
     "t": "time",
+    "v": "verbose",
+    "W": "wait",
     "w": "nodelist",
     "x": "exclude",
 }
-_SHORT_SWITCHES = {"H": "hold", "O": "overcommit", "s": "oversubscribe", "W": "wait"}
-_NEED_A_VALUE = {
-    *_SHORT.values(),
-    *("comment", "cpus-per-gpu", "deadline", "export", "gpus-per-node", "gpus-per-task", "gres", "gres-flags"),
-    *("hint", "mail-type", "mail-user", "mem", "mem-per-cpu", "mem-per-gpu", "ntasks-per-node", "open-mode"),
-    *("reservation", "signal", "time-min", "tmp", "wckey", "wrap"),
+SWITCHES = {
+    *("contiguous", "exclusive", "get-user-env", "help", "hold", "ignore-pbs", "nice", "no-kill", "no-requeue"),
+    *("overcommit", "oversubscribe", "parsable", "propagate", "quiet", "reboot", "requeue", "spread-job"),
+    *("test-only", "usage", "use-min-nodes", "verbose", "version", "wait"),
+}
+"""These take a value only after `=`, if at all."""
+NEED_A_VALUE = {
+    *({*SHORT.values()} - SWITCHES),
+    *("acctg-freq", "batch", "bb", "bbf", "cluster-constraint", "comment", "container", "cores-per-socket"),
+    *("cpu-freq", "cpus-per-gpu", "deadline", "delay-boot", "export", "export-file", "gpu-bind", "gpu-freq"),
+    *("gpus-per-node", "gpus-per-socket", "gpus-per-task", "gres", "gres-flags", "hint", "kill-on-invalid-dep"),
+    *("mail-type", "mail-user", "mcs-label", "mem", "mem-bind", "mem-per-cpu", "mem-per-gpu", "mincpus", "network"),
+    *("ntasks-per-core", "ntasks-per-gpu", "ntasks-per-node", "ntasks-per-socket", "open-mode", "prefer", "priority"),
+    *("profile", "reservation", "signal", "sockets-per-node", "switches", "thread-spec", "threads-per-core"),
+    *("time-min", "tmp", "wait-all-nodes", "wckey", "wrap"),
 }
 _OURS = {
     "nodes": f"write `nodes` in workload.yaml, or run: {set_config('nodes', 2)}",
@@ -48,17 +67,9 @@ _OURS = {
     **dict.fromkeys(("output", "error", "input", "open-mode"), "the logs come to runs/"),
     **dict.fromkeys(("chdir", "signal", "wait", "test-only", "parsable"), "leave it out"),
 }
-_WITH_DASHES = {
-    *_NEED_A_VALUE,
-    *_OURS,
-    *("acctg-freq", "cluster-constraint", "core-spec", "cores-per-socket", "cpu-freq", "delay-boot", "export-file"),
-    *("extra-node-info", "get-user-env", "gpu-bind", "gpu-freq", "gpus-per-socket", "ignore-pbs", "mcs-label"),
-    *("kill-on-invalid-dep", "mem-bind", "no-kill", "no-requeue", "ntasks-per-core", "ntasks-per-gpu", "spread-job"),
-    *("ntasks-per-socket", "sockets-per-node", "thread-spec", "threads-per-core", "use-min-nodes", "wait-all-nodes"),
-}
 # What word processors and web pages put in place of dashes, quotes and spaces.
 _TYPESET = {r"(?<!\S)[\u2013\u2014\u2212]-?": "--", "[\u201c\u201d]": '"', "[\u2018\u2019]": "'", "[\xa0\ufeff]": " "}
-_NEXT_OPTION = re.compile(rf",(?=(?:--)?(?:{'|'.join(sorted(_NEED_A_VALUE))})=)")
+_NEXT_OPTION = re.compile(rf",(?=(?:--)?(?:{'|'.join(sorted(NEED_A_VALUE))})=)")
 
 
 def parse(given: object) -> Options:
@@ -100,19 +111,20 @@ def _long(word: str) -> str:
     dashed = name.lower().replace("_", "-")
     if dashed == "cluster":
         return "clusters"
-    return {**_SHORT, **_SHORT_SWITCHES}.get(name, dashed if dashed in _WITH_DASHES else name.lower())
+    return SHORT.get(name, dashed if dashed in NEED_A_VALUE | SWITCHES else name.lower())
 
 
 def _take(words: list[str]) -> tuple[str, str]:
     """Remove the first option from `words`, and return its name and value."""
     word = words.pop(0)
-    if re.match(r"-[^-].", word) and word[1] in _SHORT and _long(word.partition("=")[0]) not in _NEED_A_VALUE:
-        return _SHORT[word[1]], word[2:]
+    is_short = re.match(r"-[^-].", word) and SHORT.get(word[1]) in NEED_A_VALUE
+    if is_short and _long(word.partition("=")[0]) not in NEED_A_VALUE:
+        return SHORT[word[1]], word[2:]
     key, equals, value = word.partition("=")
     name = _long(key)
     if not equals and words[:1] == ["="]:
         words.pop(0)
-    if not value and name in _NEED_A_VALUE and words and not re.match(r"-|[a-z_-]+=", words[0]):
+    if not value and name in NEED_A_VALUE and words and not re.match(r"-|[a-z_-]+=", words[0]):
         value = words.pop(0)
     return name, value
 
@@ -128,9 +140,9 @@ def _checked(name: str, value: str) -> tuple[str, str]:
     if not re.fullmatch(r"[a-z][a-z0-9_-]+", name):
         raise ValueError(f"{name!r} is not an option's name; write options like partition=gpu account=nlp")
     # sbatch takes the start of a name for the whole.
-    for ours in (each for each in _OURS if each == name or (each.startswith(name) and name not in _NEED_A_VALUE)):
+    for ours in (each for each in _OURS if each == name or (each.startswith(name) and name not in NEED_A_VALUE)):
         raise ValueError(f"gpuherd sets {ours} itself; {_OURS[ours]}")
-    if name in _NEED_A_VALUE and not value:
+    if name in NEED_A_VALUE and not value:
         raise ValueError(f"{name} has no value; write {name}=VALUE")
     if name == "clusters" and ("," in value or value == "all"):
         raise ValueError("name one cluster in clusters")

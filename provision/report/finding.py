@@ -48,6 +48,11 @@ def booked(job: JobRecord) -> float:
     return gpus if isinstance(gpus, float) and 0 < gpus < 1 else 1
 
 
+def node_count(job: JobRecord) -> int:
+    """The nodes that it ran on. A batch script's readings are those of its first alone."""
+    return job["needs"]["nodes"] if "batch_script" in job and job["nodes"] else len(job["nodes"])
+
+
 def neighbours(job: JobRecord) -> str:
     """The jobs that were on its card, in words."""
     ids = job.get("neighbours", [])

@@ -6,7 +6,7 @@ from gpuherd.agent.protocol import arguments
 from gpuherd.agent.protocol.advice import fab
 
 from .analysis import Analysis
-from .finding import SHORTEST, brief
+from .finding import SHORTEST, brief, node_count
 
 Row = dict[str, float | str]
 
@@ -65,7 +65,7 @@ def compare(runs: list[Analysis]) -> tuple[str, list[Row]]:
         rows.append(
             {
                 "job": job["id"],
-                "nodes": len(job["nodes"]),
+                "nodes": node_count(job),
                 "gpus": workers if kind else 0,
                 "step_seconds": run.usage.step_seconds,
                 "rate": run.usage.rate,
@@ -104,4 +104,6 @@ def _workers(run: Analysis) -> tuple[int, set[str]]:
     job = run.run.job
     names = [gpu.name for gpu in run.usage.gpus if gpu.in_job]
     names = names or [card["name"] for card in job.get("gpus", [])] * len(job["nodes"])
+    if node_count(job) > len(job["nodes"]):
+        return job.get("allocation", {}).get("gpus") or node_count(job), set(names)
     return len(names) or len(job["nodes"]), set(names)

@@ -10,7 +10,7 @@ from gpuherd.core.units import format_duration, format_usd
 
 from . import scaling
 from .analysis import Analysis
-from .finding import booked, brief, neighbours, plain, step_time
+from .finding import booked, brief, neighbours, node_count, plain, step_time
 
 VERSION = 1
 PHASES = {"setup": "set-up", "warmup": "warm-up and compile", "steady": "steady", "wind_down": "wind-down"}
@@ -73,6 +73,8 @@ def hardware(found: Analysis) -> str:
     if is_concurrent(job):
         nodes = ", ".join(job["nodes"]) or "no node"
         nodes += f" ({job['instance_type']})" if count and "instance_type" in job else ""
+    if node_count(job) > count:
+        nodes = f"the first of {node_count(job)} nodes"
     each = booked(job)
     return ", ".join([nodes, *(f"{cards.count(name) * each:g} x {name}" for name in dict.fromkeys(cards))])
 
@@ -88,6 +90,8 @@ def cost(found: Analysis) -> str:
 def beside(found: Analysis) -> str:
     """Which readings are not the job's alone."""
     job = found.run.job
+    if node_count(job) > len(job["nodes"]):
+        return f"The readings are those of the first of its {node_count(job)} nodes, with any jobs beside it."
     if job.get("neighbours"):
         return f"It shared its GPU with {neighbours(job)}, whose load is in that GPU's readings and the node's."
     return "The node's readings include any jobs beside it." if is_concurrent(job) and job["nodes"] else ""

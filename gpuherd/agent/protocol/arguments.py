@@ -106,16 +106,21 @@ def _quoted(word: str, names: Collection[str]) -> str:
     return quoted
 
 
+def syntax_of(script: str) -> str:
+    """A bash script with each character of quoted text as an `x`, and each of a comment as a space."""
+
+    def blank(found: re.Match[str]) -> str:
+        return (" " if found[0].startswith(("#", "\\\n")) else "x") * len(found[0])
+
+    return _INERT.sub(blank, script)
+
+
 def _taking_arguments(script: str) -> str:
     """The script, with `"$@"` added to its last command unless it uses its arguments. `| tee FILE` is no command."""
     expanded = _INERT.sub(lambda found: found[0] if found[0].startswith('"') else " ", script)
     if _PARAMETER.search(expanded):
         return script
-
-    def blank(found: re.Match[str]) -> str:
-        return (" " if found[0].startswith(("#", "\\\n")) else "x") * len(found[0])
-
-    syntax = _INERT.sub(blank, script).rstrip("; \t\r\n")
+    syntax = syntax_of(script).rstrip("; \t\r\n")
     if _NO_COMMAND_LAST.search(syntax):
         raise WorkloadError(
             "`run` does not end in a plain command, so there is none to add the arguments to.",

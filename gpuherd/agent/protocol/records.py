@@ -7,6 +7,8 @@ from typing import Any, Mapping, NamedTuple, Sequence, TypedDict, TypeVar
 Record = TypeVar("Record")
 FINAL = ("succeeded", "failed", "cancelled", "interrupted", "unknown")
 """A job is `unknown` when it no longer runs and its record is damaged."""
+ARRAY_TASK = "SLURM_ARRAY_TASK_ID"
+"""The value in which the jobs differ, where a batch script's header asks for an array."""
 GRACE = 60.0
 """Seconds between SIGTERM and SIGKILL."""
 
@@ -67,6 +69,14 @@ class Stage(TypedDict):
     args: list[str]
 
 
+class BatchScript(TypedDict):
+    """A user's own batch script. Its text is the job's `command`."""
+
+    file: str
+    options: dict[str, str]
+    """What its header asks of sbatch."""
+
+
 class Experiment(TypedDict, total=False):
     """Where a job's result came from, and how to read it. The first release's jobs have none of this."""
 
@@ -78,6 +88,10 @@ class Experiment(TypedDict, total=False):
     workload_file: str
     own_command: bool
     """It runs its workload's `run`, and not a `--command`."""
+    batch_script: BatchScript
+    """On Slurm it runs on the first of the nodes that it needs, which is then the only one in `nodes`."""
+    slurm_calls: list[str]
+    """Which of `sbatch` and `srun` its scripts name."""
     owner: str
     """The user name of whoever deployed it."""
     rerun_of: str
@@ -379,6 +393,8 @@ class BuildOptions(TypedDict, total=False):
     """The folders of the workload that are virtual environments on the user's machine."""
     cards: list[Sequence[Any]]
     """Those that the scheduler has booked for the job, each a `Gpu`."""
+    allotted_cores: int
+    """The cores that Slurm has given the job on this node. Only a job in an allocation has this key."""
     lane: int
     """No other running job has this number, so none picks the same ports."""
     asks: Scheduling

@@ -1,7 +1,7 @@
 """What the batch script runs: a supervisor on each of the job's nodes, and afterwards any requeue.
 
 The first node's supervisor is the batch script's own process. srun starts the others, and hands them all that they
-need on their standard input.
+need on their standard input. A user's own batch script has only the first, and starts its tasks itself.
 """
 
 from __future__ import annotations
@@ -20,11 +20,14 @@ from typing import TypedDict
 from ..files.blobs import Blobs
 from ..jobs import results
 from ..jobs.job_folder import JobFolder
+from ..protocol.advice import fab
 from ..protocol.errors import HerdError, explain
 from ..protocol.records import FINAL, GRACE, Allocation, Attempt, JobRequest, Outcome, Secrets, attempts_of, folder_name
+from ..runner import steps
+from ..runner.batch_script import pass_on
 from ..runner.peers import Follower, Leader, Peers
 from ..runner.supervisor import Supervisor, leader_for
-from ..system import disk, gpus, leases, process_runner
+from ..system import disk, gpus, leases, process_runner, processes
 from . import batch_script, commands, explanations, requests, requeues, site, slots, turns
 from .referee import Referee
 from .submissions import OPENING, RECORDED, Submission, appears, names_in
@@ -33,7 +36,15 @@ _SIGNALLED = Outcome("interrupted", None, "Slurm sent it SIGTERM.", cause="signa
 _SIGNAL_SPREAD = 5.0
 """Seconds that Slurm's SIGTERM is given to reach all of a job's processes, once it has reached one."""
 # With these, Lightning and others would wait for srun to start a process for each GPU.
-_TASK_VARIABLES = ("NTASKS", "NPROCS", "NTASKS_PER_NODE", "PROCID", "LOCALID")
+_TASK_VARIABLES = ("NTASKS", "NPROCS", "NTASKS_PER_NODE", "PROCID", "LOCALID", "GTIDS")
+_OF_THIS_NODE = ("SLURM_CPUS_ON_NODE", "SLURM_GPUS_ON_NODE", "SLURM_TOPOLOGY_", "SLURM_TASK_PID", "SLURM_CONF")
+"""How the names start of the variables that each node has of its own. Slurm's others are the same in all of a job."""
+_LEFT_JOBS = HerdError(
+    "The script submitted jobs with sbatch and ended before them. They were cancelled, since their folder is reused.",
+    f"Deploy each batch script itself: {fab('deploy', 'SCRIPT')}\n"
+    "To go on past a time limit, have a script run `scontrol requeue $SLURM_JOB_ID`.",
+    "launcher",
+)
 
 
 class Briefing(TypedDict):
@@ -41,6 +52,8 @@ class Briefing(TypedDict):
     private: Secrets
     attempts: list[Attempt]
     time_left: float
+    variables: dict[str, str]
+    """What Slurm has told the first node of the whole job."""
     has_gres: bool
     """Whether Slurm was asked for GPUs."""
 
@@ -71,11 +84,47 @@ class SlurmSupervisor(Supervisor):
         trouble, patience = self.peers.trouble, time.monotonic() + _SIGNAL_SPREAD
         if trouble and (trouble.cause == _SIGNALLED.cause or trouble.exit_code == 128 + signal.SIGTERM):
             self._wait(lambda: step.has_ended or time.monotonic() > patience, step)
+        if sruns := steps.running(self.job.marker):
+            self._stop_tasks(sruns, step)
         super()._stop(step)
+
+    def _stop_tasks(self, sruns: list[processes.Process], step: process_runner.ProcessRunner) -> None:
+        """Have Slurm signal the tasks of the script's own srun, unless it has, and wait while they save."""
+        deadline = time.monotonic() + self.grace
+        self.job.update(phase="stopping")
+        with steps.callers_held(self.job.marker, sruns):
+            if not (self.signalled and self.signalled[0] is _SIGNALLED):
+                with contextlib.suppress(HerdError):
+                    commands.run("scancel", "--signal=TERM", commands.own_id())
+            self._wait(lambda: not any(map(processes.is_alive, sruns)) or time.monotonic() > deadline, step)
+        step.stop(max(deadline - time.monotonic(), process_runner.LEFTOVER_GRACE))
+
+    def _run_script(self) -> None:
+        super()._run_script()
+        may_have_submitted = "sbatch" in self.request["about"].get("slurm_calls", ())
+        if may_have_submitted or b"Submitted batch job" in results.tail(self.job.folder / "log.txt"):
+            left = commands.working_in(self.checkout.folder)
+            commands.cancel(left, "")
+            if left and not self.peers.trouble:
+                self._fail(1, _LEFT_JOBS)
+
+    def pass_signals_on(self, warning: str) -> None:
+        """Slurm takes this process for a batch script's shell. `warning` is the header's `--signal`."""
+        number = steps.signal_for_shell(warning)
+        for each in {signal.SIGUSR1, signal.SIGUSR2, number or signal.SIGUSR1} - {signal.SIGTERM}:
+            signal.signal(each, lambda received, _: pass_on(self.job, received))
+        if number == signal.SIGTERM:
+            signal.signal(number, lambda *_: self._on_warning_or_end())
+
+    def _on_warning_or_end(self) -> None:
+        if commands.own_job().get("JobState") == "RUNNING":
+            pass_on(self.job, signal.SIGTERM)
+        else:
+            self.heed(_SIGNALLED, GRACE)
 
     def supervise(self, srun: subprocess.Popen[bytes] | None = None) -> Outcome:
         """Returns when the job is over on every node."""
-        for name in _TASK_VARIABLES:
+        for name in () if "batch_script" in self.request["about"] else _TASK_VARIABLES:
             os.environ.pop(f"SLURM_{name}", None)
         if srun and isinstance(leader := self.peers, Leader):
             self._wait(lambda: not leader.expected or leader.trouble or srun.poll() is not None)
@@ -96,6 +145,7 @@ def _move_in(job: JobFolder, briefing: Briefing, again: bool) -> None:
     slots.release(job)
     request["checkout"] = slots.take(job, request["checkout"])
     request["cards"] = list(cards)
+    request["allotted_cores"] = int(os.environ.get("SLURM_CPUS_ON_NODE") or len(os.sched_getaffinity(0)))
     visible = given if site.gpu_count() else gpus.as_visible(cards)
     request["defaults"] = {**request["defaults"], "CUDA_VISIBLE_DEVICES": visible}
     if site.is_offline(job.root):  # What the login node has downloaded may then do.
@@ -116,6 +166,7 @@ def follow(root: str) -> None:
     request, rank = briefing["request"], int(os.environ["SLURM_PROCID"]) + 1
     request["rank"], node = rank, request["about"]["nodes"][rank]
     job = JobFolder(Path(root), folder_name(request["about"]["id"], node))
+    _take_job_variables(briefing["variables"], rank)
     team = Follower(node, briefing["private"]["contact"])
     try:
         _move_in(job, briefing, _restarts() > 0)
@@ -124,6 +175,19 @@ def follow(root: str) -> None:
         team.arrive()
         sys.exit(1)
     job.finish(SlurmSupervisor(job, team, briefing).supervise(), time.time())
+
+
+def _job_variables() -> dict[str, str]:
+    names = (name for name in os.environ if name.startswith("SLURM_") and not name.startswith(_OF_THIS_NODE))
+    return {name: os.environ[name] for name in names}
+
+
+def _take_job_variables(of_first_node: dict[str, str], rank: int) -> None:
+    """srun has described its step, which lacks the first node. The script is to see the job."""
+    own = {"SLURM_NODEID": str(rank), "SLURM_JOB_GPUS": os.environ.get("SLURM_STEP_GPUS", "")}
+    for name in _job_variables():
+        del os.environ[name]
+    os.environ.update({name: value for name, value in {**of_first_node, **own}.items() if value})
 
 
 def _restarts() -> int:
@@ -142,7 +206,7 @@ def main(folder: str, first: str) -> None:
     if not appears(Path(folder, "submission.json")):
         sys.exit(explanations.PURGED.reason)
     submission = Submission(Path(folder).parents[1], Path(folder).name)
-    member = submission.batch["jobs"][int(first) + int(os.environ.get("SLURM_ARRAY_TASK_ID", "0"))]
+    member = submission.batch["jobs"][submission.place_of(int(os.environ.get("SLURM_ARRAY_TASK_ID", "0")), int(first))]
     job = JobFolder(submission.root, member["id"])
     names_in(submission.folder), names_in(job.folder)
     over = submission.has_started(job) and (
@@ -181,7 +245,7 @@ def _lead(submission: Submission, job: JobFolder, request: JobRequest, first: in
         id=commands.own_id(),
         number=os.environ["SLURM_JOB_ID"],
         hosts=os.environ.get("SLURM_JOB_NODELIST", ""),
-        gpus=(site.gpu_count() or len(request["cards"])) * len(request["about"]["nodes"]),
+        gpus=_gpus_in_all(request),
         restarts=_restarts(),
         fruitless=job.saved_state().get("allocation", {}).get("fruitless", 0) if again else 0,
     )
@@ -192,14 +256,24 @@ def _lead(submission: Submission, job: JobFolder, request: JobRequest, first: in
     supervisor = SlurmSupervisor(job, team, briefing)
     if "stop_early" in request["about"]:
         supervisor.referee = Referee(job, submission)
-    grace = min(GRACE, requests.warning_seconds(submission.options) * 2 / 3)
-    signal.signal(signal.SIGUSR1, lambda *_: supervisor.heed(explanations.TIME_LIMIT, grace))
+    is_own, options = "batch_script" in request["about"], submission.options
+    if is_own:
+        supervisor.pass_signals_on(options.get("signal", ""))
+        options = {**options, "no-requeue": ""}  # That is left to Slurm and to the script, as under sbatch.
+    else:
+        grace = min(GRACE, requests.warning_seconds(options) * 2 / 3)
+        signal.signal(signal.SIGUSR1, lambda *_: supervisor.heed(explanations.TIME_LIMIT, grace))
     outcome = supervisor.supervise(_start_others(job, briefing, team) if team.expected else None)
     part = next(each for each in submission.parts() if each.first == first)
     written = explanations.in_output(submission.output(part, job.id) or "")
     allocation["fruitless"] = allocation["fruitless"] + 1 if requeues.saved_work(job) == before else 0
     job.update(allocation={**allocation, "files": len(results.saved(job))})
-    if outcome.state in ("succeeded", "cancelled") or outcome.cause == "requested":
+    if outcome.state == "cancelled" or outcome.cause == "requested":
+        return outcome
+    if is_own and int(commands.own_job().get("Restarts", 0)) > allocation["restarts"]:  # It has requeued itself.
+        job.update(state="queued", phase="waiting")
+        return None
+    if outcome.state == "succeeded":
         return outcome
     if written == explanations.OUT_OF_MEMORY:
         return explanations.OUT_OF_MEMORY._replace(node=outcome.node)
@@ -207,15 +281,24 @@ def _lead(submission: Submission, job: JobFolder, request: JobRequest, first: in
         reason = "The script got SIGKILL, which most often means that it used more memory than it had asked Slurm for."
         outcome = outcome._replace(reason=reason, remedy=explanations.OUT_OF_MEMORY.remedy)
     if _SIGNALLED.cause in (outcome.cause, supervisor.signalled and supervisor.signalled[0].cause):
-        return requeues.after_sigterm(job, allocation, submission.options)
-    return requeues.after(job, site.with_advice(job, outcome), allocation, submission.options)
+        return requeues.after_sigterm(job, allocation, options)
+    return requeues.after(job, site.with_advice(job, outcome), allocation, options)
+
+
+def _gpus_in_all(request: JobRequest) -> int:
+    """A total that a batch script asks for need not be spread evenly."""
+    total = os.environ.get("SLURM_GPUS", "").rpartition(":")[2]
+    on_this_node = site.gpu_count() or len(request["cards"])
+    return int(total) if total.isdecimal() else on_this_node * request["about"]["needs"]["nodes"]
 
 
 def _briefing(submission: Submission, job: JobFolder, request: JobRequest, again: bool) -> Briefing:
     about, earlier = request["about"], submission.batch.get("attempts", [])
     count = about["needs"]["nodes"]
-    about["nodes"], about["node_share"] = [f"node{rank}" for rank in range(count)], count
-    if about["needs"]["cpus"] == 1:  # Or the job's threads would leave idle the cores that the options ask for.
+    if "batch_script" in about:  # Its header may leave the number of nodes to Slurm.
+        count, about["needs"] = 1, {**about["needs"], "nodes": int(os.environ["SLURM_JOB_NUM_NODES"])}
+    about["nodes"], about["node_share"] = [f"node{rank}" for rank in range(count)], about["needs"]["nodes"]
+    if about["needs"]["cpus"] == 1:  # The options may ask for more.
         about["needs"] = {**about["needs"], "cpus": int(os.environ.get("SLURM_CPUS_PER_TASK", "1"))}
     request["address"] = commands.own_address() if count > 1 else "127.0.0.1"
     request["lane"] = int(os.environ["SLURM_JOB_ID"])
@@ -229,7 +312,14 @@ def _briefing(submission: Submission, job: JobFolder, request: JobRequest, again
         private.update(disk.read_record(submission.secrets, Secrets))
     time_left = about["timeout"] - ran if about["timeout"] else float("inf")
     has_gres = requests.asks_for_gpus(submission.options)
-    return Briefing(request=request, private=private, attempts=attempts, time_left=time_left, has_gres=has_gres)
+    return Briefing(
+        request=request,
+        private=private,
+        attempts=attempts,
+        time_left=time_left,
+        variables=_job_variables(),
+        has_gres=has_gres,
+    )
 
 
 def _refusal(job: JobFolder, briefing: Briefing) -> Outcome | None:
@@ -251,10 +341,11 @@ def _refusal(job: JobFolder, briefing: Briefing) -> Outcome | None:
 
 
 def _start_others(job: JobFolder, briefing: Briefing, leader: Leader) -> subprocess.Popen[bytes]:
-    count, cores = len(leader.expected), os.environ.get("SLURM_CPUS_PER_TASK")
+    """With no number of cores named, the step has all that the job has on each node."""
+    count = len(leader.expected)
     options = [f"--nodes={count}", f"--ntasks={count}", f"--exclude={os.environ['SLURMD_NODENAME']}"]
     options += ["--overlap", "--export=ALL", "--mpi=none", "--kill-on-bad-exit=0", "--wait=0", "--input=all"]
-    options += [f"--cpus-per-task={cores}"] if cores else []
+    options += ["--cpu-bind=none"]
     command = ["srun", *options, sys.executable, *batch_script.agent_command("allocation", "follow"), str(job.root)]
     srun = subprocess.Popen(command, stdin=subprocess.PIPE)
     assert srun.stdin

@@ -233,7 +233,7 @@ def own_id() -> str:
 def own_job() -> dict[str, str]:
     """What the controller says of the job that this runs in. Empty if it does not answer."""
     with contextlib.suppress(HerdError):
-        return dict(re.findall(r"\b(Restarts|PreemptTime)=(\S+)", run("scontrol", "show", "job", own_id())))
+        return dict(re.findall(r"\b(JobState|Restarts|PreemptTime)=(\S+)", run("scontrol", "show", "job", own_id())))
     return {}
 
 
@@ -243,6 +243,15 @@ def own_node() -> dict[str, str]:
         said = run("scontrol", "show", "node", os.environ["SLURMD_NODENAME"])
         return dict(re.findall(r"\b(NodeAddr|Gres)=(\S+)", said))
     return {}
+
+
+def working_in(folder: Path) -> list[str]:
+    """The ids of the user's unfinished jobs that work in this folder. Empty if the controller does not answer."""
+    with contextlib.suppress(HerdError):
+        said = run("squeue", "--noheader", "--states=PENDING,RUNNING", f"--user={os.getuid()}", "--format=%F %Z")
+        jobs = (line.partition(" ") for line in said.splitlines())
+        return sorted({job for job, _, place in jobs if f"{place}/".startswith(f"{folder.resolve()}/")})
+    return []
 
 
 def own_address() -> str:

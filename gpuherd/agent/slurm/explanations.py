@@ -12,7 +12,7 @@ from ..protocol.errors import HerdError, JobError
 from ..protocol.records import Outcome
 from .commands import ENDED, FULL, WAITING, Shape, SqueueLine
 
-_CHANGE = f"in `slurmOptions` (then run {pulumi('up')}), or under `slurm` in workload.yaml."
+_CHANGE = f"in `slurmOptions` (then run {pulumi('up')}), under `slurm` in workload.yaml, or in a batch script's header."
 _RESUME = f"Go on with: {fab('resume')}"
 _TOO_MANY = re.compile(f"MaxSubmit|GrpSubmit|{FULL}|temporarily unavailable")
 _UNITS = ((1440, "day"), (60, "hour"), (1, "minute"))
@@ -60,7 +60,7 @@ OUT_OF_MEMORY = Outcome(
     "failed",
     137,
     "The job used more memory than it had asked Slurm for.",
-    "Raise `memory` in workload.yaml, like `memory: 32G`, and deploy again.",
+    "Raise `memory` in workload.yaml, like `memory: 32G`, or --mem in a batch script, and deploy again.",
     cause="memory",
 )
 SCANCEL = Outcome("cancelled", None, "Someone cancelled it with scancel.", _RESUME, cause="scancel")

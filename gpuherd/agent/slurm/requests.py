@@ -66,6 +66,8 @@ def choices(about: JobDescription, stack: Mapping[str, str], shapes: Sequence[Sh
     the one before. `shapes` is empty at a site that keeps its nodes private.
     """
     needs, own = about["needs"], about.get("slurm_options", {})
+    if "batch_script" in about:
+        return [of_batch_script(about, stack)]
     asked = {}
     if needs["cpus"] > 1:
         asked["cpus-per-task"] = str(math.ceil(needs["cpus"]))
@@ -81,6 +83,16 @@ def choices(about: JobDescription, stack: Mapping[str, str], shapes: Sequence[Sh
         options.update(_time_options(about["timeout"], options, _likely(shapes, options)))
         found.append({**options, "nodes": str(needs["nodes"]), "ntasks-per-node": "1"})
     return found
+
+
+def of_batch_script(about: JobDescription, stack: Mapping[str, str]) -> dict[str, str]:
+    """The header as it is written, over the stack's and the workload's options."""
+    script = about["batch_script"]
+    options = overlaid({"job-name": script["file"]}, stack, about.get("slurm_options", {}), script["options"])
+    if about["timeout"] and "time" not in options:
+        options["time"] = str(math.ceil(about["timeout"] / 60) + SET_UP_MINUTES)
+    # These two mean paths among the workload's files, so they are followed when the script starts.
+    return {name: value for name, value in options.items() if name not in ("chdir", "input")}
 
 
 def _gres(options: Mapping[str, str]) -> list[str]:

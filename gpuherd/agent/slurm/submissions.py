@@ -24,7 +24,7 @@ from ..jobs.results import BATCH_SCRIPT, tail
 from ..protocol import damage
 from ..protocol.batches import Batch
 from ..protocol.errors import HerdError, JobError, VersionError
-from ..protocol.records import FINAL, Outcome, Secrets, decode
+from ..protocol.records import ARRAY_TASK, FINAL, Outcome, Secrets, decode
 from ..queue import rules
 from ..queue.journal import Ended
 from ..system import disk
@@ -106,6 +106,8 @@ class Submission(JournalFile):
         self.cluster = requests.cluster_of(self.options)
         self.about = self.batch["request"]["about"]
         self.places = {member["id"]: place for place, member in enumerate(self.batch["jobs"])}
+        self._indices = _own_indices(self.batch) if "array" in self.options else []
+        self._is_array = self._largest > 1 or bool(self._indices)
 
     @classmethod
     def create(cls, root: Path, batch: Batch, private: Secrets, options: dict[str, str]) -> None:
@@ -116,7 +118,8 @@ class Submission(JournalFile):
         try:
             if private["secrets"] or any(private["addresses"].values()):
                 _write_private(folder / "secrets.json", private)
-            notes = f"Written by gpuherd for {about['workload']}. On each node it sets up the environment and runs:\n\n"
+            where = "the first" if "batch_script" in about else "each"
+            notes = f"Written by gpuherd for {about['workload']}. On {where} node it makes ready and runs:\n\n"
             script = batch_script.script(options, notes + about["command"], "allocation", str(folder))
             (folder / BATCH_SCRIPT).write_bytes(script)
             disk.write_json(
@@ -132,9 +135,17 @@ class Submission(JournalFile):
         names = (re.fullmatch(r"(\d+)-(\d+)", name) for name in names_in(self.folder))
         return [Part(self.folder / each[0], int(each[1]), int(each[2])) for each in names if each]
 
+    def task_number(self, place: int, first: int) -> int:
+        """Slurm's number for the job at this place, in the array that starts with that at `first`."""
+        return self._indices[place] if self._indices else place - first
+
+    def place_of(self, task: int, first: int) -> int:
+        """The reverse of `task_number`."""
+        return self._indices.index(task) if self._indices else first + task
+
     def output(self, part: Part, job: str) -> str | None:
         """What Slurm and the batch script printed in the job's last allocation. None if there is no such file."""
-        names = {f"slurm-{self.places[job] - part.first}.out", "slurm.out"} & {*names_in(part.folder)}
+        names = {f"slurm-{self.task_number(self.places[job], part.first)}.out", "slurm.out"} & {*names_in(part.folder)}
         if not names:
             return None
         before, opened, after = tail(part.folder / names.pop()).decode(errors="replace").rpartition(OPENING)
@@ -181,8 +192,8 @@ class Submission(JournalFile):
         folder = self.folder / f"{first}-{size}"
         folder.mkdir()
         own = {"chdir": str(folder), "output": "slurm.out", "open-mode": "append"}
-        if self._largest > 1:
-            own.update(array=f"0-{size - 1}", output="slurm-%a.out")
+        if self._is_array:
+            own.update(array=self._array(first, size), output="slurm-%a.out")
         words = batch_script.as_words({**self.options, **own, "error": own["output"]})
         try:
             (folder / "id").write_text(commands.submit([*words, str(self.folder / BATCH_SCRIPT), str(first)]))
@@ -190,6 +201,13 @@ class Submission(JournalFile):
             if not isinstance(error, commands.Silent) or error.never_reached:
                 folder.rmdir()
             raise
+
+    def _array(self, first: int, size: int) -> str:
+        """The value of `--array` for so many jobs from that one on."""
+        if not self._indices:
+            return f"0-{size - 1}"
+        _, percent, at_a_time = self.options["array"].partition("%")
+        return ",".join(map(str, self._indices[first : first + size])) + percent + at_a_time
 
     def decide(self, jobs: Iterable[str], outcome: Outcome) -> None:
         """End jobs that cannot note it themselves. They never start again from this submission."""
@@ -208,8 +226,9 @@ class Submission(JournalFile):
         for part in self.parts():
             with contextlib.suppress(FileNotFoundError):
                 number = (part.folder / "id").read_text()
-                own = [place - part.first for place in places if part.first <= place < part.first + part.size]
-                found += [f"{number}_{task}" if self._largest > 1 else number for task in own]
+                own = [place for place in places if part.first <= place < part.first + part.size]
+                tasks = (self.task_number(place, part.first) for place in own)
+                found += [f"{number}_{task}" if self._is_array else number for task in tasks]
         return found
 
     def has_started(self, job: JobFolder) -> bool:
@@ -225,6 +244,14 @@ class Submission(JournalFile):
         jobs = (JobFolder(self.root, each) for each in reversed(list(self.places)) if each not in self.journal.ended)
         if all(self.has_started(job) and job.saved_state().get("state") in FINAL for job in jobs):
             disk.remove(self.secrets)
+
+
+def _own_indices(batch: Batch) -> list[int]:
+    """Where a batch script's header asks for an array, each job is the task of that number for Slurm too."""
+    values = [{**batch["request"]["about"]["vars"], **member["vars"]}.get(ARRAY_TASK, "") for member in batch["jobs"]]
+    if not all(value.isdecimal() for value in values):
+        raise JobError(f"{ARRAY_TASK} is the number of a task of the script's array.", "Give it a whole number.")
+    return [int(value) for value in values]
 
 
 def _write_private(path: Path, private: Secrets) -> None:

@@ -116,7 +116,9 @@ class Tracker:
     def _place(self, submission: Submission, job: str, parts: list[Part]) -> tuple[Part | None, SqueueLine | None]:
         place = submission.places[job]
         part = next((each for each in parts if each.first <= place < each.first + each.size), None)
-        return part, self._entries.get((str(part.folder), place - part.first)) if part else None
+        if part is None:
+            return None, None
+        return part, self._entries.get((str(part.folder), submission.task_number(place, part.first)))
 
     def entries(self, chosen: dict[str, Submission]) -> dict[str, SqueueLine]:
         """Of those jobs that Slurm had not ended at the last query."""
