@@ -31,8 +31,6 @@ Part = List[Any]
 PART = 16 << 20
 THREADS = 6
 _SCRAPS = 64
-_DELETED_BYTES = 1 << 30
-"""Of deleted files at least so much is kept, and at least as much as the results have ever held at once."""
 
 
 def index_key(prefix: str) -> str:
@@ -46,9 +44,7 @@ def part_key(prefix: str, digest: str) -> str:
 class Index(NamedTuple):
     files: dict[str, StoredFile]
     previous: dict[str, StoredFile]
-    """In the order in which they were replaced or deleted."""
-    largest: int
-    """The most bytes that `files` has had."""
+    """The version before the present one of each file that was changed, and the last of each that was deleted."""
 
     def whole_before(self, path: str, status: os.stat_result) -> StoredFile | None:
         """The last whole version of a file, other than the one with that status."""
@@ -58,14 +54,12 @@ class Index(NamedTuple):
 
 def read_index(store: Store, prefix: str) -> Index:
     index = objects.read_intact(store, index_key(prefix), damage.INDEX)
-    files, previous, largest = dict(index.get("files", {})), index.get("previous", {}), index.get("largest", 0)
-    if not (
-        type(previous) is dict and type(largest) is int and all(map(_is_entry, [*files.values(), *previous.values()]))
-    ):
+    files, previous = dict(index.get("files", {})), index.get("previous", {})
+    if not (type(previous) is dict and all(map(_is_entry, [*files.values(), *previous.values()]))):
         raise damage.Damaged.at(f"{index_key(prefix)} in the store")
     for path in [path for path, entry in files.items() if "partial" in entry]:
         files.setdefault(path + PARTIAL, files[path].pop("partial"))
-    return Index(files, previous, largest)
+    return Index(files, previous)
 
 
 def _is_entry(entry: Any) -> bool:
@@ -91,10 +85,10 @@ class FileSet:
     def __init__(self, store: Store, prefix: str) -> None:
         self.store, self.prefix = store, prefix
         try:
-            self.files, self.previous, self._largest = read_index(store, prefix)
+            self.files, self.previous = read_index(store, prefix)
         except damage.Damaged:  # It is made anew from the node's files.
             objects.set_aside(store, index_key(prefix))
-            self.files, self.previous, self._largest = {}, {}, 0
+            self.files, self.previous = {}, {}
         self.left: Left = {}
         """What the last `update` could not read."""
         stored = store.listing(part_key(prefix, ""))
@@ -159,7 +153,8 @@ class FileSet:
                 self._retire(path)
                 del self.files[path]
                 self._unsaved = True
-        self._forget_old_versions()
+        if final and self.previous:
+            self.previous, self._unsaved = {}, True
         self._save()
         needed = {digest for entry in [*self.files.values(), *self.previous.values()] for digest in _digests(entry)}
         for digest in self._parts - needed:
@@ -172,7 +167,7 @@ class FileSet:
         spared: set[str] = set()
         listing = dict(listing) if torn else listing
         for path in torn:
-            if whole := Index(self.files, self.previous, 0).whole_before(path, listing[path][1]):
+            if whole := Index(self.files, self.previous).whole_before(path, listing[path][1]):
                 self._unsaved |= self.files.get(path) is not whole
                 self.files[path], listing[path + PARTIAL] = whole, listing.pop(path)
                 spared.add(path)
@@ -182,19 +177,7 @@ class FileSet:
         """Keep the stored version of a file, which is about to be replaced or deleted."""
         old = self.files.get(path)
         if self._keeps_previous and old and old["whole"] and has_versions(path):
-            self.previous.pop(path, None)
             self.previous[path] = old
-
-    def _forget_old_versions(self) -> None:
-        """A job that deletes each checkpoint after the next must not fill the store with them all."""
-        self._largest = max(self._largest, self.size)
-        room = max(_DELETED_BYTES, self._largest)
-        for path in reversed(list(self.previous)):
-            if not self._keeps_previous or (path not in self.files and room <= 0):
-                del self.previous[path]
-                self._unsaved = True
-            elif path not in self.files:
-                room -= self.previous[path]["stamp"][0]
 
     def add_blobs(self, blobs: Blobs, sizes: dict[str, int]) -> bool:
         """Store blobs under their digests, and say whether all are there now. None is stored with other content."""
@@ -209,7 +192,7 @@ class FileSet:
 
     def _save(self) -> None:
         if self._unsaved:
-            objects.write(self.store, index_key(self.prefix), Index(self.files, self.previous, self._largest)._asdict())
+            objects.write(self.store, index_key(self.prefix), Index(self.files, self.previous)._asdict())
             self._unsaved = False
 
     def _has(self, path: str, status: os.stat_result) -> bool:

@@ -81,7 +81,7 @@ def _mend(job: JobFolder) -> list[str]:
     if not paths:
         return []
     prefix = store_keys.file_set(job.id, job.request["about"]["nodes"][job.request["rank"]])
-    index = file_set.read_index(store, prefix) if store else file_set.Index({}, {}, 0)
+    index = file_set.read_index(store, prefix) if store else file_set.Index({}, {})
     warnings = []
     for path in paths:
         source, status = listing[path]

@@ -145,13 +145,14 @@ def test_the_last_checkpoint_stays_until_the_next_is_whole(rig):
     assert rig.previous == {"step1": WHOLE}
 
 
-def test_of_the_checkpoints_that_a_job_deletes_as_it_goes_only_the_last_are_kept(rig, monkeypatch):
-    monkeypatch.setattr(file_set, "_DELETED_BYTES", 0)
+def test_each_checkpoint_that_a_job_deletes_as_it_goes_is_kept_until_it_succeeds(rig):
     for step in range(5):
         (rig.out / f"step{step - 1}").unlink(missing_ok=True)
         rig.write(f"step{step}", bytes([step]) * 1000)
         rig.mirror()
-    assert (rig.previous, len(rig.listing("s/parts/"))) == ({"step3": b"\3" * 1000}, 2)
+    assert rig.previous == {f"step{step}": bytes([step]) * 1000 for step in range(4)}
+    rig.mirror(ended=True, final=True)
+    assert (rig.previous, len(rig.listing("s/parts/"))) == ({}, 1)
 
 
 def test_a_job_that_goes_on_after_it_was_fetched_has_its_parts_written_again_so_that_they_do_not_expire(rig):
