@@ -16,10 +16,8 @@ from tests.rig import REPO
 
 # A folder imports only from those before it. infra and provision never import each other.
 ORDER = [
-    *(
-        f"agent.{name}"
-        for name in ("protocol", "queue", "system", "files", "environments", "jobs", "telemetry", "store")
-    ),
+    *("agent.protocol", "agent.queue", "agent.system", "agent.files", "agent.environments", "agent.containers"),
+    *("agent.jobs", "agent.telemetry", "agent.store"),
     *("agent.runner", "agent.guard", "agent.dispatch", "agent", "agent.slurm"),
     *("core", "core.ssh", "core.backends", "core.backends.local", "core.backends.aws", "core.backends.aws.planning"),
     *("infra.aws", "infra"),

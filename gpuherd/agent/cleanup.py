@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import selection
+from .containers import docker
 from .dispatch.lasting_queue import LastingQueue
-from .environments import containers
 from .environments.builds import Built
 from .files.blobs import Blobs
 from .files.checkout import UNMOVED, Checkout
@@ -116,7 +116,7 @@ def _empty_bin(root: Path) -> None:
 
 
 def _drop_environments(root: Path) -> None:
-    containers.remove_images(root)
+    docker.remove_images(root)
     for name in ("envs", "downloads", "staged", "handed"):
         _discard(root / name)
     if shutil.disk_usage(root).free < disk.SPARE_BYTES:  # The rest needs room to make folders and write records.
@@ -260,7 +260,7 @@ def leave(root: Path) -> Remains:
     for service in services.running(root):
         service.stop()
     _harvest_all(root)
-    containers.remove_images(root)
+    docker.remove_images(root)
     remains = Remains(folders=[str(root)], jobs=[], ledgers=[])
     with contextlib.suppress(HerdError):
         remains["ledgers"] = [ledger for ledger, _ in ledgers(root)]

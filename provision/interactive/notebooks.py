@@ -4,6 +4,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+from gpuherd.agent.containers import engines
 from gpuherd.agent.protocol import manifest
 from gpuherd.agent.protocol.records import GpuShare, Recipe, Secrets
 from gpuherd.agent.protocol.replies import ServiceRecord
@@ -29,9 +30,7 @@ def start_jupyter(cluster: Nodes, node: str, workload: Workload | None) -> Servi
         else Package("host", _NOTHING, {"kind": "host", "name": "the node's own Python", "torch": False}, {})
     )
     # RAPIDS comes with JupyterLab, and nothing can be added to an image.
-    extra: Recipe = (
-        {} if package.environment["kind"] in ("rapids", "docker", "dockerfile") else {"extra": ["jupyterlab"]}
-    )
+    extra: Recipe = {} if package.environment["kind"] in ("rapids", *engines.KINDS) else {"extra": ["jupyterlab"]}
     name = f"jupyter-{package.checkout}"
     return _start(cluster, node, replace(package, checkout=name, environment=package.environment | extra), workload)
 

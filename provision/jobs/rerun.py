@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from gpuherd.agent.containers import engines
 from gpuherd.agent.protocol import arguments, manifest
 from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.batches import Member
@@ -56,7 +57,7 @@ def rerun(
         stage["vars"] = {name: value for name, value in stage["vars"].items() if name not in secrets}
     found = {name: _same_input(cluster, folder, job, request, name, place) for name, place in now.inputs.items()}
     listed = folder / "node0" / "packages.txt"
-    if not listed.exists() or request["environment"]["kind"] in ("host", "docker", "dockerfile", "rapids"):
+    if not listed.exists() or request["environment"]["kind"] in ("host", "rapids", *engines.KINDS):
         cluster.sink.warn(
             "The job's package versions cannot be pinned. `fab compare` tells whether the rerun's differ."
         )

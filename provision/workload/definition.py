@@ -19,7 +19,7 @@ from .yaml_file import Document, read_yaml
 
 VERSION = 1
 FILE_NAMES = ("workload.yaml", "workload.yml")
-ENVIRONMENT_KINDS = ("rapids", "docker", "dockerfile", "pyproject")
+ENVIRONMENT_KINDS = ("rapids", "docker", "dockerfile", "apptainer", "pyproject")
 RESERVED = frozenset(
     {"JOB_ID", "ATTEMPT", "OUTPUT_DIR", "CACHE_DIR", "NODE_RANK", "NUM_NODES", "GPUS_PER_NODE", "GPUHERD_JOB"}
 )

@@ -1,19 +1,17 @@
 """A workload's environment as a recipe for the node. Equal recipes share one build, so this is also the cache key."""
 
-import fnmatch
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from gpuherd.agent.protocol import manifest
 from gpuherd.agent.protocol.errors import WorkloadError
 from gpuherd.agent.protocol.manifest import Entry
 from gpuherd.agent.protocol.records import Recipe
 from gpuherd.core.errors import suggest
 
 from ..progress import QUIET, Sink
-from . import foreign, projects
+from . import foreign, images, projects
 from .definition import Workload
 from .requirements import Requirements, fingerprint, relative
 from .yaml_file import Document, read_text, read_yaml
@@ -47,7 +45,8 @@ def recipe_for(workload: Workload, entries: Iterable[Entry], sink: Sink = QUIET)
     if isinstance(choice, dict):
         ((kind, detail),) = choice.items()
         if setup and kind != "rapids":
-            raise WorkloadError("`setup` cannot add to a Docker image.", "Make its lines RUN steps of a Dockerfile.")
+            remedy = "Make its lines RUN steps of a Dockerfile, or the %post section of an Apptainer definition."
+            raise WorkloadError("`setup` cannot add to an image.", remedy)
         return {"kind": kind, "name": f"{kind} {detail}", **_KINDS[kind](detail, workload, files), **setup}
     file = _file(workload, choice)
     try:
@@ -201,35 +200,9 @@ def _rapids(version: str, *_: object) -> Recipe:
     return {"version": version}
 
 
-def _docker(image: str, *_: object) -> Recipe:
-    if not re.fullmatch(r"\w[\w.:/@-]*", image):
-        raise WorkloadError(f"{image!r} is not the name of a Docker image.", "Write one like pytorch/pytorch:latest.")
-    return {"image": image}
-
-
-def _dockerfile(name: str, workload: Workload, entries: list[Entry]) -> Recipe:
-    file = _file(workload, name)
-    path, text = relative(file, workload.folder), read_text(file)
-    if not any(entry.path == path for entry in entries):
-        raise WorkloadError(
-            f"{name} would not reach the node.", "Put it in the workload's folder, and not in .gitignore."
-        )
-    used = []
-    for words in re.findall(r"(?im)^\s*(?:COPY|ADD)\s+(.+)", text.replace("\\\n", " ")):
-        for source in re.findall(r"""[^\s\[\],'"]+""", words)[:-1]:
-            pattern = Path(source.lstrip("/")).as_posix()
-            pattern = "*" if pattern == "." or "$" in pattern else pattern
-            used += [entry for entry in entries if fnmatch.fnmatch(f"{entry.path}/", f"{pattern}/*")]
-    everything = "type=bind" in text
-    return {
-        "path": path,
-        "text": manifest.digest(text.encode()),
-        "local": fingerprint(entries if everything else used),
-    }
-
-
 _KINDS: dict[str, Callable[[str, Workload, list[Entry]], Recipe]] = {
     "rapids": _rapids,
-    "docker": _docker,
-    "dockerfile": _dockerfile,
+    "docker": images.docker,
+    "dockerfile": images.dockerfile,
+    "apptainer": images.apptainer,
 }

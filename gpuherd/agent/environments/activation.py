@@ -13,29 +13,16 @@ from typing import NoReturn, Sequence
 
 from ..files.checkout import Checkout
 from ..protocol import manifest
-from ..protocol.errors import SetupError
 from ..protocol.manifest import Entry
 from ..protocol.records import LaunchPlan, Recipe
 from ..system import gpus, process_runner
 from ..system.gpus import Gpu
-from . import containers, host_layer
+from . import host_layer, torch_check
 from .variables import host_path as host_path
 from .variables import inside, wrapper
 
 _OPEN_FILES = 1 << 19
 """A DataLoader passes each batch as an open file, and soon has more than the usual 1,024."""
-_TORCH_CHECK = """
-import importlib.util, os, sys
-found = importlib.util.find_spec("torch")
-if found and found.origin:
-    passed, seen = sys.argv[1], "%s %s %s" % (found.origin, os.stat(found.origin).st_mtime, sys.argv[2])
-    if not os.path.exists(passed) or open(passed).read() != seen:
-        import torch
-        print("PyTorch", torch.__version__, "built for CUDA", torch.version.cuda, flush=True)
-        ones = torch.ones(1, 1, 4, 4, device="cuda")
-        torch.nn.functional.conv2d(ones, ones).item()
-        open(passed, "w").write(seen)
-"""
 
 
 def provide(
@@ -53,8 +40,6 @@ def provide(
     """
     checkout.update(entries)
     plan: LaunchPlan = {"folder": str(checkout.folder), "variables": {}, "wrapper": []}
-    if recipe["kind"] in ("docker", "dockerfile"):
-        return {**plan, "image": containers.image_for(checkout.root, recipe, checkout.folder)}
     plan["variables"]["PATH"] = path = host_path(checkout.root)
     if recipe["kind"] != "host" or recipe.get("extra") or recipe.get("setup"):
         from . import builds
@@ -79,18 +64,18 @@ def provide(
     return plan
 
 
-def _variables(plan: LaunchPlan, extra: dict[str, str]) -> dict[str, str]:
-    merged = {**os.environ, **plan["variables"], **extra}
+def variables_of(plan: LaunchPlan) -> dict[str, str]:
+    merged = {**os.environ, **plan["variables"]}
     return {name: value for name, value in merged.items() if value is not None}
 
 
 def enter(plan: LaunchPlan, command: list[str], variables: dict[str, str]) -> NoReturn:
     command = [*plan["wrapper"], *command]
     # Looked up before `variables` apply, since a workload may set a PATH of its own.
-    command[0] = shutil.which(command[0], path=_variables(plan, {}).get("PATH")) or command[0]
+    command[0] = shutil.which(command[0], path=variables_of(plan).get("PATH")) or command[0]
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
-    process_runner.become(command, _variables(plan, variables), plan["folder"])
+    process_runner.become(command, {**variables_of(plan), **variables}, plan["folder"])
 
 
 def _imports_torch(checkout: Checkout, entries: list[Entry]) -> bool:
@@ -100,19 +85,10 @@ def _imports_torch(checkout: Checkout, entries: list[Entry]) -> bool:
 
 
 def _check_torch(root: Path, plan: LaunchPlan, cards: list[Gpu]) -> None:
-    """Refuse a PyTorch that cannot use the GPU. Or the job would quietly train on the CPU at the price of a GPU."""
-    variables = _variables(plan, {})
+    variables = variables_of(plan)
     python = shutil.which("python", path=variables["PATH"])
     if not python:
         return
-    passed = root / "envs" / f"{manifest.digest(os.fsencode(python))[:16]}.checked"
-    passed.parent.mkdir(exist_ok=True)
-    hardware = f"{cards[0].driver} {cards[0].name}"
-    command = [*plan["wrapper"], python, "-c", _TORCH_CHECK, str(passed), hardware]
+    command = [*plan["wrapper"], python, *torch_check.arguments(root, manifest.digest(os.fsencode(python))[:16], cards)]
     done = subprocess.run(command, cwd="/", env=variables, capture_output=True, text=True, errors="replace")
-    print(done.stdout + done.stderr if done.returncode else done.stdout, end="", flush=True)
-    if done.returncode:
-        raise SetupError(
-            f"PyTorch cannot use the node's {cards[0].name} (driver {cards[0].driver}), so the job was not started.",
-            "Pin a torch built for this driver and card, or put `gpus: 0` in workload.yaml to run on the CPU.",
-        )
+    torch_check.judge(done, cards)

@@ -26,8 +26,6 @@ def installed(root: Path, plan: LaunchPlan) -> list[str]:
 
     The answer is kept while the folders on Python's path are untouched, since starting it would slow every job.
     """
-    if "image" in plan:
-        return [f"# image {plan['image']} {_output(['docker', 'image', 'inspect', '--format={{.Id}}', plan['image']])}"]
     variables = {name: value for name, value in {**os.environ, **plan["variables"]}.items() if value is not None}
     python = shutil.which("python", path=variables.get("PATH"))
     if not python:
@@ -56,7 +54,7 @@ def _stamps(paths: dict[str, int]) -> dict[str, int]:
     return {path: os.stat(path).st_mtime_ns if os.path.exists(path) else 0 for path in paths}
 
 
-def _output(command: list[str], variables: dict[str, str] | None = None) -> str:
+def _output(command: list[str], variables: dict[str, str]) -> str:
     return subprocess.run(
         command, cwd="/", env=variables, capture_output=True, text=True, errors="replace"
     ).stdout.strip()

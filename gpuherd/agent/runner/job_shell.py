@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from ..containers import docker, engines
 from ..files.checkout import Checkout
 from ..jobs import by_hand, results
 from ..jobs.job_folder import MARKER, JobFolder
@@ -76,8 +77,7 @@ def leave(root: str, identifier: str) -> None:
 def enter(root: str, identifier: str) -> NoReturn:
     job = JobFolder(Path(root), identifier)
     plan = disk.read_record(job.folder / "shell" / "launch.json", LaunchPlan)
-    if "image" in plan:  # A container of its own, beside the job's.
-        plan["options"][1] += f"-shell{os.getpid()}"
-        plan["options"] += ["--interactive", *(["--tty"] if os.isatty(0) else [])]
+    if engines.is_docker(plan):
+        plan = docker.for_shell(plan)
     attempt = max(1, len(job.saved_state()["attempts"]))
     launch.start(job, plan, {}, attempt, (job.request["address"], 29500), script=job.folder / "shell" / "run.sh")

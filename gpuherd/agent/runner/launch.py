@@ -10,7 +10,8 @@ import time
 from pathlib import Path
 from typing import Callable, NoReturn, Sequence, cast
 
-from ..environments import accelerate, activation, branches, containers, copies, login, packages
+from ..containers import engines
+from ..environments import accelerate, activation, branches, copies, login, packages
 from ..files.blobs import Blobs
 from ..files.checkout import Checkout
 from ..jobs import batches, results, torn
@@ -56,7 +57,8 @@ def prepare(job: JobFolder, private: Secrets, attempt: int) -> int:
             same_inputs.give_way_to_new_code(job)
         results.note_code(job, job.request["code"])
         Checkout(job.root, job.request["checkout"]).hand_to(job.folder)
-        listed = (_without_secrets(line, private["secrets"]) for line in packages.installed(job.root, plan))
+        installed = [engines.describe(plan)] if "image" in plan else packages.installed(job.root, plan)
+        listed = (_without_secrets(line, private["secrets"]) for line in installed)
         (job.folder / results.PACKAGES).write_text("".join(f"{line}\n" for line in listed))
         stage = _stage(job)
         names = {*arguments.variables(stage["vars"]), *plan["inputs"], *job.request["about"]["secrets"], *_IN_ARGUMENTS}
@@ -173,10 +175,12 @@ def make_ready(
         entries += inputs.links(name, source, paths[name])
     recipe = branches.pin(root, request["environment"], deploy)
     venvs, cards_are_here = request.get("venvs", ()), not request.get("elsewhere")
-    plan = activation.provide(recipe, checkout, entries, cards, venvs, cards_are_here)
+    if recipe["kind"] in engines.KINDS:
+        checkout.update(entries)
+        plan = engines.provide(recipe, checkout, cards, paths.values(), label, elsewhere=not cards_are_here)
+    else:
+        plan = activation.provide(recipe, checkout, entries, cards, venvs, cards_are_here)
     plan["variables"] = {**logged_in, **plan["variables"]}
-    if "image" in plan:
-        plan.update(containers.plan(root, label, plan["image"], cards, list(paths.values())))
     (root / "cache").mkdir(exist_ok=True)
     return {
         **plan,
@@ -244,7 +248,6 @@ def start(
     given = {**defaults, **place, **values, **plan["inputs"], **secrets}
     variables = {name: str(value) for name, value in given.items()}
     script = script or job.folder / "run.sh"
-    command = ["bash", "-e", "-o", "pipefail", str(script)]
     if "image" in plan:
-        command = containers.command(plan, variables, script)
-    activation.enter(plan, command, variables)
+        engines.enter(plan, script, variables)
+    activation.enter(plan, ["bash", "-e", "-o", "pipefail", str(script)], variables)

@@ -13,7 +13,8 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from ..environments import activation, containers
+from ..containers import engines
+from ..environments import activation
 from ..files.checkout import LINKED_INPUTS
 from ..jobs import results
 from ..protocol import manifest
@@ -106,10 +107,9 @@ class Service:
             variables.update(JUPYTER_TOKEN=record["token"], CACHE_DIR=str(scratch.cache(self.root)))
         (self.folder / "run.sh").write_text(script + "\n")
         plan = {**plan, "folder": str(folder)}
-        command = ["bash", str(self.folder / "run.sh")]
         if "image" in plan:
-            command = containers.command(plan, variables, self.folder / "run.sh")
-        activation.enter(plan, command, variables)
+            engines.enter(plan, self.folder / "run.sh", variables)
+        activation.enter(plan, ["bash", str(self.folder / "run.sh")], variables)
 
     def _gather_logs(self) -> Path:
         """Every place where a job or a notebook may write event files."""

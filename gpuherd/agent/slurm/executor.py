@@ -69,9 +69,9 @@ class Slurm(Executor):
     def submit(self, batch: Batch, private: Secrets) -> list[str]:
         """Returns the ids of the jobs that the queue has not admitted."""
         request, about = batch["request"], batch["request"]["about"]
-        if request["environment"]["kind"].startswith("docker"):
-            remedy = "Use a requirements.txt or environment.yml, or `environment: host` with `apptainer exec` in `run`."
-            raise JobError("Slurm cannot hold a Docker container to its allocation.", remedy)
+        if request["environment"]["kind"] == "dockerfile":
+            remedy = "Push the image and name it as `environment: {docker: IMAGE}`, or use `{apptainer: FILE}`."
+            raise JobError("A Dockerfile cannot be built on a Slurm cluster, where images run under Apptainer.", remedy)
         if request["about"]["needs"].pop("whole", False):  # It comes from another backend.
             request["about"]["needs"]["cpus"] = 1
         commands.find(self.root)

@@ -21,7 +21,8 @@ Killing = Callable[[List[Process]], object]
 """Is told the processes that a signal is about to end on the spot."""
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh"}
 _WRAPPERS = {"docker", "podman", "docker-init", "tini", "catatonit", "timeout", "uv", "conda", "make"}
-"""These handle SIGTERM only to pass it on, some of them to a whole group."""
+_WRAPPERS |= {"starter", "starter-suid", "squashfuse_ll", "squashfuse", "fuse-overlayfs"}  # Apptainer's.
+"""These handle SIGTERM only to pass it on, some of them to a whole group, or to take a container's files away."""
 _PTRACE_DETACH, _PTRACE_SEIZE, _PTRACE_INTERRUPT = 17, 0x4206, 0x4207
 
 

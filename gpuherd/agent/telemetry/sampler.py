@@ -59,7 +59,7 @@ def record(job: JobFolder, supervisor: int, ended: int) -> None:
         plan, now = job.launch_plan(), {"time": time.time()}
         machine = host.read()
         machine["link_gbps"] = request["about"].get("link_gbps") or machine["link_gbps"]
-        if "image" in plan:  # A container's processes are not ours to see.
+        if "cleanup" in plan:  # A Docker container's processes are not ours to see.
             machine.update({name: None for name in machine if name.startswith("job_")})
         append(folder / HOST, [{**now, **machine}])
         own = [card["number"] for card in plan.get("gpus", [])]

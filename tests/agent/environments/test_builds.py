@@ -58,7 +58,7 @@ def job(tmp_path, monkeypatch, capsys):
         job.checkout = checkout = Checkout(root, packed.checkout)
         plan = activation.provide(packed.environment, checkout, entries, list(cards), packed.options["venvs"])
         job.said = capsys.readouterr().out
-        command, variables = [*plan["wrapper"], "bash", "-ec", script], activation._variables(plan, {})
+        command, variables = [*plan["wrapper"], "bash", "-ec", script], activation.variables_of(plan)
         done = subprocess.run(command, cwd=plan["folder"], env=variables, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout.split()

@@ -31,7 +31,7 @@ def theirs(tmp_path, monkeypatch):
 
 def run(tmp_path, script):
     plan = activation.provide({"kind": "host", "name": "host"}, Checkout(tmp_path / "the node", "w"), [], [])
-    return subprocess.check_output(["bash", "-ec", script], env=activation._variables(plan, {}), text=True).splitlines()
+    return subprocess.check_output(["bash", "-ec", script], env=activation.variables_of(plan), text=True).splitlines()
 
 
 def test_pip_installs_over_the_hosts_package_for_one_job_only(theirs, tmp_path):

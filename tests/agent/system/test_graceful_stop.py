@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuherd.agent.environments import containers
+from gpuherd.agent.containers import engines
 from gpuherd.agent.system import graceful_stop, process_runner
 from tests.rig import mentioning, until
 
@@ -78,8 +78,7 @@ def stopped(folder, script, program, ranks=1, container=False):
     variables["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = "1"  # Stands in for the fixed 30 seconds before PyTorch 2.12.
     command, engine = ["bash", "-e", "-o", "pipefail", "run.sh"], None
     if container:
-        words = containers.command({"folder": "", "options": [], "image": "IMAGE"}, [], folder / "run.sh")
-        inside = ["env", f"TEST_JOB={folder}", "bash", *words[words.index("IMAGE") + 1 :]]
+        inside = ["env", f"TEST_JOB={folder}", "bash", *engines.script_arguments(folder / "run.sh")]
         outside = {**variables, "TEST_JOB": ""}
         engine = subprocess.Popen(["bash", "-c", ENGINE, "engine", *inside], cwd=folder, env=outside)
         command = ["python", "-c", CLIENT]

@@ -60,6 +60,29 @@ def test_an_image_is_rebuilt_for_its_dockerfile_and_what_that_copies(recipe):
     assert recipe({**files, "req.txt": "edited"}) != before
 
 
+def test_so_is_one_of_apptainer_for_its_definition_base_and_files_but_not_its_line_endings(recipe):
+    text = 'Bootstrap: localimage\nFrom: base.sif\n%files\n  # train.py\n  "a b" /a\n  lib/* /lib\n%post\n  train.py\n'
+    files = {"workload.yaml": "run: x\nenvironment: {apptainer: ./my.def}", "my.def": text}
+    before = recipe({**files, "base.sif": "", "a b": "", "lib/c": "", "train.py": ""})
+    assert recipe({**files, "my.def": "\ufeff" + text.replace("\n", "\r\n"), "train.py": "edited"}) == before
+    edited = [recipe({**files, name: "edited"})["local"] for name in ("base.sif", "a b", "lib/c")]
+    assert len({before["local"], *edited}) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("oras://host/a:1", {"image": "oras://host/a:1"}),
+        ("node:/data/a.sif", {"path": "/data/a.sif"}),
+        ("~/a.sif", {"path": "~/a.sif"}),
+        ("images/a", {"path": "images/a"}),
+    ],
+)
+def test_an_apptainer_image_is_an_address_a_path_on_the_node_or_a_file(recipe, name, expected):
+    files = {"workload.yaml": f"run: x\nenvironment: {{apptainer: '{name}'}}", "images/a": bytes(32) + b"SIF_MAGIC\xff"}
+    assert expected.items() <= recipe(files).items()
+
+
 def test_a_pyproject_with_only_tool_settings_is_no_environment(recipe):
     assert recipe({"pyproject.toml": "[tool.ruff]"})["kind"] == "host"
     assert recipe({"pyproject.toml": "\ufeff[project]\nname = 'x'"})["kind"] == "project"
@@ -83,6 +106,10 @@ def test_a_pyproject_with_only_tool_settings_is_no_environment(recipe):
         ({"workload.yaml": "run: x\nenvironment: requirement.txt", "requirements.txt": ""}, "mean requirements.txt"),
         ({"workload.yaml": "run: x\nenvironment: {rapids: 26.1}"}, "no release 26.1"),
         ({"workload.yaml": "run: x\nenvironment: {docker: --privileged}"}, "not the name of a Docker image"),
+        ({"workload.yaml": "run: x\nenvironment: {apptainer: 's3://a/b.sif'}"}, "cannot fetch s3"),
+        ({"workload.yaml": "run: x\nenvironment: {apptainer: a.sif}", "a.sif": "version lfs"}, "git lfs pull"),
+        ({"workload.yaml": "run: x\nenvironment: {apptainer: a.df}", "a.def": ""}, "Did you mean a.def"),
+        ({"workload.yaml": "run: x\nenvironment: {apptainer: a.sif}", "a.sif": "", ".gitignore": "*.sif"}, "not reach"),
     ],
 )
 def test_a_mistake_is_refused_before_anything_is_sent(recipe, files, expected):

@@ -1,0 +1,1 @@
+"""Get a container image and enter it, with Docker or Apptainer."""
