@@ -2,6 +2,7 @@
 
 BERT-Large, phase 1, batch 64 x 128, random tokens. The peer is compiled, scores only the masked positions, has a fused
 AdamW and reuses one batch on the GPU. Ours also cuts, masks and uploads each batch, and clips the gradient.
+After its attention, our last layer computes only the positions that the loss reads, which changes no gradient.
 """
 
 import argparse

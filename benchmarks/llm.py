@@ -1,6 +1,8 @@
 """finetune-llm beside Liger and Unsloth, and from a cold start: `python benchmarks/llm.py`.
 
 All train LoRA of rank 16 on the same files of llm_inputs.py, with 8,192 tokens a step. Padding counts for none.
+Ours runs the last feed-forward part and the output layer only where there is a label, which is half of these tokens.
+Its attention skips the pairs that lie in different examples, which Liger's rows only mask.
 The peers must be installed: `pip install liger-kernel unsloth`.
 """
 

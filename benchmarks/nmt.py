@@ -2,6 +2,9 @@
 
 Both train Transformer-base on the same made-up text. train-nmt's rate is the one in its metrics.json:
 the whole loop from the first step, with reading, packing, clipping and logging, and without compiling.
+
+Both pack several sentences into a row. Ours does less work in each layer: it has no biases, no gain in the inner
+norms, dropout only on the embeddings and on each block's output, and a bf16 residual stream.
 """
 
 import argparse

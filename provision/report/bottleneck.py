@@ -1,4 +1,4 @@
-"""What held the job back. The first rule that finds enough evidence answers; docs/report.md lists them."""
+"""What held the job back. The first rule that finds enough evidence answers; docs/report.md explains the verdicts."""
 
 from dataclasses import dataclass, replace
 from math import ceil, isfinite, nan

@@ -1,4 +1,4 @@
-"""How training went, from the loss curves. docs/report.md lists the rules."""
+"""How training went, from the loss curves. docs/report.md explains the verdicts."""
 
 import math
 import re

@@ -1,6 +1,7 @@
 """`gpuherd init`, and gpuherd as a newcomer installs it."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -85,7 +86,7 @@ def checkout(folder):
 
 @pytest.mark.heavy
 @pytest.mark.timeout(1800)
-def test_the_quickstart_trains_for_an_ordinary_user_with_an_empty_home(hosts):
+def test_the_tutorial_works_for_an_ordinary_user_with_an_empty_home(hosts):
     home, options = hosts.folder / "home", {}
     clone = checkout(home / "gpuherd")
     if os.getuid() == 0:
@@ -97,8 +98,13 @@ def test_the_quickstart_trains_for_an_ordinary_user_with_an_empty_home(hosts):
             "python": "/usr/bin",
             "before": [*private_mounts(hosts.add_student(home)), *become],
         }
-    shown = newcomer(home, "MINUTES=0.1 gpuherd/scripts/quickstart", **options)
-    assert all(words in shown for words in ("$ pulumi up", "Test sacreBLEU", "$ pulumi destroy"))
+    # A second thread would only spin while other tests hold the cores.
+    script = "MINUTES=0.1 gpuherd/scripts/quickstart --set SIZE=debug --set BEAM=1 --env OMP_NUM_THREADS=1"
+    shown = newcomer(home, script, **options)
+    commands = re.findall(r"^\$ (.*)", (REPO / "docs/tutorial.md").read_text(), re.MULTILINE)
+    assert [command for command in commands if f"$ {command}" not in shown] == []
+    assert all(words in shown for words in ("Test sacreBLEU", "of the $2 budget", "is destroyed"))
+    assert len((clone / "runs/latest/node0/log.txt").read_text().splitlines()) == 1, "one sentence was translated"
     assert len(list(clone.glob("runs/20*/node0/outputs/hypotheses.txt"))) == 1
 
 

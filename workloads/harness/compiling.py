@@ -1,4 +1,7 @@
-"""When to compile. It takes up to minutes, so a run starts uncompiled and first finds out how long it will last."""
+"""When to compile. It takes up to minutes, so a run starts uncompiled and first finds out how long it will last.
+
+A model states what compiling costs it in `compile_seconds`, and the share of a step that it saves in `compile_saving`.
+"""
 
 from dataclasses import dataclass, field
 from statistics import median

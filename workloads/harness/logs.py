@@ -17,6 +17,12 @@ PRINT_SECONDS = 10
 
 @dataclass(frozen=True)
 class Iteration:
+    """One step.
+
+    `data_wait` is the time that the device stood idle for the next batch. `comm_wait` is the communication that the
+    backward pass did not hide, which includes waiting for slower ranks.
+    """
+
     step: int
     seconds: float
     data_wait: float

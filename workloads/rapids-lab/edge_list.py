@@ -1,4 +1,9 @@
-"""Read a user's edge list. Where a file has two readings, stop and name the setting that decides."""
+"""Read a user's edge list. Where a file has two readings, stop and name the setting that decides.
+
+A file is a text table, the output of NetworkX's `write_edgelist`, Matrix Market or Parquet. Text is UTF-8, and may be
+packed with gzip, bzip2, xz or zip. Columns are found by `KNOWN_NAMES`, and otherwise the first two are taken. With no
+header, a third column is the weight. Names stay as written, so `007` is not `7`, and `NA` is a vertex.
+"""
 
 import lzma
 import re

@@ -1,4 +1,4 @@
-"""The recipe for a class in docs/aws.md, and the rest of what an account that someone else runs asks for."""
+"""The recipe for a class in docs/shared-account.md, and the rest of what someone else's account asks for."""
 
 import json
 
