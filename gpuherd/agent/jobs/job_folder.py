@@ -82,8 +82,8 @@ class JobFolder:
         return float(about.get("queued", 0)) if isinstance(about, dict) else None
 
     def has_its_files(self) -> bool:
-        """Whether the node has the job, with what it saved."""
-        return (self.folder / "request.json").exists() and not self.state().get("cleaned")
+        """Whether the node has the job, with what it saved. On Slurm, `state` would speak of the job's first node."""
+        return (self.folder / "request.json").exists() and not self.saved_state().get("cleaned")
 
     def has_begun(self) -> bool:
         """Here, which one that is half submitted or half restored has not."""
