@@ -79,6 +79,7 @@ def test_a_running_jobs_curves_are_read_on_its_node_and_stop_early_does_not_wait
 nodes: 1
 run: |
   trap 'until [ -e {tmp_path}/saved ]; do sleep 0.05; done; exit 143' TERM
+  echo weights > model.pt
   printf 'step,val_loss\\n10,2.5\\n20,1.5\\n' > log.csv
   while :; do sleep 0.05; done
 """
@@ -99,7 +100,9 @@ run: |
         raise gpuherd.HerdError("node0 is stopped.", code="not-running")
 
     monkeypatch.setattr(AgentClient, "curves", stopped)
-    assert job.curves() == {"val_loss": [(10, 2.5), (20, 1.5)]}
+    monkeypatch.setattr(AgentClient, "metrics", stopped)
+    assert (job.curves(), job.metrics()) == ({"val_loss": [(10, 2.5), (20, 1.5)]}, {"val_loss": 1.5})
+    assert [path.name for path in cluster.folder.glob(f"runs/{job.id}/node0/files/*")] == ["log.csv"]
 
 
 def test_a_misspelt_metric_is_named_while_the_first_runs_are_under_way(cluster, herd):
