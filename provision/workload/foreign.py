@@ -1,86 +1,154 @@
-"""Poetry's and Pipenv's files as pip's requirement lines, so that a node needs neither tool."""
+"""Poetry's and Pipenv's files as pip's requirement lines, so that a node needs neither tool.
 
-import json
+A lock file is exported by its own tool, which uv fetches. Without a lock, Poetry's library reads the dependencies.
+Both are slow, so each answer is remembered.
+"""
+
+import itertools
 import os
 import re
+import subprocess
+import sys
 import tomllib
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import unquote
 
+from gpuherd.agent.protocol import manifest
 from gpuherd.agent.protocol.errors import WorkloadError
-from gpuherd.agent.protocol.package_names import canonical, name_in
+from gpuherd.agent.protocol.package_names import CUDA_PARTS, canonical, name_in
+from gpuherd.agent.system import disk
+from gpuherd.core.home import home_folder
 
 from .requirements import Requirements
 from .yaml_file import read_text
 
 Table = Mapping[str, Any]
-_BOUND = re.compile(r"(\^|~=|~|===?|[<>!]=|[<>=])?\s*v?(\d[\w.*+!-]*|\*)")
 
 
-def read_toml(file: Path, simplify: Callable[[str], str] = str) -> dict[str, Any]:
+class Tool(NamedTuple):
+    name: str
+    packages: tuple[str, ...]
+
+
+POETRY = Tool("poetry", ("poetry>=2.2,<3", "poetry-plugin-export"))
+PIPENV = Tool("pipenv", ("pipenv>=2025",))
+_SETTINGS = {
+    "POETRY_VIRTUALENVS_CREATE": "false",
+    "PIPENV_DONT_LOAD_ENV": "1",
+    "PIPENV_VERBOSITY": "-1",
+    "PYTHONUTF8": "1",
+}
+_PIN = re.compile(r"(?P<name>[\w.-]+)(?P<extras>\[.*?\])?(?P<version>===?[^\s;]+)(?P<marker>.*?)(?P<hashes> --hash.*)?")
+_LOCAL = re.compile(r"(?P<editable>-e )?(?:[\w.-]+(?P<extras>\[.*?\])? @ )?file://(?P<path>/[^\s#]+)(?P<rest>.*)")
+
+
+def read_toml(file: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(simplify(read_text(file)))
+        return tomllib.loads(read_text(file))
     except tomllib.TOMLDecodeError as error:
         raise WorkloadError(f"{file}: {error}.", "Correct that line.") from None
 
 
-def specifier(constraint: str) -> str:
-    """`>=1.2,<2` for `^1.2`. pip has no `||`, so alternatives become the range from the first to the last."""
-    choices = [[part for bound in _BOUND.findall(each) for part in _bounds(*bound)] for each in constraint.split("|")]
-    choices = [each for each in choices if each]
-    if len(choices) < 2:
-        return ",".join(choices[0] if choices else ())
-    lower = [re.sub(r"^==|\.\*$", lambda m: ">=" * (m[0] == "=="), p) for p in choices[0] if p.startswith((">", "=="))]
-    upper = [p.replace("==", "<=") for p in choices[-1] if p.startswith(("<", "==")) and "*" not in p]
-    return ",".join([*lower, *upper])
+def _remembered(question: object, answer: Callable[[], list[str]]) -> list[str]:
+    note = home_folder("cache", "exports") / f"{manifest.digest(os.fsencode(repr(question)))}.json"
+    lines: list[str] | None = disk.read_json(note).get("lines")
+    if lines is None:
+        disk.write_json(note, {"lines": (lines := answer())}, lasting=False)
+    return lines
 
 
-def _bounds(sign: str, version: str) -> list[str]:
-    if version == "*":
-        return []
-    if sign not in ("^", "~"):
-        return [f"{sign if sign not in ('', '=') else '=='}{version}"]
-    numbers = [int(part) for part in re.findall(r"\d+", re.split(r"[^\d.]", version)[0])]
-    first = next((at for at, number in enumerate(numbers) if number), len(numbers) - 1)
-    at = first if sign == "^" else min(1, len(numbers) - 1)
-    return [f">={version.removesuffix('.*')}", "<" + ".".join(map(str, [*numbers[:at], numbers[at] + 1]))]
+def run(tool: Tool, folder: Path, *words: str) -> subprocess.CompletedProcess[str]:
+    from uv import find_uv_bin
+
+    packages = [f"--from={tool.packages[0]}", *(f"--with={package}" for package in tool.packages[1:])]
+    return subprocess.run(
+        [find_uv_bin(), "tool", "run", "--quiet", f"--python={sys.executable}", *packages, tool.name, *words],
+        cwd=folder,
+        env={**os.environ, **_SETTINGS},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+    )
 
 
-def _python_marker(constraint: str) -> str:
-    def clause(sign: str, version: str) -> str:
-        short = version.count(".") < 2 and "*" not in version
-        return f'{"python_version" if short else "python_full_version"} {sign} "{version}"'
+def _read_lock(tool: Tool, file: Path, lock: Path, commands: list[list[str]], into: Requirements) -> None:
+    """Add what the last of the tool's `commands` prints. The tool refuses a lock that is behind its `file`."""
+    declared = read_text(file)
 
-    choices = [_BOUND.findall(specifier(each)) for each in constraint.split("|")]
-    return " or ".join(" and ".join(clause(*bound) for bound in each) for each in choices if each)
+    def export() -> list[str]:
+        for words in commands:
+            done = run(tool, file.parent, *words)
+            if done.returncode:
+                said = " ".join((done.stderr or done.stdout).strip().splitlines()[-3:])
+                raise WorkloadError(
+                    f"`{tool.name} {words[0]}` failed on {lock}: {said}",
+                    f"If the lock is damaged or behind {file.name}, run `{tool.name} lock`. "
+                    f"The first deploy of a lock also has to download {tool.name}.",
+                )
+        return re.sub(r"\s*\\\n\s*", " ", done.stdout).splitlines()
+
+    question = commands, str(file), declared, manifest.digest(lock.read_bytes())
+    named = {canonical(word) for word in re.findall(r"[\w.-]+", declared)}
+    for line in _remembered(question, export):
+        if pin := _PIN.fullmatch(line):
+            # As constraints, from which a node that needs another build of PyTorch can drop that build's CUDA.
+            into.constraints.append(f"{pin['name']}{pin['version']}{pin['marker']}{pin['hashes'] or ''}")
+            if not CUDA_PARTS.match(line) or name_in(line) in named:
+                into.add(f"{pin['name']}{pin['extras'] or ''}{pin['marker']}", str(lock), file.parent)
+        elif line.startswith("-e") or not line.startswith(("-", "#")):  # The indexes are taken from `file`.
+            into.add(_with_relative_path(line, file.parent), str(lock), file.parent)
 
 
-def _lines(name: str, wanted: Any, locked: Table) -> Iterator[str]:
-    """`locked` is the package's source in the lock file."""
-    for each in wanted if isinstance(wanted, list) else [wanted]:
-        each = {"version": each} if isinstance(each, str) else each
-        extras = f"[{','.join(each['extras'])}]" if each.get("extras") else ""
-        conditions = [each.get("markers"), _python_marker(each.get("python", ""))]
-        conditions += [f'sys_platform == "{each["platform"]}"'] if "platform" in each else []
-        conditions += [f"{key} {each[key]}" for key in ("sys_platform", "platform_machine", "os_name") if key in each]
-        marker = " and ".join(f"({condition})" for condition in conditions if condition)
-        editable = "-e " if each.get("develop") or each.get("editable") else ""
-        place = each.get("path") or each.get("file") or each.get("url")
-        if "git" in each:
-            named = (each[key] for key in ("rev", "tag", "branch", "ref") if key in each)
-            revision = locked.get("resolved_reference") or next(named, "")
-            address = re.sub(r"^([\w.-]+@[\w.-]+):", r"ssh://\1/", each["git"].removeprefix("git+"))
-            below = f"#subdirectory={each['subdirectory']}" if "subdirectory" in each else ""
-            line = f"{editable}{name}{extras} @ git+{address}{revision and '@'}{revision}{below}"
-        elif place and "://" in place:
-            line = f"{name}{extras} @ {place}"
-        elif place:
-            line = f"{editable}{os.path.join('.', os.path.normpath(place)).removesuffix('/.')}{extras}"
-        else:
-            line = f"{name}{extras}{specifier(each.get('version', ''))}"
-        yield f"{line} ; {marker}" if marker else line
+def _with_relative_path(line: str, folder: Path) -> str:
+    if not (local := _LOCAL.fullmatch(line)):
+        return line
+    path = os.path.join(".", os.path.relpath(unquote(local["path"]), folder.resolve())).removesuffix("/.")
+    return f"{local['editable'] or ''}{path}{local['extras'] or ''}{local['rest'].partition(' --hash')[0]}"
+
+
+def _read_declared(file: Path, dependencies: list[tuple[str, Any]], into: Requirements) -> None:
+    """Add dependencies that are written as Poetry has them."""
+
+    for line in _remembered((str(file), dependencies), lambda: [_as_line(file, *each) for each in dependencies]):
+        into.add(line, str(file), file.parent)
+
+
+def _as_line(file: Path, name: str, wanted: Any) -> str:
+    from poetry.core.constraints.version import VersionRange
+    from poetry.core.factory import Factory
+
+    try:
+        dependency = Factory.create_dependency(name, wanted, root_dir=file.parent)
+    except ValueError as error:
+        raise WorkloadError(f"{file}: {name}: {error}.", "Correct that line.") from None
+    if "||" in dependency.base_pep_508_name:  # pip has no alternatives, but those that adjoin are one range.
+        ranges = dependency.constraint.flatten()
+        pairs = itertools.pairwise(ranges)
+        if not all(low.max and low.max.stable == high.min and high.include_min for low, high in pairs):
+            cause = f"{file}: {name} has a gap between its versions, which only Poetry can resolve."
+            raise WorkloadError(cause, "Run: poetry lock")
+        first, last = ranges[0], ranges[-1]
+        dependency = dependency.with_constraint(VersionRange(first.min, last.max, first.include_min, last.include_max))
+    editable = "-e " if isinstance(wanted, dict) and wanted.get("develop") else ""
+    return _with_relative_path(editable + dependency.to_pep_508(), file.parent)
+
+
+def python_range(constraint: str) -> str:
+    """`>=3.10,<4.0` for `^3.10`. Any Python that fits will do, so of alternatives the newest range is taken."""
+
+    def newest() -> list[str]:
+        from poetry.core.constraints.version import Version, parse_constraint
+
+        try:
+            last = parse_constraint(constraint or "*").flatten()[-1]
+        except (ValueError, IndexError):
+            raise WorkloadError(f"No Python fits {constraint!r}.", "Correct it in pyproject.toml.") from None
+        return ["" if last.is_any() else f"=={last}" if isinstance(last, Version) else str(last)]
+
+    return _remembered(("python", constraint), newest)[0]
 
 
 def poetry_groups(content: Table) -> dict[str, Table]:
@@ -90,39 +158,29 @@ def poetry_groups(content: Table) -> dict[str, Table]:
 
 
 def read_poetry(file: Path, content: Table, extras: Sequence[str], groups: Sequence[str], into: Requirements) -> None:
-    """What pyproject.toml asks for, held to the versions in poetry.lock."""
+    """What poetry.lock has, or with no lock, what pyproject.toml asks for."""
     poetry, project = content.get("tool", {}).get("poetry", {}), content.get("project", {})
+    for source in poetry.get("source", ()):
+        if "url" in source:
+            into.add(f"--extra-index-url {source['url']}", str(file), file.parent)
     lock = file.with_name("poetry.lock")
-    locked = defaultdict(list)
-    written = read_toml(lock, _with_joined_hashes) if lock.is_file() else {"package": []}
-    if "package" not in written:
-        raise WorkloadError(f"{lock} is empty or cut short.", "Make it again with: poetry lock")
-    for package in written["package"]:
-        older_format = written.get("metadata", {}).get("files", {}).get(package["name"], [])
-        locked[canonical(package["name"])].append({"files": older_format, **package})
-
-    def source(name: str) -> Table:
-        return next((each.get("source", {}) for each in locked.get(canonical(name), ())), {})
-
-    chosen = {name_in(n) for extra in extras for n in poetry.get("extras", {}).get(extra, ())}
-    lines = [f"--extra-index-url {each['url']}" for each in poetry.get("source", ()) if "url" in each]
+    if lock.is_file():
+        choice = [*(f"--extras={name}" for name in extras), *(f"--with={name}" for name in groups)]
+        _read_lock(POETRY, file, lock, [["export", "--without-urls", "--no-ansi", *choice]], into)
+        return
+    chosen = {name_in(line) for extra in extras for line in poetry.get("extras", {}).get(extra, ())}
+    dependencies = []
     for table in (poetry.get("dependencies", {}), *(poetry_groups(content).get(name, {}) for name in groups)):
         for name, wanted in table.items():
-            optional = any(
-                isinstance(e, dict) and e.get("optional") for e in (wanted if isinstance(wanted, list) else [wanted])
-            )
-            if name != "python" and (not optional or canonical(name) in chosen):
-                lines += _lines(name, wanted, source(name))
+            for each in wanted if isinstance(wanted, list) else [wanted]:
+                is_optional = isinstance(each, dict) and each.get("optional")
+                if name != "python" and (not is_optional or canonical(name) in chosen):
+                    dependencies.append((name, each))
+    _read_declared(file, dependencies, into)
     standard = [*project.get("dependencies", ())]
     standard += [line for name in extras for line in project.get("optional-dependencies", {}).get(name, ())]
     for line in (*standard, *(line for name in groups for line in group_lines(content, name))):
-        commit = source(name_in(line)).get("resolved_reference")
-        lines.append(re.sub(r"(git\+\w+://[^/]*/[^@#\s]+)(@[^#\s]+)?", rf"\1@{commit}", line) if commit else line)
-    for line in lines:
         into.add(line, str(file), file.parent)
-    for name, packages in locked.items():
-        if packages[0].get("source", {}).get("type") in (None, "legacy"):
-            into.constraints += _pins(name, packages)
 
 
 def group_lines(content: Table, name: str, above: tuple[str, ...] = ()) -> Iterator[str]:
@@ -130,56 +188,30 @@ def group_lines(content: Table, name: str, above: tuple[str, ...] = ()) -> Itera
         yield from [item] if isinstance(item, str) else group_lines(content, item["include-group"], (*above, name))
 
 
-def _pins(name: str, packages: Sequence[Table]) -> list[str]:
-    """A package can be locked at several versions, each for other systems. Poetry 1 does not write down which."""
-    if len(packages) == 1:
-        return [f"{name}=={packages[0]['version']}{_hashes_of(packages[0])}"]
-    markers = [each.get("markers") for each in packages]
-    if all(markers) and "extra " not in str(markers):
-        joined = [
-            each if isinstance(each, str) else " or ".join(map("({})".format, each.values()))
-            for each in markers
-            if each
-        ]
-        return [
-            f"{name}=={each['version']} ; {marker}{_hashes_of(each)}"
-            for each, marker in zip(packages, joined, strict=True)
-        ]
-    versions = [each["version"].partition("+")[0] for each in packages]
-    versions.sort(key=lambda version: [int(number) for number in re.findall(r"\d+", version)])
-    return [f"{name}>={versions[0]},<={versions[-1]}"]
-
-
-def _with_joined_hashes(lock: str) -> str:
-    """poetry.lock with each package's table of files as one string. The tables take long to parse, at every deploy."""
-
-    def joined(files: re.Match[str]) -> str:
-        return "hashes = ['{}']".format(" ".join(re.findall('hash = "([^"]+)"', files[0])))
-
-    return re.sub(r"(?m)^files = \[\n(?: +\{file = .*\n)+\]", joined, lock)
-
-
-def _hashes_of(package: Table) -> str:
-    """As words for a requirement line, from its entry in either lock file."""
-    hashes = package.get("hashes") or [file["hash"] for file in package.get("files", ()) if "hash" in file]
-    return "".join(f" --hash={each}" for each in " ".join(hashes).split())
-
-
 def read_pipfile(file: Path, into: Requirements) -> str:
-    """What it asks for, held to the versions in Pipfile.lock. Returns the Python that it names."""
+    """What Pipfile.lock has, or with no lock, what the Pipfile asks for. Returns the Python that it names."""
     content, lock = read_toml(file), file.with_name("Pipfile.lock")
-    try:
-        locked = json.loads(read_text(lock))["default"] if lock.is_file() else {}
-    except ValueError as error:
-        raise WorkloadError(f"{lock}: {error}.", "Make it again with: pipenv lock") from None
     for index in content.get("source", ()):
         # As the default index, it gives way to a node's own mirror.
         option = "--index-url" if index.get("name", "").lower() == "pypi" else "--extra-index-url"
         into.add(f"{option} {index['url']}", str(file), file.parent)
-    for name, wanted in content.get("packages", {}).items():
-        for line in _lines(name, wanted, {"resolved_reference": locked.get(name, {}).get("ref")}):
-            into.add(line, str(file), file.parent)
-    into.constraints += [
-        f"{name}{each['version']}{_hashes_of(each)}" for name, each in locked.items() if "version" in each
-    ]
+    if lock.is_file():
+        _read_lock(PIPENV, file, lock, [["verify"], ["requirements", "--hash"]], into)
+    else:
+        packages = content.get("packages", {}).items()
+        _read_declared(file, [(name, _in_poetrys_words(wanted)) for name, wanted in packages], into)
     return str(content.get("requires", {}).get("python_version", ""))
+
+
+def _in_poetrys_words(wanted: Any) -> Any:
+    """A Pipfile's entry, which differs from Poetry's only in some keys."""
+    if isinstance(wanted, str):
+        return wanted
+    entry = {**wanted, "rev": wanted.get("ref"), "develop": wanted.get("editable", False)}
+    if "git" in entry:
+        entry["git"] = entry["git"].removeprefix("git+")
+    if "://" in entry.get("file", ""):
+        entry["url"] = entry.pop("file")
+    markers = [f"{key} {entry[key]}" for key in ("sys_platform", "platform_machine", "os_name") if key in entry]
+    entry["markers"] = " and ".join(f"({marker})" for marker in [entry.get("markers"), *markers] if marker)
+    return entry

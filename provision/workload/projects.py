@@ -129,14 +129,13 @@ def _poetry(
     package = poetry.get("package-mode", True) and ("packages" in poetry or (module and any(map(Path.exists, places))))
     if package:
         requirements.editable.append(file.parent.resolve())
-    python = project.get("requires-python") or foreign.specifier(poetry.get("dependencies", {}).get("python", ""))
+    python = project.get("requires-python") or foreign.python_range(poetry.get("dependencies", {}).get("python", ""))
     locked = file.with_name("poetry.lock").is_file()
     return {
         "kind": "pip",
         "python": pinned_python(file.parent) or re.sub(r"^==(3\.\d+)$", r"\1", python),
         "locked": locked,
         "bare": ["-e ."] if package else [],
-        "advice": "The cause is above. If poetry.lock is behind pyproject.toml, run: poetry lock" if locked else "",
         **requirements.recipe(entries),
     }
 

@@ -9,12 +9,12 @@ from collections import Counter
 from pathlib import Path
 
 from ..protocol.errors import SetupError
-from ..protocol.package_names import name_in
+from ..protocol.package_names import CUDA_PARTS, name_in
 from ..protocol.records import Recipe
 from ..system import disk
 from . import host_layer
-from .install import CUDA_PARTS, install, listed
 from .install import Site as Site
+from .install import install, listed
 from .installers import Failed
 from .variables import host_path
 

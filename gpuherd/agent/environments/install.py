@@ -26,8 +26,6 @@ _BUILD_TOOLS = {
 """What a README has people install first. No other module is taken for the package of its name."""
 _LAST_TORCH = {"cu128": "2.11", "cu118": "2.7"}
 _CUDA_13 = re.compile(r"\+ (nvidia-cudnn-cu13==|cuda-toolkit==13)")
-CUDA_PARTS = re.compile(r"(nvidia-|cuda-|triton\b)")
-"""Pins that a lock file holds only because the default PyTorch needs them."""
 
 
 class Site(NamedTuple):

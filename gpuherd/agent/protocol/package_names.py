@@ -2,6 +2,9 @@
 
 import re
 
+CUDA_PARTS = re.compile(r"(nvidia-|cuda-|triton\b)")
+"""Pins that a lock file holds only because the default PyTorch needs them."""
+
 
 def canonical(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
