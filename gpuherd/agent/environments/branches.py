@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 from typing import TypedDict
 
+from ..files.choices import Choices
 from ..protocol import manifest
 from ..protocol.records import Recipe
 from ..system import disk
@@ -21,14 +22,13 @@ class Heads(TypedDict, total=False):
 
     latest: str
     is_tag: bool
-    by_deploy: dict[str, str]
 
 
-def pin(root: Path, recipe: Recipe, deploy: str = "") -> Recipe:
-    """The node's jobs and attempts with the same `deploy` get the same commits."""
+def pin(recipe: Recipe, choices: Choices) -> Recipe:
+    """All jobs, nodes and attempts of a deploy get the same commits."""
 
     def pinned(found: re.Match[str]) -> str:
-        commit = _commit(root, found["repository"], found["revision"] or "HEAD", deploy)
+        commit = _commit(choices, found["repository"], found["revision"] or "HEAD")
         return f"git+{found['repository']}@{commit}" if commit else found[0]
 
     if recipe["kind"] == "project" and recipe["locked"]:
@@ -40,15 +40,22 @@ def pin(root: Path, recipe: Recipe, deploy: str = "") -> Recipe:
     return recipe
 
 
-def _commit(root: Path, repository: str, revision: str, deploy: str) -> str:
+def _commit(choices: Choices, repository: str, revision: str) -> str:
     """Empty if the revision is no branch, or nothing is known of it."""
     if re.fullmatch("[0-9a-f]{7,64}", revision):
         return ""
-    record = root / "branches" / f"{manifest.digest(os.fsencode(f'{repository}@{revision}'))}.json"
+    source = manifest.digest(os.fsencode(f"{repository}@{revision}"))
+    if chosen := choices.chosen(source):
+        return chosen
+    present = _present_commit(choices.root / "branches" / f"{source}.json", repository, revision)
+    return choices.settle(source, present) if present else ""
+
+
+def _present_commit(record: Path, repository: str, revision: str) -> str:
     with disk.locked(record.with_suffix(".lock")):
         heads = disk.read_record(record, Heads)
-        if heads.get("is_tag") or deploy in heads.get("by_deploy", ()):
-            return heads.get("by_deploy", {}).get(deploy, "")
+        if heads.get("is_tag"):
+            return ""
         refs = _ask(repository, revision)
         if refs is None and "latest" in heads:
             shown = re.sub("://[^/]*@", "://", repository)
@@ -59,8 +66,6 @@ def _commit(root: Path, repository: str, revision: str, deploy: str) -> str:
             heads["latest"] = commit
         else:
             return ""  # The installer says what is wrong.
-        if deploy and "latest" in heads:
-            heads.setdefault("by_deploy", {})[deploy] = heads["latest"]
         disk.write_json(record, heads)
     return heads.get("latest", "")
 

@@ -69,6 +69,10 @@ class Blobs:
             return False
         return True
 
+    def lacking(self, entries: Iterable[manifest.Entry]) -> list[manifest.Entry]:
+        """Those of these files whose blobs are not here and right."""
+        return [entry for entry in entries if entry.is_file and not self.has(entry.content, entry.size)]
+
     def spoilings(self) -> set[str]:
         """The names in `spoiled`."""
         with contextlib.suppress(FileNotFoundError):

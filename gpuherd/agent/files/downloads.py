@@ -21,6 +21,7 @@ from ..protocol.manifest import Entry, Manifest
 from ..system import disk
 from ..system.download import download
 from .blobs import Blobs
+from .choices import Choices
 
 
 class Versions(TypedDict, total=False):
@@ -30,43 +31,49 @@ class Versions(TypedDict, total=False):
     edition: str
     """What the server called the latest."""
     downloaded: float
-    by_deploy: dict[str, str]
 
 
 class Download:
     """The caller holds the input's lock."""
 
-    def __init__(self, cache: Blobs, name: str, addresses: dict[str, str]) -> None:
-        self.cache, self.name, self.addresses = cache, name, addresses
+    def __init__(self, cache: Blobs, name: str, key: str, addresses: dict[str, str]) -> None:
+        self.cache, self.name, self.key, self.addresses = cache, name, key, addresses
+        self._can_change = [key] == [manifest.digest(address.encode()) for address in addresses.values()]
+        """A web input is named by its address alone. The key of one from S3 covers each object's ETag."""
         self._record = cache.root / "versions.json"
         self._versions = disk.read_record(self._record, Versions)
         self._incoming = cache.root / ".incoming"
 
-    def obtain(self, deploy: str, can_change: bool, wanted: str = "") -> Manifest:
-        """The version that the source has now, or that the node's other jobs and attempts of this `deploy` got.
-
-        A `wanted` version comes first, if the node has it.
-        """
-        pinned = wanted or self._versions.get("by_deploy", {}).get(deploy)
-        version, edition = pinned or self._versions.get("latest"), ""
-        if can_change and not self._is_whole(pinned):
-            version, edition = self._ask_source()
-            if not version and disk.read_json(self._incoming / ".edition").get("edition") != (edition or None):
-                disk.remove(self._incoming)
-        if not self._is_whole(version):
-            version = self._download(version, edition)
-            self._versions.update({"latest": version, "edition": edition, "downloaded": time.time()})
-        assert version
-        if wanted not in ("", version):
+    def obtain(self, choices: Choices, wanted: str = "") -> Manifest:
+        """The `wanted` version, or else the one that the deploy has chosen, or else the source's present one."""
+        wanted = wanted or choices.chosen(self.key)
+        if not wanted:
+            present = self._get("")
+            wanted = choices.settle(self.key, present, self.cache if self._can_change else None)
+            if wanted == present:
+                return self.cache.entries(present)
+        if self._can_change and not self._is_whole(wanted):
+            choices.gather(self.key, wanted, self.cache)
+        if (version := self._get(wanted)) != wanted:
             raise SetupError(
                 f"Input {self.name} has changed: it was version {wanted}, and is now {version}.",
                 f"To run on it as it is now: {fab('deploy', 'WORKLOAD')}",
                 "input-changed",
             )
-        if deploy:
-            self._versions.setdefault("by_deploy", {})[deploy] = version
-        disk.write_json(self._record, self._versions)
-        return self.cache.entries(version)
+        return self.cache.entries(wanted)
+
+    def _get(self, wanted: str) -> str:
+        """The `wanted` version if the node has it, and else whichever the source has."""
+        version, edition = wanted or self._versions.get("latest"), ""
+        if self._can_change and not self._is_whole(wanted):
+            version, edition = self._ask_source()
+            if not version and disk.read_json(self._incoming / ".edition").get("edition") != (edition or None):
+                disk.remove(self._incoming)
+        if not (version and self._is_whole(version)):
+            version = self._download(version, edition)
+            self._versions.update({"latest": version, "edition": edition, "downloaded": time.time()})
+            disk.write_json(self._record, self._versions)
+        return version
 
     def _files(self, version: str | None) -> list[Entry]:
         with contextlib.suppress(SetupError):

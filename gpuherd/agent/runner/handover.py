@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import socket
 import stat
 from pathlib import Path
-from typing import IO, Iterator
+from typing import Iterator
 
-from ..files import blobs as blob_frames
 from ..files.blobs import Blobs
 from ..jobs import uploads
 from ..jobs.job_folder import JobFolder
-from ..protocol import frames, manifest
+from ..protocol import manifest
 from ..protocol.advice import fab
-from ..protocol.errors import HerdError, SetupError, explain
-from ..protocol.frames import Message
+from ..protocol.errors import HerdError, SetupError
 from ..protocol.manifest import Entry
 from ..protocol.records import Contact, InputSource, JobRecord
 from ..system import disk
-from . import peers
+from . import exchange
 
 STAGED_RECORD = "job.json"
 
@@ -83,7 +80,7 @@ def give(root: Path, name: str, source: InputSource, queued: float | None, first
             )
         blobs.sync()
         if first_node:
-            _deliver(blobs, found["key"], first_node)
+            exchange.deliver(blobs, found["key"], first_node)
     disk.remove(JobFolder(root, source["job"]).held)
     return found
 
@@ -120,41 +117,4 @@ def _store(blobs: Blobs, path: Path, name: str) -> Entry:
     return Entry(name, blobs.add_file(str(path)), status.st_size, mode, 0)
 
 
-def _deliver(blobs: Blobs, key: str, first_node: Contact) -> None:
-    entries = blobs.entries(key)
-    with peers.call(first_node, "delivery", {}) as (incoming, outgoing):
-        frames.send(outgoing, {}, entries.packed)
-        outgoing.flush()
-        by_digest = {entry.content: entry for entry in entries}
-        for digest, offset in _answer(incoming).items():
-            blob_frames.send(
-                lambda *frame: frames.send(outgoing, *frame), blobs.path(digest), by_digest[digest], offset
-            )
-            disk.mark_busy(blobs.root)
-        outgoing.flush()
-        _answer(incoming)
-
-
-def _answer(incoming: IO[bytes]) -> Message:
-    answer: Message = frames.receive(incoming)[0]
-    if "error" in answer:
-        raise HerdError(*answer["error"])
-    return answer
-
-
-def take_delivery(root: Path, connection: socket.socket) -> None:
-    """The first node's half of `give`."""
-    blobs = Blobs(root)
-    with connection.makefile("rb") as incoming, connection.makefile("wb") as outgoing, uploads.in_use(root):
-        try:
-            frames.receive(incoming)
-            wanted = blobs.missing(blobs.entries(blobs.add(frames.receive(incoming)[1])))
-            frames.send(outgoing, wanted)
-            outgoing.flush()
-            for _ in wanted:
-                blobs.receive(incoming, *frames.receive(incoming))
-            blobs.sync()
-            frames.send(outgoing, {})
-        except (HerdError, OSError) as error:
-            why = explain(error)
-            frames.send(outgoing, {"error": [f"node0: {why.cause}", why.remedy, why.code]})
+take_delivery = exchange.serve

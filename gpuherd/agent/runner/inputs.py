@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import os
 import shutil
-import socket
 import stat
-import time
 from pathlib import Path
-from typing import Iterable, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 from ..files import blobs, sharing
 from ..files.blobs import Blobs
 from ..files.checkout import LINKED_INPUTS
-from ..protocol import frames, manifest
+from ..files.choices import Choices
+from ..protocol import manifest
 from ..protocol.advice import fab
 from ..protocol.errors import HerdError, SetupError
 from ..protocol.manifest import Entry, Manifest
-from ..protocol.records import Contact, InputSource, Secrets
-from ..system import disk, scratch
-from . import peers
+from ..protocol.records import InputSource, Secrets
+from ..system import disk
+from . import exchange
 
 _COPIED_BYTES_INSIDE = 10 << 30
 """For all of a node's copies of an input that lies in the workload, which is the likelier to be written to."""
+_LAYOUTS = 5
 
 
 class Obtained(NamedTuple):
@@ -43,12 +43,9 @@ class Layout(TypedDict, total=False):
 
 
 def obtain(
-    root: Path, name: str, source: InputSource, private: Secrets, checkout: str = "", deploy: str = ""
+    root: Path, name: str, source: InputSource, private: Secrets, checkout: str = "", choices: Choices | None = None
 ) -> Obtained:
-    """Each checkout has a folder of its own for an input, since jobs write into inputs.
-
-    Jobs with the same `deploy` get the same version of a download.
-    """
+    """Each checkout has a folder of its own for an input, since jobs write into inputs."""
     if source["kind"] == "node":
         path = os.path.expanduser(source["path"])
         if not os.path.exists(path):
@@ -56,24 +53,21 @@ def obtain(
         return Obtained(path)
     key, user = source["key"], _user(checkout, name)
     folder = root / "inputs" / f"{key}.{user}"
-    with disk.locked(root / "inputs" / f"{key}.lock"):
+    with disk.locked(exchange.input_lock(root, key)):
         for earlier in set(folder.parent.glob(f"*.{user}*")) - {folder, _note_of(folder)}:
             disk.remove(earlier)
         if source["kind"] == "upload":
             cache = Blobs(root)
-            pull_missing(root, name, key, private.get("head") or private.get("contact"))
+            exchange.pull_missing(root, name, key, private.get("head"))
             entries = cache.entries(key)
         else:
             from ..files.downloads import Download
 
-            cache, addresses = Blobs(scratch.place(root, f"inputs/{key}")), private["addresses"][name]
-            # A web input is named by its address alone. The key of one from S3 covers each object's ETag.
-            can_change = [key] == [manifest.digest(address.encode()) for address in addresses.values()]
-            entries = Download(cache, name, addresses).obtain(deploy, can_change, source.get("version", ""))
-        if not _is_as_laid_out(folder, cache, entries):
-            _require(cache, name, entries)
-            _lay_out(folder, cache, entries, bool(source.get("inside")))
-        layout, spoilings = disk.read_record(_note_of(folder), Layout), sorted(cache.spoilings())
+            cache = exchange.download_cache(root, key)
+            download = Download(cache, name, key, private["addresses"][name])
+            entries = download.obtain(choices or Choices(root), source.get("version", ""))
+        spoilings = sorted(_make_ready(folder, cache, name, entries, bool(source.get("inside"))))
+        layout = disk.read_record(_note_of(folder), Layout)
         if layout["cache"] and layout["spoilings"] != spoilings:
             disk.write_json(_note_of(folder), {**layout, "spoilings": spoilings})
     return Obtained(str(folder / source["member"]), entries.digest)
@@ -94,19 +88,14 @@ def spoiled(root: Path, name: str, checkout: str) -> HerdError | None:
         if not layout.get("cache") or not os.path.exists(layout["cache"]):
             continue
         cache = Blobs(Path(layout["cache"]))
-        entries = cache.entries(layout["version"])
-        for entry in entries:
-            if entry.is_file:
-                cache.has(entry.content, entry.size)
-        new = {each.partition(".")[0]: each for each in cache.spoilings() - set(layout["spoilings"])}
-        for entry in entries:
-            if entry.content in new:
-                return HerdError(
-                    f"Input {name} is too large to copy for each job, and this job or another wrote to its shared "
-                    f"file {entry.path}. What was written is on the node, in {cache.spoiled}/{new[entry.content]}.",
-                    f"Have the script save to $OUTPUT_DIR, or delete the file first. Then run: {fab('deploy')}",
-                    "spoiled",
-                )
+        if found := _spoiled_since(set(layout["spoilings"]), cache, cache.entries(layout["version"])):
+            entry, spoiling = found
+            return HerdError(
+                f"Input {name} is too large to copy for each job, and this job or another wrote to its shared "
+                f"file {entry.path}. What was written is on the node, in {cache.spoiled}/{spoiling}.",
+                f"Have the script save to $OUTPUT_DIR, or delete the file first. Then run: {fab('deploy')}",
+                "spoiled",
+            )
     return None
 
 
@@ -120,32 +109,37 @@ def links(name: str, source: InputSource, path: str) -> list[Entry]:
     return [*folders, *(Entry(place, target, 0, stat.S_IFLNK, 0) for place, target in targets.items())]
 
 
-def pull_missing(root: Path, name: str, key: str, leader: Contact | None) -> None:
-    """Get what this node lacks of an upload from the one that has it, if that is another."""
-    store = Blobs(root)
-    if leader:
-        with disk.locked(root / "inputs" / f"{key}.pull"):
-            if not os.path.exists(store.path(key)) or store.missing(store.entries(key)):
-                print(f"Getting {name} from node0", flush=True)
-                _pull(store, key, leader)
+def _make_ready(folder: Path, cache: Blobs, name: str, entries: Manifest, inside: bool) -> set[str]:
+    """Returns the spoilings that are known not to concern the folder. A running job may write to a blob meanwhile."""
+    spoilings = cache.spoilings()
+    if _is_as_laid_out(folder, cache, entries):
+        return spoilings
+    for _ in range(_LAYOUTS):
+        _require(cache, name, entries)
+        spoilings = cache.spoilings()
+        try:
+            layout = _lay_out(folder, cache, entries, inside)
+        except FileNotFoundError:
+            if not _spoiled_since(spoilings, cache, entries):
+                raise
+            continue
+        if not _spoiled_since(spoilings, cache, entries):
+            disk.write_json(_note_of(folder), layout)
+            return spoilings
+    raise SetupError(f"Other jobs keep writing to input {name} while it is being laid out.", f"Run: {fab('resume')}")
 
 
-def _lacking(cache: Blobs, entries: Iterable[Entry]) -> list[Entry]:
-    return [entry for entry in entries if entry.is_file and not cache.has(entry.content, entry.size)]
-
-
-def _mend(cache: Blobs, entries: Iterable[Entry]) -> list[Entry]:
-    """Take spoiled blobs back from the store. Returns the files that are still lacking."""
-    lacking = _lacking(cache, entries)
-    if lacking:
-        from ..store import kept_inputs
-
-        kept_inputs.take_back(cache.root, {entry.content for entry in lacking})
-    return _lacking(cache, lacking)
+def _spoiled_since(known: set[str], cache: Blobs, entries: Manifest) -> tuple[Entry, str] | None:
+    """A file that has been written to since those spoilings were noted, with the name of its own."""
+    cache.lacking(entries)
+    new = {each.partition(".")[0]: each for each in cache.spoilings() - known}
+    return next(((entry, new[entry.content]) for entry in entries if entry.content in new), None) if new else None
 
 
 def _require(cache: Blobs, name: str, entries: Manifest) -> None:
-    if lacking := _mend(cache, entries):
+    if lacking := cache.lacking(entries):
+        exchange.take_back(cache, {entry.content for entry in lacking})
+    if lacking := cache.lacking(lacking):
         raise SetupError(
             f"Input {name}: an earlier job changed {lacking[0].path} on the node, and no store has the original.",
             f"To send it again, run: {fab('deploy')}",
@@ -156,12 +150,12 @@ def _is_as_laid_out(folder: Path, cache: Blobs, entries: Manifest) -> bool:
     layout = disk.read_record(_note_of(folder), Layout)
     if layout.get("version") != entries.digest or not folder.exists():
         return False
-    if layout["cache"] and cache.root != folder.parents[1] and _lacking(cache, entries):  # Links to another disk.
+    if layout["cache"] and cache.root != folder.parents[1] and cache.lacking(entries):  # Links to another disk.
         return False
     return layout["fingerprint"] == sharing.fingerprint(disk.walk(folder), own=not layout["cache"])
 
 
-def _lay_out(folder: Path, cache: Blobs, entries: Manifest, inside: bool) -> None:
+def _lay_out(folder: Path, cache: Blobs, entries: Manifest, inside: bool) -> Layout:
     for path in (_note_of(folder), folder):
         disk.remove(path)
     folder.mkdir()
@@ -186,38 +180,7 @@ def _lay_out(folder: Path, cache: Blobs, entries: Manifest, inside: bool) -> Non
             os.chmod(target, stat.S_IMODE(entry.mode))
             os.utime(target, (blobs.seal_of(entry.content),) * 2)
     fingerprint = sharing.fingerprint(disk.walk(folder), own)
-    if _lacking(cache, entries):
-        raise SetupError("Another job wrote to an input while it was being laid out.", f"Run: {fab('resume')}")
-    shared = "" if own else str(cache.root)
-    disk.write_json(
-        _note_of(folder), Layout(version=entries.digest, fingerprint=fingerprint, cache=shared, spoilings=[])
-    )
+    return Layout(version=entries.digest, fingerprint=fingerprint, cache="" if own else str(cache.root), spoilings=[])
 
 
-def _pull(store: Blobs, key: str, leader: Contact) -> None:
-    with peers.call(leader, "files", {"key": key}) as (incoming, outgoing):
-        store.add(frames.receive(incoming)[1])
-        wanted = store.missing(store.entries(key))
-        frames.send(outgoing, wanted)
-        outgoing.flush()
-        due = time.monotonic() + 10
-        for count in range(len(wanted)):
-            store.receive(incoming, *frames.receive(incoming))
-            if time.monotonic() > due:
-                due += 10
-                print(f"{count + 1} of {len(wanted)} files", flush=True)
-
-
-def share(root: Path, connection: socket.socket) -> None:
-    """The leader's half of `_pull`."""
-    store = Blobs(root)
-    with connection.makefile("rb") as incoming, connection.makefile("wb") as outgoing:
-        entries = Path(store.path(frames.receive(incoming)[0]["key"])).read_bytes()
-        frames.send(outgoing, {}, entries)
-        outgoing.flush()
-        by_digest = {entry.content: entry for entry in manifest.Manifest(entries)}
-        wanted = frames.receive(incoming)[0]
-        _mend(store, (by_digest[digest] for digest in wanted))
-        for digest, offset in wanted.items():
-            blobs.send(lambda *frame: frames.send(outgoing, *frame), store.path(digest), by_digest[digest], offset)
-            disk.mark_busy(root)
+share = exchange.serve

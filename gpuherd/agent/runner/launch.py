@@ -14,6 +14,7 @@ from ..containers import engines
 from ..environments import accelerate, activation, branches, copies, login, packages
 from ..files.blobs import Blobs
 from ..files.checkout import Checkout
+from ..files.choices import Choices
 from ..jobs import batches, results, torn
 from ..jobs.job_folder import MARKER, JobFolder
 from ..protocol import arguments, credentials
@@ -33,7 +34,7 @@ from ..protocol.records import (
     is_concurrent,
 )
 from ..system import disk, gpus, scratch
-from . import borrowing, handover, inputs, peers, same_inputs, spanning
+from . import borrowing, exchange, handover, inputs, peers, same_inputs, spanning
 
 _IN_ARGUMENTS = ("JOB_ID", "ATTEMPT", "OUTPUT_DIR", "CACHE_DIR", "NODE_RANK", "NUM_NODES", "GPUS_PER_NODE")
 """Besides a job's values, inputs and secrets, the variables that an argument can name in braces."""
@@ -161,19 +162,19 @@ def make_ready(
     os.environ.update({**logged_in, **private["secrets"]})  # A private package may need a secret.
     booked = [gpus.Gpu(*card) for card in request.get("cards", ())]
     cards = booked if "cards" in request else gpus.choose(*(share or GpuShare("all")))
-    inputs.pull_missing(root, "the code", request["code"], private.get("head"))
+    exchange.pull_missing(root, "the code", request["code"], private.get("head"))
     sources = {name: _as_upload(root, name, source, private) for name, source in request["inputs"].items()}
     request = {**request, "inputs": sources}
     checkout = Checkout(root, request["checkout"])
     checkout.harvest()  # A job that died may have left files in its inputs.
     entries, paths, versions = list(Blobs(root).entries(request["code"])), {}, {}
-    deploy = str(cast(JobRequest, request)["about"]["submitted"]) if "about" in request else ""
+    choices = _choices(root, request, private)
     for name, source in request["inputs"].items():
-        paths[name], version = inputs.obtain(root, name, source, private, request["checkout"], deploy)
+        paths[name], version = inputs.obtain(root, name, source, private, request["checkout"], choices)
         if version:
             versions[name] = version
         entries += inputs.links(name, source, paths[name])
-    recipe = branches.pin(root, request["environment"], deploy)
+    recipe = branches.pin(request["environment"], choices)
     venvs, cards_are_here = request.get("venvs", ()), not request.get("elsewhere")
     if recipe["kind"] in engines.KINDS:
         checkout.update(entries)
@@ -189,6 +190,16 @@ def make_ready(
         "handed": versions,
         "gpus": [card.record for card in cards],
     }
+
+
+def _choices(root: Path, request: BuildRequest, private: Secrets) -> Choices:
+    if "about" not in request:
+        return Choices(root)
+    about = cast(JobRequest, request)["about"]
+    deploy, is_alone = str(about["submitted"]), "sweep" not in about and len(about["nodes"]) == 1
+    if private.get("head"):
+        return exchange.SharedChoices(root, deploy, private["head"], is_alone)
+    return Choices(root, deploy)
 
 
 def _as_upload(root: Path, name: str, source: InputSource, private: Secrets) -> InputSource:

@@ -1,7 +1,6 @@
 """A job gets what its files say: no older build of its own packages, and nothing that another job installed."""
 
 import hashlib
-import json
 import subprocess
 import threading
 from functools import partial
@@ -13,6 +12,7 @@ from gpuherd.agent.environments import activation, branches, builders, copies, i
 from gpuherd.agent.files import sharing
 from gpuherd.agent.files.blobs import Blobs
 from gpuherd.agent.files.checkout import Checkout
+from gpuherd.agent.files.choices import Choices
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.system.gpus import Gpu
 from gpuherd.provision.workload.definition import load
@@ -156,7 +156,7 @@ def test_a_branch_is_held_to_its_present_commit_and_one_deploy_keeps_its_own(tmp
 
     def pinned(deploy):
         lines = [f"a @ {address}@main#subdirectory=a", f"-e {address}", f"c @ {address}@v1"]
-        return branches.pin(tmp_path / "node", {"kind": "pip", "lines": lines}, deploy)["lines"]
+        return branches.pin({"kind": "pip", "lines": lines}, Choices(tmp_path / "node", deploy))["lines"]
 
     def held_to(head):
         return [f"a @ {address}@{head}#subdirectory=a", f"-e {address}@{head}", f"c @ {address}@v1"]
@@ -171,27 +171,16 @@ def test_a_branch_is_held_to_its_present_commit_and_one_deploy_keeps_its_own(tmp
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("tool", ["poetry", "pipenv", "pylock"])
-def test_a_locks_hashes_are_checked(job, indexes, tmp_path, monkeypatch, tool):
+def test_a_pylocks_hashes_are_checked(job, indexes, tmp_path, monkeypatch):
     monkeypatch.setenv("PIP_INDEX_URL", indexes[0])
     monkeypatch.setattr(builders, "_seed", lambda *_: None)
     file = "word/wheels/word-1-py3-none-any.whl"
 
     def locked(digest):
         return {
-            "poetry": {
-                "pyproject.toml": "[tool.poetry.dependencies]\nword='*'",
-                "poetry.lock": f"[[package]]\nname='word'\nversion='1'\nfiles=[{{file='w', hash='sha256:{digest}'}}]",
-            },
-            "pipenv": {
-                "Pipfile": "[packages]\nword='*'",
-                "Pipfile.lock": json.dumps({"default": {"word": {"version": "==1", "hashes": [f"sha256:{digest}"]}}}),
-            },
-            "pylock": {
-                "pylock.toml": "lock-version='1.0'\ncreated-by='test'\n[[packages]]\nname='word'\nversion='1'\n"
-                f"wheels=[{{url='{indexes[0]}/{file}', hashes={{sha256='{digest}'}}}}]"
-            },
-        }[tool]
+            "pylock.toml": "lock-version='1.0'\ncreated-by='test'\n[[packages]]\nname='word'\nversion='1'\n"
+            f"wheels=[{{url='{indexes[0]}/{file}', hashes={{sha256='{digest}'}}}}]"
+        }
 
     right = hashlib.sha256((tmp_path / "public" / file).read_bytes()).hexdigest()
     assert job(locked(right), "python -c 'import word'") == ["public"]

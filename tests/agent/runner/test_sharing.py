@@ -12,10 +12,11 @@ import pytest
 from gpuherd.agent.files import sharing
 from gpuherd.agent.files.blobs import Blobs, seal_of
 from gpuherd.agent.files.checkout import Checkout
+from gpuherd.agent.files.choices import Choices
 from gpuherd.agent.jobs import failure_causes
 from gpuherd.agent.protocol import manifest, store_keys
 from gpuherd.agent.protocol.errors import HerdError
-from gpuherd.agent.runner import inputs, same_inputs
+from gpuherd.agent.runner import exchange, inputs, same_inputs
 from gpuherd.agent.store import file_set, objects
 from gpuherd.provision.workload.inputs import resolve
 from tests.provision.workload.test_scan import write
@@ -129,6 +130,25 @@ def test_a_large_inputs_file_can_be_replaced_and_the_new_one_comes_home(node, la
     assert node.end("writer") == (None, {"a": "mine", "best": "mine"})
 
 
+@pytest.mark.parametrize("mended", [False, True])
+def test_a_write_while_an_input_is_laid_out_for_another_job_costs_that_job_nothing(node, large, monkeypatch, mended):
+    assert node.keep()
+    writer, link, writes = node.start("writer"), sharing.link, iter([True])
+
+    def link_after_a_write(source, target):
+        if not (target.endswith("/a") and next(writes, False)):
+            return link(source, target)
+        linked = mended and link(source, target)
+        overwrite(writer)
+        assert node.end("writer")[0]
+        if mended:
+            exchange.take_back(node.blobs, {os.path.basename(source)})
+        return linked or link(source, target)
+
+    monkeypatch.setattr(sharing, "link", link_after_a_write)
+    assert (contents(node.start("later")), node.end("later")) == (DATA, (None, {}))
+
+
 def test_with_no_store_a_spoiled_input_is_refused_and_not_used(node, large):
     overwrite(node.start("writer"))
     with pytest.raises(HerdError, match="an earlier job changed a"):
@@ -158,9 +178,8 @@ def test_a_web_input_is_the_present_one_but_stays_the_same_for_one_deploy(tmp_pa
         found = resolve("DATA", f"http://127.0.0.1:{server.server_port}/rows", tmp_path)
 
         def read(deploy):
-            got = inputs.obtain(
-                tmp_path / "node", "DATA", found.source, {"addresses": {"DATA": found.addresses}}, "w", deploy
-            )
+            root, private = tmp_path / "node", {"addresses": {"DATA": found.addresses}}
+            got = inputs.obtain(root, "DATA", found.source, private, "w", Choices(root, deploy))
             return Path(got.path).read_text(), got.version
 
         (tmp_path / "rows").write_text("monday")
