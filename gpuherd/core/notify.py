@@ -1,4 +1,4 @@
-"""The `notify` hook on the caller's machine: its record for the guards, and a test message."""
+"""The `notify` hook on the caller's machine: its record for the guards, and its own messages."""
 
 import json
 import time
@@ -25,10 +25,21 @@ def hook_in(resources: list[dict[str, Any]]) -> Hook | None:
     return None
 
 
-def send_test(url: str, stack: str) -> None:
-    now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-    text = f"{stack}: This is a test from `fab doctor`."
-    event = webhook.Event(
-        event="test", stack=stack, name="doctor", id="", state="test", time=now, seconds=None, cost_usd=0, text=text
+def send(url: str, stack: str, name: str, event: str, state: str, text: str, retry: bool = True) -> None:
+    """Tell the hook of something that the task of that `name` has seen."""
+    message = webhook.Event(
+        event=event,
+        stack=stack,
+        name=name,
+        id="",
+        state=state,
+        time=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+        seconds=None,
+        cost_usd=0,
+        text=f"{stack}: {text}",
     )
-    webhook.post(url, event, retry=False)
+    webhook.post(url, message, retry)
+
+
+def send_test(url: str, stack: str) -> None:
+    send(url, stack, "doctor", "test", "test", "This is a test from `fab doctor`.", retry=False)

@@ -17,6 +17,9 @@ from urllib.parse import unquote
 from gpuherd.agent.protocol.errors import HerdError, PulumiError
 from gpuherd.core.programs import find_program
 
+SOLD_OUT = "sold-out"
+"""The code of a failed update that waiting can mend."""
+
 
 class Locked(PulumiError):
     """Another update holds the stack."""

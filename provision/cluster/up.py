@@ -1,14 +1,23 @@
 """`fab up`: `pulumi up`, tried in as many ways as the stack's backend knows."""
 
+import random
 import subprocess
+import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.core import notify
 from gpuherd.core.backends.interface import backend_named
-from gpuherd.core.pulumi_state import pulumi_environment
+from gpuherd.core.pulumi_state import SOLD_OUT, pulumi_environment
+from gpuherd.core.units import format_duration
 
+from ..progress import QUIET
 from . import locks
 from .stack import Stack
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 60.0, 600.0
+"""Seconds between two rounds of tries. The pause doubles."""
 
 
 @dataclass(frozen=True)
@@ -51,3 +60,52 @@ def bring_up(stack: Stack, agree: Callable[[str], None]) -> None:
     """`agree` is told the price before anything is rented, and raises to call it off."""
     spec = stack.spec()
     backend_named(spec.backend).bring_up(stack, spec, PulumiUpdates(stack), agree)
+
+
+def bring_up_within(seconds: float, stack: Stack, agree: Callable[[str], None]) -> None:
+    """As `bring_up`, again and again while all is sold out. The stack's hook is told how that ends."""
+    hook = stack.spec(secrets=True).notify
+
+    def tell(state: str, text: str) -> None:
+        if hook:
+            try:
+                notify.send(hook.get_secret_value(), f"{stack.project}/{stack.name}", "up", "up", state, text)
+            except HerdError as error:
+                stack.sink.warn(str(error))
+
+    try:
+        _keep_trying(seconds, stack, agree)
+    except HerdError as error:
+        tell("failed", f"The cluster did not come up. {error.cause.splitlines()[0]}")
+        raise
+    inventory = stack.inventory()
+    price = f", and costs ${inventory.hourly_usd:.2f} an hour" if inventory.hourly_usd else ""
+    tell("up", f"The cluster is up{price}.")
+
+
+def _keep_trying(seconds: float, stack: Stack, agree: Callable[[str], None]) -> None:
+    """Only the first round asks, and shows Pulumi's output. It has been through every type and region."""
+    spec, updates = stack.spec(), PulumiUpdates(stack)
+    deadline = time.time() + seconds  # By the wall clock, so that a laptop which wakes the next day rents nothing.
+    pause = _FIRST_PAUSE
+    while True:
+        try:
+            backend_named(spec.backend).bring_up(stack, spec, updates, agree)
+            return
+        except HerdError as error:
+            if error.code != SOLD_OUT or not _rest(stack, error, pause, deadline):
+                raise
+        updates, agree = PulumiUpdates(replace(stack, sink=QUIET)), stack.sink.say
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def _rest(stack: Stack, shortage: HerdError, pause: float, deadline: float) -> bool:
+    """Wait for the next round. Returns whether there is time for one."""
+    seconds = pause * random.uniform(0.8, 1)  # A class that starts together does not try together.
+    left = deadline - time.time()
+    if seconds >= left:
+        return False
+    stack.sink.say(shortage.cause)
+    stack.sink.say(f"Trying again in {format_duration(seconds)}, and for up to {format_duration(left)}.")
+    time.sleep(seconds)
+    return time.time() < deadline

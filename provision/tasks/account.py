@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from gpuherd.agent.protocol.advice import fab, set_config
 from gpuherd.agent.protocol.errors import HerdError, UsageError
+from gpuherd.core.units import parse_duration
 
 from .connecting import open_nodes, stack_named
 from .decorator import task
@@ -170,10 +171,13 @@ def prices(
         print(f"No type in {where} has that much. Lower --gpus or --gpu-memory.")
 
 
-@task(yes="Do not ask before renting.")
-def up(stack: str = "", yes: bool = False) -> None:
+@task(
+    yes="Do not ask before renting.",
+    wait="While AWS is sold out, go on trying for so long, like 6h. The `notify` hook hears how that ends.",
+)
+def up(stack: str = "", yes: bool = False, wait: str = "") -> None:
     """Bring the cluster up, trying other zones, the fallback types and the fallback regions when AWS is sold out."""
-    from ..cluster.up import bring_up
+    from ..cluster.up import bring_up, bring_up_within
     from ..operations.power import start_waiting_jobs
 
     def agree(terms: str) -> None:
@@ -183,11 +187,18 @@ def up(stack: str = "", yes: bool = False) -> None:
             if sys.stdin.readline().strip().lower() not in ("y", "yes"):
                 raise UsageError("Called off.")
 
+    try:
+        seconds = parse_duration(wait) if wait else 0
+    except ValueError:
+        raise UsageError(f"--wait takes a time, not {wait!r}.", "Write a number with a unit, like 30m or 6h.") from None
     target = stack_named(stack)
     before = 0
     with suppress(HerdError):
         before = len(target.inventory().nodes)
-    bring_up(target, agree)
+    if seconds:
+        bring_up_within(seconds, target, agree)
+    else:
+        bring_up(target, agree)
     nodes = len(target.inventory().nodes)
     if 0 < before < nodes and not target.inventory().store:  # Through a store, a new node finds the queue by itself.
         with open_nodes(stack) as cluster:

@@ -22,7 +22,7 @@ _PAUSES = (1, 5, 20)
 
 class Event(TypedDict):
     event: str
-    """`job`, `budget`, `stop` or `test`."""
+    """`job`, `budget`, `stop`, `up` or `test`."""
     stack: str
     name: str
     """Of the job, or of the node that stops."""

@@ -20,7 +20,7 @@ from gpuherd.core.backends.aws.s3_store import Objects
 from gpuherd.core.backends.aws.stack_state import ATTEMPT_VARIABLE, INSTANCE, nodes_in, origin_of
 from gpuherd.core.backends.interface import Progress, Resources, StackSettings, Updates
 from gpuherd.core.home import home_folder, write_atomically
-from gpuherd.core.pulumi_state import Locked, update_failed
+from gpuherd.core.pulumi_state import SOLD_OUT, Locked, update_failed
 from gpuherd.core.spec import ClusterSpec
 
 _MEMORY_VERSION = 1
@@ -39,7 +39,7 @@ def bring_up(stack: StackSettings, spec: ClusterSpec, updates: Updates, agree: C
     )
     home = spec.region or account.region
     regions = list(dict.fromkeys([account.region, *([home, *spec.fallback_regions] if new else ())]))
-    shortages = []
+    shortages, code = [], SHORTAGE
     for region in regions:
         try:
             plan = _rent(stack, updates, account.in_region(region), spec, before, agree)
@@ -47,12 +47,14 @@ def bring_up(stack: StackSettings, spec: ClusterSpec, updates: Updates, agree: C
             raise
         except HerdError as error:
             # A fallback region can be unfit for any reason, such as not being enabled.
-            passable = error.code == SHORTAGE or (region != regions[0] and isinstance(error, ConfigError))
+            passable = error.code in (SHORTAGE, SOLD_OUT) or (region != regions[0] and isinstance(error, ConfigError))
             going_on = passable and len(regions) > 1
             if new and (going_on or stack.resources() != before):
                 _remove_all(stack, updates, account.in_region(region))
             if not going_on:
                 raise
+            if error.code == SOLD_OUT:
+                code = SOLD_OUT
             shortages.append(f"{region}: {error.cause.splitlines()[0]}")
             progress(f"Passing over {shortages[-1]}")
             before = []
@@ -63,8 +65,8 @@ def bring_up(stack: StackSettings, spec: ClusterSpec, updates: Updates, agree: C
             return
     raise PulumiError(
         "\n".join(["No region could supply the nodes.", *shortages]),
-        f"Try again later, or see where you have quota: {fab('quota', regions=True)}",
-        SHORTAGE,
+        f"{_later(code)}See where you have quota: {fab('quota', regions=True)}",
+        code,
     )
 
 
@@ -79,6 +81,7 @@ def _rent(
     """In the account's region. Returns the plan that worked. `before` is the stack's state."""
     cluster = origin.cluster if (origin := origin_of(before)) else None
     older, tried, progress = _instance_ids(before), [], stack.sink.say
+    code = SHORTAGE
     if cluster:
         await_shutdowns(account, cluster, progress)
     for plan in _plans(account, spec, cluster, progress, agree):
@@ -101,15 +104,20 @@ def _rent(
                 raise _explained(failure, SHORTAGE)
             if not _SOLD_OUT.search(failure):
                 raise _explained(failure)
+            code = SOLD_OUT
     cause = f"AWS could not supply the nodes. Tried: {', '.join(tried)}."
     if held := nodes_in(stack.resources()):
         raise PulumiError(
             f"{cause} The stack still has {', '.join(held)}, which costs money and fixes the zone and type.",
-            f"Try again later. To give it up and try the others: {fab('down')} && {fab('up')}",
-            SHORTAGE,
+            f"{_later(code)}To give it up and try the others: {fab('down')} && {fab('up')}",
+            code,
         )
     more = f"{set_config('fallbackTypes', 'TYPE,TYPE')}. Or: {set_config('fallbackRegions', 'REGION,REGION')}"
-    raise PulumiError(cause, f"Try again later, or run: {more}", SHORTAGE)
+    raise PulumiError(cause, f"{_later(code)}To allow more, run: {more}", code)
+
+
+def _later(code: str) -> str:
+    return f"To go on trying, run: {fab('up', wait='6h')}\n" if code == SOLD_OUT else ""
 
 
 def _instance_ids(resources: Resources) -> set[str]:
