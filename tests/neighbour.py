@@ -29,7 +29,7 @@ needs_root = pytest.mark.skipif(
 )
 
 
-def _run(script, *arguments, feed=""):
+def run_python(script, *arguments, feed=""):
     command = [_PYTHON, "-I", "-c", script, *map(str, arguments)]
     account = {"user": NEIGHBOUR, "group": NEIGHBOUR, "extra_groups": []}
     return subprocess.run(command, input=feed, env={}, capture_output=True, text=True, check=True, **account).stdout
@@ -39,12 +39,12 @@ def readable(*folders):
     """The files in these folders that it could read, if it knew their names."""
     files = [os.path.join(above, name) for folder in folders for above, _, names in os.walk(folder) for name in names]
     assert files
-    return json.loads(_run(_READ, feed=json.dumps([file for file in files if not os.path.islink(file)])))
+    return json.loads(run_python(_READ, feed=json.dumps([file for file in files if not os.path.islink(file)])))
 
 
 def answer(port, path="/", host="127.0.0.1"):
     """The first line that a server of the test's gives it for a web request, plain and over TLS."""
-    return _run(_ASK, host, port, path).strip()
+    return run_python(_ASK, host, port, path).strip()
 
 
 def listening(pids):

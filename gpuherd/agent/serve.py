@@ -107,8 +107,6 @@ class Server:
             disk.mark_busy(self.root)
         elif name == "put_results":  # Unanswered too. A `restore` follows.
             self._take_results(self._job(request["job"]))
-        elif name == "expect_job":  # Unanswered too. It gets ready while the client reads the workload's folder.
-            self.executor.get_ready(**request)
         elif name in REQUESTS:
             self.blobs.sync()
             self._put({"reply": getattr(self, name)(*request.pop("arguments", ()), **request)})
@@ -255,7 +253,7 @@ class Server:
         offsets = {name: max(offset, earlier.get(name, 0)) for name, offset in offsets.items()}
         last, began = None, time.monotonic()
         quiet_since = began
-        found.record()  # Refuses a job that is not here.
+        nodes = len(found.record()["nodes"])  # Refuses a job that is not here.
         while True:
             state = found.state()  # Read first: once it is final, the logs are complete.
             for name in offsets:
@@ -272,7 +270,8 @@ class Server:
                 self._put(LogFrame(record=found.record()))
                 last, quiet_since = state, time.monotonic()
             now = time.monotonic()
-            self._nap(min(0.25, 0.01 + (now - quiet_since) / 5, 0.002 + (now - began) / 30))
+            nap = min(0.01 + (now - quiet_since) / 5, 0.002 + (now - began) / 30)
+            self._nap(min(0.25, nap * nodes**0.5))  # Nodes that have to meet are not done as soon as one is.
 
     def cancel(self, ids: list[str], outcome: Outcome) -> list[int]:
         return self.executor.cancel(set(ids), Outcome(*outcome))

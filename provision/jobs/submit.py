@@ -8,6 +8,7 @@ from gpuherd.agent.protocol.advice import reconfigure
 from gpuherd.agent.protocol.batches import Member
 from gpuherd.agent.protocol.errors import JobError
 from gpuherd.agent.protocol.records import JobDescription, Needs, Scheduling, Secrets, is_concurrent
+from gpuherd.core.ssh.link import Link
 
 from ..cluster import spending
 from ..cluster.destroyed import remember
@@ -70,7 +71,7 @@ def submit_all(cluster: Nodes, workload: Workload, wait_next: bool = False) -> l
         cluster.wake(cluster.names)  # The store's word on a job may be old.
         workload = pipeline.with_full_ids(cluster, workload)
     if set(names) <= set(cluster.running):  # The agents start while the rest is imported and the folder is read.
-        cluster.each(lambda link: link.expect_job(leads=link.name == names[0]), names)
+        cluster.each(Link.open, names)
     from ..workload import inputs, provenance, recipes
     from ..workload.package import pack
     from .ahead import first_requests

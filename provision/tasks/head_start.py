@@ -29,6 +29,6 @@ def _early_session(stack: Stack) -> Nodes | None:
         if not session.inventory.guarded.platform.rented and session.running == session.names:
             link = session.link(session.names[0])
             if link.has_login:
-                link.expect_job(leads=True)
+                link.open()
                 return session
     return None

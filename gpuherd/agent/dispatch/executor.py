@@ -38,12 +38,6 @@ class Dispatch(Executor):
             self._queue.catch_up()
         return self._queue
 
-    def get_ready(self, leads: bool) -> None:
-        from . import daemons  # noqa: F401
-
-        if leads:
-            from . import older_release, scheduler  # noqa: F401
-
     def size(self, machine: str, with_cards: bool) -> NodeSize:
         from .cards import measure
 

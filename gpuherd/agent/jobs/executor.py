@@ -16,10 +16,6 @@ Nap = Callable[[float], None]
 
 class Executor(ABC):
     @abstractmethod
-    def get_ready(self, leads: bool) -> None:
-        """Do ahead what can be, since a job is on its way. `leads` says that this node has the queue."""
-
-    @abstractmethod
     def size(self, machine: str, with_cards: bool) -> NodeSize | None:
         """What jobs can book on this node. None where that is not ours to decide."""
 

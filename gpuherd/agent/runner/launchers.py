@@ -30,9 +30,12 @@ class LauncherWatch:
 
     def __init__(self, marker: str, rank: int, nodes: int) -> None:
         self.marker, self.rank, self.nodes = marker, rank, nodes
-        self._due, self._pause = time.monotonic(), 0.3
+        self._due: float | None = None
+        self._pause = 0.3
 
     def look(self) -> WorkloadError | None:
+        if self._due is None:  # The script has only just been started.
+            self._due = time.monotonic() + self._pause
         if self.nodes == 1 or time.monotonic() < self._due:
             return None
         self._pause = min(self._pause * 1.1, 5)

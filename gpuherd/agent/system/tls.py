@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -32,6 +33,7 @@ def keep(root: Path, key: str) -> None:
     draft.replace(root / KEY_FILE)
 
 
+@functools.lru_cache(maxsize=1)
 def server_context(root: Path) -> ssl.SSLContext:
     import ssl
 
@@ -42,6 +44,7 @@ def server_context(root: Path) -> ssl.SSLContext:
     return context
 
 
+@functools.lru_cache(maxsize=4)
 def client_context(trusted: str) -> ssl.SSLContext:
     """It accepts the holder of that certificate, at whatever address, and nobody else."""
     import ssl

@@ -7,7 +7,6 @@ everything: the agent travels as its first bytes and then answers requests.
 import contextlib
 import fcntl
 import functools
-import hashlib
 import os
 import select
 import subprocess
@@ -20,10 +19,8 @@ from typing import IO, TYPE_CHECKING, Any, Self
 from gpuherd.agent.protocol import frames as wire
 from gpuherd.agent.protocol.errors import HerdError, NodeError
 from gpuherd.agent.protocol.frames import Message
-from gpuherd.agent.system import tls
 from gpuherd.core.programs import find_program
-from gpuherd.core.ssh import login, multiplexing
-from gpuherd.core.ssh.agent_bundle import cached_bundle, sources
+from gpuherd.core.ssh import bootstrap, login, multiplexing
 from gpuherd.core.ssh.certificates import key_for
 from gpuherd.core.ssh.route import Route
 
@@ -33,74 +30,8 @@ if TYPE_CHECKING:
 _TIMEOUTS = {"ConnectTimeout": "15", "ServerAliveInterval": "5", "ServerAliveCountMax": "4"}
 _PLAIN = {"RequestTTY": "no", "RemoteCommand": "none", "ClearAllForwardings": "yes", "ForwardX11": "no"}
 
-_COMMAND = "exec python3 -Xutf8 -ISc 'import sys;exec(sys.stdin.buffer.readline())' gpuherd-agent"
-"""Means the same in sh, csh and fish. The last word labels the process in `ps`."""
-_BOOTSTRAP = """
-import gc, os
-gc.set_threshold(100_000)  # A manifest is many small objects, and none of them is garbage.
-work_dir, code = {work_dir!r}, sys.stdin.buffer.read({size})
-def unfit(why):
-    sys.stderr.write(why)
-    sys.exit({unfit})
-python = sys.executable
-if sys.version_info < (3, 8):  # As on RHEL 8, where a newer one has a longer name.
-    import shutil
-    python = next(filter(None, (shutil.which("python3.%d" % minor) for minor in range(20, 7, -1))), None)
-if not python or sys.platform != "linux":
-    unfit("gpuherd needs Linux and Python 3.8 or later there")
-root = os.path.join(os.path.expanduser("~"), os.path.expanduser(work_dir))
-folder = os.path.join(root, "agent", {name!r})
-def whole():  # A site's purge takes old files and leaves their folders.
-    return sum(name.endswith(".py") for _, _, names in os.walk(folder) for name in names) >= {files}
-if not whole():
-    import io, shutil, tempfile, zipfile
-    try:
-        top = os.path.dirname(os.path.dirname(root))
-        fresh = not os.path.exists(top)
-        os.makedirs(root, 0o700, exist_ok=True)
-        if fresh:
-            open(os.path.join(top, ".made-by-gpuherd"), "w").close()
-        os.makedirs(os.path.dirname(folder), exist_ok=True)
-        draft = tempfile.mkdtemp(dir=os.path.dirname(folder))
-        zipfile.ZipFile(io.BytesIO(code)).extractall(draft)
-        if os.path.isdir(folder) and not whole():
-            shutil.rmtree(folder)
-        os.rename(draft, folder)
-    except OSError as error:
-        if not whole():
-            unfit("gpuherd cannot write to %s: %s" % (root, error.strerror))
-        shutil.rmtree(draft)
-key = os.path.join(root, {key_file!r})
-try:
-    if not (os.path.exists(key) and os.path.getsize(key)):
-        draft = "%s.%d" % (key, os.getpid())
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-            file.write({key!r})
-        os.rename(draft, key)
-except OSError:
-    pass  # A node with a full disk must still give its results.
-if sys.version_info < (3, 8):  # What has been read ahead would be lost in an exec, so the input is passed on.
-    import subprocess, threading
-    serve = "import sys; sys.path.insert(0, %a); from gpuherd_agent.{module} import main; main(*%a)"
-    serve %= (folder, [work_dir] + {arguments!a})
-    agent = subprocess.Popen([python, "-Xutf8", "-ISc", serve, "gpuherd-agent"], stdin=subprocess.PIPE)
-    def pass_on():
-        for data in iter(lambda: sys.stdin.buffer.read1(1 << 16), b""):
-            agent.stdin.write(data)
-            agent.stdin.flush()
-        agent.stdin.close()
-    threading.Thread(target=pass_on, daemon=True).start()
-    os._exit(agent.wait())
-sys.path.insert(0, folder)
-from gpuherd_agent.{module} import main
-main(work_dir, *{arguments!a})
-os._exit(0)  # Taking the interpreter apart would cost more than most requests.
-"""
-
 Frames = Callable[[Any, bytes], object]
 _STALE_SECONDS = 10
-_UNFIT = 78
-"""The exit status of a bootstrap that cannot work on the node."""
 
 
 class Unreachable(HerdError):
@@ -133,6 +64,8 @@ class Link:
     module = "serve"
     """The agent's module that answers. Its `main` is given the work folder and the `arguments`."""
     arguments: Sequence[object] = ()
+    may_stay = True
+    """Whether a loaded agent stays on the node for as long as the login is kept."""
 
     def __init__(self, name: str, route: Route, work_dir: str, remedy: Callable[[], str], keep_for: str = "") -> None:
         """`remedy` says what to do if the node does not answer. `keep_for` is a cluster's id, to keep the login."""
@@ -177,7 +110,7 @@ class Link:
             self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
             self._reused = self.has_login
             self._ssh = subprocess.Popen(
-                [*ssh_command(self.route, **_PLAIN, **self.kept), _COMMAND],
+                [*ssh_command(self.route, **_PLAIN, **self.kept), bootstrap.COMMAND],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._complaints,
@@ -200,19 +133,9 @@ class Link:
         return self._outgoing
 
     def _first_bytes(self) -> bytes:
-        """The bootstrap as one line, and the agent. The bootstrap leaves a key for TLS on a node that has none."""
-        code = cached_bundle()
-        name = hashlib.sha256(code).hexdigest()[:16]
-        entry = {"module": self.module, "arguments": list(self.arguments), "files": len(sources())}
-        entry |= {"key_file": tls.KEY_FILE, "key": key_for(f"{self.route.destination} {self.work_dir}")}
-        source = _BOOTSTRAP.format(work_dir=self.work_dir, size=len(code), name=name, unfit=_UNFIT, **entry)
-        return f"exec({source!a})\n".encode() + code
-
-    def expect_job(self, leads: bool) -> None:
-        """As `open`, and have the agent get ready for a job; to queue it, if it `leads`. Trouble shows later."""
-        with contextlib.suppress(BrokenPipeError):
-            wire.send(outgoing := self.open(), {"do": "expect_job", "leads": leads})
-            outgoing.flush()
+        key = key_for(f"{self.route.destination} {self.work_dir}")
+        kept = self._control.name if self._control and self.may_stay else ""
+        return bootstrap.first_bytes(self.work_dir, key, self.module, self.arguments, kept)
 
     def _end_if_stale(self) -> None:
         """End a kept connection that has not answered.
@@ -311,7 +234,7 @@ class Link:
         last = said.splitlines()[-1] if said else "the connection ended"
         if self._greeted:
             return Unreachable(f"{self.name} is unreachable: {last}", self._remedy())
-        if status == _UNFIT:
+        if status == bootstrap.UNFIT:
             return NodeError(f"{self.name}: {last}.", "Put that right on the node, or choose another `workDir`.")
         if "python3" in said:
             return NodeError(f"{self.name} has no python3: {last}", "Install Python 3.8 or later there.")

@@ -12,6 +12,7 @@ class LoginLink(Link):
     """Threads take turns on it, so no request is asked ahead."""
 
     module = "slurm.serve"
+    may_stay = False  # Sites ask that nothing be left running on a login node.
 
     def __init__(self, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)

@@ -59,7 +59,7 @@ class LocalBackend(Backend):
         alias = f"{self.inventory.cluster}-{node.name}"
         # On loopback the default post-quantum key exchange protects nothing and triples the time to connect.
         route = pinned_route(node, alias, server.host_key, KexAlgorithms="ecdh-sha2-nistp256")
-        return replace(route, home=str(server.home), identity="")
+        return replace(route, home=str(server.home))
 
     def unreachable_remedy(self, node: Node) -> str:
         return f"Its log is {node.id}/sshd.log. Restart it with: {fab('stop', force=True)} && {fab('start')}"

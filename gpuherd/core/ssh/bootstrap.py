@@ -1,0 +1,124 @@
+"""What an SSH session is sent first: a line of Python that unpacks the agent and starts it, and then the agent.
+
+That line runs on whatever `python3` the node has, and leaves a key for TLS on a node that has none.
+"""
+
+import hashlib
+from collections.abc import Sequence
+
+from gpuherd.agent.system import tls
+from gpuherd.core.ssh.agent_bundle import cached_bundle, sources
+
+COMMAND = "exec python3 -Xutf8 -ISc 'import sys;exec(sys.stdin.buffer.readline())' gpuherd-agent"
+"""Means the same in sh, csh and fish. The last word labels the process in `ps`."""
+UNFIT = 78
+"""The exit status of a bootstrap that cannot work on the node."""
+_SOURCE = """
+import gc, os
+gc.set_threshold(100_000)  # A manifest is many small objects, and none of them is garbage.
+work_dir, code = {work_dir!r}, b""
+while len(code) < {size}:  # Nothing may be read ahead, since a resident may take the stream over.
+    code += sys.stdin.buffer.read1({size} - len(code)) or sys.exit(1)
+def unfit(why):
+    sys.stderr.write(why)
+    sys.exit({unfit})
+python = sys.executable
+if sys.version_info < (3, 8):  # As on RHEL 8, where a newer one has a longer name.
+    import shutil
+    python = next(filter(None, (shutil.which("python3.%d" % minor) for minor in range(20, 7, -1))), None)
+if not python or sys.platform != "linux":
+    unfit("gpuherd needs Linux and Python 3.8 or later there")
+root = os.path.join(os.path.expanduser("~"), os.path.expanduser(work_dir))
+folder = os.path.join(root, "agent", {name!r})
+def whole():  # A site's purge takes old files and leaves their folders.
+    return sum(name.endswith(".py") for _, _, names in os.walk(folder) for name in names) >= {files}
+if not whole():
+    import io, shutil, tempfile, zipfile
+    try:
+        top = os.path.dirname(os.path.dirname(root))
+        fresh = not os.path.exists(top)
+        os.makedirs(root, 0o700, exist_ok=True)
+        if fresh:
+            open(os.path.join(top, ".made-by-gpuherd"), "w").close()
+        os.makedirs(os.path.dirname(folder), exist_ok=True)
+        draft = tempfile.mkdtemp(dir=os.path.dirname(folder))
+        zipfile.ZipFile(io.BytesIO(code)).extractall(draft)
+        if os.path.isdir(folder) and not whole():
+            shutil.rmtree(folder)
+        os.rename(draft, folder)
+    except OSError as error:
+        if not whole():
+            unfit("gpuherd cannot write to %s: %s" % (root, error.strerror))
+        shutil.rmtree(draft)
+key = os.path.join(root, {key_file!r})
+try:
+    if not (os.path.exists(key) and os.path.getsize(key)):
+        draft = "%s.%d" % (key, os.getpid())
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+            file.write({key!r})
+        os.rename(draft, key)
+except OSError:
+    pass  # A node with a full disk must still give its results.
+if sys.version_info < (3, 8):  # What has been read ahead would be lost in an exec, so the input is passed on.
+    import subprocess, threading
+    serve = "import sys; sys.path.insert(0, %a); from gpuherd_agent.{module} import main; main(*%a)"
+    serve %= (folder, [work_dir] + {arguments!a})
+    agent = subprocess.Popen([python, "-Xutf8", "-ISc", serve, "gpuherd-agent"], stdin=subprocess.PIPE)
+    def pass_on():
+        for data in iter(lambda: sys.stdin.buffer.read1(1 << 16), b""):
+            agent.stdin.write(data)
+            agent.stdin.flush()
+        agent.stdin.close()
+    threading.Thread(target=pass_on, daemon=True).start()
+    os._exit(agent.wait())
+def hand_over(address):
+    import _socket, marshal, _struct
+    line = _socket.socket(_socket.AF_UNIX)
+    line.connect(address)
+    if _struct.unpack("iII", line.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12))[1] == os.getuid():
+        line.sendmsg([b"!"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, _struct.pack("3i", 0, 1, 2))])
+        line.sendall(marshal.dumps((os.getcwd(), dict(os.environb), [work_dir] + {arguments!a})))
+        line.shutdown(_socket.SHUT_WR)
+        if line.recv(1):
+            line.recv(1)
+            os._exit(0)
+address = ""
+if {login!r}:
+    try:
+        import zlib
+        mask = os.umask(0o077)
+        os.umask(mask)
+        inherited = repr((python, folder, mask, open("/proc/self/limits").read()))  # A login script can change these.
+        address = "\\0gpuherd-%s-%d-%x" % ({login!r}, os.getppid(), zlib.crc32(os.fsencode(inherited)))
+        hand_over(address)
+    except OSError:
+        pass
+sys.path.insert(0, folder)
+from gpuherd_agent.{module} import main
+if address:
+    from gpuherd_agent.resident import stay
+    stay(address, main)
+main(work_dir, *{arguments!a})
+os._exit(0)  # Taking the interpreter apart would cost more than most requests.
+"""
+
+
+def first_bytes(work_dir: str, key: str, module: str, arguments: Sequence[object], login: str) -> bytes:
+    """The `main` of the agent's `module` is given the work folder and the `arguments`.
+
+    `login` names a kept login, beside which a loaded agent is to stay. It is empty for none.
+    """
+    code = cached_bundle()
+    source = _SOURCE.format(
+        work_dir=work_dir,
+        size=len(code),
+        name=hashlib.sha256(code).hexdigest()[:16],
+        files=len(sources()),
+        unfit=UNFIT,
+        key_file=tls.KEY_FILE,
+        key=key,
+        module=module,
+        arguments=list(arguments),
+        login=login,
+    )
+    return f"exec({source!a})\n".encode() + code
