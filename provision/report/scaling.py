@@ -10,12 +10,14 @@ from .finding import SHORTEST, brief, node_count
 
 Row = dict[str, float | str]
 
+TOO_SHORT = "Too short to tell."
+
 
 def outlook(found: Analysis) -> str:
     verdict, nodes = found.bottleneck.verdict, len(found.usage.nodes)
     waiting = found.bottleneck.evidence.get("comm_wait_share")
     if found.phases.steady < SHORTEST:
-        return "Too short to tell."
+        return TOO_SHORT
     if found.usage.shared_card:
         return "A job on a shared card cannot tell."
     if verdict in ("unused", "straggler", "thermal"):

@@ -19,6 +19,7 @@ def show(found: Analysis, page: Path) -> None:
     job = found.run.job
     phases = found.phases.seconds()
     times = [f"{PHASES[name]} {format_duration(seconds)}" for name, seconds in phases.items() if round(seconds)]
+    outlook = scaling.outlook(found)
     lines = [
         ("Job", f"{job['id']}: {job['workload']} on {hardware(found)}, {shown_state(job)}"),
         ("Reason", " ".join(filter(None, (job.get("reason"), addressed(job.get("remedy", ""), "", job["id"]))))),
@@ -31,7 +32,7 @@ def show(found: Analysis, page: Path) -> None:
         *(("  Unread", problem) for problem in found.run.problems[:5]),
         ("Speed", found.speed),
         ("Exchange", found.run.exchange),
-        ("More nodes", scaling.outlook(found)),
+        ("More nodes", "" if outlook == scaling.TOO_SHORT else outlook),
         ("Time", ", ".join(times)),
         ("Cost", cost(found) if job["hourly_usd"] else ""),
         *(("Spot", sentence) for sentence in losses.sentences(job)),

@@ -123,14 +123,17 @@ def _headlines(view: Message) -> list[RenderableType]:
     )
     spent = f"{format_usd(view['cost_usd'])} spent in {format_duration(view['seconds'])}"
     spent += f" at {format_usd(view['hourly_usd'])}/h"
+    if not view["hourly_usd"]:
+        spent = f"{format_duration(view['seconds'])} of running"
     heard = any(node["host"] for node in view["nodes"])
+    steps = "   ".join(part for part in doing if part) or ("no steps logged" if heard else "")
     if view["state"] in FINAL:
-        curves = console.aimed(f"for its curves: {fab('report', job=view['id'])}")
-        left = "these are its last readings" if heard else curves
+        left = "these are its last readings" if heard else ""
+        steps = steps or console.aimed(f"For its curves: {fab('report', job=view['id'])}")
     return [
         Text.assemble((title, "bold"), f"   {_waiting(view)}".rstrip()),
-        Text("   ".join(part for part in doing if part) or ("no steps logged" if heard else "")),
-        Text(f"{spent}   {left}"),
+        Text(steps),
+        Text(f"{spent}   {left}".rstrip()),
     ]
 
 

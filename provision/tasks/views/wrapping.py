@@ -6,8 +6,9 @@ from gpuherd.agent.protocol.advice import COMMAND
 
 _COMMANDS = rf"{COMMAND}(?: && {COMMAND})*"
 _QUOTED = r"""`[^`]*`|(?<!\w)'[^']*'|"[^"]*\""""
+_PHRASES = r"[^{=$]*, [^{=$]*$"
 # As in "Run: pip install x". A sentence would have ended with a full stop.
-_AFTER_A_COLON = r"(?<=: )(?:(?![.?] [A-Z]).)*[^.?]$"
+_AFTER_A_COLON = rf"(?<=: )(?!{_PHRASES})(?:(?![.?] [A-Z]).)*[^.?]$"
 _WORD = rf"{_AFTER_A_COLON}|(?:{_COMMANDS}|{_QUOTED}|\S)+"
 _LONGEST_LINE = 2000
 

@@ -69,6 +69,7 @@ def test_what_is_to_be_pasted_stays_on_one_line(whole):
 
 def test_wrapping_changes_only_white_space_and_keeps_an_indent():
     assert wrapped("Try   one two three.", 14, hang=6) == "Try   one two\n      three."
+    assert wrapped("Job 1: train-nmt on 1 node, failed", 20) == "Job 1: train-nmt on\n1 node, failed"
     draw = random.Random(0)
     for _ in range(300):
         text = "".join(draw.choices([*"ab  '\"`:.\n", ": ", " fab up"], k=60))
