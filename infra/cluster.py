@@ -13,7 +13,7 @@ from gpuherd.core.inventory import COMPONENT_TYPE, Inventory
 from gpuherd.core.spec import ClusterSpec
 
 from .blueprint import Blueprint
-from .dynamic import Owned, declare_disk
+from .dynamic import Owned, declare_disk, declare_rental
 from .hosts import HostsBlueprint
 from .local import LocalBlueprint
 from .outputs import terms
@@ -68,7 +68,7 @@ def _blueprint(name: str, spec: ClusterSpec) -> Blueprint:
     if spec.backend == "aws":
         from .aws.blueprint import AwsBlueprint  # pulumi_aws and boto3 are slow to import.
 
-        return AwsBlueprint(name, spec, declare_disk)
+        return AwsBlueprint(name, spec, declare_disk, declare_rental)
     if spec.backend == "slurm":
         return SlurmBlueprint(spec)
     if spec.backend == "local":

@@ -39,6 +39,7 @@ _IDENTIFIED_BY = {
     "host": "work_dir",
     "login": "work_dir",
     "ec2-disk": "instance",
+    "spot-node": "group",
 }
 
 
@@ -56,7 +57,7 @@ class Provider(dynamic.ResourceProvider):
         return dynamic.CheckResult(_news, [dynamic.CheckFailure("given", reason)] if reason else [])
 
     def create(self, props: Properties) -> dynamic.CreateResult:
-        given, made = props["given"], {}
+        given, made = props["given"], Properties()
         if props["kind"] == "identity":
             identifier = f"{cluster_label(given['stack'])}-{secrets.token_hex(4)}"
         elif props["kind"] == "local-node":
@@ -71,17 +72,25 @@ class Provider(dynamic.ResourceProvider):
                 Folder(Path(given["folder"])).put(store_keys.NOTIFY, given["text"].encode())
         elif props["kind"] == "ec2-disk":
             identifier = given["instance"]
+        elif props["kind"] == "spot-node":
+            identifier, made = secrets.token_hex(8), _rent(given["inventory"])
         else:
             identifier = given["host"]
         return dynamic.CreateResult(identifier, {**props, "made": made})
 
     def diff(self, _id: str, _olds: Properties, _news: Properties) -> dynamic.DiffResult:
         changed = _olds["given"] != _news["given"]
+        if _news["kind"] == "spot-node" and isinstance(_news["given"], dict):
+            if _news["given"]["renew"]:
+                return dynamic.DiffResult(True, ["given"], delete_before_replace=True)
+            changed = {**_olds["given"], "renew": False} != _news["given"]
         key = _IDENTIFIED_BY.get(_news["kind"])
         in_place = key and isinstance(_news["given"], dict) and _olds["given"][key] == _news["given"][key]
         return dynamic.DiffResult(changed, ["given"] if changed and not in_place else [], delete_before_replace=True)
 
     def update(self, _id: str, _olds: Properties, _news: Properties) -> dynamic.UpdateResult:
+        if _news["kind"] == "spot-node":  # A node that was stopped stays so.
+            return dynamic.UpdateResult({**_news, "made": _olds["made"]})
         return dynamic.UpdateResult(self.create(_news).outs)
 
     def read(self, id_: str, props: Properties) -> dynamic.ReadResult:
@@ -103,6 +112,8 @@ class Provider(dynamic.ResourceProvider):
             inventory = Inventory.from_output(json.loads(given["inventory"]))
             with explained(_stack_of(inventory.cluster)):
                 let_go(inventory, _say)
+        elif _props["kind"] == "spot-node":
+            _release(given["inventory"])
         elif _props["kind"] == notify.RESOURCE_KIND and given["folder"]:
             Folder(Path(given["folder"])).delete(store_keys.NOTIFY)
         elif _props["kind"] in ("host", "login"):
@@ -110,6 +121,27 @@ class Provider(dynamic.ResourceProvider):
         elif _props["kind"] == "identity":
             multiplexing.end_all(_id)
             _forget_outputs(_id)
+
+
+def _rent(inventory_text: str) -> Properties:
+    """Have a spot node's group rent its first instance. Returns that instance's addresses."""
+    from gpuherd.core.backends.aws.backend import AwsBackend
+
+    inventory = Inventory.from_output(json.loads(inventory_text))
+    with explained(_stack_of(inventory.cluster)):
+        (found,) = AwsBackend(inventory).spot_nodes.rent(_say)
+    return {"host": found.node.host, "private_address": found.node.private_address}
+
+
+def _release(inventory_text: str) -> None:
+    from gpuherd.core.backends.aws.backend import AwsBackend
+    from gpuherd.core.backends.aws.last_call import let_go
+
+    inventory = Inventory.from_output(json.loads(inventory_text))
+    with explained(_stack_of(inventory.cluster)):
+        if not only_copies.are_checked():
+            let_go(inventory, _say)
+        AwsBackend(inventory).spot_nodes.release("It was given back.", _say)
 
 
 def _stack_of(cluster: str) -> str:
@@ -177,6 +209,21 @@ def declare_disk(
 ) -> None:
     """Stands for what is on an EC2 node's disk. Pulumi deletes it before the instance, which stays if that fails."""
     Owned(name, "ec2-disk", {"instance": instance, "inventory": inventory}, parent)
+
+
+def declare_rental(
+    name: str,
+    group: pulumi.Output[str],
+    inventory: pulumi.Output[str],
+    renew: bool,
+    parent: pulumi.Resource,
+    after: Sequence[pulumi.Resource],
+) -> pulumi.Output[Properties]:
+    """Stands for a spot node's instances: its creation rents the first, and its deletion ends the last.
+
+    `group` is the ARN of the Auto Scaling group. With `renew` the present instance, if any, makes way for a new one.
+    """
+    return Owned(name, "spot-node", {"group": group, "inventory": inventory, "renew": renew}, parent, after).made
 
 
 def declare_hook(name: str, url: str, folder: pulumi.Input[str], parent: pulumi.Resource) -> None:

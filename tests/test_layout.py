@@ -19,7 +19,8 @@ ORDER = [
     *("agent.protocol", "agent.queue", "agent.system", "agent.files", "agent.environments", "agent.containers"),
     *("agent.jobs", "agent.telemetry", "agent.store"),
     *("agent.runner", "agent.guard", "agent.dispatch", "agent", "agent.slurm"),
-    *("core", "core.ssh", "core.backends", "core.backends.local", "core.backends.aws", "core.backends.aws.planning"),
+    *("core", "core.ssh", "core.backends", "core.backends.local", "core.backends.aws"),
+    *("core.backends.aws.planning", "core.backends.aws.searching"),
     *("infra.aws", "infra"),
     *("provision", "provision.git", "provision.workload", "provision.cluster", "provision.results", "provision.jobs"),
     *("provision.report", "provision.interactive", "provision.operations", "provision.api"),
@@ -30,7 +31,7 @@ MODULES = {
     for top in ("agent", "core", "infra", "provision")
     for path in (REPO / "gpuherd" / top).rglob("*.py")
 }
-# This one module puts its own folder and `planning` together, so it comes after both.
+# This one module puts its own folder, `planning` and `searching` together, so it comes after all three.
 AWS_BACKEND = "core.backends.aws.backend"
 
 
@@ -75,7 +76,7 @@ def test_imports_go_one_way():
     backwards = [
         (module, target)
         for module, target in sorted(edges)
-        if ORDER.index(target) > ORDER.index(folder_of(module)) + (module == AWS_BACKEND)
+        if ORDER.index(target) > ORDER.index(folder_of(module)) + 2 * (module == AWS_BACKEND)
         or (module.startswith("provision") and target.startswith("infra"))
     ]
     assert backwards == []

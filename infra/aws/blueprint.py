@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
@@ -13,6 +13,7 @@ import pulumi_aws as aws
 from gpuherd.agent.protocol.errors import HerdError, PulumiError
 from gpuherd.core.backends.aws import stop_schedule
 from gpuherd.core.backends.aws.inventory import AwsFacts
+from gpuherd.core.backends.aws.planning.plan import replacing_keys
 from gpuherd.core.backends.aws.planning.preflight import Preflight, account_for
 from gpuherd.core.backends.aws.s3_store import Objects
 from gpuherd.core.backends.aws.stack_state import ATTEMPT_VARIABLE, Origin, export_resources, origin_of
@@ -21,28 +22,34 @@ from gpuherd.core.limits import limits_for
 from gpuherd.core.spec import ClusterSpec
 
 from .arm_on_failure import stand_by
-from .network import declare_network
+from .network import Network, declare_network
 from .nodes import declare_nodes
 from .provider_config import ProviderConfig
-from .roles import declare_roles
+from .roles import Roles, declare_roles
 from .scope import Scope
-from .store import declare_store
+from .spot_nodes import declare_spot_nodes
+from .store import StoreResources, declare_store
 
 DeclareDisk = Callable[[str, pulumi.Output[str], pulumi.Output[str], pulumi.Resource], None]
+DeclareRental = Callable[
+    [str, pulumi.Output[str], pulumi.Output[str], bool, pulumi.Resource, Sequence[pulumi.Resource]],
+    pulumi.Output[dict[str, Any]],
+]
 _MAX_RETRIES = 5
 """The provider's own 25 turn a sold-out zone into 50 minutes of silence."""
 
 
 class AwsBlueprint:
-    def __init__(self, name: str, spec: ClusterSpec, declare_disk: DeclareDisk) -> None:
-        self.declare_disk = declare_disk
+    def __init__(self, name: str, spec: ClusterSpec, declare_disk: DeclareDisk, declare_rental: DeclareRental) -> None:
+        self.declare_disk, self.declare_rental = declare_disk, declare_rental
         self.config = config = ProviderConfig()
         spec, origin = config.with_default_tags(spec), _origin(name)
         instance_type, zone, region, *_ = *os.environ.get(ATTEMPT_VARIABLE, "").split(), None, None, None
         self.account = account_for(
             origin, region or spec.region or config.region, config.profile, spec.fallback_regions
         )
-        preflight = Preflight(self.account, spec, origin.cluster if origin else None, instance_type, zone)
+        own_cluster, waking = origin.cluster if origin else None, instance_type is not None
+        preflight = Preflight(self.account, spec, own_cluster, instance_type, zone, waking)
         if preflight.checks[0].status == "ok":  # The credentials work.
             config.check_account(self.account.identity.account_id)
         for check in preflight.checks:
@@ -53,7 +60,7 @@ class AwsBlueprint:
         if preflight.plan is None:
             raise preflight.refusal()
         self.plan = preflight.plan
-        self.machine = self.plan.machine.name
+        self.machine = " or ".join(self.plan.instance_types)
         self.limits = limits_for(spec, spec.nodes, self.plan.price.running, self.plan.price.disk)
         self.owner = origin.owner if origin else self.plan.identity.owner
 
@@ -72,6 +79,27 @@ class AwsBlueprint:
         scope = Scope(name, cluster, self.owner, self.plan, parent, provider)
         network, roles = declare_network(scope), declare_roles(scope)
         store = declare_store(scope, self.account, roles, self.limits)
+        declare = self._declare_spot if self.plan.spec.spot else self._declare_on_demand
+        return declare(scope, network, roles, store)
+
+    def _declare_spot(
+        self, scope: Scope, network: Network, roles: Roles, store: StoreResources
+    ) -> pulumi.Output[Inventory]:
+        plan, addresses = self.plan, {}
+        renewed = {*plan.waking, *(node.name for node in plan.rented if replacing_keys(plan.spec, node))}
+        for node, made in declare_spot_nodes(scope, network, roles, store).items():
+            group = scope.aws_name(f"-{node}")
+            alone = pulumi.Output.all(scope.cluster, store.address, node, group).apply(self._alone)
+            first = self.declare_rental(
+                f"{scope.name}-{node}-rental", made.group.arn, alone, node in renewed, scope.parent, [made.stop_policy]
+            )
+            addresses[node] = [group, first["host"], first["private_address"]]
+        return pulumi.Output.all(scope.cluster, store.address, addresses).apply(lambda got: self._inventory(*got))
+
+    def _declare_on_demand(
+        self, scope: Scope, network: Network, roles: Roles, store: StoreResources
+    ) -> pulumi.Output[Inventory]:
+        name, cluster, parent = scope.name, scope.cluster, scope.parent
         until_armed = ExitStack()
         if not pulumi.runtime.is_dry_run():
             store.address.apply(lambda address: until_armed.callback(stand_by(self.account, address)))
@@ -112,6 +140,7 @@ class AwsBlueprint:
             disk_gb=plan.disk_gb,
             disk_hourly_usd=round(plan.price.disk * spec.nodes, 6),
             spot=spec.spot,
+            auto_scaling=spec.spot,
             efa=spec.efa,
             access=spec.access,
             public=plan.subnet is None or plan.subnet.public,
@@ -121,7 +150,7 @@ class AwsBlueprint:
         nodes = [
             Node(
                 name=name,
-                host=facts.host(id_, public, private),
+                host=public if spec.spot else facts.host(id_, public, private),
                 port=22,
                 user=plan.login,
                 private_address=private,

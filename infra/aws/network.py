@@ -1,4 +1,4 @@
-"""The cluster's network: a public subnet with no NAT gateway, and a security group."""
+"""The cluster's network: public subnets with no NAT gateway, and a security group."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,8 @@ from .scope import Scope
 
 @dataclass(frozen=True)
 class Network:
-    subnet_id: pulumi.Input[str]
+    subnet_ids: list[pulumi.Input[str]]
+    """One, except for a lone spot node, which may come back in any zone."""
     group_id: pulumi.Output[str]
     lifelines: list[pulumi.Resource]
     """What a node needs in order to reach the store, from its first boot to its last save."""
@@ -18,7 +19,9 @@ class Network:
 
 def declare_network(scope: Scope) -> Network:
     given = scope.plan.subnet
-    vpc_id, subnet_id, routing = (given.vpc_id, given.id, []) if given else _own_vpc(scope)
+    vpc_id: pulumi.Input[str]
+    subnet_ids: list[pulumi.Input[str]]
+    vpc_id, subnet_ids, routing = (given.vpc_id, [given.id], []) if given else _own_vpc(scope)
     group = aws.ec2.SecurityGroup(
         f"{scope.name}-group",
         name=scope.aws_name(),
@@ -55,11 +58,11 @@ def declare_network(scope: Scope) -> Network:
             (aws.vpc.SecurityGroupEgressRule, "to-internet", "0.0.0.0/0"),
         )
     ]
-    return Network(subnet_id, group.id, [*routing, *rules])
+    return Network(subnet_ids, group.id, [*routing, *rules])
 
 
-def _own_vpc(scope: Scope) -> tuple[pulumi.Input[str], pulumi.Input[str], list[pulumi.Resource]]:
-    name, zone, tags, opts = scope.name, scope.plan.zone, scope.tags(), scope.options()
+def _own_vpc(scope: Scope) -> tuple[pulumi.Input[str], list[pulumi.Input[str]], list[pulumi.Resource]]:
+    name, tags, opts = scope.name, scope.tags(), scope.options()
     vpc = aws.ec2.Vpc(f"{name}-vpc", cidr_block="10.77.0.0/16", enable_dns_hostnames=True, tags=tags, opts=opts)
     gateway = aws.ec2.InternetGateway(f"{name}-gateway", vpc_id=vpc.id, tags=tags, opts=opts)
     table = aws.ec2.RouteTable(f"{name}-routes", vpc_id=vpc.id, tags=tags, opts=opts)
@@ -70,15 +73,23 @@ def _own_vpc(scope: Scope) -> tuple[pulumi.Input[str], pulumi.Input[str], list[p
         gateway_id=gateway.id,
         opts=opts,
     )
-    # Each zone has its own range, so that in a move the new subnet can be made before the old one is empty.
-    subnet = aws.ec2.Subnet(
-        f"{name}-subnet-{zone}",
-        vpc_id=vpc.id,
-        availability_zone=zone,
-        cidr_block=f"10.77.{8 * (ord(zone[-1]) - ord('a'))}.0/21",
-        map_public_ip_on_launch=True,
-        tags=tags,
-        opts=opts,
-    )
-    link = aws.ec2.RouteTableAssociation(f"{name}-link-{zone}", subnet_id=subnet.id, route_table_id=table.id, opts=opts)
-    return vpc.id, subnet.id, [route, link]
+    subnet_ids: list[pulumi.Input[str]] = []
+    routing: list[pulumi.Resource] = [route]
+    for zone in scope.plan.subnet_zones:
+        # Each zone has its own range, so that in a move the new subnet can be made before the old one is empty.
+        subnet = aws.ec2.Subnet(
+            f"{name}-subnet-{zone}",
+            vpc_id=vpc.id,
+            availability_zone=zone,
+            cidr_block=f"10.77.{8 * (ord(zone[-1]) - ord('a'))}.0/21",
+            map_public_ip_on_launch=True,
+            tags=tags,
+            opts=opts,
+        )
+        subnet_ids.append(subnet.id)
+        routing.append(
+            aws.ec2.RouteTableAssociation(
+                f"{name}-link-{zone}", subnet_id=subnet.id, route_table_id=table.id, opts=opts
+            )
+        )
+    return vpc.id, subnet_ids, routing

@@ -26,12 +26,19 @@ def _arn(plan: RentalPlan, service: str, resource: str) -> str:
     return f"arn:{plan.identity.partition}:{service}:{plan.region}:{plan.identity.account_id}:{resource}"
 
 
+def _empty_the_groups(plan: RentalPlan, cluster: str) -> dict[str, Any]:
+    """A group's only scaling policy sets its size to 0. `SetDesiredCapacity` would also let a job set it to 1."""
+    groups = _arn(plan, "autoscaling", f"autoScalingGroup:*:autoScalingGroupName/gpuherd-{cluster}-node*")
+    return {"Action": "autoscaling:ExecutePolicy", "Resource": groups}
+
+
 def node_trust() -> str:
     return _document({"Principal": {"Service": "ec2.amazonaws.com"}, "Action": "sts:AssumeRole"})
 
 
 def node_policy(plan: RentalPlan, cluster: str, schedule_group: str, scheduler_role: str) -> str:
     bucket = f"arn:{plan.identity.partition}:s3:::{bucket_name(plan.identity.account_id, plan.region)}"
+    on_spot = [_empty_the_groups(plan, cluster), {"Action": "ec2:DescribeSpotPriceHistory", "Resource": "*"}]
     return _document(
         {
             "Action": "s3:ListBucket",
@@ -52,6 +59,7 @@ def node_policy(plan: RentalPlan, cluster: str, schedule_group: str, scheduler_r
             "Resource": scheduler_role,
             "Condition": {"StringEquals": {"iam:PassedToService": "scheduler.amazonaws.com"}},
         },
+        *(on_spot if plan.spec.spot else []),
         *([{"Action": _SESSION_MANAGER, "Resource": "*"}] if plan.spec.access == "ssm" else []),
     )
 
@@ -66,6 +74,8 @@ def scheduler_trust(plan: RentalPlan, schedule_group: str) -> str:
 
 
 def scheduler_policy(plan: RentalPlan, cluster: str) -> str:
+    if plan.spec.spot:
+        return _document(_empty_the_groups(plan, cluster))
     return _document(
         {
             "Action": ["ec2:StopInstances", "ec2:TerminateInstances"],

@@ -46,7 +46,7 @@ def declare_store(scope: Scope, account: Account, roles: Roles, limits: Limits) 
         return name
 
     bucket = scope.cluster.apply(prepared)
-    settings = {
+    settings: dict[str, object] = {
         "version": store_keys.VERSION,
         "cluster": scope.cluster,
         "stack": scope.own_tags[tags.STACK],
@@ -58,6 +58,9 @@ def declare_store(scope: Scope, account: Account, roles: Roles, limits: Limits) 
         "schedule_group": roles.schedule_group,
         "scheduler_role": roles.scheduler_role_arn,
     }
+    if plan.spec.spot:
+        settings["groups"] = {node: scope.aws_name(f"-{node}") for node in plan.node_names}
+        settings["extras_hourly_usd"] = plan.price.disk + plan.price.address
 
     def upload(
         label: str, key: str, content: pulumi.Input[str] | None = None, encoded: str | None = None

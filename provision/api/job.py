@@ -57,8 +57,8 @@ def as_duration(value: str | float) -> str:
 class Job:
     """One run of a workload. `record` is what was last heard of it; everything else asks afresh."""
 
-    def __init__(self, sessions: Sessions, record: JobDescription, rerent: int = 0) -> None:
-        self.sessions, self.id, self._rerent = sessions, record["id"], rerent
+    def __init__(self, sessions: Sessions, record: JobDescription) -> None:
+        self.sessions, self.id = sessions, record["id"]
         self.record = decode(JobRecord, {"state": "queued", "attempts": [], "ended": None, **record})
 
     @property
@@ -73,7 +73,7 @@ class Job:
     def announced(cls, sessions: Sessions, cluster: Nodes, queued: JobDescription) -> "Job":
         """A job that has just been queued, of which the sink is told."""
         submit.announce(cluster, queued)
-        return cls(sessions, queued, rerent=queued["retries"])
+        return cls(sessions, queued)
 
     def __repr__(self) -> str:
         return f"<Job {self.id}: {self.record['workload']}>"
@@ -95,7 +95,7 @@ class Job:
         `fetch_next` says that `fetch(refresh=False)` follows, which then starts a round trip sooner.
         """
         with self.sessions.borrow(or_destroyed=True) as cluster:
-            self.record = wait.until_ended(cluster, self.record, logs, self._rerent, fetch_next)
+            self.record = wait.until_ended(cluster, self.record, logs, fetch_next)
         return wait.exit_status(self.record)
 
     def stream(

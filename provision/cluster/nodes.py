@@ -18,7 +18,7 @@ class Nodes(Connections):
         """`wake` has started it, and its queue has not been told yet."""
 
     def _on_new_states(self, live: dict[str, LiveNode]) -> None:
-        stopped = [name for name, found in live.items() if found.state == "stopped"]
+        stopped = [name for name, found in live.items() if found.state == "stopped" and found.has_disk]
         if set(stopped) - self._seen_stopped:
             self._seen_stopped.update(stopped)
             spending.warn_of_kept_disks(self, stopped)
@@ -30,7 +30,8 @@ class Nodes(Connections):
                 self.node(name)
         if set(names) - set(self.running):
             spending.check_start(self)
-            self.sink.say("The cluster is stopped; starting it")
+            if any(found.state in ("stopped", "stopping") for found in self.live.values()):
+                self.sink.say("The cluster is stopped; starting it")
             self.backend.start(self.sink.say)
             self.refresh()
             self.woken = True

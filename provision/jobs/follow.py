@@ -77,6 +77,7 @@ def probably_hung(job: str, since: float) -> str:
 class _Watch:
     def __init__(self, cluster: Nodes, link: Link, job: str, stream: LogStream, offsets: dict[str, int]) -> None:
         self.cluster, self.link, self.job, self.stream, self.offsets = cluster, link, job, stream, offsets
+        self.machine = cluster.live[link.name].node.id if link.name in cluster.live else ""
         self.heard = False
         self.lost: float | None = None
         self.news = ""
@@ -127,6 +128,8 @@ class _Watch:
         if now and now.state != "running":
             why = f": {now.reason.rstrip('.')}" if now.reason else ""
             raise Unreachable(f"{name} is {now.state}{why}.", f"See: {fab('status')}")
+        if now and now.node.id != self.machine:
+            raise Unreachable(f"{name} has been replaced.", f"See: {fab('status')}")
         if time.monotonic() - self.lost > PATIENCE:
             again = fab("wait", job=self.job)
             raise Unreachable(error.cause, f"{error.remedy}\nThe job may well be running. To follow it again: {again}")

@@ -114,5 +114,5 @@ def delete(findings: list[AuditFinding], agree: Callable[[str], None], sink: Sin
                 sink.say(f"Deleted {each.kind} {each.id}")
         except HerdError as error:
             sink.warn(f"{each.kind} {each.id} is still there. {error.cause}")
-            if each.running:  # It keeps what guards it.
+            if each.running or each.usd_per_month is None:  # It may cost money, so it keeps what guards it.
                 stuck.add(each.cluster)

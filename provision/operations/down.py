@@ -223,7 +223,7 @@ def _is_home(cluster: Nodes, job: JobRecord) -> bool:
 def _check_nothing_is_unheard_of(cluster: Nodes, known: set[str]) -> None:
     """The store can speak for a node that does not answer, but only as far as that node's guard kept it up to date."""
     store, start = cluster.backend.store(), f"Run: {fab('start')}"
-    names = [name for name, found in cluster.live.items() if found.state != "gone"]
+    names = [name for name, found in cluster.live.items() if found.has_disk]
     if store is None:
         return
     answers = cluster.attempt(lambda link: link.agent().records(), names)

@@ -17,7 +17,9 @@ def at_risk(cluster: Nodes) -> list[str]:
     found = {
         name: ledger.kept_because
         for name, ledger in ledgers.items()
-        if cluster.live[name].state == "stopped" and ledger.kept_because.startswith(HOME_FILES)
+        if cluster.live[name].state == "stopped"
+        and cluster.live[name].has_disk
+        and ledger.kept_because.startswith(HOME_FILES)
     }
 
     def look(link: Link) -> str:

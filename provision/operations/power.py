@@ -10,14 +10,18 @@ from gpuherd.core.units import HOURS_A_MONTH, format_usd
 from ..cluster import spending
 from ..cluster.nodes import Nodes
 from ..jobs import find, queue
+from . import home_files
 
 
 def stop(cluster: Nodes, force: bool, agree: Callable[[str], None] = lambda question: None) -> None:
-    """`agree` is asked before another's job is ended, and raises for no."""
-    forced = fab("stop", force=True)
+    """`agree` is asked before another's job is ended or a spot node's own files are lost, and raises for no."""
+    forced, insisting = fab("stop", force=True), force
     cluster.backend.check_stoppable()
     if force and (others := _other_users(cluster)):
         agree(f"Jobs of {others} are running. Let them save, and stop the cluster?")
+    loses_disks = cluster.inventory.guarded.spot and cluster.inventory.guarded.platform.rented
+    if loses_disks:
+        _ask_about_home_files(cluster, agree)
     try:
         busy = [job["id"] for job in find.unfinished(find.on_nodes(cluster))] if cluster.running else []
         if cluster.running and (force or not busy):  # Waiting jobs stay in the queue. One may just have left it.
@@ -35,15 +39,32 @@ def stop(cluster: Nodes, force: bool, agree: Callable[[str], None] = lambda ques
         busy = []
     if busy and not force:
         raise JobError(f"Job {busy[0]} is running, so nothing was stopped.", f"Wait for it, or run: {forced}")
+    try:
+        cluster.backend.await_store(cluster.sink.say)
+    except HerdError as error:
+        if not insisting:
+            raise
+        cluster.sink.warn(error.cause)
     cluster.backend.stop(cluster.sink.say)
     _report(cluster)
-    if cluster.inventory.guarded.platform.leased:
+    if loses_disks:
+        cluster.sink.say(f"The spot nodes are given back, and their results are in the store. To go on: {fab('start')}")
+    elif cluster.inventory.guarded.platform.leased:
         books = spending.read(cluster, just_stopped=True)
         monthly = format_usd(books.limits.stopped_hourly_usd * HOURS_A_MONTH * len(cluster.names))
         cluster.sink.say(f"The disks go on costing {monthly} a month. To end that: {fab('down')}")
         for name in cluster.names:
             if seconds := books.deletion(name):
                 cluster.sink.say(f"{name} {spending.deletion_notice(seconds)}.")
+
+
+def _ask_about_home_files(cluster: Nodes, agree: Callable[[str], None]) -> None:
+    try:
+        at_home = home_files.at_risk(cluster)
+    except HerdError:  # A cluster whose store does not answer can still be stopped.
+        return
+    if at_home:
+        agree("\n".join([*at_home, "A spot node's disk is deleted when it stops. Stop the cluster?"]))
 
 
 def _other_users(cluster: Nodes) -> str:

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 import urllib.request
 from pathlib import Path
 
@@ -73,7 +74,15 @@ class Cloud:
     def be_strict(self, seed):
         """Turn on all that makes AWS slow or unsteady. Forgetting and expiry need only `advance`."""
         faults = {"stale": 0.2, "throttled": 0.03, "conflicts": 0.3}
-        self.arrange(seed=seed, shutdown_seconds=300, look_seconds=150, paged=True, **faults)
+        self.arrange(
+            seed=seed,
+            shutdown_seconds=300,
+            boot_seconds=100,
+            replace_seconds=120,
+            look_seconds=150,
+            paged=True,
+            **faults,
+        )
 
     def advance(self, seconds):
         """Let time pass for instances, spot requests, schedules, sessions and signed addresses."""
@@ -82,6 +91,15 @@ class Cloud:
     def reclaim(self, instance_id, region="us-east-1"):
         """Take a spot instance back."""
         self._ask("reclaim", {"instance": instance_id, "region": region})
+
+    def notice(self, instance_id, seconds=120):
+        """Tell a spot instance that it is going to be taken back. It is `reclaim` that does so."""
+        when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + seconds))
+        self._ask("notice", {"instance": instance_id, "notice": json.dumps({"action": "terminate", "time": when})})
+
+    def power_off(self, instance_id, region="us-east-1"):
+        """Have an instance shut itself down."""
+        self._ask("power_off", {"instance": instance_id, "region": region})
 
     def refusals(self):
         """What the policies have refused since the last call of this."""

@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from datetime import UTC, datetime
+from datetime import datetime
 
 from moto.core.responses import ActionResult
 from moto.core.utils import utcnow
@@ -10,11 +10,12 @@ from moto.ec2 import ec2_backends
 from moto.ec2.exceptions import EC2ClientError
 from moto.ec2.models import elastic_network_interfaces
 from moto.ec2.models.amis import Ami
-from moto.ec2.models.instance_types import INSTANCE_TYPES
 from moto.ec2.models.instances import Instance
 from moto.ec2.responses import EC2Response
+from moto.ec2.utils import parse_user_data
 
-from gpuherd.core.aws_catalog import IMAGE_FAMILIES, LIST_PRICES
+from gpuherd.core.aws_catalog import IMAGE_FAMILIES
+from tests.rehearsal import supply
 from tests.rehearsal.cloud import ACCOUNT_ID
 from tests.rehearsal.world import WORLD
 
@@ -58,10 +59,6 @@ def publish_images(region, release, account=ACCOUNT_ID):
 
 def _template_interfaces(backend, template):
     return backend._get_template_from_args(template).data.get("NetworkInterfaces", []) if template else []
-
-
-def vcpus(instance_type):
-    return INSTANCE_TYPES[instance_type]["VCpuInfo"]["DefaultVCpus"]
 
 
 def wanted_place(backend, form):
@@ -122,6 +119,14 @@ def create_launch_template(old, self):
         each for each in data.get("TagSpecifications", []) if each["ResourceType"] != "launch-template"
     ]
     return result
+
+
+@wrap(EC2Response)
+def create_launch_template_version(old, self):
+    """moto reads the user data of a first version only."""
+    data = self._get_param("LaunchTemplateData")
+    data["UserData"] = parse_user_data(data.get("UserData"))
+    return old(self)
 
 
 @wrap(EC2Response)
@@ -189,18 +194,9 @@ def delete_placement_group(_, self):
 
 @wrap(EC2Response)
 def describe_spot_price_history(_, self):
-    """Made-up prices, lowest in zone c."""
-    history = [
-        {
-            "InstanceType": name,
-            "AvailabilityZone": self.region + letter,
-            "SpotPrice": f"{LIST_PRICES[name] * share:.4f}",
-            "Timestamp": datetime.now(UTC),
-        }
-        for name in self._get_param("InstanceTypes", [])
-        if name in LIST_PRICES
-        for letter, share in {"a": 0.5, "b": 0.45, "c": 0.4}.items()
-    ]
+    history = supply.spot_price_history(
+        self.region, self._get_param("InstanceTypes", []), self._get_param("AvailabilityZone")
+    )
     return ActionResult({"SpotPriceHistory": history})
 
 

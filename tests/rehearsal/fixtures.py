@@ -63,7 +63,18 @@ def instances(cloud, region="us-east-1"):
     """Those not terminated, by node name."""
     reservations = cloud.client("ec2", region).describe_instances()["Reservations"]
     alive = [each for group in reservations for each in group["Instances"] if each["State"]["Name"] != "terminated"]
+    alive.sort(key=lambda each: each["State"]["Name"] != "shutting-down")  # A replacement takes the name.
     return {tags(each).get("gpuherd:node", each["InstanceId"]): each for each in alive}
+
+
+def groups(cloud, region="us-east-1"):
+    """The Auto Scaling groups, by node name."""
+    pages = cloud.client("autoscaling", region).get_paginator("describe_auto_scaling_groups").paginate()
+    return {tags(each)["gpuherd:node"]: each for each in pages.search("AutoScalingGroups")}
+
+
+def group_sizes(cloud, region="us-east-1"):
+    return {node: group["DesiredCapacity"] for node, group in groups(cloud, region).items()}
 
 
 def leftovers(cloud, region="us-east-1"):
@@ -71,6 +82,7 @@ def leftovers(cloud, region="us-east-1"):
     ec2, iam, s3 = (cloud.client(service, region) for service in ("ec2", "iam", "s3"))
     found = {
         "instances": list(instances(cloud, region).values()),
+        "spot groups": list(groups(cloud, region).values()),
         "volumes": ec2.describe_volumes()["Volumes"],
         "interfaces": ec2.describe_network_interfaces()["NetworkInterfaces"],
         "vpcs": [vpc for vpc in ec2.describe_vpcs()["Vpcs"] if not vpc["IsDefault"]],

@@ -61,10 +61,8 @@ class Iam:
                 return self._judge_role(role, permissions.needs(call))
         return ""
 
-    def role_may(self, arn, action, instance):
-        backend = instance.ec2_backend
-        resource = f"arn:aws:ec2:{backend.region_name}:{backend.account_id}:instance/{instance.id}"
-        needs = [(action, [(resource, permissions.resource_tags(backend.tags[instance.id]))])]
+    def role_may(self, arn, action, resource, tags):
+        needs = [(action, [(resource, permissions.resource_tags(tags))])]
         return not (self.evaluator and self._judge_role(iam_backends[ACCOUNT_ID]["aws"].get_role_by_arn(arn), needs))
 
     def _judge_role(self, role, needs):

@@ -11,6 +11,7 @@ from moto.ec2.models.instances import Instance, InstanceState, StateReason
 from moto.ec2.responses import EC2Response
 from moto.scheduler.models import scheduler_backends
 
+from tests.rehearsal import auto_scaling
 from tests.rehearsal.ec2_gaps import wrap
 from tests.rehearsal.world import WORLD
 
@@ -22,6 +23,7 @@ _ending = []
 
 def reset():
     _ending.clear()
+    auto_scaling.reset()
 
 
 def _spot_requests(backend):
@@ -36,7 +38,7 @@ def terminate(_, self):
         self._state = InstanceState("shutting-down", 32)
         self.state_reason = StateReason("Client.UserInitiatedShutdown: User initiated", "Client.UserInitiatedShutdown")
         _ending.append(self)
-        catch_up()
+        _finish_shutdowns()
     return previous
 
 
@@ -65,6 +67,11 @@ def _seconds_dead(instance):
 
 
 def catch_up():
+    _finish_shutdowns()
+    auto_scaling.catch_up()
+
+
+def _finish_shutdowns():
     for instance in list(_ending):
         backend = instance.ec2_backend
         if instance.state == "shutting-down" and _seconds_dead(instance) >= 0:
@@ -81,8 +88,8 @@ def catch_up():
 
 
 def look():
-    """A client that waits for a shutdown makes the time pass."""
-    if any(instance.state == "shutting-down" for instance in _ending):
+    """A client that waits for a shutdown or a launch makes the time pass."""
+    if auto_scaling.is_busy() or any(instance.state == "shutting-down" for instance in _ending):
         WORLD.jump(WORLD.settings["look_seconds"])
 
 
@@ -90,6 +97,17 @@ def reclaim(backend, instance_id):
     instance = backend.get_instance(instance_id)
     instance.terminate()
     instance.state_reason = StateReason("Server.SpotInstanceTermination: Spot", "Server.SpotInstanceTermination")
+    instance.reclaimed = True
+
+
+def power_off(backend, instance_id):
+    """The instance shuts itself down."""
+    instance = backend.get_instance(instance_id)
+    if instance.lifecycle == "spot":
+        instance.terminate()
+    else:
+        instance.stop()
+    instance.state_reason = StateReason("Client.InstanceInitiatedShutdown: Off", "Client.InstanceInitiatedShutdown")
 
 
 def _due(schedule):
@@ -100,7 +118,7 @@ def _due(schedule):
 
 
 def advance(seconds, account, may):
-    """Move the clock, and fire the schedules that are due. `may` judges a role's action on an instance."""
+    """Move the clock, and fire the schedules that are due. `may` judges a role's action on a resource."""
     while seconds > 0:
         WORLD.jump(step := min(seconds, 600))
         seconds -= step
@@ -108,12 +126,26 @@ def advance(seconds, account, may):
         for region, scheduler in scheduler_backends[account].items():
             for group in scheduler.schedule_groups.values():
                 for schedule in filter(_due, group.schedules.values()):
-                    verb = schedule.target["Arn"].rpartition(":")[2].removesuffix("Instances")
-                    (wanted,) = json.loads(schedule.target["Input"])["InstanceIds"]
-                    instance = ec2_backends[account][region].get_instance_by_id(wanted)
-                    action = f"ec2:{verb.title()}Instances"
-                    if instance and instance not in _ending and may(schedule.target["RoleArn"], action, instance):
-                        getattr(instance, verb)()
+                    _fire(schedule.target, ec2_backends[account][region], may)
+        catch_up()
+
+
+def _fire(target, backend, may):
+    service, operation = target["Arn"].split(":")[-2:]
+    action, given = f"{service}:{operation[0].upper()}{operation[1:]}", json.loads(target["Input"])
+    if service == "autoscaling":
+        group = auto_scaling.find(backend.account_id, backend.region_name, given["AutoScalingGroupName"])
+        if group and may(target["RoleArn"], action, group.arn, {}):
+            if operation == "executePolicy":
+                group.execute(given["PolicyName"])
+            else:
+                group.resize(given["DesiredCapacity"])
+        return
+    (wanted,) = given["InstanceIds"]
+    arn = f"arn:aws:ec2:{backend.region_name}:{backend.account_id}:instance/{wanted}"
+    instance = backend.get_instance_by_id(wanted)
+    if instance and instance not in _ending and may(target["RoleArn"], action, arn, backend.tags[wanted]):
+        getattr(instance, operation.removesuffix("Instances"))()
 
 
 @wrap(EC2Response)

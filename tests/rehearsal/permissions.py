@@ -10,6 +10,8 @@ from moto.ec2 import ec2_backends
 from moto.iam import iam_backends
 from werkzeug import Request
 
+from tests.rehearsal import auto_scaling
+
 _VERBS = {"GET": "Get", "HEAD": "Get", "PUT": "Put", "POST": "Put", "DELETE": "Delete"}
 _S3_SUBRESOURCES = {
     "lifecycle": "LifecycleConfiguration",
@@ -49,7 +51,7 @@ class Call:
 
     @cached_property
     def form(self):
-        return dict(parse_qsl(self.body.decode())) if self.service in ("ec2", "iam", "sts") else {}
+        return dict(parse_qsl(self.body.decode())) if self.service in ("autoscaling", "ec2", "iam", "sts") else {}
 
     @cached_property
     def json(self):
@@ -95,7 +97,9 @@ class Call:
 
 def needs(call):
     """Pairs of an action and its resources."""
-    finder = {"ec2": _ec2, "iam": _iam, "s3": _s3, "scheduler": _scheduler}.get(call.service)
+    finder = {"autoscaling": _auto_scaling, "ec2": _ec2, "iam": _iam, "s3": _s3, "scheduler": _scheduler}.get(
+        call.service
+    )
     if finder:
         return list(finder(call))
     if call.service == "ssm":
@@ -133,7 +137,7 @@ def _named_ec2_resources(call):
     """Pairs of `KIND/NAME` and the id that holds its tags."""
     for name, value in call.form.items():
         prefix = re.fullmatch(r"([a-z]+)-[0-9a-f]{8,17}", value)
-        if prefix and prefix[1] in _EC2_IDS and not name.startswith("Tag"):
+        if prefix and prefix[1] in _EC2_IDS and not name.startswith(("Tag", "LaunchTemplateData")):
             yield f"{_EC2_IDS[prefix[1]]}/{value}", value
         elif name == "KeyName":
             yield f"key-pair/{value}", getattr(call.ec2.key_pairs.get(value), "id", "")
@@ -176,6 +180,54 @@ def _ec2(call):
     if tagged:
         yield "ec2:CreateTags", [(new[kind], keys | {"ec2:CreateAction": call.name}) for kind, keys in tagged.items()]
     if role := role_of_profile(call.iam, form.get("IamInstanceProfile.Name")):
+        yield _pass_role(role.arn, "ec2")
+
+
+def _auto_scaling(call):
+    form = call.form
+    if call.name.startswith("Describe"):
+        yield call.action, [("*", {})]
+        return
+    name = form.get("AutoScalingGroupName") or form["Tags.member.1.ResourceId"]
+    group = auto_scaling.find(call.account, call.region, name)
+    keys = _request_tags(form, "Tags.member")
+    if group:
+        keys |= resource_tags({key: tag["Value"] for key, tag in group.tags.items()})
+    if "MaxSize" in form:
+        keys["autoscaling:MaxSize"] = form["MaxSize"]
+    if types := [kind for field, kind in form.items() if re.search(r"Overrides\.member\.\d+\.InstanceType$", field)]:
+        keys["autoscaling:InstanceTypes"] = types
+    template = {
+        field.rpartition(".")[2]: value
+        for field, value in form.items()
+        if re.search(r"LaunchTemplate(Specification)?\.(LaunchTemplateId|Version)$", field)
+    }
+    if template:
+        keys["autoscaling:LaunchTemplateVersionSpecified"] = str(template.get("Version", "").isdigit()).lower()
+    resources = [(group.arn if group else call.arn(f"autoScalingGroup:new:autoScalingGroupName/{name}"), keys)]
+    yield call.action, resources
+    if call.name == "CreateAutoScalingGroup":
+        role = (
+            f"arn:aws:iam::{call.account}:role/aws-service-role/autoscaling.amazonaws.com/AWSServiceRoleForAutoScaling"
+        )
+        yield "iam:CreateServiceLinkedRole", [(role, {"iam:AWSServiceName": "autoscaling.amazonaws.com"})]
+    if template:
+        yield from _trial_launch(call, auto_scaling.template_data(call.ec2, template))
+
+
+def _trial_launch(call, data):
+    """A group launches with a role of its own, so AWS checks beforehand that its maker could run the template."""
+    made = [
+        (
+            f"arn:aws:ec2:{call.region}:{call.account}:{each['ResourceType']}/new",
+            {f"aws:RequestTag/{tag['Key']}": tag["Value"] for tag in each["Tags"]}
+            | {"aws:TagKeys": [tag["Key"] for tag in each["Tags"]]},
+        )
+        for each in data["TagSpecifications"]
+    ]
+    yield "ec2:RunInstances", [(arn, keys | {"ec2:InstanceType": data["InstanceType"]}) for arn, keys in made]
+    yield "ec2:CreateTags", [(arn, keys | {"ec2:CreateAction": "RunInstances"}) for arn, keys in made]
+    if role := role_of_profile(call.iam, data["IamInstanceProfile"]["Name"]):
         yield _pass_role(role.arn, "ec2")
 
 

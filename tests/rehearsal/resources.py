@@ -234,14 +234,22 @@ class PlacementGroup(Resource):
 
 
 class LaunchTemplate(Plain):
-    label, in_place = "launch-template", ("tags", "networkInterfaces")
+    label = "launch-template"
+    in_place = (
+        *("tags", "tagSpecifications", "networkInterfaces", "blockDeviceMappings", "placement"),
+        *("imageId", "instanceType", "userData"),
+    )
 
     @staticmethod
     def data(wanted):
-        cards = pascal(wanted["networkInterfaces"])
-        for card in cards:
+        data = pascal({key: wanted[key] for key in wanted.keys() - {"name", "tags", "tagSpecifications"}})
+        for card in data["NetworkInterfaces"]:
             card["Groups"] = card.pop("SecurityGroups")
-        return {"LaunchTemplateData": {"NetworkInterfaces": cards}}
+        data["TagSpecifications"] = [
+            {"ResourceType": each["resourceType"], "Tags": tag_list(each["tags"])}
+            for each in wanted.get("tagSpecifications", [])
+        ]
+        return {"LaunchTemplateData": data}
 
     def create(self, wanted):
         made = self.api.create_launch_template(
@@ -255,7 +263,7 @@ class LaunchTemplate(Plain):
 
     def update(self, identifier, old, new):
         super().update(identifier, old, new)
-        if old["networkInterfaces"] != new["networkInterfaces"]:
+        if any(old.get(key) != new.get(key) for key in self.in_place[1:]):
             self.api.create_launch_template_version(LaunchTemplateId=identifier, **self.data(new))
 
 
@@ -329,6 +337,73 @@ class Instance(Resource):
         except ClientError as error:
             if error.response["Error"]["Code"] != "InvalidInstanceID.NotFound":
                 raise
+
+
+class Group(Resource):
+    service = "autoscaling"
+    in_place = ("tags", "mixedInstancesPolicy", "vpcZoneIdentifiers")
+
+    @staticmethod
+    def arguments(wanted):
+        sizes = pick(wanted, "minSize", "maxSize", "capacityRebalance", "healthCheckGracePeriod")
+        policies = pick(wanted, "mixedInstancesPolicy", "instanceMaintenancePolicy")
+        where = {"AutoScalingGroupName": wanted["name"], "VPCZoneIdentifier": ",".join(wanted["vpcZoneIdentifiers"])}
+        return sizes | policies | where
+
+    @staticmethod
+    def tags(wanted):
+        own = {"ResourceId": wanted["name"], "ResourceType": "auto-scaling-group"}
+        return [
+            own | {"Key": tag["key"], "Value": tag["value"], "PropagateAtLaunch": tag["propagateAtLaunch"]}
+            for tag in wanted["tags"]
+        ]
+
+    def create(self, wanted):
+        name = wanted["name"]
+        self.api.create_auto_scaling_group(**self.arguments(wanted), Tags=self.tags(wanted))
+        self.api.suspend_processes(AutoScalingGroupName=name, ScalingProcesses=wanted["suspendedProcesses"])
+        return name
+
+    def read(self, identifier, state):
+        found = self.api.describe_auto_scaling_groups(AutoScalingGroupNames=[identifier])["AutoScalingGroups"]
+        return (
+            {"arn": found[0]["AutoScalingGroupARN"], "desiredCapacity": found[0]["DesiredCapacity"]} if found else None
+        )
+
+    def update(self, identifier, old, new):
+        self.api.update_auto_scaling_group(**self.arguments(new))
+        kept = {tag["key"] for tag in new["tags"]}
+        if dropped := [tag for tag in self.tags(old) if tag["Key"] not in kept]:
+            self.api.delete_tags(Tags=dropped)
+        self.api.create_or_update_tags(Tags=self.tags(new))
+
+    def delete(self, identifier, state):
+        self.api.delete_auto_scaling_group(AutoScalingGroupName=identifier, **pick(state, "forceDelete"))
+        while self.read(identifier, state):
+            time.sleep(0.05)
+
+
+class Policy(Resource):
+    service = "autoscaling"
+
+    @staticmethod
+    def names(state):
+        return {"AutoScalingGroupName": state["autoscalingGroupName"], "PolicyName": state["name"]}
+
+    def create(self, wanted):
+        rule = pick(wanted, "policyType", "adjustmentType", "scalingAdjustment")
+        self.api.put_scaling_policy(**self.names(wanted), **rule)
+        return wanted["name"]
+
+    def read(self, identifier, state):
+        group = {"AutoScalingGroupNames": [state["autoscalingGroupName"]]}
+        if not self.api.describe_auto_scaling_groups(**group)["AutoScalingGroups"]:
+            return None
+        found = self.api.describe_policies(AutoScalingGroupName=state["autoscalingGroupName"], PolicyNames=[identifier])
+        return {} if found["ScalingPolicies"] else None
+
+    def delete(self, identifier, state):
+        self.api.delete_policy(**self.names(state))
 
 
 class Role(Resource):

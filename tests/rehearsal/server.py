@@ -11,7 +11,6 @@ import sys
 import threading
 import time
 from datetime import datetime
-from fnmatch import fnmatch
 
 os.environ |= {"MOTO_EC2_LOAD_DEFAULT_AMIS": "false", "AWS_EC2_METADATA_DISABLED": "true"}
 
@@ -21,16 +20,19 @@ from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_ba
 from werkzeug import Request, Response
 from werkzeug.serving import WSGIRequestHandler, make_server
 
-from tests.rehearsal import ec2_gaps, identities, lifetimes
+from tests.rehearsal import ec2_gaps, identities, lifetimes, supply
 from tests.rehearsal.cloud import ACCOUNT_ID
 from tests.rehearsal.identities import NODE
 from tests.rehearsal.permissions import Call
 from tests.rehearsal.world import WORLD
 
 _STALE_SECONDS = 5
-_THROTTLES = {"ec2": ("RequestLimitExceeded", 503), "s3": ("SlowDown", 503), "iam": ("Throttling", 400)}
+_THROTTLES = {
+    "ec2": ("RequestLimitExceeded", 503),
+    "s3": ("SlowDown", 503),
+    **dict.fromkeys(("autoscaling", "iam"), ("Throttling", 400)),
+}
 _BUCKET_WRITE = re.compile("s3:Put(Bucket.*|.*Configuration)")
-_QUOTAS = {"g": ("L-DB2E81BA", "L-3819A6DF"), "p": ("L-417A185B", "L-7212CCBC")}
 
 
 def reply(payload):
@@ -42,14 +44,10 @@ def refuse(service, code, message, status=400):
     bodies = {
         "ec2": f"<Response><Errors>{error}</Errors><RequestID>0</RequestID></Response>",
         "s3": error,
-        **dict.fromkeys(("iam", "sts"), f"<ErrorResponse>{error}</ErrorResponse>"),
+        **dict.fromkeys(("autoscaling", "iam", "sts"), f"<ErrorResponse>{error}</ErrorResponse>"),
     }
     body = bodies.get(service, json.dumps({"__type": code, "message": message}))
     return Response(body, status, {"X-Amzn-Errortype": code})
-
-
-def quota(region, code):
-    return WORLD.settings["quotas"].get(f"{region} {code}", WORLD.settings["quotas"].get(code, 384))
 
 
 class Front:
@@ -75,13 +73,15 @@ class Front:
             return self.metadata(request, *rest.split("/latest/"))
         given = json.loads(body)
         if topic == "settings":
-            WORLD.settings |= given
+            WORLD.arrange(given)
             for key in WORLD.settings["users"]:
                 identities.user(key)  # Its session begins now.
         elif topic == "advance":
             lifetimes.advance(given, ACCOUNT_ID, self.iam.role_may)
-        elif topic == "reclaim":
-            lifetimes.reclaim(ec2_backends[ACCOUNT_ID][given["region"]], given["instance"])
+        elif topic == "notice":
+            WORLD.notices[given["instance"]] = given["notice"]
+        elif topic in ("reclaim", "power_off"):
+            getattr(lifetimes, topic)(ec2_backends[ACCOUNT_ID][given["region"]], given["instance"])
         elif topic == "refusals":
             refusals, self.iam.refusals = self.iam.refusals, []
             return reply(refusals)
@@ -101,8 +101,13 @@ class Front:
             "instance-id": instance_id,
             "iam/security-credentials/": "node",
             "iam/security-credentials/node": json.dumps(role),
-            **WORLD.settings["metadata"],
+            "spot/instance-action": WORLD.notices.get(instance_id),
         }
+        for backend in ec2_backends[ACCOUNT_ID].values():
+            if instance := backend.get_instance_by_id(instance_id):
+                items["instance-type"], items["local-ipv4"] = instance.instance_type, instance.private_ip_address
+                items["placement/availability-zone"] = instance.placement.zone
+        items |= WORLD.settings["metadata"]
         item = items.get(path.removeprefix("meta-data/"))
         return Response(item, 404 if item is None else 200)
 
@@ -131,7 +136,12 @@ class Front:
             if WORLD.since(signed) > int(query["X-Amz-Expires"]):
                 return refuse(service, "AccessDenied", "Request has expired", 403)
         if why := self.iam.refusal(call):
-            codes = {"ec2": "UnauthorizedOperation", "s3": "AccessDenied", "iam": "AccessDenied"}
+            codes = {
+                "ec2": "UnauthorizedOperation",
+                "s3": "AccessDenied",
+                "iam": "AccessDenied",
+                "autoscaling": "AccessDenied",
+            }
             return refuse(service, codes.get(service, "AccessDeniedException"), why, 403)
         return None
 
@@ -150,6 +160,8 @@ class Front:
                 return refuse("ec2", "OperationNotPermitted", "There are too many interfaces; use pagination.")
             if "list-type" in call.request.args and "max-keys" not in call.request.args:
                 call.request.environ["QUERY_STRING"] += "&max-keys=2"
+        if call.name == "DescribeAutoScalingGroups" and call.form.get("AutoScalingGroupNames.member.1"):
+            lifetimes.look()  # The provider waits for a deletion.
         if call.name == "DescribeInstances":
             lifetimes.look()
             when, before = self.readings.get(same, (0, None))
@@ -198,31 +210,19 @@ class Front:
             return reply({"RequestedQuota": requests[-1]})
         if name.startswith("List"):
             return reply({"RequestedQuotas": [each for each in requests if each["QuotaCode"] == code]})
-        return reply({"Quota": {"Value": quota(region, code)}})
+        return reply({"Quota": {"Value": supply.quota(region, code)}})
 
     def over_quota(self, call):
-        """A spot request counts until its instance is terminated."""
-        wanted, spot = call.form["InstanceType"], "InstanceMarketOptions.MarketType" in call.form
-        counted = ("running", "shutting-down") if spot else ("running",)
-        others = [
-            each.instance_type
-            for each in call.ec2.all_instances()
-            if each.state in counted and (each.lifecycle == "spot") == spot and each.instance_type[0] == wanted[0]
-        ]
-        needed = sum(map(ec2_gaps.vcpus, [wanted, *others]))
-        if wanted[0] in _QUOTAS and needed > quota(call.region, _QUOTAS[wanted[0]][spot]):
+        spot = "InstanceMarketOptions.MarketType" in call.form
+        if supply.is_over_quota(call.ec2, call.form["InstanceType"], spot):
             return refuse("ec2", "MaxSpotInstanceCountExceeded" if spot else "VcpuLimitExceeded", "Over the quota.")
         return None
 
     def capacity(self, place):
-        settings = WORLD.settings
-        for pattern, left in settings["capacity"].items():
-            if fnmatch(place, pattern):
-                if left == 0:
-                    message = f"We currently do not have sufficient capacity ({place})."
-                    return refuse("ec2", "InsufficientInstanceCapacity", message, 500)
-                settings["capacity"][pattern] -= 1
-        return None
+        if supply.take(place):
+            return None
+        message = f"We currently do not have sufficient capacity ({place})."
+        return refuse("ec2", "InsufficientInstanceCapacity", message, 500)
 
 
 class WholeReplies(WSGIRequestHandler):

@@ -16,13 +16,16 @@ SETTINGS = {
     "users": {},  # Access key -> its `policies`, and optionally its `name`, `account` and the `seconds` that it lasts.
     "organisation": None,  # A service control policy.
     "capacity": {},  # A pattern of "TYPE ZONE" -> how many more instances can start there.
+    "spot_prices": {},  # A pattern of "TYPE ZONE" -> dollars an hour from now on. Earlier prices stay in the history.
+    "replace_seconds": 0,  # From the loss of a spot instance until its group launches another.
+    "boot_seconds": 0,  # How long an instance that a group launches is `pending`.
     "errors": {},  # An action -> the error codes that its next calls get.
     "launch_failure": "",  # The reason with which a stopped instance that is started stops again.
     "image_release": 1,  # Raise it to publish newer, larger images.
     "public_access": "off",  # The mode of VPC Block Public Access.
     "metadata": {},  # More items for the instance metadata service.
     "shutdown_seconds": 0,  # How long an instance is `shutting-down`.
-    "look_seconds": 0,  # How far the clock moves when a client looks at such an instance.
+    "look_seconds": 0,  # How far the clock moves when a client looks at such an instance, or waits for a group.
     "paged": False,  # Listings come in small pages, and that of network interfaces only so.
     "seed": 0,  # For the shares of calls below.
     "stale": 0,  # Listings of instances that repeat the answer of a few seconds ago.
@@ -38,6 +41,11 @@ class World:
     def reset(self):
         self.settings = copy.deepcopy(SETTINGS)
         self._jumps, self._draws, self._struck = [], Counter(), set()
+        self.began, self.spot_prices, self.notices = time.time(), [], {}
+
+    def arrange(self, settings):
+        self.settings |= settings
+        self.spot_prices += [(time.time(), *change) for change in settings.get("spot_prices", {}).items()]
 
     def jump(self, seconds):
         self._jumps.append((time.time(), seconds))

@@ -81,6 +81,13 @@ class LiveNode:
     """`running`, `pending`, `stopping`, `stopped` or `gone`."""
     reason: str = ""
     """Why it is not running, where that is known."""
+    diskless: bool = False
+    """No machine stands behind it now, as with a spot node that is stopped or is being replaced."""
+
+    @property
+    def has_disk(self) -> bool:
+        """Whether what was written on the node may still be there."""
+        return self.state != "gone" and not self.diskless
 
 
 class Backend(ABC):
@@ -134,7 +141,7 @@ class Backend(ABC):
 
     @abstractmethod
     def stop(self, progress: Progress) -> None:
-        """Stop all nodes and keep their disks."""
+        """Stop all nodes. They keep their disks, unless they are spot nodes."""
 
     @abstractmethod
     def start(self, progress: Progress) -> None:
@@ -162,6 +169,9 @@ class Backend(ABC):
 
     def check_stoppable(self) -> None:  # noqa: B027
         """Raise if `stop` would refuse, so that no job is interrupted for nothing."""
+
+    def await_store(self, progress: Progress) -> None:  # noqa: B027
+        """Where `stop` deletes the disks: wait until the store has all that is on them. Raises if it will not."""
 
     def store(self) -> ReadableStore | None:
         """The cluster's part of the results store. It needs no node, and works after `destroy`."""

@@ -6,7 +6,12 @@ import random
 import pytest
 import yaml
 
-from tests.rehearsal.fixtures import instances, leftovers
+from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.core.backends.aws import instances as aws_instances
+from gpuherd.core.backends.aws import spot_nodes
+from gpuherd.core.backends.interface import backend_for
+from gpuherd.core.inventory import Inventory
+from tests.rehearsal.fixtures import group_sizes, instances, leftovers
 from tests.rehearsal.policy import ADMINISTRATOR
 
 pytestmark = pytest.mark.heavy
@@ -19,12 +24,12 @@ def second_account(cloud):
     cloud.arrange(users={"elsewhere": {"account": "999999999999", "policies": [ADMINISTRATOR]}})
 
 
-def test_destroy_works_once_a_spot_request_is_forgotten_but_not_from_another_account(aws_project, cloud):
+def test_destroy_works_once_spot_nodes_are_forgotten_but_not_from_another_account(aws_project, cloud):
     aws_project.up(spot="true", nodes=2)
     cloud.reclaim(instances(cloud)["node1"]["InstanceId"])
     refused = aws_project.destroy(env=ELSEWHERE, status=None)
     cloud.advance(5 * HOUR)
-    assert not instances(cloud), "the schedule has ended the other node, which had no guard"
+    assert not instances(cloud), "the leases have ended the nodes, which had no guards"
     aws_project.destroy()
     assert leftovers(cloud) == {}
     assert refused.returncode and "not allowed: 999999999999" in refused.text
@@ -42,9 +47,9 @@ def test_down_works_once_a_node_is_forgotten_in_a_project_that_does_not_refresh(
 
 
 def test_up_waits_for_a_node_that_is_shutting_down_and_then_rents_within_a_quota_of_one(aws_project, cloud):
-    cloud.arrange(quotas={"L-3819A6DF": 4}, shutdown_seconds=900)
-    aws_project.up(spot="true")
-    cloud.reclaim(lost := instances(cloud)["node0"]["InstanceId"])
+    cloud.arrange(quotas={"L-DB2E81BA": 4}, shutdown_seconds=900)
+    aws_project.up()
+    cloud.client("ec2").terminate_instances(InstanceIds=[lost := instances(cloud)["node0"]["InstanceId"]])
     with aws_project.spawn("fab", "up") as up:
         waited = any("finish shutting down node0" in line for line in up.stdout)
         cloud.advance(900)
@@ -53,46 +58,103 @@ def test_up_waits_for_a_node_that_is_shutting_down_and_then_rents_within_a_quota
     assert aws_project.inventory()["nodes"][0]["id"] == instances(cloud)["node0"]["InstanceId"] != lost
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GPUHERD_AWS_HISTORIES", 2))))
+HISTORIES = range(int(os.environ.get("GPUHERD_AWS_HISTORIES", 1)))
+
+
+def states(cloud):
+    return {name: each["State"]["Name"] for name, each in instances(cloud).items()}
+
+
+@pytest.mark.parametrize("seed", HISTORIES)
 def test_any_history_ends_with_an_empty_account(aws_project, cloud, seed):
-    chance, spot, ec2 = random.Random(seed), seed % 2 == 1, cloud.client("ec2")
+    chance, ec2 = random.Random(seed), cloud.client("ec2")
     nodes = chance.choice([1, 2])
     cloud.be_strict(seed)
-    cloud.arrange(quotas=dict.fromkeys(["L-3819A6DF", "L-DB2E81BA"], 4 * nodes))
-    aws_project.up(nodes=nodes, spot=str(spot).lower())
-
-    def states():
-        return {name: each["State"]["Name"] for name, each in instances(cloud).items()}
+    cloud.arrange(quotas={"L-DB2E81BA": 4 * nodes})
+    aws_project.up(nodes=nodes)
 
     def lose():
         if alive := sorted(each["InstanceId"] for each in instances(cloud).values()):
-            victim = chance.choice(alive)
-            cloud.reclaim(victim) if spot and chance.random() < 0.7 else ec2.terminate_instances(InstanceIds=[victim])
+            ec2.terminate_instances(InstanceIds=[chance.choice(alive)])
 
     def wait():
         cloud.advance(seconds := chance.choice([0.1, 2, 6]) * HOUR)
-        assert seconds < HOUR or "running" not in states().values(), "no node here has a guard to put off its stop"
+        assert seconds < HOUR or "running" not in states(cloud).values(), "no node here has a guard to put off its stop"
 
     def up():
         aws_project.fab("up")
         held = {node["id"] for node in aws_project.inventory()["nodes"]}
         assert held == {each["InstanceId"] for each in instances(cloud).values()} and len(held) == nodes
-        assert "shutting-down" not in states().values()
+        assert "shutting-down" not in states(cloud).values()
 
     def stop():
         aws_project.fab("stop", "--force")
-        assert "running" not in states().values()
+        assert "running" not in states(cloud).values()
 
     def start():
-        whole = len(states()) == nodes and "shutting-down" not in states().values()
+        whole = len(states(cloud)) == nodes and "shutting-down" not in states(cloud).values()
         aws_project.fab("start", status=0 if whole else 1)
-        assert not whole or set(states().values()) == {"running"}
+        assert not whole or set(states(cloud).values()) == {"running"}
 
-    steps = [lose, wait, *chance.choices([lose, wait, up, *([] if spot else [stop, start])], k=4)]
+    steps = [lose, wait, *chance.choices([lose, wait, up, stop, start], k=4)]
     chance.shuffle(steps)
     for step in steps:
-        print(step.__name__, states())
+        print(step.__name__, states(cloud))
         step()
         cloud.advance(10)
     aws_project.destroy() if chance.random() < 0.5 else aws_project.fab("down", "--force")
+    assert leftovers(cloud) == {}
+
+
+@pytest.mark.parametrize("seed", HISTORIES)
+def test_any_history_on_spot_keeps_to_its_nodes_and_ends_with_an_empty_account(aws_project, cloud, monkeypatch, seed):
+    """No node has a guard, so every replacement is one that never boots."""
+    chance, ec2 = random.Random(seed), cloud.client("ec2")
+    nodes = 2 - seed % 2
+    cloud.be_strict(seed)
+    cloud.arrange(quotas={"L-3819A6DF": chance.choice([4, 40]) * nodes})
+    aws_project.up(nodes=nodes, spot="true", fallbackTypes="g5.xlarge")
+    backend, stopped = backend_for(Inventory.from_output(aws_project.inventory())), False
+    monkeypatch.setattr(spot_nodes, "_POLL_SECONDS", 0.05)
+    monkeypatch.setattr(aws_instances, "_POLL_SECONDS", 0.05)
+
+    def charged():
+        found = ec2.describe_instances(Filters=[{"Name": "instance-state-name", "Values": ["pending", "running"]}])
+        return [each["InstanceId"] for reservation in found["Reservations"] for each in reservation["Instances"]]
+
+    def lose():
+        if victims := charged():
+            chance.choice([cloud.reclaim, cloud.power_off])(chance.choice(victims))
+
+    def market():
+        cloud.arrange(capacity=chance.choice([{}, {}, {"*": 0}, {"*": 1}, {"g4dn.* *": 0}, {"* us-east-1a": 0}]))
+
+    def wait():
+        nonlocal stopped
+        cloud.advance(seconds := chance.choice([60, 300, HOUR]))
+        stopped = stopped or seconds == HOUR
+
+    def stop():
+        nonlocal stopped
+        backend.stop(print)
+        stopped = True
+
+    def start():
+        nonlocal stopped
+        if set(group_sizes(cloud).values()) == {0}:  # Otherwise it would wait for the lease, in real time.
+            try:
+                backend.start(print)
+                stopped = False
+                assert list(states(cloud).values()) == ["running"] * nodes
+            except HerdError as error:
+                assert "no spot instance" in error.cause
+                stopped = True
+
+    for step in chance.choices([lose, lose, market, wait, stop, start, start], k=25):
+        print(step.__name__, states(cloud))
+        step()
+        cloud.advance(10)
+        assert len(charged()) <= (0 if stopped else nodes)
+    aws_project.destroy() if chance.random() < 0.5 else aws_project.fab("down", "--force")
+    cloud.advance(HOUR)
     assert leftovers(cloud) == {}

@@ -58,7 +58,7 @@ def remedy_for(complaint: str) -> str:
     """For the first error code that we know in what AWS or Pulumi's provider said. Empty if there is none."""
     if _OVERRULED.search(complaint):
         return "A rule of the account forbids this, and no added permission overrides it. Ask its administrator."
-    return next((text for code, text in REMEDIES.items() if re.search(rf"\b{code}[:).]", complaint)), "")
+    return next((text for code, text in REMEDIES.items() if re.search(rf"\b{code}([:).]| - )", complaint)), "")
 
 
 class AwsError(HerdError):

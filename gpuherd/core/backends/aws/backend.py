@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from gpuherd.agent.protocol.advice import fab, pulumi, reconfigure, set_config
@@ -20,7 +21,9 @@ from gpuherd.core.backends.aws.bandwidth import BASELINE_GBPS
 from gpuherd.core.backends.aws.host_keys import verified_host_key
 from gpuherd.core.backends.aws.instances import describe_instances, is_spot
 from gpuherd.core.backends.aws.inventory import AwsFacts
+from gpuherd.core.backends.aws.mirrors import await_mirror
 from gpuherd.core.backends.aws.s3_store import Objects
+from gpuherd.core.backends.aws.spot_nodes import SpotNodes
 from gpuherd.core.backends.aws.stack_state import nodes_in, origin_of
 from gpuherd.core.backends.interface import Backend, LiveNode, PastCluster, Progress, Resources, StackSettings, Updates
 from gpuherd.core.checks import Check
@@ -48,6 +51,11 @@ class AwsBackend(Backend):
         self.facts = AwsFacts.of(inventory)
         self.account = Account(inventory.region, self.facts.profile)
         self._launched: dict[str, datetime] = {}
+        self._first_type = self.facts.instance_type
+
+    @property
+    def spot_nodes(self) -> SpotNodes:
+        return SpotNodes(self.account, self.inventory)
 
     @classmethod
     def preflight(cls, stack: StackSettings, spec: "ClusterSpec", inventory: Inventory | None) -> list[Check]:
@@ -77,13 +85,13 @@ class AwsBackend(Backend):
 
     @classmethod
     def survey(cls, stack: StackSettings, results: bool) -> Survey:
-        from gpuherd.core.backends.aws.audit import survey_for
+        from gpuherd.core.backends.aws.searching.audit import survey_for
 
         return survey_for(stack, results)
 
     @classmethod
     def past_clusters(cls, stack: StackSettings, project: str, name: str) -> list[PastCluster]:
-        from gpuherd.core.backends.aws import past_clusters
+        from gpuherd.core.backends.aws.searching import past_clusters
 
         profile = None
         with suppress(HerdError):
@@ -100,6 +108,11 @@ class AwsBackend(Backend):
 
     def live_nodes(self) -> list[LiveNode]:
         instances = self._describe()
+        if self.facts.auto_scaling:
+            nodes = self.spot_nodes.live(instances.values())
+            if nodes[0].has_disk:
+                self._first_type = instances[nodes[0].node.id]["InstanceType"]
+            return nodes
         return [self._live(node, instances.get(node.id)) for node in self.inventory.nodes]
 
     def _live(self, node: Node, instance: dict[str, Any] | None) -> LiveNode:
@@ -124,8 +137,13 @@ class AwsBackend(Backend):
             self._describe()
         if node.id not in self._launched:
             raise NodeError(f"{node.name} has been terminated.", f"Rent it again with: {fab('up')}")
-        host_key = verified_host_key(self.account, self.inventory, node, self._launched[node.id], progress)
+        launched, check = self._launched[node.id], partial(self._check_still_there, node)
+        host_key = verified_host_key(self.account, self.inventory, node, launched, progress, check)
         return pinned_route(node, node.id, host_key, **options)
+
+    def _check_still_there(self, node: Node) -> None:
+        if not any(found.node.id == node.id and found.state in ("pending", "running") for found in self.live_nodes()):
+            raise NodeError(f"{node.name} went down while it was booting.", f"See: {fab('status')}", "not-running")
 
     def _ssm_command(self, node: Node) -> str:
         if missing := [name for name in network.SSM_PROGRAMS if not shutil.which(name)]:
@@ -169,25 +187,41 @@ class AwsBackend(Backend):
             list(pool.map(self.store().mark_fetched, keys))
 
     def hardware(self) -> Hardware:
-        kind, region = self.facts.instance_type, self.inventory.region
+        kind, region = self._first_type, self.inventory.region
         return {"instance_type": kind, "spot": self.facts.spot, "region": region, "link_gbps": BASELINE_GBPS.get(kind)}
 
     def check_stoppable(self) -> None:
-        if any(
+        if not self.facts.auto_scaling and any(
             is_spot(instance) and instance["State"]["Name"] != "terminated" for instance in self._describe().values()
         ):
             raise NodeError(
-                "Spot nodes cannot be stopped, only terminated, and that deletes their disks.",
+                "Spot nodes that an earlier gpuherd rented cannot be stopped, only terminated with their disks.",
                 f"To fetch the results and end the charges, run: {fab('down')}",
             )
 
+    def await_store(self, progress: Progress) -> None:
+        if self.facts.auto_scaling:
+            for found in self.live_nodes():
+                if found.state == "running" and (why := await_mirror(self.store(), self.inventory, found, progress)):
+                    raise NodeError(
+                        f"A stop deletes the disk of {found.node.name}, and {why}",
+                        f"To fetch its files: {fab('fetch', all=True)}\nTo stop it anyway: {fab('stop', force=True)}",
+                        "only-copy",
+                    )
+
     def stop(self, progress: Progress) -> None:
+        if self.facts.auto_scaling:
+            self.spot_nodes.release("The node was shut down.", progress)
+            return
         self.check_stoppable()
         if running := self._settled_twice(progress)["running"]:
             self.account.call("ec2", "stop_instances", InstanceIds=running)
             self._settle(progress, leaving="running")
 
     def start(self, progress: Progress) -> None:
+        if self.facts.auto_scaling:
+            self.spot_nodes.rent(progress)
+            return
         states = self._settled_twice(progress)
         if gone := [node.name for node in self.inventory.nodes if node.id in states["gone"]]:
             raise NodeError(

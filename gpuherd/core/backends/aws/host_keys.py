@@ -3,6 +3,7 @@
 import hashlib
 import json
 import time
+from collections.abc import Callable
 from datetime import datetime
 
 from gpuherd.agent.protocol import store_keys
@@ -24,9 +25,17 @@ _REMINDER_SECONDS = 30
 
 
 def verified_host_key(
-    account: Account, inventory: Inventory, node: Node, launched: datetime, progress: Progress
+    account: Account,
+    inventory: Inventory,
+    node: Node,
+    launched: datetime,
+    progress: Progress,
+    check: Callable[[], None] = lambda: None,
 ) -> str:
-    """Wait until the node has finished the boot that began at `launched` and admits this machine's key."""
+    """Wait until the node has finished the boot that began at `launched` and admits this machine's key.
+
+    `check` is called now and then, and raises if the wait is in vain.
+    """
     name, prefix = split_address(str(inventory.store))
     bucket = {"Bucket": name, "ExpectedBucketOwner": AwsFacts.of(inventory).account_id}
     own_key, offered = client_public_key(), False
@@ -49,6 +58,8 @@ def verified_host_key(
                 f"--instance-id {node.id} --output text",
             )
         if awaited != said or waited >= reminder:
+            if said:
+                check()
             said, reminder = awaited, waited + _REMINDER_SECONDS
             progress(f"{node.name}: waiting for {awaited} ({format_duration(waited)})")
         time.sleep(_POLL_SECONDS)

@@ -1,13 +1,13 @@
 """What EC2 says about instance types, and about the instances that a cluster has."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gpuherd.agent.protocol.errors import NodeError
 from gpuherd.core.aws_catalog import InstanceType
-from gpuherd.core.backends.aws import tags
-from gpuherd.core.backends.aws.account import Account, filters
+from gpuherd.core.backends.aws import groups, tags
+from gpuherd.core.backends.aws.account import Account, AwsError, filters
 from gpuherd.core.backends.interface import Progress
 from gpuherd.core.units import format_duration
 
@@ -17,7 +17,7 @@ _POLL_SECONDS = 3
 
 @dataclass(frozen=True)
 class Rented:
-    """A node that exists, running or stopped."""
+    """A node that exists, running or stopped. For a spot node with no instance, what its group would rent."""
 
     name: str
     instance_type: str
@@ -32,6 +32,11 @@ class Rented:
     efa: bool
     grouped: bool
     """It is in a placement group."""
+    running: bool = True
+    """It is charged for, or its Auto Scaling group is looking for an instance."""
+    auto_scaling: bool = False
+    stand_in: str = ""
+    """The fallback type that its Auto Scaling group has rented in the place of `instance_type`."""
 
 
 def describe_types(account: Account, *patterns: str) -> dict[str, InstanceType]:
@@ -103,7 +108,51 @@ def is_spot(instance: dict[str, Any]) -> bool:
     return instance.get("InstanceLifecycle") == "spot"
 
 
-def rented_nodes(account: Account, cluster: str) -> list[Rented]:
+def rented_nodes(account: Account, cluster: str, spot: bool = False) -> list[Rented]:
+    """Unless `spot` nodes are wanted, the caller needs no right to see Auto Scaling groups."""
+    nodes = {node.name: node for node in _on_instances(account, cluster)}
+    try:
+        found = groups.describe_groups(account, cluster)
+    except AwsError as error:
+        if spot or not error.denied:
+            raise
+        found = {}
+    for name, group in found.items():
+        if name not in nodes:
+            nodes[name] = _on_template(account, name, group)
+        elif nodes[name].spot:
+            nodes[name] = _in_group(nodes[name], group)
+    return list(nodes.values())
+
+
+def _in_group(node: Rented, group: groups.Group) -> Rented:
+    node = replace(node, auto_scaling=True, running=group.size > 0)
+    if node.instance_type in group.instance_types[1:]:
+        return replace(node, instance_type=group.instance_types[0], stand_in=node.instance_type)
+    return node
+
+
+def _on_template(account: Account, name: str, group: groups.Group) -> Rented:
+    data = groups.launch_data(account, group)
+    return Rented(
+        name=name,
+        instance_type=data["InstanceType"],
+        asked_type=group.labels.get(tags.ASKED_TYPE, ""),
+        zone=group.zones[0],
+        subnet_choice=group.labels.get(tags.SUBNET),
+        image_id=data["ImageId"],
+        image_choice=group.labels.get(tags.IMAGE, ""),
+        login=group.labels.get(tags.LOGIN, ""),
+        disk_gb=data["BlockDeviceMappings"][0]["Ebs"]["VolumeSize"],
+        spot=True,
+        efa=data["NetworkInterfaces"][0].get("InterfaceType") == "efa",
+        grouped=bool(data.get("Placement", {}).get("GroupName")),
+        running=group.size > 0,
+        auto_scaling=True,
+    )
+
+
+def _on_instances(account: Account, cluster: str) -> list[Rented]:
     ours: dict[str, str | list[str]] = {f"tag:{tags.CLUSTER}": cluster}
     alive = describe_instances(account, ours | {"instance-state-name": ["pending", "running", "stopping", "stopped"]})
     volumes = account.pages("ec2", "describe_volumes", "Volumes", Filters=filters(ours)) if alive else []
@@ -122,6 +171,7 @@ def rented_nodes(account: Account, cluster: str) -> list[Rented]:
             spot=is_spot(instance),
             efa=any(card.get("InterfaceType") == "efa" for card in instance["NetworkInterfaces"]),
             grouped=bool(instance["Placement"].get("GroupName")),
+            running=instance["State"]["Name"] in ("pending", "running"),
         )
         for instance in alive
         if tags.NODE in (labels := tags.tags_of(instance))

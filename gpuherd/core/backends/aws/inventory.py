@@ -19,6 +19,8 @@ class AwsFacts(BaseModel):
     disk_hourly_usd: float
     """For the whole cluster: the part of its price that goes on while it is stopped."""
     spot: bool
+    auto_scaling: bool = False
+    """Each node's id names the Auto Scaling group that rents it. The releases rented spot instances directly."""
     efa: bool
     access: Literal["ssh", "ssm"]
     public: bool

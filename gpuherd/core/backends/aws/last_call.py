@@ -1,18 +1,15 @@
 """What happens before Pulumi terminates an EC2 node: its jobs save, and its mirror is waited for."""
 
 from contextlib import suppress
-from time import monotonic, sleep
 
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.records import FINAL, Outcome
 from gpuherd.core.backends import only_copies
 from gpuherd.core.backends.aws.backend import AwsBackend
+from gpuherd.core.backends.aws.mirrors import await_mirror
 from gpuherd.core.backends.interface import Progress
 from gpuherd.core.inventory import Inventory
 
-_POLL_SECONDS = 3.0
-_STALLED_SECONDS = 120.0
-"""With no new part in the store for so long, a mirror is not going to finish."""
 _ENDED = Outcome("interrupted", reason="The node was about to be destroyed.", cause="shutdown")
 
 
@@ -20,7 +17,7 @@ def let_go(inventory: Inventory, progress: Progress) -> None:
     """Raises, with the node stopped, if it has the only copy of something. `inventory` has this one node."""
     backend = AwsBackend(inventory)
     (found,) = backend.live_nodes()
-    if found.state == "gone":
+    if not found.has_disk or (backend.facts.auto_scaling and found.state == "stopping"):
         return
     node, store = found.node, backend.store()
 
@@ -29,18 +26,12 @@ def let_go(inventory: Inventory, progress: Progress) -> None:
 
     why = lacking(found.state == "running")
     if why and found.state == "running" and _end_jobs(backend, progress):
-        progress(f"Waiting until the store has all of {node.name}")
-        seen, since = only_copies.growth(store), monotonic()
-        while why := lacking(True):
-            sleep(_POLL_SECONDS)
-            if monotonic() > since + _STALLED_SECONDS:
-                before, seen, since = seen, only_copies.growth(store), monotonic()
-                if seen == before:
-                    why = lacking(True)
-                    break
+        why = await_mirror(store, inventory, found, progress)
     if backend.facts.spot:
         if why:
-            raise only_copies.refusal(node.name, f"{why} A spot node cannot be stopped, so its charges go on.")
+            raise only_copies.refusal(
+                node.name, f"{why} A spot node's disk goes with it, so it runs on, and so do its charges."
+            )
     elif why:  # Its guard ends the jobs and mirrors as it shuts down, which may be all that was needed.
         progress(f"Stopping {node.name}")
         backend.stop(progress)

@@ -11,6 +11,8 @@ from gpuherd.core.programs import find_program
 from gpuherd.core.pulumi_state import resources_in
 
 INSTANCE = "aws:ec2/instance:Instance"
+_DELETED = "pendingReplacement"
+"""Marks a resource that was deleted for a replacement which then failed."""
 ATTEMPT_VARIABLE = "GPUHERD_ATTEMPT"
 """How `fab up` tells the Pulumi program which `TYPE ZONE REGION` to try, leaving the config as the user wrote it."""
 
@@ -25,10 +27,24 @@ class Origin:
     """The one that Pulumi deletes with, whatever the config says by now."""
 
 
+def rentals_in(resources: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The resources that stand for rented nodes: instances, and the rentals of spot nodes."""
+    return [
+        each
+        for each in resources
+        if each["type"] == INSTANCE or (each.get("inputs", {}).get("kind") == "spot-node" and not each.get(_DELETED))
+    ]
+
+
 def nodes_in(resources: list[dict[str, Any]]) -> list[str]:
     """The names of the EC2 nodes."""
-    labels = (each.get("inputs", {}).get("tags") or {} for each in resources if each["type"] == INSTANCE)
-    return sorted(each[tags.NODE] for each in labels if tags.NODE in each)
+    return sorted(filter(None, map(_node_of, rentals_in(resources))))
+
+
+def _node_of(rental: dict[str, Any]) -> str:
+    if rental["type"] == INSTANCE:
+        return str((rental.get("inputs", {}).get("tags") or {}).get(tags.NODE, ""))
+    return str(json.loads(rental["inputs"]["given"]["inventory"])["nodes"][0]["name"])
 
 
 def export_resources(stack: str) -> list[dict[str, Any]]:
@@ -48,7 +64,7 @@ def origin_of(resources: list[dict[str, Any]], name: str | None = None) -> Origi
     by_urn = {resource["urn"]: resource for resource in resources}
     for resource in resources:
         labels, arn = resource.get("inputs", {}).get("tags"), resource.get("outputs", {}).get("arn")
-        ours = resource["type"].startswith("aws:") and tags.CLUSTER in (labels or {})
+        ours = resource["type"].startswith("aws:") and isinstance(labels, dict) and tags.CLUSTER in labels
         if (
             ours
             and arn

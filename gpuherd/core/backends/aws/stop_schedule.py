@@ -5,6 +5,7 @@ from functools import partial
 from gpuherd.agent.guard.ledgers import open_ledgers, plan_deletion_anew, read_ledgers
 from gpuherd.agent.guard.stop_schedule import Schedules
 from gpuherd.agent.protocol import store_keys
+from gpuherd.agent.protocol.advice import pulumi
 from gpuherd.agent.protocol.budget import Limits
 from gpuherd.agent.protocol.frames import Message
 from gpuherd.agent.protocol.store_records import ClusterSettings
@@ -20,6 +21,19 @@ def _call(account: Account, action: str, definition: Message) -> bool:
         patiently(lambda: account.call("scheduler", f"{action.lower()}_schedule", **definition), "ValidationException")
         return True
     return False
+
+
+def lease(store: Objects, limits: Limits, nodes: list[str]) -> None:
+    """Set the time at which these spot nodes' groups are emptied, unless a guard puts it off.
+
+    A group with no lease would replace a node that never boots without end, so a failure here is not passed over.
+    """
+    settings = objects.read_record(store, store_keys.SETTINGS, ClusterSettings)
+    if not settings.get("groups", {}).keys() >= set(nodes):
+        raise AwsError("The cluster's settings are missing from the store.", f"Run: {pulumi('up', refresh=True)}")
+    moment = open_ledgers(store, limits, {}, started=False)
+    for node in nodes:
+        Schedules(partial(_call, store.account), settings, "", node).stop_at(moment)
 
 
 def arm(store: Objects, limits: Limits, instances: dict[str, str], warn: Progress, *, started: bool) -> None:

@@ -10,10 +10,10 @@ from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.store import objects
 from gpuherd.core.audit_findings import Spend
 from gpuherd.core.backends.aws import instances as waiting
-from gpuherd.core.backends.aws.audit import survey
 from gpuherd.core.backends.aws.bucket import prepare_store
 from gpuherd.core.backends.aws.s3_store import Objects
-from gpuherd.core.backends.aws.spend import by_owner
+from gpuherd.core.backends.aws.searching.audit import survey
+from gpuherd.core.backends.aws.searching.spend import by_owner
 from tests.rehearsal.fixtures import launch, leftovers, node_labels
 from tests.rehearsal.policy import ADMINISTRATOR
 

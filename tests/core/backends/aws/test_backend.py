@@ -156,9 +156,9 @@ def test_ssm_goes_through_session_manager(make_backend, doorman_of, tmp_path, mo
     )
 
 
-def test_spot_is_never_stopped_and_a_terminated_node_is_gone(make_backend, cloud):
+def test_a_release_s_spot_node_is_never_stopped_and_a_terminated_node_is_gone(make_backend, cloud):
     backend = make_backend({"InstanceMarketOptions": {"MarketType": "spot"}}, spot=True)
-    with pytest.raises(HerdError, match="Spot nodes cannot be stopped"):
+    with pytest.raises(HerdError, match="an earlier gpuherd rented cannot be stopped"):
         backend.stop(print)
     assert backend.live_nodes()[0].state == "running"
     cloud.client("ec2").terminate_instances(InstanceIds=[backend.inventory.nodes[0].id])

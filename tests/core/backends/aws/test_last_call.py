@@ -8,8 +8,9 @@ from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.protocol.budget import Ledger
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.store import objects
-from gpuherd.core.backends.aws import last_call, past_clusters
+from gpuherd.core.backends.aws import last_call, mirrors
 from gpuherd.core.backends.aws.bucket import FETCHED
+from gpuherd.core.backends.aws.searching import past_clusters
 from gpuherd.core.backends.interface import backend_for
 from gpuherd.provision.results import retention
 from tests.core.backends.aws.test_backend import make_backend  # noqa: F401
@@ -62,8 +63,8 @@ def test_a_mirror_is_waited_for_as_long_as_it_gets_anywhere(backend, monkeypatch
             mirrored(backend, WHOLE)
 
     monkeypatch.setattr(last_call, "_end_jobs", lambda *_: True)
-    monkeypatch.setattr(last_call, "_STALLED_SECONDS", -1)
-    monkeypatch.setattr(last_call, "sleep", upload)
+    monkeypatch.setattr(mirrors, "_STALLED_SECONDS", -1)
+    monkeypatch.setattr(mirrors, "sleep", upload)
     last_call.let_go(backend.inventory, print)
     assert list(steps) == []
 

@@ -1,7 +1,7 @@
 """Machine images: the current Deep Learning AMI of a family, or one named by its id."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gpuherd.agent.protocol.advice import set_config
@@ -28,6 +28,7 @@ class Image:
     login: str
     architecture: str | None = None
     """None where the image could not be described, and the rest is assumed."""
+    root_device: str = "/dev/sda1"
 
 
 def login_for(description: str) -> str:
@@ -68,7 +69,7 @@ def _newest(account: Account, choice: str, architecture: str) -> Image | None:
     with suppress(AwsError):  # Shared accounts often withhold SSM, and the images can be found by name too.
         path = f"/aws/service/deeplearning/ami/{architecture}/{slug}/latest/ami-id"
         if found := describe_image(account, account.call("ssm", "get_parameter", Name=path)["Parameter"]["Value"]):
-            return Image(found.id, found.name, found.minimum_gb, login_for(name), found.architecture)
+            return replace(found, login=login_for(name))
     if architecture == "arm64":
         name = name.replace("Deep Learning", "Deep Learning ARM64")
     wanted = filters({"name": f"{name} *", "architecture": architecture, "state": "available"})
@@ -84,4 +85,5 @@ def _image(entry: dict[str, Any]) -> Image:
         minimum_gb=disks.get(entry["RootDeviceName"], {}).get("VolumeSize", _LARGEST_SNAPSHOT_GB),
         login=login_for(f"{entry.get('Name')} {entry.get('Description')}"),
         architecture=entry["Architecture"],
+        root_device=entry["RootDeviceName"],
     )

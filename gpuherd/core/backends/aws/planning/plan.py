@@ -32,6 +32,24 @@ class RentalPlan:
     allow_from: Sequence[str]
     price: NodePrice
     rented: Sequence[Rented]
+    stand_ins: Sequence[str] = ()
+    """The fallback types that a spot node's group may rent as well."""
+    roaming: Sequence[str] = ()
+    """The zones in any of which a lone spot node may be rented. Empty for nodes that are bound to one."""
+    waking: Sequence[str] = ()
+    """The stopped spot nodes that are to be rented again."""
+
+    @property
+    def node_names(self) -> list[str]:
+        return [f"node{index}" for index in range(self.spec.nodes)]
+
+    @property
+    def instance_types(self) -> list[str]:
+        return [self.machine.name, *self.stand_ins]
+
+    @property
+    def subnet_zones(self) -> Sequence[str]:
+        return self.roaming or [self.zone]
 
     @property
     def zone(self) -> str:
@@ -70,6 +88,9 @@ def replacing_keys(spec: ClusterSpec, node: Rented) -> list[str]:
         "zone": spec.zone not in (None, node.zone),
         "subnetId": spec.subnet_id != node.subnet_choice,
         "gpu" if spec.gpu else "instanceType": node.spot and not _as_asked(spec, node),
+        "diskGb": node.auto_scaling and node.disk_gb > 0 and spec.disk_gb not in (None, node.disk_gb),
+        "fallbackTypes": node.stand_in not in ("", *spec.fallback_types),
+        "nodes": bool(node.stand_in) and spec.nodes > 1,
     }
     return [key for key, differs in changed.items() if differs]
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gpuherd.agent.protocol.advice import fab, pulumi, remove_config, set_config
 from gpuherd.agent.protocol.errors import ConfigError, HerdError
@@ -11,7 +12,7 @@ from gpuherd.core.backends.aws import bucket, instances, prices
 from gpuherd.core.backends.aws.account import Account, AwsError, ignoring
 from gpuherd.core.backends.aws.instances import Rented
 from gpuherd.core.backends.aws.network import Subnet
-from gpuherd.core.backends.aws.planning import gpu_choice, images, quota, reachability
+from gpuherd.core.backends.aws.planning import gpu_choice, images, quota, reachability, spot_types
 from gpuherd.core.backends.aws.planning.checklist import Checklist
 from gpuherd.core.backends.aws.planning.images import Image
 from gpuherd.core.backends.aws.planning.plan import RentalPlan, choose_disk, choose_type, replacing_keys, staying
@@ -54,7 +55,8 @@ def checklist(spec: ClusterSpec, own_cluster: str | None, profile: str | None = 
 class Preflight:
     """Runs every check that the earlier ones leave possible. `plan` is None if any failed.
 
-    `instance_type` and `zone` override the choice, for one attempt of `fab up`.
+    `instance_type` and `zone` override the choice, for one attempt of `fab up`. That is also `waking`: it rents spot
+    nodes that are stopped, which a plain `pulumi up` leaves so.
     """
 
     def __init__(
@@ -64,9 +66,11 @@ class Preflight:
         own_cluster: str | None,
         instance_type: str | None = None,
         zone: str | None = None,
+        waking: bool = False,
     ) -> None:
         self.account, self.spec, self.own_cluster = account, spec, own_cluster
-        self.checks = Checklist()
+        self.checks, self.waking = Checklist(), waking
+        self._stopped: list[str] = []
         self._rented: list[Rented] = []
         self.kept: list[Rented] = []
         plan = self._run(instance_type, zone)
@@ -88,6 +92,8 @@ class Preflight:
         self._quota(machine)
         subnet = reachability.check_network(self.checks, self.account, self.spec, self.own_cluster, self.kept)
         zones = self._zones(machine, subnet, zone)
+        stand_ins, roaming = self._replacements(machine, subnet)
+        zones = roaming[:1] if zones and roaming else zones
         allow_from = reachability.check_access(self.checks, self.spec, subnet, new=not self.kept)
         self._store()
         image = self._image(machine)
@@ -95,7 +101,11 @@ class Preflight:
         if image is None or disk_gb is None or not zones:
             return None
         public, renting = subnet is None or subnet.public, len(self.kept) < self.spec.nodes
-        price, checks = quote(self.account, self.spec, machine.name, zones[0], disk_gb, public, renting)
+        dearest = spot_types.dearest(self.account, [machine.name, *stand_ins])
+        price, checks = quote(self.account, self.spec, dearest, zones[0], disk_gb, public, renting)
+        if stand_ins:
+            counted = f"The node may be {' or '.join([machine.name, *stand_ins])}, and counts as the dearest."
+            checks[0] = replace(checks[0], detail=f"{counted} {checks[0].detail}")
         self.checks += checks
         if renting and self.own_cluster:
             with self.checks.topic("budget"):
@@ -113,6 +123,9 @@ class Preflight:
             allow_from,
             price,
             self._rented,
+            stand_ins,
+            roaming,
+            self._stopped if self.waking else [],
         )
 
     def _credentials(self) -> bool:
@@ -133,8 +146,15 @@ class Preflight:
     def _own_nodes(self) -> bool:
         with self.checks.topic("nodes", needed=True):
             if self.own_cluster:
-                self._rented = instances.rented_nodes(self.account, self.own_cluster)
-                if ending := ", ".join(sorted(instances.ended_nodes(self.account, self.own_cluster).values())):
+                found = instances.rented_nodes(self.account, self.own_cluster, self.spec.spot)
+                self._check_market(found)
+                stopped = [node for node in found if node.auto_scaling and not node.running]
+                self._stopped = [node.name for node in stopped]
+                # A stopped spot node has nothing to lose, and binds the plan only to keep it steady.
+                free = [node for node in stopped if self.waking or not staying(self.spec, [node])]
+                self._rented = [node for node in found if node not in free]
+                ending = ", ".join(sorted(instances.ended_nodes(self.account, self.own_cluster).values()))
+                if ending and not self.spec.spot:
                     detail = f"EC2 is shutting down {ending}, and until that is over `pulumi up` rents no other."
                     self.checks.note("warn", detail, f"To wait for it and rent anew: {fab('up')}")
             self.kept = staying(self.spec, self._rented)
@@ -147,6 +167,20 @@ class Preflight:
                 )
             return True
         return False
+
+    def _check_market(self, nodes: list[Rented]) -> None:
+        """Pulumi makes an Auto Scaling group before it deletes an instance, and the reverse, so both would run."""
+        for node in nodes:
+            if self.spec.spot and node.spot and not node.auto_scaling:
+                raise ConfigError(
+                    "An earlier gpuherd rented this spot cluster, and it cannot be changed in place.",
+                    f"To fetch its results and make it anew: {fab('down')} && {fab('up')}",
+                )
+            if node.running and node.auto_scaling != self.spec.spot:
+                raise ConfigError(
+                    f"Changing spot deletes {node.name}, which is running.",
+                    f"To let its jobs save, and then change it: {fab('stop')} && {fab('up')}",
+                )
 
     def _account_plan(self) -> None:
         if self.account.partition != "aws":
@@ -250,6 +284,21 @@ class Preflight:
             return [fixed] if fixed else offering
         return [fixed or f"{self.account.region}a"]
 
+    def _replacements(self, machine: InstanceType, subnet: Subnet | None) -> tuple[list[str], list[str]]:
+        """The other types, and all the zones, in which a lone spot node may come back."""
+        spec = self.spec
+        if not spec.spot or spec.nodes > 1:
+            return [], []
+        with self.checks.topic("spot"):
+            stand_ins = spot_types.stand_ins(self.account, spec, machine)
+            types, zones = [machine.name, *stand_ins], []
+            if not (subnet or spec.zone):
+                zones = sorted({zone for name in types for zone in instances.zones_offering(self.account, name)})
+            where = f" in any of {len(zones)} zones" if zones[1:] else ""
+            self.checks.note("ok", f"A lost node is replaced by {' or '.join(types)}{where}")
+            return stand_ins, zones
+        return [], []
+
     def _store(self) -> None:
         with self.checks.topic("store"):
             state = "to be made" if bucket.expiry_rules(self.account) is None else "exists"
@@ -268,7 +317,7 @@ class Preflight:
             if self.kept:  # New nodes get the same driver as the old, while that image exists.
                 first = self.kept[0]
                 image = images.describe_image(self.account, first.image_id)
-                if image is None and len(self.kept) == self.spec.nodes:
+                if image is None and len(self.kept) == self.spec.nodes and not self.spec.spot:
                     image = Image(first.image_id, "withdrawn since", first.disk_gb, first.login, machine.architecture)
                 if image and image.architecture not in (None, machine.architecture):
                     raise ConfigError(

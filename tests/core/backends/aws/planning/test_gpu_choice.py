@@ -60,14 +60,12 @@ def test_a_slice_of_a_gpu_is_never_chosen_and_quota_comes_before_price(cloud, ac
     assert list(quota.needs_of(account, ClusterSpec(gpu="L4")).values()) == [8]
 
 
-@pytest.mark.parametrize("spot", [False, True])
-def test_the_choice_is_kept_until_another_gpu_is_asked_for(cloud, account, spot):
-    market = {"InstanceMarketOptions": {"MarketType": "spot"}} if spot else {}
-    launch(cloud, "g6.2xlarge", node_labels(asked="L4:1"), **market)
-    name, said = choice(account, "own-1", gpu="L4", spot=spot, nodes=2)
+def test_the_choice_is_kept_until_another_gpu_is_asked_for(cloud, account):
+    launch(cloud, "g6.2xlarge", node_labels(asked="L4:1"))
+    name, said = choice(account, "own-1", gpu="L4", nodes=2)
     assert (name, said.strip()) == ("g6.2xlarge", "The nodes stay g6.2xlarge, which was chosen for gpu L4:1.")
-    name, said = choice(account, "own-1", gpu="A10G", spot=spot)
-    assert name == "g5.xlarge" and ("Changing gpu deletes node0" if spot else "restarts the nodes") in said
+    name, said = choice(account, "own-1", gpu="A10G")
+    assert name == "g5.xlarge" and "restarts the nodes" in said
 
 
 def test_regions_are_compared_by_price_and_by_quota(cloud, account):

@@ -181,8 +181,23 @@ def test_a_type_outside_the_table_works_from_the_api(preflight):
     assert (plan.machine.gpu_name, plan.machine.vcpus, plan.price.instance) == ("L4", 16, 1.5)
 
 
-def test_spot_takes_the_cheapest_zone_and_is_budgeted_at_its_ceiling(preflight):
-    result = preflight(spot="true")
+@pytest.mark.parametrize(
+    ("config", "types", "zones", "price"),
+    [
+        ({}, ["g4dn.xlarge"], "abcdf", 0.526),
+        ({"fallbackTypes": "g5.12xlarge,g5.xlarge,g5g.xlarge"}, ["g4dn.xlarge", "g5.xlarge"], "abcdf", 1.006),
+        ({"zone": "us-east-1b"}, ["g4dn.xlarge"], "b", 0.526),
+        ({"nodes": 2, "fallbackTypes": "g5.xlarge"}, ["g4dn.xlarge"], "c", 0.526),
+    ],
+)
+def test_a_lone_spot_node_may_come_back_in_any_zone_and_of_any_like_type(preflight, config, types, zones, price):
+    plan = preflight(spot="true", **config).plan
+    assert (plan.instance_types, plan.price.instance) == (types, price)
+    assert "".join(zone[-1] for zone in plan.subnet_zones) == zones
+
+
+def test_spot_nodes_take_the_cheapest_zone_and_are_budgeted_at_their_ceiling(preflight):
+    result = preflight(spot="true", nodes=2)
     assert (result.plan.zone, result.plan.price.instance) == ("us-east-1c", 0.526)
     assert "Spot is now $0.210" in said(result, "ok")
 
@@ -210,6 +225,8 @@ def test_nodes_that_exist_keep_their_zone_image_disk_and_fallback_type(cloud, pr
     assert (plan.machine.name, plan.grouped) == ("g5.xlarge", False)
     resized = preflight("own-1", instanceType="g5.2xlarge", fallbackTypes="g5.xlarge")
     assert resized.plan.machine.name == "g5.2xlarge" and "restarts the nodes" in said(resized, "warn")
+    assert "fab stop && fab up" in said(preflight("own-1", spot="true"), "fail")
+    cloud.client("ec2").stop_instances(InstanceIds=[node["InstanceId"]])
     assert "Changing spot deletes node0" in said(preflight("own-1", spot="true"), "warn")
     cloud.client("ec2").deregister_image(ImageId=node["ImageId"])
     assert preflight("own-1").plan.image.id == node["ImageId"]

@@ -18,16 +18,17 @@ from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.store import objects
 from gpuherd.core import history
 from gpuherd.core.audit_findings import RESULTS, AuditFinding, Survey, stored_size
-from gpuherd.core.backends.aws import prices, tags
+from gpuherd.core.backends.aws import groups, prices, tags
 from gpuherd.core.backends.aws.account import Account, AwsError, filters, ignoring
 from gpuherd.core.backends.aws.bucket import bucket_arguments, bucket_name, store_address
 from gpuherd.core.backends.aws.instances import await_shutdowns, ended_nodes
 from gpuherd.core.backends.aws.s3_store import Objects
-from gpuherd.core.backends.aws.spend import by_owner
+from gpuherd.core.backends.aws.searching.spend import by_owner
 from gpuherd.core.backends.interface import Progress, StackSettings
 from gpuherd.core.units import HOURS_A_MONTH
 
 S3_USD_PER_GB_MONTH = 0.023
+SPOT_GROUP = "spot group"
 _PREFIX = "gpuherd-"
 _PAGE = 100
 """Without a size EC2 does not page, and a large listing fails. This is the most that all of them take."""
@@ -100,7 +101,13 @@ def survey(
     searches: list[tuple[str, Callable[[], Iterator[AuditFinding]]]] = [
         (region.name, search)
         for region in (_Region(account, name, progress) for name in account.enabled_regions())
-        for search in (region.machines, region.schedules, region.network, *[region.results] * results)
+        for search in (
+            region.spot_groups,
+            region.machines,
+            region.schedules,
+            region.network,
+            *[region.results] * results,
+        )
     ]
     problems: dict[str, list[str]] = {}
 
@@ -116,13 +123,19 @@ def survey(
     with ThreadPoolExecutor(32) as pool:
         each = pool.map(lambda pair: run(*pair), [*searches, ("global", partial(_roles, account))])
         findings = [finding for found in each for finding in found]
-    # All charges are ended before any deletion waits for a shutdown.
-    return sorted(findings, key=lambda found: found.kind not in ("spot request", "instance")), problems
+    # All charges are ended before any deletion waits for a shutdown, and a group goes before what it would replace.
+    order = {SPOT_GROUP: 0, "spot request": 1, "instance": 1}
+    return sorted(findings, key=lambda found: order.get(found.kind, 2)), problems
 
 
 def _finding(kind: str, id_: str, place: str, labels: dict[str, str], **more: Any) -> AuditFinding:
     cluster, stack, owner = (labels.get(key, "") for key in (tags.CLUSTER, tags.STACK, tags.OWNER))
     return AuditFinding(kind, id_, place, cluster, stack, owner, **more)
+
+
+def _machine(instance: dict[str, Any]) -> str:
+    """What an inventory knows an instance by: its Auto Scaling group if it has one, and else its id."""
+    return tags.tags_of(instance).get("aws:autoscaling:groupName") or str(instance["InstanceId"])
 
 
 def _snake(name: str) -> str:
@@ -152,14 +165,44 @@ class _Region:
             if not error.code.endswith("NotFound"):  # It went with its instance.
                 raise
 
+    def spot_groups(self) -> Iterator[AuditFinding]:
+        try:
+            found = groups.all_groups(self.account, {"tag-key": tags.CLUSTER})
+        except AwsError as error:
+            # An account whose policy is from before there were groups has none, and so no template for one.
+            if error.denied and not self._all("LaunchTemplates", tag_key=tags.NODE):
+                return
+            raise
+        for group in found:
+            delete = partial(
+                self.account.call,
+                "autoscaling",
+                "delete_auto_scaling_group",
+                AutoScalingGroupName=group.name,
+                ForceDelete=True,
+            )
+            yield _finding(
+                SPOT_GROUP,
+                group.name,
+                self.name,
+                group.labels,
+                detail="replaces its node" if group.size else "empty",
+                usd_per_month=None if group.size else 0.0,  # It may yet rent a machine.
+                machine=group.name,
+                running=group.size > 0 and group.members == group.leaving,  # Otherwise its instance says so.
+                delete=delete,
+            )
+
     def machines(self) -> Iterator[AuditFinding]:
         """Instances, and what is attached to them. That is ours if it is tagged, or its instance is."""
         instances = [
             each for group in self._all("Instances", instance_state_name=_ALIVE) for each in group["Instances"]
         ]
-        labels_of = {each["InstanceId"]: tags.tags_of(each) for each in instances}
+        labels_of = {_machine(each): tags.tags_of(each) for each in instances}
+        known_as = {each["InstanceId"]: _machine(each) for each in instances}
 
         def attached(kind: str, id_: str, item: dict[str, Any], machine: str, **more: Any) -> Iterator[AuditFinding]:
+            machine = known_as.get(machine, machine)
             own = tags.tags_of({"Tags": item.get("Tags") or item.get("TagSet") or []})
             if tags.CLUSTER in own:
                 yield _finding(kind, id_, self.name, own, machine=machine, **more)
@@ -206,7 +249,9 @@ class _Region:
         detail = f"{kind} {instance['State']['Name']} {name}".strip()
         found = _finding("instance", id_, self.name, labels, detail=detail, running=running, usd_per_month=cost)
         return replace(
-            found, machine=id_, delete=partial(self._terminate, id_, found.cluster) if found.cluster else None
+            found,
+            machine=_machine(instance),
+            delete=partial(self._terminate, id_, found.cluster) if found.cluster else None,
         )
 
     def _terminate(self, id_: str, cluster: str) -> None:

@@ -1,0 +1,1 @@
+"""Find what clusters have made, spent and stored, from the account alone and with no Pulumi state."""
