@@ -20,7 +20,7 @@ from ..protocol.batches import Vacancy
 from ..protocol.records import Contact, Secrets, is_concurrent
 from ..queue import booking, rules
 from ..queue.journal import Ended
-from ..runner import handover, inputs, peers
+from ..runner import exchange, peers
 from ..system import disk, process_runner
 from . import messages, sweep_news
 from .crew import Crew
@@ -78,9 +78,8 @@ class Scheduler:
                 messages.tell(connection, self._wake(call))
             elif "key" in purpose:
                 peers.share_key(self.root, connection)
-            elif "files" in purpose or "delivery" in purpose:
-                serve = inputs.share if "files" in purpose else handover.take_delivery
-                process_runner.detach(lambda: serve(self.root, connection), [connection.fileno()], os.devnull)
+            elif "files" in purpose:
+                process_runner.detach(lambda: exchange.serve(self.root, connection), [connection.fileno()], os.devnull)
 
     def _wake(self, call: Wake) -> messages.Answer:
         if call.is_public and not self.is_public:

@@ -69,7 +69,7 @@ class SharedChoices(Choices):
         self.first_node, self.is_alone = first_node, is_alone
 
     def chosen(self, source: str) -> str:
-        return self._ask(source, "")
+        return super().chosen(source) or self._ask(source, "")
 
     def settle(self, source: str, version: str, download: Blobs | None = None) -> str:
         if download and not self.is_alone:

@@ -115,6 +115,3 @@ def _store(blobs: Blobs, path: Path, name: str) -> Entry:
     status = path.stat()
     mode = stat.S_IFREG | (0o755 if status.st_mode & stat.S_IXUSR else 0o644)
     return Entry(name, blobs.add_file(str(path)), status.st_size, mode, 0)
-
-
-take_delivery = exchange.serve

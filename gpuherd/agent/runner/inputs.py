@@ -181,6 +181,3 @@ def _lay_out(folder: Path, cache: Blobs, entries: Manifest, inside: bool) -> Lay
             os.utime(target, (blobs.seal_of(entry.content),) * 2)
     fingerprint = sharing.fingerprint(disk.walk(folder), own)
     return Layout(version=entries.digest, fingerprint=fingerprint, cache="" if own else str(cache.root), spoilings=[])
-
-
-share = exchange.serve

@@ -195,7 +195,6 @@ def _lost(node: str) -> Outcome:
 class PeerMessage(TypedDict, total=False):
     join: str
     address: str
-    files: bool
     question: bool
     trouble: Outcome
     arrived: bool
@@ -248,14 +247,13 @@ class Leader(Peers):
         followers: list[str],
         address: str,
         root: Path,
-        share: Callable[[socket.socket], None],
-        answer: Callable[[socket.socket], None] | None = None,
+        answer: Callable[[socket.socket], None],
     ) -> None:
-        """`share` is given the connection of a follower that has come for files, and `answer` with a question."""
+        """`answer` is given the connection of a follower that has come with a question."""
         self.expected = set(followers)
         self.contact: Contact = {}
         self.lane: int | None = None
-        self._share, self._answer = share, answer
+        self._answer = answer
         self.progressed = self.worked = time.monotonic()
         """When the job last showed something new on any node, and when it last did any work."""
         self._peers: dict[socket.socket, str] = {}
@@ -297,9 +295,7 @@ class Leader(Peers):
                 tell(connection, {"trouble": self.trouble})
             return
         with connection:
-            if "files" in purpose:
-                self._share(connection)
-            elif "question" in purpose and self._answer:
+            if "question" in purpose:
                 self._answer(connection)
 
     def give_up(self, outcome: Outcome) -> None:

@@ -21,7 +21,7 @@ from ..protocol.records import GRACE, Attempt, Contact, JobRequest, Outcome, Sec
 from ..system import disk, process_runner
 from ..system.process_runner import ProcessRunner
 from ..telemetry.sampler import Sampler
-from . import borrowing, hangs, inputs, launch, launchers, spanning
+from . import borrowing, hangs, launch, launchers, spanning
 from .peers import Follower, Leader, PeerMessage, Peers, PeerUnreachable
 
 _TIMED_OUT = 124
@@ -60,13 +60,12 @@ def start(root: Path, request: JobRequest, private: Secrets, keep: Sequence[int]
 
 
 def leader_for(root: Path, request: JobRequest) -> Leader:
-    """A follower that comes for files or with a question is served by a detached process."""
+    """A follower that comes for what the job has saved is served by a detached process."""
 
-    def detached(serve: Callable[[Path, socket.socket], None]) -> Callable[[socket.socket], None]:
-        return lambda caller: process_runner.detach(lambda: serve(root, caller), [caller.fileno()], os.devnull)
+    def answer(caller: socket.socket) -> None:
+        process_runner.detach(lambda: borrowing.answer(root, caller), [caller.fileno()], os.devnull)
 
-    followers = request["about"]["nodes"][1:]
-    leader = Leader(followers, request["address"], root, detached(inputs.share), detached(borrowing.answer))
+    leader = Leader(request["about"]["nodes"][1:], request["address"], root, answer)
     leader.lane = request.get("lane")
     return leader
 
