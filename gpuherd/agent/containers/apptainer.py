@@ -102,10 +102,9 @@ def _build(program: str, source: str, definition: list[str], image: Path, folder
 
 
 def image_id(image: str) -> str:
-    """What the image was built from and when, which tells one download of a tag from another."""
+    """When the image was built, which tells one download of a tag from another."""
     labels = disk.read_json(Path(image, ".singularity.d", "labels.json"))
-    names = ("usage.singularity.deffile.from", "build-date")
-    return " ".join(str(labels.get(f"org.label-schema.{name}", "")) for name in names)
+    return str(labels.get("org.label-schema.build-date", ""))
 
 
 def wrapper(program: str, cards: list[Gpu]) -> list[str]:

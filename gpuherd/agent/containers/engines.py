@@ -141,7 +141,7 @@ def _check(root: Path, plan: LaunchPlan, cards: list[Gpu]) -> None:
     gpu_remedy = f"{docker.GPU_REMEDY if is_docker(plan) else apptainer.GPU_REMEDY} {_WITHOUT_GPU}"
     if "started" not in done.stdout:
         about_gpus = cards and re.search("gpu]|nvidia", said)
-        remedy = "The image has to have bash, and to be made for the node's kind of processor."
+        remedy = "Correct what that names. An image has to have bash, and to be made for the node's kind of processor."
         raise SetupError(f"The container does not start: {said}", gpu_remedy if about_gpus else remedy)
     for card in cards:
         if f"{card.uuid})" not in done.stdout:

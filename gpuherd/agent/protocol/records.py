@@ -471,7 +471,6 @@ class LaunchPlan(TypedDict, total=False):
     gpus: list[GpuRecord]
     handed: dict[str, str]
     image: str
-    options: list[str]
     cleanup: list[str]
     secret_files: list[str]
     """The paths of those in `folder`."""

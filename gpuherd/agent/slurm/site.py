@@ -115,7 +115,7 @@ def with_advice(job: JobFolder, outcome: Outcome) -> Outcome:
         return outcome
     said = results.tail(job.folder / "setup.txt").decode(errors="replace").lower() + outcome.reason.lower()
     if is_offline(job.root) or not any(
-        words in said for words in ("network", "failed to fetch", "dns", "resolve host")
+        words in said for words in ("network", "failed to fetch", "dns", "resolve host", "dial tcp")
     ):
         return outcome
     remedy = f"The compute nodes seem to be offline. To build on the login node: {fab('doctor')} && {fab('resume')}"

@@ -32,7 +32,7 @@ _GUARD = "import sys; sys.path.append(sys.argv[1]); from agent.guard.on_local im
 
 # sshd drops the caller's environment. These are what a node needs to find programs, GPUs and packages.
 _HANDED_ON = re.compile(
-    r"PATH|LD_LIBRARY_PATH|LANG|LC_ALL|TMPDIR|(PIP|UV|HF_HUB|CUDA|NVIDIA|MAMBA|DOCKER)_\w+|HF_ENDPOINT"
+    r"PATH|LD_LIBRARY_PATH|LANG|LC_ALL|TMPDIR|(PIP|UV|HF_HUB|CUDA|NVIDIA|MAMBA|DOCKER|APPTAINER)_\w+|HF_ENDPOINT"
     r"|SSL_CERT_(FILE|DIR)|\w+_CA_BUNDLE|(?i:(https?|all|no)_proxy)"
 )
 _PACKAGE_CONFIGS = (".config/pip/pip.conf", ".pip/pip.conf", ".config/uv/uv.toml", ".condarc")
