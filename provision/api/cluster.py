@@ -139,7 +139,7 @@ class Cluster:
             loaded = with_secrets(loaded, secrets, [*set, *env])
         with self.sessions.borrow() as cluster:
             queued = submit.submit_all(cluster, loaded, wait_next)
-            if not loaded.sweep:
+            if "sweep" not in queued[0]:  # A batch script's header can ask for one too.
                 return Job.announced(self.sessions, cluster, queued[0])
             submit.announce(cluster, queued[0], len(queued))
             return Sweep(self.sessions, (Job(self.sessions, each) for each in queued))

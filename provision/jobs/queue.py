@@ -109,6 +109,10 @@ def _never_fits(needs: Needs, sizes: dict[str, NodeSize]) -> HerdError:
 def batch_of(cluster: Nodes, request: JobRequest, members: list[Member]) -> Batch:
     """Jobs that differ from `request` only in their ids and values, with what depends on the cluster."""
     inventory, backend = cluster.inventory, cluster.backend
+    if "batch_script" in request["about"]:  # It may come from another backend.
+        from .batch_scripts import check_tasks
+
+        check_tasks(request["about"]["batch_script"], cluster)
     turns = [member["follows"]["queued"] + 0.001 for member in members if "follows" in member]
     about: JobDescription = {
         **upgraded(request["about"]),
@@ -121,6 +125,7 @@ def batch_of(cluster: Nodes, request: JobRequest, members: list[Member]) -> Batc
     about.pop("node_share", None)
     request = {**request, "about": about, "rank": 0, "address": "", "defaults": backend.job_variables(), "machines": []}
     request.pop("cards", None)
+    request.pop("allotted_cores", None)
     request.pop("lane", None)
     return Batch(version=batches.VERSION, request=request, jobs=members)
 

@@ -26,7 +26,7 @@ from ..results.stored_trees import StoredBlobs
 from ..workload import provenance
 from ..workload.definition import Workload, arguments_of, for_one_run, load, of_job, override, with_args
 from ..workload.package import pack
-from . import find, pipeline, queue, restore, secret_values
+from . import find, pipeline, queue, restore, secret_values, submit
 from .restore import START_ANEW
 from .upload import send_package
 
@@ -181,10 +181,18 @@ def _never_run(cluster: Nodes, job: JobRecord, changes: Amendments) -> JobReques
 
 def _with_new_code(cluster: Nodes, job: JobRecord, code: str) -> Workload:
     """The workload as the folder has it now, with the job's own values, secrets, inputs and `--command`."""
-    own_file = cluster.stack.base / Path(code).expanduser() / job.get("workload_file", "")
+    script = job.get("batch_script")
+    name = script["file"] if script else job.get("workload_file", "")
+    own_file = cluster.stack.base / Path(code).expanduser() / name
     word = str(own_file) if own_file.is_file() else code
     command = "" if job.get("own_command", True) else job["command"]
     new = load(word, command=command, to_run=False, base=cluster.stack.base, sink=cluster.sink)
+    if script and not new.batch_script:
+        raise JobError(f"{code} has no batch script {script['file']}.", "Give the folder that holds it.")
+    if script and new.batch_script and new.batch_script["options"] != script["options"]:
+        anew = fab("deploy", word)
+        cluster.warn_once(f"The job asks for what it did before. To follow the header as it is now: {anew}")
+    new = submit.with_software_of(cluster, replace(new, batch_script=script))
     if added := new.inputs.keys() - job["inputs"].keys() - job["vars"].keys():
         raise JobError(f"The new code has an input {min(added)}, and a job keeps its inputs.", START_ANEW)
     values = {name: value for name, value in {**new.vars, **job["vars"]}.items() if name not in job["inputs"]}

@@ -13,7 +13,7 @@ from gpuherd.core.ssh.link import Link
 from ..cluster import spending
 from ..cluster.destroyed import remember
 from ..cluster.nodes import Nodes
-from ..workload import sweep
+from ..workload import slurm_lines, sweep
 from ..workload.definition import Workload, arguments_of
 from . import find, pipeline, queue, secret_values
 
@@ -38,17 +38,32 @@ def needs_of(workload: Workload, cluster: Nodes) -> Needs:
 
 
 def as_scheduled(workload: Workload, cluster: Nodes) -> Workload:
-    """Where the cluster has a scheduler of its own, every job is concurrent, and starts from the user's login."""
+    """Where the cluster has a scheduler of its own, every job is concurrent."""
+    if workload.batch_script:
+        from .batch_scripts import fitted
+
+        workload = fitted(workload, workload.batch_script, cluster)
     if not (usual := cluster.backend.allots()):
         return workload
     nodes = 1 if workload.concurrent and "nodes" not in workload.stated else workload.nodes
     return replace(
-        workload,
+        with_software_of(cluster, workload),
         concurrent=True,
         nodes=usual if nodes == "all" else nodes,
         stated=workload.stated | {"nodes"},
-        login=workload.login or "login" not in workload.stated,
     )
+
+
+def with_software_of(cluster: Nodes, workload: Workload) -> Workload:
+    """Under a cluster's own scheduler a job starts from the user's login.
+
+    A script that works with sbatch finds its software there, so nothing is built for it unless that is asked for.
+    """
+    if not cluster.backend.allots():
+        return workload
+    if workload.batch_script and not workload.environment:
+        workload = replace(workload, environment="host")
+    return replace(workload, login=workload.login or "login" not in workload.stated)
 
 
 def new_id(now: float) -> str:
@@ -63,6 +78,8 @@ def submit(cluster: Nodes, workload: Workload) -> JobDescription:
 
 def submit_all(cluster: Nodes, workload: Workload, wait_next: bool = False) -> list[JobDescription]:
     """Queue a job, or each of a sweep's. `wait_next` says that the job is about to be followed and fetched."""
+    if not workload.batch_script:
+        slurm_lines.check_ordinary(workload, on_slurm=bool(cluster.backend.allots()))
     workload, secrets = secret_values.separated(as_scheduled(workload, cluster))
     needs, runs = needs_of(workload, cluster), sweep.runs(workload)
     args = arguments_of(workload)

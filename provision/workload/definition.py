@@ -9,13 +9,13 @@ from typing import Any, Literal, NamedTuple
 from gpuherd.agent.protocol import arguments
 from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import WorkloadError
-from gpuherd.agent.protocol.records import JobDescription, StopEarly
+from gpuherd.agent.protocol.records import BatchScript, JobDescription, StopEarly
 from gpuherd.core import slurm_options
 from gpuherd.core.errors import suggest
 from gpuherd.core.units import parse_duration, parse_size
 
 from ..progress import QUIET, Sink
-from .yaml_file import Document, read_yaml
+from .yaml_file import Document, read_text, read_yaml
 
 VERSION = 1
 FILE_NAMES = ("workload.yaml", "workload.yml")
@@ -69,6 +69,8 @@ class Workload:
     stop_early: StopEarly | None = None
     slurm: dict[str, str] = field(default_factory=dict)
     leave: tuple[str, ...] = ()
+    batch_script: BatchScript | None = None
+    """Set if `run` is the text of one."""
 
 
 def bundled() -> dict[str, Path]:
@@ -86,8 +88,11 @@ def locate(word: str, base: Path = Path()) -> Path:
     if word and path.is_dir():
         return path.resolve()
     if path.is_file():
+        if _is_batch_script(path):
+            return path.parent.resolve()
         raise WorkloadError(
-            f"{word} is a file, and a workload is a folder.", f"Run: {fab('deploy', 'FOLDER', command='SCRIPT')}"
+            f"{word} is a file with no #SBATCH lines at its top, and any other workload is a folder.",
+            f"Run: {fab('deploy', 'FOLDER', command='SCRIPT')}",
         )
     nearby = [str(file.parent) for name in FILE_NAMES for file in path.parent.glob(f"*/{name}")]
     nearby += [str(Path(word).with_name(file.name)) for file in path.parent.glob("*.y*ml")] if path.suffix else []
@@ -98,6 +103,25 @@ def locate(word: str, base: Path = Path()) -> Path:
 
 def _is_yaml(path: Path) -> bool:
     return path.suffix.lower() in (".yaml", ".yml") and path.is_file()
+
+
+def _is_batch_script(path: Path) -> bool:
+    from .batch_header import has_header
+
+    return path.suffix.lower() in (".sbatch", ".slurm") or has_header(read_text(path))
+
+
+def _as_batch_script(workload: Workload, path: Path) -> Workload:
+    """The script takes the place of `run` and of the resources in workload.yaml. The other keys still count."""
+    from . import batch_header
+
+    text = read_text(path)
+    try:
+        script = BatchScript(file=path.name, options=batch_header.read(text))
+    except batch_header.HeaderError as error:
+        raise WorkloadError(f"{path}, line {error.line}: {error}.", error.remedy) from None
+    stated = workload.stated - {"nodes", "gpus", "cpus", "memory"}
+    return replace(workload, run=text, batch_script=script, nodes="all", gpus="all", stated=stated)
 
 
 def _file_in(folder: Path) -> Path | None:
@@ -125,6 +149,10 @@ def load(
     workload = Workload(folder.name or "root", folder, base=base)
     if file:
         workload = replace(workload, **_read(read_yaml(file), sink))
+    if given.is_file() and not _is_yaml(given) and folder == given.parent.resolve():
+        if command:
+            raise WorkloadError(f"{word} is a batch script, and --command would run in its place.", "Keep one of them.")
+        workload = _as_batch_script(workload, given)
     workload = replace(workload, run=command or workload.run, own_command=not command, file=file.name if file else "")
     if to_run and not workload.run.strip():
         cause = f"{file} has no `run`." if file else f"{folder} has no workload.yaml."
@@ -143,6 +171,7 @@ def of_job(job: JobDescription) -> Workload:
         vars=job["vars"],
         args=tuple(job.get("args", ())),
         secrets=tuple(job["secrets"]),
+        batch_script=job.get("batch_script"),
     )
 
 
@@ -207,7 +236,8 @@ def with_args(workload: Workload, args: Sequence[str]) -> Workload:
 def arguments_of(workload: Workload) -> list[str]:
     """All that its script is given. Refuses a `run` that has no place for them."""
     args = arguments.with_overrides(workload.args, workload.vars)
-    arguments.script_with(workload.run, args)
+    if not workload.batch_script:
+        arguments.script_with(workload.run, args)
     return args
 
 

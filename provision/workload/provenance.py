@@ -9,6 +9,7 @@ from gpuherd.agent.protocol import manifest
 from gpuherd.agent.protocol.records import Experiment, GitState
 
 from ..git.repository import git
+from . import slurm_lines
 from .definition import Workload
 from .package import Package
 
@@ -16,7 +17,7 @@ from .package import Package
 def describe(workload: Workload, package: Package) -> Experiment:
     # A web address says nothing of its content. The key of an S3 input covers each object's ETag.
     known = {name for name, place in workload.inputs.items() if place.startswith(("/", "s3://"))}
-    return {
+    found: Experiment = {
         "name": workload.job_name or None,
         "git": git_state(workload.folder),
         "code_digest": code_digest(package.code.entries),
@@ -26,7 +27,11 @@ def describe(workload: Workload, package: Package) -> Experiment:
         "metrics": workload.metrics,
         "leave": list(workload.leave),
         "rank_by": workload.rank_by,
+        "slurm_calls": slurm_lines.calls(workload),
     }
+    if workload.batch_script:
+        found["batch_script"] = workload.batch_script
+    return found
 
 
 def code_digest(entries: Iterable[manifest.Entry]) -> str:

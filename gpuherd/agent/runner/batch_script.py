@@ -48,7 +48,14 @@ def pass_on(job: JobFolder, number: int) -> None:
         processes.send([each for each in processes.family(job.marker) if each.pid == shell], number)
 
 
-def variables_without_slurm(request: JobRequest, script: BatchScript, plan: LaunchPlan) -> dict[str, object]:
+def variables(request: JobRequest, script: BatchScript, plan: LaunchPlan) -> dict[str, object]:
+    """Slurm's variables for the script. A container gets only those that are named."""
+    if "allotted_cores" in request:
+        return {name: value for name, value in os.environ.items() if name.startswith("SLURM")}
+    return _variables_without_slurm(request, script, plan)
+
+
+def _variables_without_slurm(request: JobRequest, script: BatchScript, plan: LaunchPlan) -> dict[str, object]:
     """What Slurm would tell a job of one task, with the cores and cards that it really has."""
     about, options = request["about"], script["options"]
     cores = max(1, int(about["needs"]["cpus"])) if is_concurrent(about) else len(os.sched_getaffinity(0))
@@ -59,7 +66,6 @@ def variables_without_slurm(request: JobRequest, script: BatchScript, plan: Laun
         **dict.fromkeys(("SLURM_JOB_NODELIST", "SLURM_NODELIST", "SLURMD_NODENAME"), "localhost"),
         **dict.fromkeys(("SLURM_CPUS_ON_NODE", "SLURM_JOB_CPUS_PER_NODE"), cores),
         "SLURM_JOB_NAME": options.get("job-name", script["file"]),
-        "SLURM_SUBMIT_DIR": plan["folder"],
     }
     if options.keys() & {"ntasks", "ntasks-per-node"}:
         found.update(SLURM_NTASKS=1, SLURM_NPROCS=1)

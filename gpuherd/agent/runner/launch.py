@@ -34,7 +34,7 @@ from ..protocol.records import (
     is_concurrent,
 )
 from ..system import disk, gpus, scratch
-from . import borrowing, exchange, handover, inputs, peers, same_inputs, spanning
+from . import batch_script, borrowing, exchange, handover, inputs, peers, same_inputs, spanning, stand_ins
 
 _IN_ARGUMENTS = ("JOB_ID", "ATTEMPT", "OUTPUT_DIR", "CACHE_DIR", "NODE_RANK", "NUM_NODES", "GPUS_PER_NODE")
 """Besides a job's values, inputs and secrets, the variables that an argument can name in braces."""
@@ -58,12 +58,13 @@ def prepare(job: JobFolder, private: Secrets, attempt: int) -> int:
             same_inputs.give_way_to_new_code(job)
         results.note_code(job, job.request["code"])
         Checkout(job.root, job.request["checkout"]).hand_to(job.folder)
-        installed = [engines.describe(plan)] if "image" in plan else packages.installed(job.root, plan)
-        listed = (_without_secrets(line, private["secrets"]) for line in installed)
+        listed = (_without_secrets(line, private["secrets"]) for line in _installed(job, plan))
         (job.folder / results.PACKAGES).write_text("".join(f"{line}\n" for line in listed))
         stage = _stage(job)
         names = {*arguments.variables(stage["vars"]), *plan["inputs"], *job.request["about"]["secrets"], *_IN_ARGUMENTS}
-        script = arguments.script_with(job.request["about"]["command"], stage["args"], names)
+        own = job.request["about"].get("batch_script")
+        script = batch_script.starter(job, own) if own else job.request["about"]["command"]
+        script = stand_ins.with_stand_ins(job, arguments.script_with(script, stage["args"], names))
         if len(job.request["about"]["nodes"]) > 1:
             # In the script, since a container has a PATH of its own. On its first line, so that none changes number.
             launchers = job.root / "tools" / "launchers"
@@ -75,6 +76,13 @@ def prepare(job: JobFolder, private: Secrets, attempt: int) -> int:
 
     os.environ[MARKER] = str(job.folder)
     return report_to(job.folder / "launch.json", ready)
+
+
+def _installed(job: JobFolder, plan: LaunchPlan) -> list[str]:
+    """The lines of packages.txt. There is no telling what software a batch script will load."""
+    if "image" in plan:
+        return [engines.describe(plan)]
+    return [] if batch_script.finds_own_software(job.request) else packages.installed(job.root, plan)
 
 
 def _without_secrets(requirement: str, secrets: dict[str, str]) -> str:
@@ -128,10 +136,10 @@ def _await_scheduler(root: Path) -> Contact:
 
 
 def spoiled(job: JobFolder) -> HerdError | None:
-    """After the script: whether bytes that it shared with other jobs have changed. Then it must not succeed."""
+    """After the script: why it must not succeed. Bytes that it shared have changed, or its srun was refused."""
     checkout = Checkout(job.root, job.request["checkout"])
     found = [inputs.spoiled(job.root, name, job.request["checkout"]) for name in job.request["inputs"]]
-    return next(filter(None, [*found, copies.spoiled(checkout)]), None)
+    return next(filter(None, [*found, copies.spoiled(checkout), stand_ins.refusal(job)]), None)
 
 
 def borrow(job: JobFolder, leader: Contact) -> int:
@@ -179,6 +187,9 @@ def make_ready(
     if recipe["kind"] in engines.KINDS:
         checkout.update(entries)
         plan = engines.provide(recipe, checkout, cards, paths.values(), label, elsewhere=not cards_are_here)
+    elif batch_script.finds_own_software(request):
+        checkout.update(entries)
+        plan = LaunchPlan(folder=str(checkout.folder), variables={}, wrapper=[])
     else:
         plan = activation.provide(recipe, checkout, entries, cards, venvs, cards_are_here)
     plan["variables"] = {**logged_in, **plan["variables"]}
@@ -229,8 +240,14 @@ def start(
     if attempt > 1 and not script:
         print(f"gpuherd: attempt {attempt}", flush=True)
     defaults = {"PYTHONUNBUFFERED": 1, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": int(GRACE), **request["defaults"]}
-    if is_concurrent(about):
-        threads = max(1, int(about["needs"]["cpus"]) // (len(plan["gpus"]) or 1))
+    is_allocated, own = "allotted_cores" in request, about.get("batch_script")
+    if own:
+        defaults.update(batch_script.variables(request, own, plan))
+    if own or is_allocated:
+        defaults["SLURM_SUBMIT_DIR"] = plan["folder"]
+    if is_concurrent(about) and not (own and is_allocated):
+        cores = request.get("allotted_cores") or int(about["needs"]["cpus"])
+        threads = max(1, cores // (len(plan["gpus"]) or 1))
         defaults.update(dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads))
     if len(about["nodes"]) > 1:
         spanned = spanning.launcher_variables(len(about["nodes"]), len(plan["gpus"]), own_address)
@@ -243,6 +260,9 @@ def start(
         "ATTEMPT": attempt,
         "OUTPUT_DIR": job.folder / "outputs",
         "CACHE_DIR": scratch.cache(job.root, request["environment"].get("setup")),
+        MARKER: job.folder,
+    }
+    layout = {
         "NODE_RANK": request["rank"],
         "NUM_NODES": len(about["nodes"]),
         "GPUS_PER_NODE": len(plan["gpus"]),
@@ -253,8 +273,9 @@ def start(
         "PET_NPROC_PER_NODE": len(plan["gpus"]) or 1,
         "PET_MASTER_ADDR": master[0],
         "PET_MASTER_PORT": master[1],
-        MARKER: job.folder,
     }
+    if not (own and is_allocated):  # srun would hand the first node's place to the tasks on all.
+        place.update(layout)
     values = arguments.variables(_stage(job)["vars"])
     given = {**defaults, **place, **values, **plan["inputs"], **secrets}
     variables = {name: str(value) for name, value in given.items()}

@@ -31,7 +31,7 @@ def script(options: Mapping[str, str], notes: str, module: str, *words: str) -> 
         f"agent={shlex.quote(agent)} python={shlex.quote(sys.executable)}",
         '[ -x "$python" ] || python=python3',
         "# A new folder can take a minute to show on this node.",
-        'for _ in {1..90}; do ls "${agent%/*}" >/dev/null 2>&1; [ -d "$agent" ] && break; sleep 1; done',
+        'for _ in {1..90}; do [ -d "$agent" ] && break; sleep 1; ls "${agent%/*}" >/dev/null 2>&1; done',
         f'exec "$python" {shlex.join(python)} "$agent" {shlex.join(words)} "$@"',
     ]
     return os.fsencode("\n".join(["#!/bin/bash", *directives, "", *comments, "", *body, ""]))

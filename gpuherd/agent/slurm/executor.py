@@ -76,7 +76,8 @@ class Slurm(Executor):
             request["about"]["needs"]["cpus"] = 1
         commands.find(self.root)
         try:
-            shapes = commands.shapes(requests.cluster_of({**self.options, **about.get("slurm_options", {})}))
+            header = about["batch_script"]["options"] if "batch_script" in about else {}
+            shapes = commands.shapes(requests.cluster_of({**self.options, **about.get("slurm_options", {}), **header}))
             has_gres = any(shape.gpus for shape in shapes)
 
             def attempt(options: dict[str, str]) -> list[str]:
@@ -90,7 +91,7 @@ class Slurm(Executor):
             raise HerdError(f"{error.cause} Nothing was submitted.", error.remedy, error.code) from None
         self.tracker.put_off()
         if len(refused) < len(batch["jobs"]):
-            told = {name: value for name, value in options.items() if name not in _USUAL}
+            told = {name: value for name, value in options.items() if name in header or name not in _USUAL}
             self.say(f"Asked Slurm for {shlex.join(batch_script.as_words(told))}")
             for doubt in requests.doubts(about, options, shapes):
                 self.say(f"Warning: {doubt}")

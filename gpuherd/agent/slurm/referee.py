@@ -9,11 +9,12 @@ from ..protocol.early_stopping import Reports
 from ..protocol.records import Outcome
 from ..queue import rules
 from ..system import disk
-from ..telemetry.sweep_curve import FILE_NAME
 from .submissions import Submission
 
 
 def curve_of(job: JobFolder) -> Reports:
+    from ..telemetry.sweep_curve import FILE_NAME  # Not before the job has started.
+
     return disk.read_record(job.folder / FILE_NAME, Reports)
 
 

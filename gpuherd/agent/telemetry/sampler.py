@@ -50,7 +50,9 @@ def record(job: JobFolder, supervisor: int, ended: int) -> None:
     """Take readings until the descriptor `ended` turns readable."""
     request, folder = job.request, job.folder / "telemetry"
     peers = len(request["about"]["nodes"]) > 1
-    marker = job.marker if request["environment"]["kind"].startswith("docker") else None
+    # What a container's engine or srun starts is no descendant of the supervisor.
+    is_indirect = request["environment"]["kind"].startswith("docker") or request["about"].get("slurm_calls")
+    marker = job.marker if is_indirect else None
     host = readings.Host(supervisor, peers, loopback=peers and request["address"].startswith("127."), marker=marker)
     cards = readings.CardReader(ended)
     named: set[int] = set()
