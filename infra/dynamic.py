@@ -6,8 +6,8 @@ Stack state holds the import path of `Provider`, so this module and that class n
 import json
 import secrets
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,16 @@ _IDENTIFIED_BY = {
 }
 
 
+@contextmanager
+def _without_traceback() -> Iterator[None]:
+    """Pulumi's SDK shows an exception as Python would print it. A refusal needs only its cause and remedy."""
+    try:
+        yield
+    except HerdError as refusal:
+        sys.tracebacklimit = 0
+        raise RuntimeError(str(refusal)) from None
+
+
 class Provider(dynamic.ResourceProvider):
     """The dynamic provider of local nodes, hosts and cluster ids.
 
@@ -56,6 +66,7 @@ class Provider(dynamic.ResourceProvider):
         reason = _refusal(_news["kind"], old, new) if isinstance(old, dict) and isinstance(new, dict) else ""
         return dynamic.CheckResult(_news, [dynamic.CheckFailure("given", reason)] if reason else [])
 
+    @_without_traceback()
     def create(self, props: Properties) -> dynamic.CreateResult:
         given, made = props["given"], Properties()
         if props["kind"] == "identity":
@@ -99,6 +110,7 @@ class Provider(dynamic.ResourceProvider):
             vanished = not objects.read(Folder(Path(id_)), store_keys.LIMITS)
         return dynamic.ReadResult("" if vanished else id_, props)
 
+    @_without_traceback()
     def delete(self, _id: str, _props: Properties) -> None:
         if _props["version"] > PROPERTIES_VERSION:
             raise VersionError("A newer gpuherd made this stack.", "Upgrade gpuherd.")

@@ -189,7 +189,8 @@ def test_a_password_is_asked_once_and_never_stored_and_root_is_not_needed(projec
     assert "exit 0" in converse(project, ["fab", "down", "--yes"], "password:", [password])
     assert {path.name for path in host.home.glob(".gpuherd/*/node0/*")} == {"jobs", "blobs"}
     project.up()
-    assert "is kept" in converse(project, ["pulumi", "destroy", "--yes", "-f"], "password:", [])
+    refusal = converse(project, ["pulumi", "destroy", "--yes", "-f"], "password:", [])
+    assert "is kept" in refusal and "Traceback" not in refusal
     assert "nothing was cleared up" in project.fab("down", "--yes", "--force").text
 
 
