@@ -5,9 +5,10 @@ from dataclasses import replace
 from gpuherd.agent.protocol.errors import WorkloadError
 from gpuherd.agent.protocol.records import ARRAY_TASK, BatchScript
 from gpuherd.agent.slurm.commands import minutes
+from gpuherd.core import batch_header
 
 from ..cluster.nodes import Nodes
-from ..workload import batch_header, slurm_lines
+from ..workload import slurm_lines
 from ..workload.definition import Workload
 
 _GPU_OPTIONS = ("gres", "gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")

@@ -106,14 +106,14 @@ def _is_yaml(path: Path) -> bool:
 
 
 def _is_batch_script(path: Path) -> bool:
-    from .batch_header import has_header
+    from gpuherd.core.batch_header import has_header
 
     return path.suffix.lower() in (".sbatch", ".slurm") or has_header(read_text(path))
 
 
 def _as_batch_script(workload: Workload, path: Path) -> Workload:
     """The script takes the place of `run` and of the resources in workload.yaml. The other keys still count."""
-    from . import batch_header
+    from gpuherd.core import batch_header
 
     text = read_text(path)
     try:

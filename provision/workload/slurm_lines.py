@@ -73,7 +73,7 @@ def _would_be_passed_over(script: str, on_slurm: bool) -> bool:
     """Without Slurm a job has its node, and so all that the header of a single task can ask for."""
     if "#SBATCH" not in script:
         return False
-    from . import batch_header
+    from gpuherd.core import batch_header
 
     if on_slurm:
         return batch_header.has_header(script)

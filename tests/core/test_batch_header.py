@@ -6,7 +6,8 @@ import pytest
 
 import gpuherd
 from gpuherd.agent.protocol.errors import HerdError
-from gpuherd.provision.workload import batch_header, definition, slurm_lines
+from gpuherd.core import batch_header
+from gpuherd.provision.workload import definition, slurm_lines
 
 
 @pytest.mark.parametrize(
