@@ -8,7 +8,7 @@ import select
 import sys
 import time
 from pathlib import Path
-from typing import IO, Any, Callable, Mapping
+from typing import IO, TYPE_CHECKING, Any, Callable, Mapping
 
 from .files import trees
 from .files.blobs import Blobs
@@ -39,6 +39,9 @@ from .protocol.store_records import Remains, StoredFile
 from .queue.booking import NodeSize
 from .selection import Selection, choose
 from .system import disk
+
+if TYPE_CHECKING:
+    from .jobs.workspace import SyncReport
 
 
 def main(work_dir: str, server: Callable[[Path, IO[bytes], IO[bytes]], Server] | None = None) -> None:
@@ -71,9 +74,17 @@ REQUESTS = (
         "ledgers",
     ),
     *("fetch", "code", "holds", "hold", "stamps_at_end", "restore", "stage", "take_blobs"),
-    *("has_workspace", "clean", "leave"),
+    *("sync_workspace", "has_workspace", "clean", "leave"),
     *("command", "build", "service", "start_service", "stop_services", "facts", "home_file"),
 )
+
+
+def _chosen(files: results.Listing, have: Stamps, wanted: Selection | None) -> tuple[results.Listing, FileFrame | None]:
+    """The files that are `wanted`, and what the last frame is to say of the others."""
+    if not wanted:
+        return files, None
+    paths, last = choose(wanted, {path: results.stamp(status) for path, (_, status) in files.items()}, have)
+    return {path: files[path] for path in paths}, last
 
 
 class Server:
@@ -303,10 +314,7 @@ class Server:
 
         plan = self.build(request, private, share)
         if name != "tensorboard":
-            for path in services.seed_workspace(self.root, Path(plan["folder"]), workload):
-                self._show(
-                    "setup.txt", os.fsencode(f"Warning: {path} was edited on the node, so yours is not copied.\n")
-                )
+            services.seed_workspace(self.root, Path(plan["folder"]), workload)
         variables = {**private.get("vars", {}), **plan["inputs"], **private["secrets"]}
         return services.Service(self.root, name).start(plan, variables)
 
@@ -382,6 +390,12 @@ class Server:
         self._uploading.enter_context(uploads.in_use(self.root))
         take(self.root, files, addresses, are_inputs)
 
+    def sync_workspace(self, service: str, workload: str, code: str, returned: dict[str, str]) -> SyncReport:
+        from .jobs.workspace import workspace_of
+
+        with self._uploading:
+            return workspace_of(self.root, service, workload).sync(code, returned)
+
     def has_workspace(self) -> bool:
         return (self.root / "workspace").exists()
 
@@ -396,7 +410,8 @@ class Server:
 
         left: results.Left = {}
         if not job:
-            result_frames.send(put, results.workspace(self.root, left), have, begun, left)
+            files, last = _chosen(results.workspace(self.root, left), have, wanted)
+            result_frames.send(put, files, have, begun, left, last=last)
             return
         found = self._job(job)
         state = found.state()
@@ -406,8 +421,5 @@ class Server:
 
             for warning in mend(found):
                 put({"warning": warning}, b"")
-        files, last = results.listing(found, left), None
-        if wanted:
-            chosen, last = choose(wanted, {path: results.stamp(status) for path, (_, status) in files.items()}, have)
-            files = {path: files[path] for path in chosen}
+        files, last = _chosen(results.listing(found, left), have, wanted)
         result_frames.send(put, files, have, begun, left, not ended, last)

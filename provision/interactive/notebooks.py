@@ -8,6 +8,7 @@ from gpuherd.agent.containers import engines
 from gpuherd.agent.protocol import manifest
 from gpuherd.agent.protocol.records import GpuShare, Recipe, Secrets
 from gpuherd.agent.protocol.replies import ServiceRecord
+from gpuherd.agent.runner.services import FIRST_FOLDER
 
 from ..cluster.nodes import Nodes
 from ..jobs import secret_values
@@ -23,7 +24,9 @@ _NOTHING = Tree(Path(), manifest.Manifest(manifest.pack([])))
 
 def start_jupyter(cluster: Nodes, node: str, workload: Workload | None) -> ServiceRecord:
     """The port and token of a server in the workload's environment, or in the node's own."""
-    workload = workload and as_scheduled(workload, cluster)
+    workload = workload and as_scheduled(
+        replace(workload, vars={**workload.vars, FIRST_FOLDER: workload.name}), cluster
+    )
     package = (
         pack(workload, sink=cluster.sink, profile=cluster.stack.aws_profile)
         if workload
@@ -46,7 +49,7 @@ def _start(cluster: Nodes, node: str, package: Package, workload: Workload | Non
     cluster.wake([node])
     link = cluster.link(node)
     if record := link.agent().service(name):
-        cluster.sink.say(f"It is already running on {node}, with the files that it started with. --stop ends it.")
+        cluster.sink.say(f"It is already running on {node}, in the environment that it started with. --stop ends it.")
         return record
     send_package(package, cluster, [node])
     request = package.build_request()

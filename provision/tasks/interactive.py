@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, NoReturn
 
 from gpuherd.agent.protocol.advice import fab
@@ -76,23 +77,37 @@ def ssh_config(stack: str = "") -> None:
     console.say(f"When a node's address has changed, run this again: {fab('ssh-config')}")
 
 
-@task(workload="Use this workload's environment, files, variables and inputs.", node=_NODE, port=_PORT, stop=_STOP)
+@task(
+    workload="Use this workload's environment, variables and inputs, and keep its files in step.",
+    node=_NODE,
+    port=_PORT,
+    stop=_STOP,
+)
 def jupyter(workload: str = "", node: str = "node0", port: int = 0, stop: bool = False, stack: str = "") -> None:
     """Start JupyterLab on a node, and open a tunnel to it."""
     from ..interactive import notebooks, tunnel
+    from ..interactive.sync import Sync
     from ..results import download
     from ..workload.definition import load
 
     loaded = load(workload, to_run=False, sink=stack_named(stack).sink) if workload else None
     with open_nodes(stack) as cluster:
+        node = cluster.known(node)
+        sync = Sync(cluster, node, loaded) if loaded else None
         try:
             if stop:
                 console.say("Stopped" if notebooks.stop(cluster, "jupyter") else "JupyterLab was not running")
+                if sync:
+                    sync.at_the_end()
             else:
-                node, here = cluster.known(node), tunnel.listen(port, 8888)
+                here = tunnel.listen(port, 8888)
+                if sync:
+                    cluster.wake([node])
+                    sync.once()
                 server = notebooks.start_jupyter(cluster, node, loaded)
                 address = f"{tunnel.address_of(here)}lab?token={server['token']}"
-                tunnel.keep_open(cluster, node, here, server, lambda: _announce("JupyterLab", address))
+                with sync.running() if sync else nullcontext():
+                    tunnel.keep_open(cluster, node, here, server, lambda: _announce("JupyterLab", address))
         except KeyboardInterrupt:
             console.say(f"\nJupyterLab goes on. End it with: {fab('jupyter', stop=True)}")
         try:

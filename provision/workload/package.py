@@ -50,11 +50,21 @@ def _file_with_credential(workload: Workload) -> list[str]:
     return [workload.file] if has_signed_address or any(credentials.found_in(text)) else []
 
 
+def scan_workload(workload: Workload, sink: Sink = QUIET) -> Tree:
+    """The files that travel as its code."""
+    inside = (inputs.inside(place, workload.folder) for place in workload.inputs.values())
+    return scan_code(workload.folder, [*filter(None, inside), *_file_with_credential(workload)], sink)
+
+
+def checkout_name(workload: Workload) -> str:
+    label = re.sub(r"[^A-Za-z0-9_-]+", "-", workload.name).strip("-")[:40]
+    return f"{label}-{manifest.digest(os.fsencode(workload.folder))[:6]}".lstrip("-")
+
+
 def pack(
     workload: Workload, with_inputs: bool = True, sink: Sink = QUIET, profile: inputs.AwsProfile = lambda: None
 ) -> Package:
-    places = {name: inputs.inside(place, workload.folder) for name, place in workload.inputs.items()}
-    code = scan_code(workload.folder, [*filter(None, places.values()), *_file_with_credential(workload)], sink)
+    code = scan_workload(workload, sink)
     environment = recipe_for(workload, code.entries, sink)
     if any(credentials.found_in(repr(environment))):
         raise WorkloadError(
@@ -63,15 +73,13 @@ def pack(
         )
     found = {
         name: inputs.resolve(name, workload.inputs[name], workload.folder, sink, profile)
-        for name in places
+        for name in workload.inputs
         if with_inputs
     }
     for name, value in workload.vars.items():
         if value.startswith(("../", "~/")) and os.path.exists(workload.base / os.path.expanduser(value)):
             sink.warn(f"{name} is a path on this machine, which a node cannot see. Use: --input {name}={value}")
-    label = re.sub(r"[^A-Za-z0-9_-]+", "-", workload.name).strip("-")[:40]
-    checkout = f"{label}-{manifest.digest(os.fsencode(workload.folder))[:6]}".lstrip("-")
     # A script that makes its own with `python -m venv` or `uv venv` needs the place empty.
     venvs = [] if re.search(r"(-m|uv) venv|virtualenv", workload.run) else workload.folder.glob("*/pyvenv.cfg")
     options = BuildOptions(login=workload.login, venvs=sorted(file.parent.name for file in venvs))
-    return Package(checkout, code, environment, found, options)
+    return Package(checkout_name(workload), code, environment, found, options)

@@ -24,6 +24,8 @@ from ..protocol.replies import ServiceRecord
 from ..system import disk, process_runner, processes, scratch
 
 MARKER = "GPUHERD_SERVICE"
+FIRST_FOLDER = "GPUHERD_NOTEBOOKS"
+"""Names the folder that JupyterLab shows first, in which new notebooks are made."""
 # Every account can read a command line, so the token comes from the environment. The fast loader is a second server,
 # which asks for nothing, and TensorBoard notes its address in TMPDIR for all to read.
 _TENSORBOARD = """export TMPDIR="$GPUHERD_SERVICE"
@@ -40,7 +42,7 @@ export IPYTHONDIR="$tools/ipythondir" JUPYTER_RUNTIME_DIR=/proc/$$/fd/9/runtime
 mkdir -p "$JUPYTER_DATA_DIR"
 exec 9< "$JUPYTER_DATA_DIR"
 exec jupyter lab --no-browser --allow-root --ServerApp.port_retries=0 --LabApp.news_url=None \\
-  --KernelManager.transport=ipc"""
+  --KernelManager.transport=ipc --ContentsManager.preferred_dir="${{GPUHERD_NOTEBOOKS:-}}\""""
 
 
 def jupyter_script(root: Path, options: str) -> str:
@@ -138,11 +140,11 @@ def _is_the_users(path: str) -> bool:
     return os.path.basename(path) not in (".git", LINKED_INPUTS)
 
 
-def seed_workspace(root: Path, source: Path, name: str) -> list[str]:
-    """Copy a workload's files among the notebooks. Returns those left alone for having been edited there."""
+def seed_workspace(root: Path, source: Path, name: str) -> None:
+    """Add to the notebooks' folder what does not come from home, such as links to inputs and built files."""
     folder, books = root / "workspace" / name, source.with_name(f"{source.name}.seeded")
     folder.mkdir(parents=True, exist_ok=True)
-    seeded, edited = disk.read_json(books), []
+    seeded = disk.read_json(books)
     for path, status in disk.walk(source, _is_the_users):
         target = folder / path
         if not _is_the_users(path):
@@ -156,7 +158,4 @@ def seed_workspace(root: Path, source: Path, name: str) -> list[str]:
             disk.remove(target)
             shutil.copy2(source / path, target, follow_symlinks=False)
             seeded[path] = results.stamp(target.lstat())
-        elif not target.is_symlink() and results.stamp(status) not in (seeded.get(path), results.stamp(target.lstat())):
-            edited.append(path)
     disk.write_json(books, seeded)
-    return edited

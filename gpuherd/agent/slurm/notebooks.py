@@ -32,10 +32,11 @@ _OPTIONS = """--ip "$host" --port "$MASTER_PORT" --ServerApp.allow_remote_access
 
 
 def seed(root: Path, request: BuildRequest, workload: str) -> list[str]:
-    """Copy the workload's files among the notebooks. Returns those left alone for having been edited there."""
+    """Give the notebooks' folder all of the workload's files and folders that it lacks."""
     checkout = Checkout(root, f"{request['checkout']}-files")
     checkout.update(list(Blobs(root).entries(request["code"])))
-    return services.seed_workspace(root, checkout.folder, workload)
+    services.seed_workspace(root, checkout.folder, workload)
+    return []
 
 
 def as_batch(root: Path, name: str, request: BuildRequest, private: Secrets) -> Batch:

@@ -56,6 +56,7 @@ class AgentClient:
     home_file = _remote(Server.home_file)
     clean = _remote(Server.clean)
     leave = _remote(Server.leave)
+    sync_workspace = _remote(Server.sync_workspace)
     has_workspace = _remote(Server.has_workspace)
     fetch = _remote(Server.fetch)
     code = _remote(Server.code)

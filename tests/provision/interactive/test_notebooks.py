@@ -60,17 +60,23 @@ def test_a_notebook_runs_in_the_workloads_environment_outlives_the_link_and_come
     assert not any(token in line for line in mentioning(token).values())
 
     with browser_page() as page:
+        page.goto(address)
+        page.locator(".jp-DirListing-item", has_text="requirements.txt").wait_for()
         page.goto(f"{base}/lab/tree/study/a.ipynb?token={token}")
         page.get_by_text("| Idle").wait_for()
         run_cell(page, "import os, six; kept = 6 * 7; print(os.environ['WORD'], six.__version__)", "hello 1.15.0")
         assert any(host.home.glob(".gpuherd/*/*/tools/*/runtime/kernel-*-ipc-*")), "the kernel has private sockets"
         page.keyboard.press("Control+s")
         until(lambda: any("kept" in path.read_text() for path in host.home.glob(".gpuherd/*/*/workspace/*/a.ipynb")))
+        until(lambda: "kept" in (folder / "a.ipynb").read_text())
         relay.cut()
         assert any("tunnel is back" in line for line in client.stderr)
         page.reload()
         page.get_by_text("| Idle").wait_for()
         run_cell(page, "\nprint('still', kept)", "still 42")
+        (folder / "added.py").write_text("WORDS = 'from home'")
+        until(lambda: any(host.home.glob(".gpuherd/*/*/workspace/study/added.py")))
+        run_cell(page, "\nimport added; print(added.WORDS)", "from home")
 
     client.send_signal(signal.SIGINT)
     assert "Notebooks: runs/" in client.communicate()[1]
