@@ -4,41 +4,41 @@ import posixpath
 
 import pulumi
 
-from gpuherd.agent.protocol.advice import fab, remove_config, set_config
-from gpuherd.agent.protocol.budget import Limits
+from gpuherd.agent.protocol.advice import remove_config, set_config
 from gpuherd.agent.protocol.errors import ConfigError
 from gpuherd.core.backends.hosts import route_to
 from gpuherd.core.inventory import Inventory
+from gpuherd.core.limits import limits_for
 from gpuherd.core.spec import ClusterSpec
 from gpuherd.core.ssh.link import settings
 
-from .dynamic import Owned
+from .dynamic import Owned, declare_hook
 from .hosts import host_node
 
 
 class SlurmBlueprint:
-    machine = "Login node"
-    limits = Limits("slurm", nodes=1, hourly_usd=0)  # Like a free host, it has no guard.
+    machine = "GPU"
 
     def __init__(self, spec: ClusterSpec) -> None:
         if len(spec.hosts) != 1:
             raise ConfigError(
                 "The slurm backend needs one host: the login node.", f"Run: {set_config('hosts', 'login.example.edu')}"
             )
-        for key, value, instead in (
-            ("hourlyUsd", spec.hourly_usd, f"For GPU-hours, see: {fab('cost')}."),
-            ("idleTimeout", spec.idle_timeout, "`hang_timeout` in workload.yaml ends a job that does nothing."),
-            ("notify", spec.notify, "For Slurm's own mail, add mail-type=END,FAIL to slurmOptions."),
-        ):
-            if value:
-                raise ConfigError(
-                    f"Config {key} needs a guard, and on Slurm no process stays to be one.",
-                    f"{instead} Run: {remove_config(key)}",
-                )
+        if spec.idle_timeout:
+            raise ConfigError(
+                "Config idleTimeout needs a guard, and on Slurm no process stays to be one.",
+                f"`hang_timeout` in workload.yaml ends a job that does nothing. Run: {remove_config('idleTimeout')}",
+            )
+        if spec.budget and "budget" in spec.model_fields_set and spec.hourly_usd is None:
+            pulumi.log.warn(f"The budget bounds nothing until a GPU-hour has a price: {set_config('hourlyUsd', 1)}")
+        self.limits = limits_for(spec, 1, spec.hourly_usd or 0)
+        """The price is that of a GPU-hour."""
         self.spec, self.host = spec, spec.hosts[0]
         self.known = dict(settings(route_to(self.host)))
 
     def declare(self, name: str, cluster: pulumi.Output[str], parent: pulumi.Resource) -> pulumi.Output[Inventory]:
+        if self.spec.notify:
+            declare_hook(name, self.spec.notify.get_secret_value(), "", parent)
         claim = Owned(f"{name}-login", "login", {"host": self.host, "work_dir": cluster.apply(self._folder)}, parent)
         return pulumi.Output.all(cluster, claim.id).apply(lambda got: self._inventory(got[0]))
 
@@ -52,5 +52,6 @@ class SlurmBlueprint:
             cluster=cluster,
             nodes=[host_node(0, self.host, self.known, self._folder(cluster))],
             limits=self.limits._asdict(),
+            sends_hook=bool(self.spec.notify),
             slurm={"options": self.spec.slurm_options, "nodes": self.spec.nodes},
         )

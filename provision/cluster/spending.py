@@ -188,7 +188,8 @@ def announce(cluster: Connections, job: JobDescription) -> None:
         cluster.sink.warn(f"Cannot tell how much of the budget is left. {error.cause}")
         return
     left = found.seconds_until_stop(len(cluster.running)) or 0
-    cluster.sink.say(f"Budget: {format_usd(found.spent)} of ${limits.budget:g} is spent; {format_hours(left)} left")
+    lasts = f"{left / 3600:.1f} GPU-hours" if cluster.backend.allots() else format_hours(left)
+    cluster.sink.say(f"Budget: {format_usd(found.spent)} of ${limits.budget:g} is spent; {lasts} left")
     if job["timeout"] and job["timeout"] > left:
         cluster.sink.warn(
             f"The job's timeout of {format_duration(job['timeout'])} is longer than the budget lasts, so the cap may "

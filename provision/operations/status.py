@@ -55,6 +55,7 @@ def of_cluster(cluster: Nodes) -> Message:
     copies = stored.copies(cluster)
     known = retention.with_retention(cluster, find.merged(cluster, answers, copies=copies), copies)
     under_way, inventory = find.unfinished(known), cluster.inventory
+    has_own_nodes = not destroyed and not cluster.backend.allots()
     here = [job for job in known if job["cluster"] == inventory.cluster]
     return {
         "cluster": inventory.cluster,
@@ -64,7 +65,7 @@ def of_cluster(cluster: Nodes) -> Message:
         "budget_usd": books.limits.budget,
         "spent_usd": books.spent,
         "spot_saved_usd": books.saved if books.limits.spot else None,
-        "seconds_until_cap": None if destroyed else books.seconds_until_stop(len(cluster.running)),
+        "seconds_until_cap": books.seconds_until_stop(len(cluster.running)) if has_own_nodes else None,
         "idle_timeout": books.limits.idle_timeout,
         "nodes": [] if destroyed else nodes,
         "jobs": under_way,

@@ -15,7 +15,7 @@ from typing import Mapping, Sequence
 
 from ..protocol import manifest
 from ..protocol.errors import SetupError
-from ..system import disk
+from ..system import disk, leases
 
 _UV_RELEASE = "https://github.com/astral-sh/uv/releases/latest/download"
 _OLDEST_UV = [0, 9]
@@ -80,6 +80,21 @@ def _numbers(version: str) -> list[int]:
     return [int(number) for number in re.findall("[0-9]+", version)]
 
 
+def _without_flock(pythons: Path) -> dict[str, str]:
+    """The variables for a shared folder on which uv cannot lock files, as on some mounts of Lustre.
+
+    Its cache is then a temporary one on the node. Its Pythons must be shared, so only their lock is on the node.
+    """
+    lock = Path(f"/tmp/gpuherd-{os.getuid()}-python.lock")
+    pythons.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(OSError):
+        lock.touch(0o600)
+        if not (pythons / ".lock").is_symlink():
+            (pythons / ".lock").unlink(missing_ok=True)
+            (pythons / ".lock").symlink_to(lock)
+    return {"UV_NO_CACHE": "1", "UV_LINK_MODE": "copy", "MAMBA_USE_LOCKFILES": "false"}
+
+
 class Installers:
     def __init__(self, root: Path) -> None:
         self.folder = root / "tools"
@@ -93,10 +108,12 @@ class Installers:
             "UV_NO_WRAP": 1,
             "GIT_TERMINAL_PROMPT": 0,
         }
-        forced = {
+        forced: dict[str, object] = {
             "MAMBA_ROOT_PREFIX": caches / "conda",
             "XDG_CACHE_HOME": caches,
         }
+        if leases.in_use and not disk.has_flock(root):
+            forced.update(_without_flock(self.folder / "python"))
         merged = {**ours, **_pip_settings(), **os.environ, **forced}
         self.variables = {name: str(value) for name, value in merged.items()}
 

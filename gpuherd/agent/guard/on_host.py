@@ -18,21 +18,27 @@ from .ledger_copies import COPIES_FILE, LedgerCopies
 from .ledgers import LedgerWriter, read_ledgers, read_limits
 
 
-def _store(root: Path) -> objects.Folder:
+def store_of(root: Path) -> objects.Folder:
     return objects.Folder(root / "guard")
 
 
 def ledgers(root: Path) -> list[tuple[Message, float]]:
-    found = read_ledgers(_store(root), copies=LedgerCopies(root / COPIES_FILE))
+    found = read_ledgers(store_of(root), copies=LedgerCopies(root / COPIES_FILE))
     return [(entry.ledger._asdict(), entry.age) for entry in found.values()]
+
+
+def limits_in(root: Path) -> budget.Limits | None:
+    """Those that came with the last job. None if none have."""
+    store = store_of(root)
+    return None if store.get(store_keys.LIMITS) is None else read_limits(store)
 
 
 def can_pay(root: Path) -> bool:
     """Whether the host's part of the budget lets a job that starts now do anything before it has to stop."""
-    limits = read_limits(_store(root))
+    limits = read_limits(store_of(root))
     if not limits.capped:
         return True
-    entries = read_ledgers(_store(root), copies=LedgerCopies(root / COPIES_FILE))
+    entries = read_ledgers(store_of(root), copies=LedgerCopies(root / COPIES_FILE))
     return budget.worth_starting(limits, list(entries.values()))
 
 
@@ -46,7 +52,7 @@ def check_budget(root: Path) -> None:
 
 
 def has_hook(root: Path) -> bool:
-    return _store(root).get(store_keys.NOTIFY) is not None
+    return store_of(root).get(store_keys.NOTIFY) is not None
 
 
 def ensure(root: Path, node: str) -> None:
@@ -60,11 +66,11 @@ def notify(root: Path) -> None:
     """Tell the hook what it has not heard yet."""
     from .notifications import Notifier
 
-    Notifier(_store(root), root, "node0").finish()
+    Notifier(store_of(root), root, "node0").finish()
 
 
 def set_limits(root: Path, limits: Message) -> None:
-    limits, store = dict(limits), _store(root)
+    limits, store = dict(limits), store_of(root)
     hook = limits.pop("notify", None)
     if hook:
         store.path.mkdir(exist_ok=True)
@@ -72,12 +78,17 @@ def set_limits(root: Path, limits: Message) -> None:
         objects.write(store, store_keys.NOTIFY, hook)
     else:
         store.delete(store_keys.NOTIFY)
-    if objects.read(store, store_keys.LIMITS) != limits:
-        objects.write(store, store_keys.LIMITS, limits)
+    keep_limits(root, limits)
+
+
+def keep_limits(root: Path, limits: Message) -> None:
+    """As `set_limits`, but the hook stays as it is."""
+    if objects.read(store_of(root), store_keys.LIMITS) != limits:
+        objects.write(store_of(root), store_keys.LIMITS, limits)
 
 
 def _start_if_needed(root: Path, node: str) -> None:
-    limits = objects.read(_store(root), store_keys.LIMITS)
+    limits = objects.read(store_of(root), store_keys.LIMITS)
     if limits.get("idle_timeout") or limits.get("hourly_usd") or has_hook(root):
         process_runner.detach(lambda: _serve(root, node), [], os.devnull)
 
@@ -97,13 +108,15 @@ def _guard(root: Path, node: str) -> None:
         running = (job for job in unfinished(root) if job.saved_state().get("state") == "running")
         return [process.pid for job in running for process in processes.family(job.marker)]
 
-    notifier = Notifier(_store(root), root, node)
+    notifier = Notifier(store_of(root), root, node)
     with contextlib.ExitStack() as at_last, disk.locked(root / "guard.lock"):
         at_last.callback(notifier.finish)
         if not any(unfinished(root)):
             return
         began, copies = time.monotonic(), LedgerCopies(root / COPIES_FILE)
-        accountant = LedgerWriter(_store(root), node, node, str(began), lambda: time.monotonic() - began, None, copies)
+        accountant = LedgerWriter(
+            store_of(root), node, node, str(began), lambda: time.monotonic() - began, None, copies
+        )
         guard = Guard(root, accountant, Activity(root, own), notifier=notifier)
         stop = guard.run(finished=lambda: not any(unfinished(root)))
         if stop:

@@ -21,14 +21,16 @@ from ..files.blobs import Blobs
 from ..jobs import results
 from ..jobs.job_folder import JobFolder
 from ..protocol.advice import fab
-from ..protocol.errors import HerdError, explain
+from ..protocol.errors import GpuError, HerdError, explain
 from ..protocol.records import FINAL, GRACE, Allocation, Attempt, JobRequest, Outcome, Secrets, attempts_of, folder_name
-from ..runner import steps
+from ..runner import hangs, steps
 from ..runner.batch_script import pass_on
 from ..runner.peers import Follower, Leader, Peers
+from ..runner.repeats import RepeatWatch
 from ..runner.supervisor import Supervisor, leader_for
 from ..system import disk, gpus, leases, process_runner, processes
 from . import batch_script, commands, explanations, requests, requeues, site, slots, turns
+from .allowance import USED_UP, Allowance
 from .referee import Referee
 from .submissions import OPENING, RECORDED, Submission, appears, names_in
 
@@ -64,6 +66,9 @@ class SlurmSupervisor(Supervisor):
         self.time_left = briefing["time_left"]
         self.signalled: tuple[Outcome, float] | None = None
         self.referee: Referee | None = None
+        self.allowance: Allowance | None = None
+        self.repeats: RepeatWatch | None = None
+        self._told_of_budget = False
         self._listed = time.monotonic()
         process_runner.sigterm_spread = _SIGNAL_SPREAD
         signal.signal(signal.SIGTERM, lambda *_: self.heed(_SIGNALLED, GRACE))
@@ -77,12 +82,32 @@ class SlurmSupervisor(Supervisor):
             self._listed = time.monotonic()
             names_in(self.job.folder)
         behind = self.referee.verdict() if self.referee and self.output else None
-        return self.job.stop_request() or self.signalled or (behind and (behind, GRACE))
+        at_cap = self._cap_reached()
+        return self.job.stop_request() or at_cap or self.signalled or (behind and (behind, GRACE))
+
+    def _await_guard(self) -> None:
+        """There is none. The first node keeps the books."""
+
+    def _cap_reached(self) -> tuple[Outcome, float] | None:
+        if not self.allowance:
+            return None
+        verdict, limits, spent = self.allowance.verdict(), self.allowance.limits, self.allowance.spent
+        if limits.nearly_spent(spent) and not self._told_of_budget:
+            self._told_of_budget = True
+            process_runner.detach(lambda: turns.tell_of_budget(self.job, limits, spent), [], os.devnull)
+        return verdict
+
+    def _watch_for_hang(self, output: hangs.HangWatch) -> None:
+        was_hung = self.hung
+        super()._watch_for_hang(output)
+        if self.hung and not was_hung:
+            process_runner.detach(lambda: turns.tell_hook(self.job), [], os.devnull)
 
     def _stop(self, step: process_runner.ProcessRunner) -> None:
         """If Slurm's SIGTERM came after one of ours, it could cut a save short."""
         trouble, patience = self.peers.trouble, time.monotonic() + _SIGNAL_SPREAD
-        if trouble and (trouble.cause == _SIGNALLED.cause or trouble.exit_code == 128 + signal.SIGTERM):
+        by_slurm = trouble and (trouble.cause == _SIGNALLED.cause or trouble.exit_code == 128 + signal.SIGTERM)
+        if by_slurm and commands.signals_every_process():
             self._wait(lambda: step.has_ended or time.monotonic() > patience, step)
         if sruns := steps.running(self.job.marker):
             self._stop_tasks(sruns, step)
@@ -100,6 +125,8 @@ class SlurmSupervisor(Supervisor):
         step.stop(max(deadline - time.monotonic(), process_runner.LEFTOVER_GRACE))
 
     def _run_script(self) -> None:
+        if self.repeats:
+            self.repeats.script_starts()
         super()._run_script()
         may_have_submitted = "sbatch" in self.request["about"].get("slurm_calls", ())
         if may_have_submitted or b"Submitted batch job" in results.tail(self.job.folder / "log.txt"):
@@ -137,10 +164,13 @@ class SlurmSupervisor(Supervisor):
         return outcome
 
 
-def _move_in(job: JobFolder, briefing: Briefing, again: bool) -> None:
+def _own_cards(briefing: Briefing) -> list[gpus.Gpu]:
+    return site.own_cards(briefing["request"]["about"]["needs"]["gpus"], briefing["has_gres"])
+
+
+def _move_in(job: JobFolder, briefing: Briefing, cards: list[gpus.Gpu], again: bool) -> None:
     """Make the job's folder for this node. `again` is for an allocation after a requeue."""
     request, given = briefing["request"], os.environ.get("CUDA_VISIBLE_DEVICES", "")
-    cards = site.own_cards(request["about"]["needs"]["gpus"], briefing["has_gres"])
     (job.folder / "outputs").mkdir(parents=True, exist_ok=True)
     slots.release(job)
     request["checkout"] = slots.take(job, request["checkout"])
@@ -169,7 +199,7 @@ def follow(root: str) -> None:
     _take_job_variables(briefing["variables"], rank)
     team = Follower(node, briefing["private"]["contact"])
     try:
-        _move_in(job, briefing, _restarts() > 0)
+        _move_in(job, briefing, _own_cards(briefing), _restarts() > 0)
     except (HerdError, OSError) as error:
         team.alarm(_failure(error)._replace(node=node))
         team.arrive()
@@ -229,8 +259,11 @@ def main(folder: str, first: str) -> None:
         turns.end(submission, job)
     else:
         submission.decide([job.id], outcome)
+    if outcome.cause == USED_UP.cause:
+        turns.end_waiting(submission, USED_UP)
     submission.forget_secrets()
     submission.send_more()
+    turns.tell_hook(job, ended_in=submission)
     sys.exit(0 if outcome.state == "succeeded" else RECORDED)
 
 
@@ -240,20 +273,41 @@ def _lead(submission: Submission, job: JobFolder, request: JobRequest, first: in
     briefing = _briefing(submission, job, request, again)
     if refusal := _refusal(job, briefing):
         return refusal
-    _move_in(job, briefing, again)
+    try:
+        cards = _own_cards(briefing)
+    except GpuError as error:  # It gets its folder all the same, and so ends as any job that has failed.
+        cards, refusal = [], _failure(error)
+    gpu_count = _gpus_in_all(request, cards)
+    allowance = Allowance(job.root, f"{commands.own_id()}.{_restarts()}", gpu_count)
+    request["about"]["hourly_usd"] = allowance.hourly_usd
+    _move_in(job, briefing, cards, again)
     allocation = Allocation(
         id=commands.own_id(),
         number=os.environ["SLURM_JOB_ID"],
         hosts=os.environ.get("SLURM_JOB_NODELIST", ""),
-        gpus=_gpus_in_all(request),
+        gpus=gpu_count,
         restarts=_restarts(),
         fruitless=job.saved_state().get("allocation", {}).get("fruitless", 0) if again else 0,
     )
     job.update(allocation=allocation)
     shutil.copyfile(submission.folder / results.BATCH_SCRIPT, job.folder / results.BATCH_SCRIPT)
-    before = requeues.saved_work(job)
+    with contextlib.closing(allowance):
+        if not (refusal or allowance.open()):
+            refusal = USED_UP
+        if refusal:
+            slots.release(job)
+            return refusal
+        return _run(submission, job, briefing, allocation, allowance, first)
+
+
+def _run(
+    submission: Submission, job: JobFolder, briefing: Briefing, allocation: Allocation, allowance: Allowance, first: int
+) -> Outcome | None:
+    """Supervise a job that has moved in, and requeue it if that can help."""
+    request, repeats = briefing["request"], RepeatWatch(job)
     team = leader_for(job.root, request)
     supervisor = SlurmSupervisor(job, team, briefing)
+    supervisor.allowance, supervisor.repeats = allowance, repeats
     if "stop_early" in request["about"]:
         supervisor.referee = Referee(job, submission)
     is_own, options = "batch_script" in request["about"], submission.options
@@ -266,7 +320,7 @@ def _lead(submission: Submission, job: JobFolder, request: JobRequest, first: in
     outcome = supervisor.supervise(_start_others(job, briefing, team) if team.expected else None)
     part = next(each for each in submission.parts() if each.first == first)
     written = explanations.in_output(submission.output(part, job.id) or "")
-    allocation["fruitless"] = allocation["fruitless"] + 1 if requeues.saved_work(job) == before else 0
+    allocation["fruitless"] = 0 if repeats.made_progress() else allocation["fruitless"] + 1
     job.update(allocation={**allocation, "files": len(results.saved(job))})
     if outcome.state == "cancelled" or outcome.cause == "requested":
         return outcome
@@ -285,10 +339,10 @@ def _lead(submission: Submission, job: JobFolder, request: JobRequest, first: in
     return requeues.after(job, site.with_advice(job, outcome), allocation, options)
 
 
-def _gpus_in_all(request: JobRequest) -> int:
+def _gpus_in_all(request: JobRequest, cards: list[gpus.Gpu]) -> int:
     """A total that a batch script asks for need not be spread evenly."""
     total = os.environ.get("SLURM_GPUS", "").rpartition(":")[2]
-    on_this_node = site.gpu_count() or len(request["cards"])
+    on_this_node = site.gpu_count() or len(cards)
     return int(total) if total.isdecimal() else on_this_node * request["about"]["needs"]["nodes"]
 
 

@@ -224,6 +224,14 @@ def largest_array(cluster: str) -> int:
     return 1
 
 
+def signals_every_process() -> bool:
+    """Whether Slurm's SIGTERM goes to all of a job's processes. Under cgroups it goes to a task's first, by default."""
+    with contextlib.suppress(HerdError):
+        config = run("scontrol", "show", "config")
+        return "proctrack/cgroup" not in config or bool(re.search(r"SignalChildrenProcesses\s*=\s*yes", config, re.I))
+    return True
+
+
 def own_id() -> str:
     """Of the job that this runs in. An array's last task has the array's own id, which would stand for all."""
     task = os.environ.get("SLURM_ARRAY_TASK_ID")

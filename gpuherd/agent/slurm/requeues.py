@@ -6,24 +6,14 @@ import contextlib
 import time
 from typing import Mapping
 
-from ..jobs import results
 from ..jobs.job_folder import JobFolder
 from ..protocol.errors import HerdError
 from ..protocol.records import Allocation, Outcome
-from ..telemetry import tensorboard
 from . import commands, explanations
 
 MOST = 100
 MOST_FRUITLESS = 2
 TOO_MANY = Outcome("interrupted", None, f"It has been requeued {MOST} times.", "", cause="requeues")
-_LOGS = (".log", ".out", ".err")
-
-
-def saved_work(job: JobFolder) -> dict[str, list[int]]:
-    """The stamps of what the job could go on from. Logs grow even in a job that starts from zero every time."""
-    saved = results.saved(job).items()
-    work = ((path, item) for path, item in saved if not (path.endswith(_LOGS) or tensorboard.is_event_file(path)))
-    return {path: results.stamp(status) for path, (_, status) in work}
 
 
 def after_sigterm(job: JobFolder, allocation: Allocation, options: Mapping[str, str]) -> Outcome | None:
@@ -42,8 +32,14 @@ def after(job: JobFolder, outcome: Outcome, allocation: Allocation, options: Map
     if outcome.cause not in ("time-limit", "preempted", "lost") or "no-requeue" in options:
         return outcome
     if allocation["fruitless"] >= MOST_FRUITLESS:
-        reason = f"{outcome.reason} It saved nothing new in {MOST_FRUITLESS} allocations, so it was not requeued again."
-        remedy = "Have the script save a checkpoint on SIGTERM and go on from it, or choose a partition with more time."
+        reason = (
+            f"{outcome.reason} In {MOST_FRUITLESS} allocations in a row it saved nothing new, or did the same work "
+            "again without reading what it had saved, so it was not requeued."
+        )
+        remedy = (
+            "Have the script save a checkpoint in $OUTPUT_DIR on SIGTERM and load it when it starts, "
+            "or choose a partition with more time."
+        )
         return outcome._replace(reason=reason, remedy=remedy, cause="no-progress")
     if allocation["restarts"] >= MOST:
         return TOO_MANY

@@ -12,17 +12,19 @@ from pathlib import Path
 from typing import IO
 
 from .. import serve
+from ..guard import on_host
 from ..jobs import results
 from ..jobs.job_folder import JobFolder
 from ..protocol.advice import fab
-from ..protocol.batches import UnderWay
-from ..protocol.errors import JobError, SetupError, UsageError
+from ..protocol.batches import Admission, Enqueuing, UnderWay
+from ..protocol.errors import HerdError, JobError, SetupError, UsageError
+from ..protocol.frames import Message
 from ..protocol.records import FINAL, BuildRequest, GpuShare, JobRecord, LaunchPlan, Outcome, Secrets
 from ..protocol.replies import CleanReport, NodeFacts, ServiceRecord, Stamps
 from ..protocol.store_records import Remains
 from ..selection import Selection
 from ..system import disk, leases
-from . import commands, site, slots
+from . import allowance, commands, site, slots
 from .executor import Slurm
 from .tracker import FASTEST
 
@@ -32,16 +34,21 @@ exec {srun} --jobid={job} --overlap --nodes=1 --ntasks=1 --export=ALL --mpi=none
 """
 
 
-def main(work_dir: str, options: dict[str, str] | None = None) -> None:
-    """`options` are the stack's, for sbatch."""
+def main(work_dir: str, options: dict[str, str] | None = None, limits: Message | None = None) -> None:
+    """`options` are the stack's, for sbatch, and `limits` has its budget."""
     leases.in_use = True
-    serve.main(work_dir, functools.partial(LoginServer, options or {}))
+    serve.main(work_dir, functools.partial(LoginServer, options or {}, limits))
 
 
 class LoginServer(serve.Server):
     """What differs on a login node, apart from the queue: builds, shells, notebooks and clearing up."""
 
-    def __init__(self, options: dict[str, str], root: Path, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
+    def __init__(
+        self, options: dict[str, str], limits: Message | None, root: Path, incoming: IO[bytes], outgoing: IO[bytes]
+    ) -> None:
+        if limits:  # With every command, so that a new budget reaches the jobs that are running.
+            with contextlib.suppress(OSError, HerdError):  # On a full disk, the command may be the one that frees it.
+                on_host.keep_limits(root, limits)
         self.options = options
         self.slurm = Slurm(root, options, self._nap, self._say, self._build_ahead)
         self.tracker = self.slurm.tracker
@@ -52,6 +59,13 @@ class LoginServer(serve.Server):
 
     def _say(self, text: str) -> None:
         self._show("setup.txt", os.fsencode(f"{text}\n"))
+
+    def enqueue(self, order: Enqueuing) -> Admission:
+        if limits := order["seat"]["limits"]:
+            on_host.set_limits(self.root, limits)
+        for batch, _ in order["batches"]:
+            allowance.check_submission(self.root, batch["request"]["about"]["needs"])
+        return super().enqueue(order)
 
     def _unfinished(self) -> list[JobRecord]:
         return [record for record in self.tracker.records() if record["state"] not in FINAL]
@@ -127,6 +141,7 @@ class LoginServer(serve.Server):
             for path in notebooks.seed(self.root, request, workload):
                 self._say(f"Warning: {path} was edited on the cluster, so yours is not copied.")
             request["login"] = request.get("login", True)
+            allowance.check_submission(self.root, request["asks"]["needs"])
             self.slurm.submit(notebooks.as_batch(self.root, name, request, private), private)
         job, submission = self.tracker.latest(self._servers(name)).popitem()
         self._say(
@@ -142,6 +157,9 @@ class LoginServer(serve.Server):
     def stop_services(self, kind: str) -> int:
         self.cancel(found := self._servers(kind), Outcome("cancelled", cause="requested"))
         return len(found)
+
+    def ledgers(self) -> list[tuple[Message, float]]:
+        return [(allowance.ledger(self.root)._asdict(), 0)]
 
     def facts(self) -> NodeFacts:
         from .checkup import examine
@@ -168,4 +186,7 @@ class LoginServer(serve.Server):
         if self.tracker.silence and (self.root / "slurm").exists():
             raise self.tracker.silence
         disk.remove(self.root / "slurm")
-        return super().leave()
+        spent: list[Message] = []
+        with contextlib.suppress(HerdError):
+            spent = [ledger for ledger, _ in self.ledgers() if ledger["usd"]]
+        return {**super().leave(), "ledgers": spent}

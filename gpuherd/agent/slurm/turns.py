@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+from pathlib import Path
 
+from ..guard import on_host
 from ..jobs import log_tail
 from ..jobs.job_folder import JobFolder
+from ..protocol.budget import Limits
 from ..protocol.errors import HerdError
 from ..protocol.records import FINAL, JobRecord, Outcome
 from ..queue import rules
@@ -93,3 +96,43 @@ def end(submission: Submission, job: JobFolder) -> None:
         submission.note(Ended(job.id, state, last_line, rules.last_curve(curve_of(job), state["state"])))
         if was_held != bool(rules.hold(journal)):
             commands.set_held(submission.tasks(journal.waiting), held=not was_held)
+
+
+def end_waiting(submission: Submission, outcome: Outcome) -> None:
+    """End the submission's jobs that have not begun, so that none takes an allocation only to find that it must."""
+    with locked(submission.root):
+        submission.catch_up()
+        waiting = list(submission.journal.waiting)
+        submission.end(waiting, outcome)
+    with contextlib.suppress(HerdError):
+        commands.cancel(submission.tasks(waiting), "")
+
+
+def tell_hook(job: JobFolder, ended_in: Submission | None = None) -> None:
+    """Tell the `notify` hook, if there is one, that the job is silent; or that it, or with it its sweep, has ended."""
+    if on_host.has_hook(job.root):
+        from ..guard.job_notifier import JobNotifier
+
+        JobNotifier(job, _sweep_news(ended_in) if ended_in else None).tell()
+
+
+def tell_of_budget(job: JobFolder, limits: Limits, spent: float) -> None:
+    if on_host.has_hook(job.root):
+        from ..guard.job_notifier import JobNotifier
+
+        JobNotifier(job).tell_of_budget(limits, spent)
+
+
+def _sweep_news(submission: Submission) -> Path | None:
+    """None unless the submission is of a sweep, of which no job is running or about to."""
+    from ..dispatch import sweep_news
+
+    about, journal, tracker = submission.about, submission.journal, Tracker(submission.root)
+    submission.catch_up()
+    is_held = bool(rules.hold(journal))
+    if "sweep" not in about or (journal.waiting and not is_held):
+        return None
+    jobs = tracker.records([job for job in tracker.latest() if sweep_news.is_of_sweep(job, about)])
+    if all(job["state"] in FINAL or (is_held and job["id"] in journal.waiting) for job in jobs):
+        return sweep_news.write(submission.root, about, jobs)
+    return None

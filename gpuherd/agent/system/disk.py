@@ -138,6 +138,16 @@ def try_lock(path: Path) -> IO[bytes] | None:
     return file
 
 
+def has_flock(root: Path) -> bool:
+    """Whether files in a node's folder can be locked."""
+    try:
+        with (root / "node.json").open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+    return True
+
+
 def is_locked(path: Path, by_anyone: bool = False) -> bool:
     """Whether someone holds the lock alone; with `by_anyone`, also if it is shared.
 

@@ -17,14 +17,11 @@ class SlurmBackend(HostsBackend):
     def link(self, node: Node, progress: Progress, keep_for: str) -> Link:
         route = self.route(node, progress)
         link = LoginLink(node.name, route, node.work_dir, lambda: self.unreachable_remedy(node), keep_for)
-        link.arguments = [self._settings["options"]]
+        link.arguments = [self._settings["options"], self.limits_to_send(0)]
         return link
 
     def allots(self) -> int:
         return int(self._settings["nodes"])
-
-    def limits_to_send(self, rank: int) -> None:
-        return None
 
     def stop(self, progress: Progress) -> None:
         progress("Nothing is allocated between jobs, so there is nothing to stop.")

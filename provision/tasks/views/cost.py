@@ -21,6 +21,9 @@ def _show_gpu_hours(found: Message) -> None:
     table = [(name, what, format_duration(seconds), f"{hours:.3f}") for name, what, seconds, hours in rows]
     console.show(f"Cluster {found['cluster']}")
     console.print_table(["Job", "What", "Node time", "GPU-hours"], table, fold=["What"])
+    if found["spent_usd"]:
+        budget = "" if found["budget_usd"] is None else f" of the ${found['budget_usd']:g} budget"
+        console.show(f"Spent {format_usd(found['spent_usd'])}{budget}")
 
 
 def show(found: Message) -> None:

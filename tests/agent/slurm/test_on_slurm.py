@@ -282,8 +282,9 @@ def test_a_job_goes_on_after_preemption_and_after_a_failed_node(campus, slurm):
 
 def test_train_nmt_outlives_a_time_limit_on_two_nodes_and_requeues_have_their_bounds(campus, slurm, tmp_path):
     short = "login: false\ngpus: 0\nslurm: partition=short\n"
-    forgetful = campus.api.deploy(campus.workload("forgets", f"{short}run: echo $ATTEMPT >> train.log; sleep 600"))
-    endless = campus.api.deploy(campus.workload("saves", f"{short}timeout: 45s\nrun: date > checkpoint; sleep 600"))
+    forgetful = campus.api.deploy(campus.workload("forgets", f"{short}run: date > checkpoint; sleep 600"))
+    goes_on = "timeout: 45s\nrun: cat checkpoint || true; date > checkpoint; sleep 600"
+    endless = campus.api.deploy(campus.workload("saves", short + goes_on))
     values = {"SIZE": "debug", "EXCHANGE": "fp32", "MINUTES": 0.7, "STEPS": 10**6}
     data = write_numbers(tmp_path / "numbers")
     job = campus.api.deploy("train-nmt", set=values, input={"DATA": data}, nodes=2, gpus=0)
@@ -302,7 +303,7 @@ def test_train_nmt_outlives_a_time_limit_on_two_nodes_and_requeues_have_their_bo
     assert (endless.wait(), endless.record["cause"]) == (124, "timeout")
     assert len(endless.record["attempts"]) > 1
     assert forgetful.wait() == 75
-    assert (forgetful.record["cause"], len(forgetful.record["attempts"])) == ("no-progress", 2)
+    assert (forgetful.record["cause"], len(forgetful.record["attempts"])) == ("no-progress", 3)
 
 
 def test_a_silent_controller_loses_no_job_and_submits_none_twice(campus, slurm, tmp_path):

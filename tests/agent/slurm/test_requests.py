@@ -6,6 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from gpuherd.agent.environments.installers import Installers
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.slurm import commands, explanations, requests
 from gpuherd.agent.system import disk
@@ -138,6 +139,29 @@ def test_a_job_that_will_never_start_is_told_from_one_that_waits_its_turn(reason
 def test_a_record_that_another_machine_replaces_during_the_read_is_read_again(monkeypatch):
     monkeypatch.setattr(Path, "read_bytes", Mock(side_effect=[OSError(errno.ESTALE, "Stale"), b'{"state": "running"}']))
     assert disk.read_intact(Path("state.json")) == {"state": "running"}
+
+
+def test_uv_keeps_no_cache_and_no_lock_in_a_folder_that_has_no_flock(tmp_path, monkeypatch):
+    root = disk.open_root(str(tmp_path))
+    monkeypatch.delenv("UV_CACHE_DIR", raising=False)
+    monkeypatch.setattr(disk.leases, "in_use", True)
+    monkeypatch.setattr(disk.fcntl, "flock", Mock(side_effect=OSError(errno.ENOSYS, "Function not implemented")))
+    tools = Installers(root)
+    assert not Path(tools.run(tools.uv(), "cache", "dir", quiet=True).strip()).is_relative_to(root)
+    assert not (root / "tools/python/.lock").resolve(strict=True).is_relative_to(root)
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ("ProctrackType = proctrack/linuxproc", True),
+        ("ProctrackType = proctrack/cgroup\nSignalChildrenProcesses = no", False),
+        ("ProctrackType = proctrack/cgroup\nSignalChildrenProcesses = yes", True),
+    ],
+)
+def test_slurm_s_own_signal_is_waited_for_only_where_it_will_come(monkeypatch, config, expected):
+    monkeypatch.setattr(commands, "run", Mock(return_value=config))
+    assert commands.signals_every_process() == expected
 
 
 POLICY = " Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)"

@@ -7,6 +7,7 @@ import re
 import pytest
 
 import gpuherd
+from tests.hooks import Hook
 from tests.hosts import STUDENT, Hosts
 from tests.rig import Project, until
 from tests.slurm import Slurm
@@ -35,6 +36,16 @@ for word; do [[ $word != *.sbatch ]] || sed -i /--clusters=far/d "$word"; done
 exec $real "${words[@]}"
 """
 PLACE = 'login: false\nrun: echo "$SLURM_JOB_PARTITION $GPUS_PER_NODE [$CUDA_VISIBLE_DEVICES]"\n'
+ENDLESS = """
+login: false
+gpus: 2
+slurm: nodelist=n1
+vars: {X: 0}
+run: |
+  trap 'echo saved > "$OUTPUT_DIR/checkpoint"; exit 1' TERM
+  touch "$OUTPUT_DIR/ready"
+  while :; do sleep 1 || true; done
+"""
 
 
 class OddSlurm(Slurm):
@@ -123,10 +134,32 @@ def test_every_command_names_the_cluster_that_a_job_was_sent_to(site, slurm):
         until(lambda: not slurm.queue())
 
 
-def test_an_ordinary_user_deploys_where_sinfo_is_refused(slurm, project):
+def test_an_ordinary_user_deploys_where_sinfo_is_refused_is_notified_and_is_held_to_the_budget(slurm, project):
     if not os.path.exists("/usr/bin/python3"):
         pytest.skip("needs a system Python that every user can run")
-    slurm.use(project, slurm.student_login(), workDir=slurm.scratch)
-    said = project.fab("deploy", project.workload("blind", f"{PLACE}nodes: 2")).text
-    assert said.count("gpu 1 [0]") == 2
-    assert "does not tell how many GPUs a node has" in said
+    with Hook() as hook:
+        # A dollar for each GPU-second.
+        slurm.use(project, slurm.student_login(), workDir=slurm.scratch, hourlyUsd=3600, budget=1e6, notify=hook.url)
+        said = project.fab("deploy", project.workload("blind", f"{PLACE}nodes: 2")).text
+        assert said.count("gpu 1 [0]") == 2
+        assert "does not tell how many GPUs a node has" in said
+        first = project.last_job()
+        assert first["cost_usd"] == pytest.approx(2 * first["seconds"])
+        until(lambda: hook.events and not slurm.queue())
+        assert [(event["event"], event["id"], event["state"]) for event in hook.events] == [
+            ("job", first["id"], "succeeded")
+        ]
+
+        project.detach(project.workload("endless", ENDLESS), "--sweep", "X=1,2", "--name", "dear")
+        until(lambda: list(slurm.scratch.glob("*/shared/jobs/*/outputs/ready")))
+        project.up(budget=60)
+        project.fab("wait", "--name", "dear", status=75)
+        until(lambda: "sweep" in [event["event"] for event in hook.events])
+    jobs = project.json("jobs", "--name", "dear")
+    assert [(job["state"], job["cause"], len(job["attempts"])) for job in jobs] == [
+        ("interrupted", "budget", 1),
+        ("interrupted", "budget", 0),
+    ]
+    assert next(slurm.scratch.glob(f"*/shared/jobs/{jobs[0]['id']}/outputs/checkpoint")).read_text() == "saved\n"
+    assert first["cost_usd"] + jobs[0]["cost_usd"] <= project.json("cost")["spent_usd"]
+    assert "Nothing was submitted" in project.refused("fab", "deploy", project.workload("more", f"{PLACE}gpus: 2"))
