@@ -31,12 +31,11 @@ _OPTIONS = """--ip "$host" --port "$MASTER_PORT" --ServerApp.allow_remote_access
   --certfile {key} --keyfile {key} --IdentityProvider.secure_cookie=False"""
 
 
-def seed(root: Path, request: BuildRequest, workload: str) -> list[str]:
+def seed(root: Path, request: BuildRequest, workload: str) -> None:
     """Give the notebooks' folder all of the workload's files and folders that it lacks."""
     checkout = Checkout(root, f"{request['checkout']}-files")
     checkout.update(list(Blobs(root).entries(request["code"])))
     services.seed_workspace(root, checkout.folder, workload)
-    return []
 
 
 def as_batch(root: Path, name: str, request: BuildRequest, private: Secrets) -> Batch:

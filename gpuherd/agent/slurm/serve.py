@@ -138,8 +138,7 @@ class LoginServer(serve.Server):
                 f"Run it on this machine: {fab('fetch')} && tensorboard --logdir runs",
             )
         if not self._servers(name):
-            for path in notebooks.seed(self.root, request, workload):
-                self._say(f"Warning: {path} was edited on the cluster, so yours is not copied.")
+            notebooks.seed(self.root, request, workload)
             request["login"] = request.get("login", True)
             allowance.check_submission(self.root, request["asks"]["needs"])
             self.slurm.submit(notebooks.as_batch(self.root, name, request, private), private)
