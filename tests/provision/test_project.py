@@ -103,7 +103,8 @@ def test_the_tutorial_works_for_an_ordinary_user_with_an_empty_home(hosts):
     shown = newcomer(home, script, **options)
     commands = re.findall(r"^\$ (.*)", (REPO / "docs/tutorial.md").read_text(), re.MULTILINE)
     assert [command for command in commands if f"$ {command}" not in shown] == []
-    assert all(words in shown for words in ("Test sacreBLEU", "of the $2 budget", "is destroyed"))
+    for words in "The $2 budget buys", "Test sacreBLEU", "report.html", "Nothing billable is left":
+        assert words in shown
     assert len((clone / "runs/latest/node0/log.txt").read_text().splitlines()) == 1, "one sentence was translated"
     assert len(list(clone.glob("runs/20*/node0/outputs/hypotheses.txt"))) == 1
 
