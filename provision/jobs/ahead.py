@@ -14,7 +14,8 @@ def first_requests(cluster: Nodes, job: JobDescription) -> list[Message]:
     if cluster.inventory.guarded.capped and not cluster.inventory.store:  # It is asked for its ledger first.
         return []
     requests = [ahead(lambda agent: agent.await_start(job["id"], True))]
-    if len(cluster.names) == 1 or not is_concurrent(job):
+    shares_link = cluster.backend.allots() and job["needs"]["nodes"] > 1 and "batch_script" not in job
+    if not shares_link and (len(cluster.names) == 1 or not is_concurrent(job)):
         requests.append(ahead(lambda agent: agent.follow(job["id"], dict.fromkeys(LOGS, 0), True, True)))
         requests += fetch_request(cluster, job)
     return requests

@@ -58,9 +58,8 @@ def _on_slurm(workload: Workload) -> Workload:
             "The script calls srun, which is not in its container.",
             "Take `environment` out of workload.yaml, and write: srun apptainer exec --nv IMAGE COMMAND",
         )
-    if "gpus" not in workload.stated:
-        workload = replace(workload, gpus=0, stated=workload.stated | {"gpus"})
-    return workload
+    # With none named it has all that come with its nodes, as at a site that hands out whole ones.
+    return replace(workload, stated=workload.stated | {"gpus"})
 
 
 def _with_array(workload: Workload, script: BatchScript) -> Workload:

@@ -151,6 +151,8 @@ def announce(cluster: Nodes, job: JobDescription, count: int = 1) -> None:
         cluster.sink.say(f"Queued {count:,} jobs" + (f" named {job['name']}" if job.get("name") else ""))
         if "sample_seed" in job:
             cluster.sink.say(f"To draw the same values again, add: --sample-seed {job['sample_seed']}")
+    elif "batch_script" in job:
+        cluster.sink.say(f"Job {job['id']}: the batch script {job['batch_script']['file']}")
     elif is_concurrent(job):
         cluster.sink.say(f"Job {job['id']}: {job['workload']}, with {queue.describe(job['needs'])}")
     else:

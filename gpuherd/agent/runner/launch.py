@@ -243,6 +243,9 @@ def start(
     is_allocated, own = "allotted_cores" in request, about.get("batch_script")
     if own:
         defaults.update(batch_script.variables(request, own, plan))
+    if own and is_allocated and "image" not in plan:  # srun would hand this node's cards to the others.
+        defaults.pop("CUDA_VISIBLE_DEVICES", None)
+        plan["variables"]["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES")
     if own or is_allocated:
         defaults["SLURM_SUBMIT_DIR"] = plan["folder"]
     if is_concurrent(about) and not (own and is_allocated):

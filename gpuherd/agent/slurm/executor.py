@@ -171,7 +171,7 @@ class Slurm(Executor):
             if reason != told and found["reason"]:
                 tell(found)
                 told = reason
-            self.nap(min(1.0, 0.02 + (time.monotonic() - began) / 20))
+            self.nap(min(1.0, 0.005 + (time.monotonic() - began) / 20))
         return found
 
     def withdraw(self, ids: Collection[str], outcome: Outcome) -> None:

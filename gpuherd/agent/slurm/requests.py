@@ -208,6 +208,8 @@ def warning_seconds(options: Mapping[str, str]) -> int:
 
 def doubts(about: JobDescription, options: Mapping[str, str], shapes: Sequence[Shape]) -> list[str]:
     """What the user should know about a job that Slurm has taken with these options."""
+    if "batch_script" in about:
+        return []
     asked, found = about["needs"]["gpus"], []
     elsewhere = ", ".join(dict.fromkeys(each.partition for each in shapes if each.gpus))
     if asked != 0 and not _gpu_options(options) and (elsewhere or not shapes):

@@ -9,7 +9,7 @@ from gpuherd.core.ssh.link import Frames, Link
 
 
 class LoginLink(Link):
-    """Threads take turns on it, so no request is asked ahead."""
+    """Threads take turns on it, so requests are asked ahead only in a deploy, which has it to itself."""
 
     module = "slurm.serve"
     may_stay = False  # Sites ask that nothing be left running on a login node.
@@ -22,7 +22,7 @@ class LoginLink(Link):
         self, do: str, payload: bytes = b"", frames: Frames | None = None, then: Sequence[Message] = (), **named: object
     ) -> Any:
         with self._turn:
-            return super().call(do, payload, frames, (), **named)
+            return super().call(do, payload, frames, then if do in ("size", "enqueue") else (), **named)
 
 
 class BehindLogin(Link):

@@ -161,7 +161,7 @@ srun bash -c 'echo task $SLURM_PROCID/$SLURM_NTASKS'; } | sort > seen
 
     def comparable(seen):
         of_the_run = ("JOB_ID", "JOBID", "TASK_PID", "SUBMIT_DIR", "JOB_USER", "JOB_UID", "JOB_GID", "JOB_ACCOUNT")
-        ignored = (*(f"SLURM_{name}=" for name in of_the_run), "SLURM_OPEN_MODE=", "CUDA_VISIBLE_DEVICES=\n")
+        ignored = (*(f"SLURM_{name}=" for name in of_the_run), "SLURM_OPEN_MODE=")
         return [line for line in seen.splitlines(keepends=True) if not line.startswith(ignored)]
 
     ours = comparable(saved(job, "seen"))
