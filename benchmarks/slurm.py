@@ -1,5 +1,6 @@
-"""`fab deploy` on a real Slurm beside a bare ssh, rsync and `sbatch --wait`, and the submission of a sweep of 1,000.
+"""`fab deploy` on a real Slurm beside a bare ssh, rsync and sbatch, and the submission of a sweep of 1,000.
 
+`added` is what a deploy takes beyond the bare commands with a tight wait. `script` is the same job as a batch script.
 Run as root, after scripts/test-tools: python benchmarks/slurm.py. It needs rsync.
 """
 
@@ -26,6 +27,14 @@ def deploy(project: Project, slurm: Slurm) -> None:
     rsync = ["rsync", "--archive", "--protect-args", "--rsh", shlex.join(ssh)]
     sbatch = f"cd {shlex.quote(str(there))} && rm -f result && sbatch --gres=gpu:1 --wrap 'tee result < edited'"
 
+    script = folder / "job.sbatch"
+    script.write_text("#!/bin/bash\n#SBATCH --gres=gpu:1\ntee result < edited\n")
+
+    def as_batch_script() -> None:
+        word = edit(folder)
+        project.fab("deploy", script)
+        assert (project.last_run() / "node0/files/result").read_text() == word
+
     def bare(command: str) -> None:
         word = edit(folder)
         project.run(*rsync, f"{folder}/", f"login:{there}")
@@ -36,11 +45,13 @@ def deploy(project: Project, slurm: Slurm) -> None:
     found = medians(
         ROUNDS,
         fab=lambda: deploy_an_edit(project, folder),
+        script=as_batch_script,
         bare=lambda: bare(f"{sbatch} --wait"),
         polled=lambda: bare(f"{sbatch} && until [ -s result ]; do sleep 0.02; done"),
     )
     project.run(*ssh, "-O", "exit", "login")
-    report("deploy", **found, added=found["fab"] - found["bare"], ratio=found["fab"] / found["bare"])
+    ratios = {"ratio": found["fab"] / found["polled"], "ratio_to_wait": found["fab"] / found["bare"]}
+    report("deploy", **found, added=found["fab"] - found["polled"], **ratios)
 
 
 def sweep(project: Project, slurm: Slurm) -> None:
