@@ -151,10 +151,6 @@ class Installers:
             raise Failed("".join(said))
         return "".join(said)
 
-    def has_wheel(self, pattern: str) -> bool:
-        """Whether one lies in a folder that the node's settings name."""
-        return bool(self.wheel_versions(pattern))
-
     def wheel_versions(self, pattern: str) -> list[str]:
         """Of those wheels, the newest first."""
         folders = [each.replace("file://", "", 1) for each in self.variables.get("UV_FIND_LINKS", "").split(",")]

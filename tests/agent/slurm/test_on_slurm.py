@@ -228,8 +228,11 @@ def test_a_running_job_is_watched_entered_cancelled_and_resumed(campus, slurm, t
     campus.fab("cancel")
     assert "node1 | saved in 1" in campus.fab("resume").text
     assert "saved in 1" in campus.fab("ssh", "--job", input='cat "$OUTPUT_DIR/checkpoint"').text
+    campus.fab("fetch", "--code")
     campus.fab("clean")
     assert list(campus.shared.glob(f"jobs/{job.id}*/outputs")) == []
+    said = campus.fab("resume", "--env", "AGAIN=1").text
+    assert "Restoring the job on node1 from" in said and "from the first node" not in said
 
 
 def test_a_script_saves_whichever_process_slurm_s_signal_reaches_first(campus, slurm, tmp_path):
