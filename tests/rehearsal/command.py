@@ -1,5 +1,6 @@
 """`scripts/rehearse-aws`: one command, with a pretend AWS and Pulumi state that are thrown away."""
 
+import argparse
 import os
 import signal
 import subprocess
@@ -8,30 +9,34 @@ import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from gpuherd.core.backends.aws.planning.quota import CODES
 from gpuherd.core.backends.local.node import LocalNode
 from gpuherd.core.pulumi_state import project_file
 from tests.rehearsal.cloud import Cloud
 
 MARK = ".gpuherd-rehearsal"
+NEW_ACCOUNT = {"quotas": {"L-F678F1CE": 5, **dict.fromkeys([*CODES["G"], *CODES["P"]], 0)}, "grant_seconds": 60}
+"""It has no GPU quota in any region. AWS takes hours or days over a request, and the rehearsal a minute."""
 
 
 def main():
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
-    command, named = sys.argv[1:], None
-    if command[0] == "--state":
-        if len(command) < 3:
-            sys.exit("Write: scripts/rehearse-aws --state FOLDER COMMAND")
-        named, command = _claim(Path(command[1]).absolute()), command[2:]
+    options = _options()
+    command, named = options.command, options.state and _claim(options.state.absolute())
     with ExitStack() as cleanup:
         scratch = named or Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gpuherd-rehearsal-")))
         if not named:
             cleanup.callback(lambda: [LocalNode(node).destroy(force=True) for node in scratch.glob("home/local/*/*")])
         cloud = cleanup.enter_context(closing(Cloud()))
+        if options.new_account:
+            cloud.arrange(**NEW_ACCOUNT)
         env = cloud.environment(os.environ) | {"GPUHERD_HOME": str(scratch / "home")}
         if "PULUMI_CONFIG_PASSPHRASE_FILE" not in env:
             env.setdefault("PULUMI_CONFIG_PASSPHRASE", "")
         _use_state_of_its_own(env, scratch, cleanup)
         print(f"Rehearsing against a pretend AWS at {cloud.url}; nothing is rented.", file=sys.stderr)
+        if options.new_account:
+            print("The account has no GPU quota. A request for some is granted after a minute.", file=sys.stderr)
         signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the command to handle.
         try:
             status = subprocess.run(command, env=env).returncode
@@ -39,6 +44,17 @@ def main():
             print(f"Cannot run {command[0]}: {error.strerror}.", file=sys.stderr)
             status = 127
     sys.exit(status if status >= 0 else 128 - status)
+
+
+def _options():
+    parser = argparse.ArgumentParser("scripts/rehearse-aws", allow_abbrev=False)
+    parser.add_argument("--state", type=Path, metavar="FOLDER")
+    parser.add_argument("--new-account", action="store_true")
+    parser.add_argument("command", nargs=argparse.REMAINDER)
+    options = parser.parse_args()
+    if not options.command:
+        parser.error("give a command, such as bash")
+    return options
 
 
 def _claim(folder):

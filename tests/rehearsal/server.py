@@ -206,10 +206,12 @@ class Front:
     def quotas(self, name, region, asked):
         code, requests = asked["QuotaCode"], WORLD.settings["requests"]
         if name == "RequestServiceQuotaIncrease":
-            requests.append({**asked, "Status": "PENDING", "Created": time.time()})
+            requests.append({**asked, "Status": "PENDING", "Created": time.time(), "Region": region})
             return reply({"RequestedQuota": requests[-1]})
         if name.startswith("List"):
-            return reply({"RequestedQuotas": [each for each in requests if each["QuotaCode"] == code]})
+            supply.grant_requests()
+            here = [each for each in requests if each.get("Region", region) == region]
+            return reply({"RequestedQuotas": [each for each in here if each["QuotaCode"] == code]})
         return reply({"Quota": {"Value": supply.quota(region, code)}})
 
     def over_quota(self, call):

@@ -12,7 +12,17 @@ _QUOTAS = {"g": ("L-DB2E81BA", "L-3819A6DF"), "p": ("L-417A185B", "L-7212CCBC")}
 _SPOT_SHARES = {"a": 0.5, "b": 0.45, "c": 0.4}
 
 
+def grant_requests():
+    """Raise the quotas whose requests have waited for long enough."""
+    wait = WORLD.settings["grant_seconds"]
+    for request in WORLD.settings["requests"]:
+        if wait is not None and request["Status"] == "PENDING" and WORLD.since(request["Created"]) >= wait:
+            request["Status"] = "APPROVED"
+            WORLD.settings["quotas"][f"{request['Region']} {request['QuotaCode']}"] = request["DesiredValue"]
+
+
 def quota(region, code):
+    grant_requests()
     return WORLD.settings["quotas"].get(f"{region} {code}", WORLD.settings["quotas"].get(code, 384))
 
 

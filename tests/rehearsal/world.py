@@ -11,6 +11,7 @@ SETTINGS = {
     "regions": ["us-east-1", "us-east-2", "us-west-2", "eu-west-1"],  # Enabled, as is any that has been called.
     "quotas": {"L-F678F1CE": 5},  # By "REGION CODE" or code; any other is 384 vCPUs.
     "requests": [],  # Quota increases, as Service Quotas lists them.
+    "grant_seconds": None,  # After which such a request is granted. With None it never is.
     "prices": {},  # Region -> type -> dollars an hour. While it is empty there is no price list.
     "denied": [],  # Patterns of IAM actions that the user lacks.
     "users": {},  # Access key -> its `policies`, and optionally its `name`, `account` and the `seconds` that it lasts.

@@ -11,6 +11,7 @@ from gpuherd.core.inventory import Inventory
 from gpuherd.provision.cluster.nodes import Nodes
 from gpuherd.provision.cluster.stack import Stack
 from gpuherd.provision.operations.down import bring_home
+from tests.rehearsal.command import NEW_ACCOUNT
 from tests.rehearsal.fixtures import instances, leftovers
 
 
@@ -25,6 +26,18 @@ def test_quota_files_one_request_for_what_the_stack_lacks(aws_project, cloud):
     [row] = [row for row in aws_project.json("quota", "--request") if row["needed"]]
     assert (row["code"], row["limit"], row["needed"], row["request"]["status"]) == ("L-3819A6DF", 0, 96, "PENDING")
     assert cloud.calls().count("servicequotas:RequestServiceQuotaIncrease") == 1
+
+
+@pytest.mark.heavy
+def test_a_new_account_is_led_from_no_quota_to_enough(aws_project, cloud):
+    cloud.arrange(**NEW_ACCOUNT)
+    aws_project.configure()
+    assert "fab quota --request" in aws_project.refused("fab", "doctor")
+    assert "Asked for 4 on-demand G vCPUs" in aws_project.fab("quota", "--request").text
+    cloud.advance(NEW_ACCOUNT["grant_seconds"])
+    [row] = [row for row in aws_project.json("quota") if row["needed"]]
+    assert (row["limit"], row["request"]["status"]) == (4, "APPROVED")
+    aws_project.fab("doctor")
 
 
 def test_prices_need_no_stack_or_account_and_say_where_they_come_from(project):
