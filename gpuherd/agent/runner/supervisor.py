@@ -132,7 +132,7 @@ class Supervisor:
             if done():
                 return
             if self.attempts and not self.attempts[-1]["ended"]:
-                self.sampler.tend(self.attempts[-1]["began"])
+                self.sampler.tend(self.attempts[-1])
                 self.contacts.look()
             if self.output and not (self.peers.trouble or self.peers.meeting):
                 self._watch_for_hang(self.output)

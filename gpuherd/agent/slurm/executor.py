@@ -56,9 +56,6 @@ class Slurm(Executor):
         self.nap, self.say, self.build_ahead = nap, say, build_ahead
         self.tracker = Tracker(root, requests.cluster_of(options))
 
-    def get_ready(self, leads: bool) -> None:
-        """All that it needs is loaded."""
-
     def size(self, machine: str, with_cards: bool) -> None:
         return None
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Mapping, Sequence
 
 from ..jobs.job_folder import JobFolder
+from ..protocol.records import Attempt
 from ..system import process_runner
 from . import readings
 
@@ -23,19 +24,22 @@ CORE_SHARE = 0.006
 """Where readings are dear, as with many GPUs, they are spaced out so as to cost no more than this."""
 HEAD_START = 0.3
 """Seconds of CPU that the first readings may take without being spaced out, so that a short job can be judged."""
+_SHORT_SET_UP = 10.0
+"""Seconds. A set-up is measured only if it takes longer."""
 
 
 class Sampler:
     """Starts a job's telemetry; this is the supervisor's handle.
 
-    A job that is over within a second pays nothing, not even a fork.
+    A job whose script is over within a second pays nothing, not even a fork.
     """
 
     def __init__(self, job: JobFolder) -> None:
         self.job, self.started = job, False
 
-    def tend(self, began: float) -> None:
-        if self.started or time.time() < began + 1:
+    def tend(self, attempt: Attempt) -> None:
+        due = attempt["started"] + 1 if attempt["started"] else attempt["began"] + _SHORT_SET_UP
+        if self.started or time.time() < due:
             return
         self.started, supervisor = True, os.getpid()
         with contextlib.suppress(OSError):
