@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 from typing import Iterator
 
+from .guard import takeover
 from .protocol import store_keys
 from .protocol.store_records import BootRecord, ClusterSettings
 from .store import objects
@@ -23,6 +24,7 @@ from .store.aws_client import Client, S3Store, metadata
 HOST_KEY = Path("/etc/ssh/ssh_host_ed25519_key.pub")
 _CLOUD_INIT_SECONDS = 600
 _DRIVER_SECONDS = 180
+_TAKEOVER_SECONDS = 1800
 _POLL_SECONDS = 15
 
 
@@ -36,8 +38,8 @@ def _complaint(command: list[str], timeout: float) -> str:
     return said.splitlines()[0] if done.returncode else ""
 
 
-def stages(gpus: int, driver_seconds: float = _DRIVER_SECONDS) -> Iterator[BootRecord]:
-    """Waits for each part of the boot in turn, after yielding its name."""
+def stages(gpus: int, driver_seconds: float = _DRIVER_SECONDS, spot_root: Path | None = None) -> Iterator[BootRecord]:
+    """Waits for each part of the boot in turn, after yielding its name. `spot_root` is a spot node's own folder."""
     yield {"stage": "cloud-init"}
     # Its verdict is passed over: it counts a deprecated setting in the image as a failure.
     _complaint(["cloud-init", "status", "--wait"], _CLOUD_INIT_SECONDS)
@@ -47,6 +49,11 @@ def stages(gpus: int, driver_seconds: float = _DRIVER_SECONDS) -> Iterator[BootR
         deadline = time.monotonic() + driver_seconds
         while (problem := _complaint(["nvidia-smi", "--list-gpus"], 120)) and time.monotonic() < deadline:
             time.sleep(2)
+    if spot_root and not takeover.is_done(spot_root):
+        yield {"stage": "saved jobs"}
+        deadline = time.monotonic() + _TAKEOVER_SECONDS
+        while not takeover.is_done(spot_root) and time.monotonic() < deadline:
+            time.sleep(0.5)
     # A node with a broken driver is still let in to, since that is how it gets mended.
     yield {"stage": "ready", "driver_problem": problem}
 
@@ -96,7 +103,8 @@ def main() -> None:
     store = S3Store(Client(os.environ["GPUHERD_REGION"]), os.environ["GPUHERD_STORE"])
     settings = objects.read_record(store, store_keys.SETTINGS, ClusterSettings)
     reporter = BootReporter(store, str(metadata("instance-id")), Path(f"~{settings['user']}").expanduser())
-    for stage in stages(settings["gpus"]):
+    spot_root = reporter.home / ".gpuherd" if settings.get("groups") else None
+    for stage in stages(settings["gpus"], spot_root=spot_root):
         reporter.report(stage)
     while True:
         time.sleep(_POLL_SECONDS)

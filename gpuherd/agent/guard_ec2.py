@@ -23,8 +23,9 @@ from .guard.activity import Activity
 from .guard.ledger_copies import COPIES_FILE, LedgerCopies
 from .guard.ledgers import LedgerWriter
 from .guard.loop import Guard, within
+from .guard.own_login import OwnLogin
 from .guard.stop_schedule import Schedules, emptying
-from .guard.vacancies import OwnLogin, Vacancies
+from .guard.vacancies import Vacancies
 from .protocol import store_keys
 from .protocol.frames import Message
 from .protocol.store_records import ClusterSettings
@@ -92,7 +93,7 @@ def serve(root: Path, node: str, boot: str, clock: Callable[[], float], going_do
     notice = (lambda: metadata("spot/instance-action")) if settings["spot"] else None
     mirror = Mirror(store, root, node, instance, {"region": client.region, "address": os.environ["GPUHERD_STORE"]})
     login = OwnLogin(22, HOST_KEY, root.parent / ".ssh" / "authorized_keys")
-    Vacancies(store, root, node, instance, login).watch(_VACANCY_SECONDS)
+    Vacancies(accountant, root, instance, metadata("local-ipv4") or "", login).watch(_VACANCY_SECONDS)
     guard = Guard(root, accountant, Activity(root), mirror, notice)
     stop = guard.run()
     assert stop

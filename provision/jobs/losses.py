@@ -19,7 +19,8 @@ class LossCost(TypedDict):
 
 
 def of_job(job: JobRecord) -> list[LossCost]:
-    losses = job.get("losses", [])
+    if not (losses := job.get("losses")):
+        return []
     moments = [attempt["started"] for attempt in job["attempts"]] + [loss["at"] for loss in losses]
     return [
         LossCost(
@@ -47,8 +48,9 @@ def saved_usd(job: JobRecord) -> float:
     """How much less its attempts have cost than they would have on demand."""
     usd = 0.0
     for attempt in job["attempts"]:
-        hours = ((attempt["ended"] or time.time()) - attempt["began"]) / 3600
-        usd += hours * (attempt.get("on_demand_usd", attempt["hourly_usd"]) - attempt["hourly_usd"])
+        if "on_demand_usd" in attempt:
+            hours = ((attempt["ended"] or time.time()) - attempt["began"]) / 3600
+            usd += hours * (attempt["on_demand_usd"] - attempt["hourly_usd"])
     return usd
 
 

@@ -123,6 +123,8 @@ def batch_of(cluster: Nodes, request: JobRequest, members: list[Member]) -> Batc
         **backend.hardware(),
     }
     about.pop("node_share", None)
+    if not inventory.guarded.spot and about.get("spot"):  # It has run on another cluster.
+        about["spot"] = False
     request = {**request, "about": about, "rank": 0, "address": "", "defaults": backend.job_variables(), "machines": []}
     request.pop("cards", None)
     request.pop("allotted_cores", None)

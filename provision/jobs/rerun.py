@@ -84,7 +84,7 @@ def rerun(
     }
     if "sweep" in about:  # Under the sweep's name it would be ranked among its runs.
         about["name"] = f"{about['name']}-rerun"
-    for key in ("instance_type", "spot", "region", "link_gbps", "sweep", "sample_seed", "stop_early"):
+    for key in ("instance_type", "spot", "region", "link_gbps", "sweep", "sample_seed", "stop_early", "losses"):
         about.pop(key, None)  # type: ignore[misc]
     request.update({"about": about, "code": code.entries.digest, "environment": recipe, "inputs": sources})
     batch = queue.batch_of(cluster, request, [Member(id=about["id"], vars={})])

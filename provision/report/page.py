@@ -14,6 +14,7 @@ from gpuherd.agent.protocol.records import JobDescription, is_concurrent
 from gpuherd.agent.telemetry import metric_names
 from gpuherd.core.units import format_duration, format_usd
 
+from ..jobs import losses
 from ..jobs.find import counts, differing
 from . import chart, scaling, summary
 from .analysis import Analysis
@@ -81,6 +82,7 @@ def write(found: Analysis, compared: list[Analysis], folder: Path) -> Path:
         shared=summary.beside(found),
         hardware=summary.hardware(found),
         cost=summary.cost(found),
+        spot=losses.sentences(found.run.job),
         outlook=scaling.outlook(found),
         tensorboard=fab("tensorboard", stack=found.stack),
         phase_names=summary.PHASES,

@@ -8,6 +8,7 @@ from gpuherd.agent.protocol.frames import Message
 from gpuherd.agent.protocol.records import is_concurrent
 from gpuherd.core.units import format_duration, format_usd
 
+from ..jobs import losses
 from . import scaling
 from .analysis import Analysis
 from .finding import booked, brief, neighbours, node_count, plain, step_time
@@ -42,6 +43,8 @@ def as_json(found: Analysis, page: Path) -> Message:
         "gradient_exchange": found.run.exchange or None,
         "suggested_share": asdict(found.share) if found.share else None,
         "neighbours": job.get("neighbours", []),
+        "losses": losses.of_job(job),
+        "spot_saved_usd": losses.saved_usd(job) if job.get("spot") else None,
         "more_machines": scaling.outlook(found),
         "gpus": [plain(asdict(gpu)) for gpu in usage.gpus],
         "nodes": [plain(asdict(node)) for node in usage.nodes],
@@ -84,7 +87,8 @@ def cost(found: Analysis) -> str:
     spent = format_usd(job["cost_usd"]) + (" so far" if job["state"] == "running" else "")
     part = job.get("node_share", 0) / max(1, len(job["nodes"]))
     whose = f", for {part:.0%} of {'each' if len(job['nodes']) > 1 else 'its'} node" if 0 < part < 1 else ""
-    return f"{spent}: {format_duration(job['seconds'])} at {format_usd(job['hourly_usd'])} an hour{whose}"
+    hourly = job["cost_usd"] / job["seconds"] * 3600 if losses.saved_usd(job) else job["hourly_usd"]
+    return f"{spent}: {format_duration(job['seconds'])} at {format_usd(hourly)} an hour{whose}"
 
 
 def beside(found: Analysis) -> str:

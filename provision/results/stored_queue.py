@@ -47,9 +47,12 @@ def observations(cluster: Nodes, known: Iterable[Observation], only: Collection[
             needless.add(store_keys.batch(job["id"], job.get("queued", 0)))
     found = []
     is_stopped = cluster.names[0] not in cluster.running
+    is_replaced = is_stopped and cluster.inventory.guarded.spot and cluster.live[cluster.names[0]].state == "pending"
     for batch in batches(cluster, lambda key: key not in needless):
         journal = batch.journal
-        obstacle = rules.hold(journal) or (rules.without_scheduler(journal) if is_stopped else None)
+        obstacle = rules.hold(journal)
+        if is_stopped and not obstacle:
+            obstacle = rules.AWAITS_NODE if is_replaced else rules.without_scheduler(journal)
         for job_id in journal.members if only is None else journal.members.keys() & only:
             record = journal.record(job_id, obstacle)
             found.append(Observation(record, Source.STORED_QUEUE, "node0", batch.modified))

@@ -9,10 +9,13 @@ from datetime import UTC, datetime
 
 import pytest
 
+from gpuherd.agent.guard import takeover
 from gpuherd.agent.guard.ledger_copies import COPIES_FILE
 from gpuherd.agent.guard_ec2 import POWER_OFF
+from gpuherd.agent.jobs import heartbeat
+from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.system import disk
-from tests.rehearsal.fixtures import instances
+from tests.rehearsal.fixtures import group_sizes, instances
 from tests.rehearsal.policy import uncovered
 from tests.rig import until
 
@@ -36,7 +39,7 @@ class Node:
     def __init__(self, project, cloud, **config):
         project.up(**config)
         self.project, self.cloud, self.inventory = project, cloud, project.inventory()
-        self.id, self.root, self.guards = self.inventory["nodes"][0]["id"], project.root / "ubuntu/.gpuherd", []
+        self.id, self.root, self.guards = instances(cloud)["node0"]["InstanceId"], project.root / "ubuntu/.gpuherd", []
         self.root.mkdir(parents=True)
 
     def boot(self, uptime=40, going_down=True):
@@ -66,6 +69,15 @@ class Node:
                 pytest.approx((when.timestamp() - time.time()) / 60, abs=1.5),
             )
         return found
+
+    def replace(self):
+        """Be the machine that the group has rented next, with an empty disk."""
+        self.id = instances(self.cloud)["node0"]["InstanceId"]
+        disk.remove(self.root)
+
+    def ledger(self, machine=None):
+        copies = disk.read_json(self.root / COPIES_FILE).get("ledgers", {})
+        return copies.get(store_keys.ledger(machine or self.id), {}).get("ledger", {})
 
     def finished_job(self, files):
         """As a supervisor leaves one."""
@@ -188,24 +200,35 @@ def test_a_node_with_a_file_still_being_written_is_never_deleted(make_node):
     assert "delete" not in node.schedules()
 
 
-def test_a_spot_node_is_terminated_by_its_schedule_and_heeds_a_notice(make_node, aws_project, cloud):
+def test_a_spot_node_pays_the_spot_price_is_replaced_after_a_notice_and_not_after_the_cap(
+    make_node, aws_project, cloud
+):
+    cloud.arrange(spot_prices={"*": 0.3})  # A rise.
     node = make_node(spot="true")
-    guard = node.boot()
-    assert node.schedules() == {"stop": ("terminateInstances", 29)} and guard.poll() is None
-
-    def notice(seconds):
-        moment = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + seconds))
-        cloud.arrange(metadata={"spot/instance-action": json.dumps({"action": "terminate", "time": moment})})
+    first, hourly = node.id, node.inventory["hourly_usd"]
+    guard = node.boot(uptime=3900)
+    share = until(lambda: heartbeat.price_share(node.root) < 1 and heartbeat.price_share(node.root))
+    assert 0.3 < share * hourly < 0.33, "the disk and the address are not cheaper"
 
     # It has wound down once it has closed its ledger, and then leaves the end to EC2.
-    notice(120)
-    copies = node.root / COPIES_FILE
-    until(lambda: any(each["ledger"]["cause"] == "spot" for each in disk.read_json(copies)["ledgers"].values()))
+    cloud.notice(first)
+    until(lambda: node.ledger().get("cause") == "spot")
     with pytest.raises(subprocess.TimeoutExpired):
         guard.wait(1)
     guard.send_signal(signal.SIGTERM)
-    assert guard.wait() == 0
-    notice(-60)
-    assert node.boot().wait() == POWER_OFF
-    cloud.client("ec2").terminate_instances(InstanceIds=[node.id])
-    assert aws_project.json("status")["nodes"][0]["reason"] == "AWS took the spot instance back."
+    assert guard.wait() == 0 and group_sizes(cloud) == {"node0": 1} and node.ledger()["awaits_successor"]
+    cloud.reclaim(first)
+
+    node.replace()
+    guard = node.boot()
+    until(lambda: takeover.is_done(node.root) and node.ledger())
+    assert node.ledger()["follows"] == "spot" and not node.ledger(first)["awaits_successor"]
+    guard.kill()
+
+    assert node.boot(uptime=20 / hourly * 3600).wait() == POWER_OFF
+    assert group_sizes(cloud) == {"node0": 0} and not instances(cloud)
+    status = aws_project.json("status")
+    assert status["nodes"][0]["reason"] == "The $20 budget is used up."
+    assert status["spot_saved_usd"] >= 0.99 * (1 - share) * hourly
+    assert "Spot has saved $" in aws_project.fab("status").stdout
+    assert uncovered(cloud.calls()) == set()

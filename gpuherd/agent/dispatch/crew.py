@@ -6,6 +6,7 @@ import socket
 import time
 from typing import Iterable
 
+from ..protocol.budget import PLATFORMS
 from ..queue.booking import NodeSize
 from . import messages
 
@@ -13,6 +14,9 @@ _REJOIN_SECONDS = 5.0
 """For which a worker that has dropped out is waited for, and for which jobs are kept back for one that is expected."""
 _JOIN_SECONDS = 90.0
 """For which a job that cannot do without a node waits for it. A worker first asks the driver, which can hang."""
+
+_REPLACEMENT_SECONDS = max(platform.silence for platform in PLATFORMS.values())
+"""For which a spot node is waited for. After that its lease has ended, and no other machine comes."""
 
 
 class Crew:
@@ -25,10 +29,12 @@ class Crew:
         self._open_until = time.monotonic() + _REJOIN_SECONDS
         """A scheduler that has been started again does not know who will come, and until then expects anyone."""
         self._hold_until = 0.0
+        self.is_spot = False
+        """A node that goes is replaced."""
 
     def expect(self, nodes: Iterable[str]) -> None:
         """A client is about to start these nodes' workers."""
-        self._expected.update(dict.fromkeys(nodes, time.monotonic() + _JOIN_SECONDS))
+        self._expected.update(dict.fromkeys(nodes, self._after(_JOIN_SECONDS)))
         self._hold_until = time.monotonic() + _REJOIN_SECONDS
         self._open_until = 0
 
@@ -41,6 +47,8 @@ class Crew:
 
     def update(self, node: str, size: NodeSize, paused: bool) -> None:
         self.sizes.pop(node, None)
+        if paused and self.is_spot:
+            self._expected[node] = self._after(_REJOIN_SECONDS)
         if not paused:
             self._expected.pop(node, None)
             self.sizes = dict(sorted({**self.sizes, node: size}.items(), key=lambda item: (len(item[0]), item[0])))
@@ -48,7 +56,11 @@ class Crew:
     def drop(self, node: str) -> None:
         self.connections.pop(node).close()
         self.sizes.pop(node, None)
-        self._expected[node] = time.monotonic() + _REJOIN_SECONDS
+        self._expected[node] = self._after(_REJOIN_SECONDS)
+
+    def _after(self, seconds: float) -> float:
+        """Until when a worker is waited for that should come within so many seconds."""
+        return time.monotonic() + (_REPLACEMENT_SECONDS if self.is_spot else seconds)
 
     def node_of(self, connection: socket.socket) -> str | None:
         return next((node for node, each in self.connections.items() if each is connection), None)

@@ -89,9 +89,9 @@ class Run:
         all_answered = self._taken | self._ends.keys() >= set(self.others)
         if self.first in self._taken and not self.has_begun and (all_answered or end):
             self.batch.note(Began(self.job))
-        if end and self._at_work.isdisjoint(self.crew.connections):
+        if end and self.job in self.batch.journal.running and self._at_work.isdisjoint(self.crew.connections):
             curve = rules.last_curve(end.curve, end.state["state"])
-            self.batch.note(Ended(self.job, end.state, end.last_line, curve))
+            self.batch.note(rules.ending(self.batch.journal, Ended(self.job, end.state, end.last_line, curve)))
 
 
 class Runs:

@@ -13,6 +13,7 @@ import socket
 import time
 from pathlib import Path
 
+from ..guard import held_jobs
 from ..jobs import batches
 from ..jobs.batches import BatchFile
 from ..jobs.job_folder import LOST
@@ -147,8 +148,12 @@ class Scheduler:
     def _catch_up(self) -> None:
         """Take in what clients and workers have added to the queue. The caller holds its lock."""
         self.queue.catch_up()
+        for name, origin in self.queue.requeue_lost(time.time()).items():
+            if origin in self.secrets:
+                self.secrets[name] = self.secrets[origin]
         settled = self.queue.tidy(time.time())
         self._unfinished = self.queue.unfinished()
+        self.crew.is_spot = any(each.journal.about.get("spot") for each in self._unfinished)
         self.runs.catch_up(self._unfinished)
         held = [each for each in self._unfinished if not each.journal.running and rules.hold(each.journal)]
         settled += [each for each in held if each.name not in self._held]
@@ -177,7 +182,14 @@ class Scheduler:
         waiting = [each for each in self._unfinished if each.journal.waiting and each.name in plan.obstacles]
         under_way = [each for each in waiting if plan.is_under_way(each.name)]
         self._publish(plan, waiting)
-        self._advertise([each for each in under_way if each.name in plan.wishes and is_concurrent(each.journal.about)])
+        if self.crew.is_spot:  # Any node may have to be replaced.
+            self._advertise([*under_way, *(run.batch for run in self.runs)])
+        else:
+            self._advertise(
+                [each for each in under_way if each.name in plan.wishes and is_concurrent(each.journal.about)]
+            )
+        is_at_rest = not (under_way or self.runs.heard())
+        held_jobs.report(self.root, ((each.journal, plan.obstacles[each.name]) for each in waiting), is_at_rest)
         self._keep_awake(bool(under_way))
         return bool(under_way or self.runs.heard() or self.crew.is_open)
 

@@ -61,8 +61,19 @@ class Activity:
         before, self._last = self._last, self.sample()
         self.quiet = 0 if is_active(before, self._last) else self.quiet + self._when - began
 
+    def _pids(self) -> set[int]:
+        return set(self.own() if self.own else map(int, filter(str.isdigit, os.listdir("/proc"))))
+
+    def has_user(self) -> bool:
+        """Whether somebody has a shell or a notebook server open on the node."""
+        for pid in self._pids() - {os.getpid()}:
+            used = load.usage(pid)
+            if used and (used.terminal is not None or _is_server(pid, used.parent)):
+                return True
+        return False
+
     def sample(self) -> Sample:
-        pids = set(self.own() if self.own else map(int, filter(str.isdigit, os.listdir("/proc"))))
+        pids = self._pids()
         usage = {pid: found for pid in pids - {os.getpid()} for found in [_usage(pid)] if found}
         now, nothing = time.monotonic(), ProcessLoad()
         pairs = [(used, self._usage.get(pid, nothing)) for pid, used in usage.items()]

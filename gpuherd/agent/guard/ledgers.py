@@ -127,12 +127,17 @@ def _closed(entry: StoredLedger, limits: Limits, cause: str, reason: str) -> Led
     return ledger._replace(cause=cause, reason=reason) if entry.ledger.running else ledger
 
 
-def _cause_of_replacement(node: str, entries: Iterable[StoredLedger]) -> str:
-    """Why the node's last machine went, if it was lost or was not the last to be rented."""
-    earlier = [entry.ledger for entry in entries if entry.ledger.node == node]
+def _as_successor(new: Ledger, entries: Iterable[StoredLedger]) -> Ledger:
+    """The ledger of a spot machine that no client has announced. It comes after all of its node's others."""
+    earlier = [entry.ledger for entry in entries if entry.ledger.node == new.node]
     last = max(earlier, key=lambda ledger: ledger.first, default=None)
     if last is None:
-        return ""
+        return new
+    return new._replace(first=max(new.first, last.first + 1), follows=_cause_of_replacement(last))
+
+
+def _cause_of_replacement(last: Ledger) -> str:
+    """Why a machine went, if it was lost or was not the last to be rented."""
     if last.running:
         return "lost" if last.boot else last.follows
     return last.cause if last.awaits_successor or last.cause in ("spot", "lost") else ""
@@ -212,19 +217,20 @@ class LedgerWriter:
         self.spot_price = spot_price
         self.price: tuple[float, float] | None = None
         """The last spot price that was read, and up to which second of the boot it is sure."""
-        self._limits = read_limits(store, self.copies)
+        self.limits = read_limits(store, self.copies)
         self._armed: float | None = None
-        self._armed_for = self._limits
-        before = read_ledgers(store, self.key, self.copies, self._limits.capped).get(self.key)
+        self._armed_for = self.limits
+        before = read_ledgers(store, self.key, self.copies, self.limits.capped).get(self.key)
         if before is None:
-            earlier = read_ledgers(store, "", self.copies, strict=False) if self._limits.spot else {}
-            ledger = Ledger(node, store.now() - clock(), follows=_cause_of_replacement(node, earlier.values()))
+            ledger = Ledger(node, store.now() - clock())
+            if self.limits.spot:
+                ledger = _as_successor(ledger, read_ledgers(store, "", self.copies, strict=False).values())
         elif before.ledger.boot == boot:  # Only the guard was restarted.
             ledger = before.ledger
         else:
-            ledger = StoredLedger(before.ledger, before.age - clock()).settled(self._limits)
+            ledger = StoredLedger(before.ledger, before.age - clock()).settled(self.limits)
             ledger = ledger._replace(clock=0, priced=0)
-        self.ledger = ledger.started(self._limits, boot)
+        self.ledger = ledger.started(self.limits, boot)
         self._found: dict[str, StoredLedger] = {}
         self.disk = self.ledger
         """The ledger in which `order_deletion` has settled what becomes of the disk."""
@@ -236,7 +242,7 @@ class LedgerWriter:
         if self.price:
             self.ledger = self.ledger.at_price(*self.price)
         try:
-            limits = self._limits = read_limits(self.store, self.copies)
+            limits = self.limits = read_limits(self.store, self.copies)
             self.ledger = self.ledger.started(limits, self.ledger.boot)
             objects.write(self.store, self.key, self.ledger._asdict())
             needed = limits.capped or limits.spot or (limits.idle_timeout and quiet is not None)
@@ -260,9 +266,10 @@ class LedgerWriter:
         closed, own = {}, self.ledger
         for key, (ledger, age) in found.items():
             if ledger.is_open and ledger.node == own.node and ledger.first < own.first and key != self.key:
-                gap = max(0, age - (self.store.now() - own.first)) + self._limits.platform.off
-                closed[key] = StoredLedger(_closed(StoredLedger(ledger, gap), self._limits, "lost", LOST), 0)
+                gap = max(0, age - (self.store.now() - own.first)) + self.limits.platform.off
+                closed[key] = StoredLedger(_closed(StoredLedger(ledger, gap), self.limits, "lost", LOST), 0)
                 objects.write(self.store, key, closed[key].ledger._asdict())
+                self.copies.merge(closed, self.store.now())
         return closed
 
     def read_price(self) -> None:
@@ -306,7 +313,7 @@ class LedgerWriter:
     def order_deletion(self, contents: stopped_disk.Contents) -> None:
         """As the node stops, settle what becomes of its disk."""
         assert self.backstop
-        limits, now = self._limits, self.store.now()
+        limits, now = self.limits, self.store.now()
         ledger = self._closed_ledger()._replace(kept_because=contents.unstored, stored_since=contents.stored_since)
         if not contents.unstored:
             peers = [entry for key, entry in read_ledgers(self.store, "", self.copies).items() if key != self.key]
@@ -317,14 +324,16 @@ class LedgerWriter:
     def _closed_ledger(self) -> Ledger:
         """It pays for the time that it takes to go off."""
         disk = self.disk
-        ledger = self.ledger.after(self.clock() + self._limits.platform.off - self.ledger.clock)
+        ledger = self.ledger.after(self.clock() + self.limits.platform.off - self.ledger.clock)
+        if self.price:
+            ledger = ledger.at_price(*self.price)
         return ledger._replace(
             running=False, kept_for=disk.kept_for, kept_because=disk.kept_because, stored_since=disk.stored_since
         )
 
     def close(self, cause: str, reason: str) -> None:
         """The last entry of this boot."""
-        awaits_successor = self._limits.replaces_nodes
+        awaits_successor = self.limits.replaces_nodes
         self._publish(self._closed_ledger()._replace(cause=cause, reason=reason, awaits_successor=awaits_successor))
 
     def give_back(self, cause: str, reason: str) -> None:

@@ -21,7 +21,7 @@ from ..protocol import budget
 from ..protocol.errors import HerdError
 from ..protocol.records import GRACE
 from ..store.mirror import Mirror
-from . import stopped_disk
+from . import held_jobs, stopped_disk
 from .activity import Activity
 from .ledgers import LedgerWriter
 from .notifications import Notifier
@@ -51,6 +51,10 @@ class NodeStop(NamedTuple):
 
 
 SHUTDOWN = NodeStop("shutdown", "The node was shut down.", _SHUTDOWN_SECONDS)
+
+HELD = NodeStop(
+    "held", "No job can go on by itself after the loss of a node, so nothing stays rented.", _IDLE_SAVE_SECONDS
+)
 
 
 def is_for_good(cause: str) -> bool:
@@ -129,6 +133,8 @@ class Guard:
         self._repeat(lambda: self.notifier.watch(self.accountant.outlook))
         if self.accountant.backstop:
             self._repeat(self._arm)
+        if self.accountant.limits.spot:
+            self._repeat(self._watch_held_jobs)
         if self.accountant.spot_price:
             self._repeat(self._read_price)
         if self.mirror:
@@ -195,6 +201,16 @@ class Guard:
         self.accountant.arm()
         self.accountant.bring_deletions_forward()
         return min(5, self.accountant.outlook.pause)
+
+    def _watch_held_jobs(self) -> float:
+        """The first node has the queue, and the others follow it. An attached client has time to hand over secrets."""
+        outlook = self.accountant.outlook
+        self.notifier.held(outlook, held_jobs.read(self.root))
+        is_due = held_jobs.all_held_for(self.root) > 2 * outlook.limits.platform.poll
+        is_due |= any(peer.ledger.cause == HELD.cause and peer.age < outlook.seen for peer in outlook.peers)
+        if is_due and not any(unfinished(self.root)) and not self.activity.has_user():
+            self._tell(HELD)
+        return outlook.limits.platform.poll / 6
 
     def _read_price(self) -> float:
         self.accountant.read_price()

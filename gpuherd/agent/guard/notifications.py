@@ -1,4 +1,4 @@
-"""Tells the `notify` hook, once each, of a job's end or silence, 80% of the budget, a stop, and a disk that is kept.
+"""Tells the `notify` hook, once each, of a job's end, silence or hold, 80% of the budget, a stop, and a kept disk.
 
 Messages go out in threads of their own, so a hook that hangs holds up nothing.
 """
@@ -24,6 +24,7 @@ from ..store import objects
 from ..system import disk, webhook
 from ..system.webhook import Event
 from . import stopped_disk
+from .held_jobs import HeldJobs
 from .ledgers import Forecast
 
 _POLL_SECONDS = 2
@@ -99,8 +100,18 @@ class Notifier:
         event = self._event("stop", self.node, cause, forecast.spent, text)
         if cause == "budget":
             self._for_cluster(forecast, event)
-        elif cause in ("idle", "spot"):
+        elif cause in ("idle", "spot", "held"):
             self._send(event, lambda: True)
+
+    def held(self, forecast: Forecast, found: list[HeldJobs]) -> None:
+        """Tell of the jobs that wait for the user after the loss of a node."""
+        for jobs in found:
+            which = f"Job {_shown(jobs['name'])} ({jobs['id']})"
+            subject = f"{which} and {jobs['count'] - 1:,} more are" if jobs["count"] > 1 else f"{which} is"
+            text = f"{subject} held after the loss of a spot node. {jobs['reason']} {jobs['remedy']}"
+            event = self._event("held", jobs["name"], "held", forecast.spent, text)
+            event["id"] = jobs["id"]
+            self._send_once(event, f"held-{jobs['id']}-{jobs['queued']:.6f}")
 
     def disk_kept(self, forecast: Forecast, because: str) -> None:
         """Tell that nothing will end the charges for the disk of this node, which is stopping."""
@@ -173,7 +184,12 @@ class Notifier:
         limits = forecast.limits
         ahead = any(peer.heard(limits) and peer.ledger.node < self.node for peer in forecast.peers)
         speaks = not ahead if limits.platform.shared_budget else self._leads_a_job
-        note = f"{store_keys.NOTIFIED}{event['event']}-{limits.budget:g}"
+        if speaks:
+            self._send_once(event, f"{event['event']}-{limits.budget:g}")
+
+    def _send_once(self, event: Event, name: str) -> None:
+        """Once for the cluster, whichever machine sees it."""
+        note = store_keys.NOTIFIED + name
 
         def claim() -> bool:
             if self.store.get(note) is not None:
@@ -181,7 +197,7 @@ class Notifier:
             self.store.put(note, b"")
             return True
 
-        if speaks and note not in self._told:
+        if note not in self._told:
             self._told.add(note)
             self._send(event, claim)
 

@@ -28,7 +28,8 @@ from .activity import Activity
 from .ledger_copies import COPIES_FILE, LedgerCopies
 from .ledgers import LedgerWriter
 from .loop import SHUTDOWN, Guard, NodeStop, end_jobs, within
-from .vacancies import OwnLogin, Vacancies
+from .own_login import OwnLogin
+from .vacancies import Vacancies
 
 _SILENT_SECONDS = 20
 _STANDBY = f"""
@@ -156,7 +157,7 @@ def _guard(folder: Path, mirror: Mirror, copies: LedgerCopies) -> NodeStop | Non
     login = OwnLogin(
         disk.read_json(folder / "sshd.json").get("port", 0), folder / "host_key.pub", folder / "authorized_keys"
     )
-    Vacancies(mirror.store, mirror.root, mirror.node, "127.0.0.1", login).watch(1)
+    Vacancies(accountant, mirror.root, "127.0.0.1", "127.0.0.1", login).watch(1)
     guard = Guard(mirror.root, accountant, activity, mirror, _spot_notice())
     stop = guard.run(finished=lambda: _is_abandoned(folder, mirror.root))
     if folder.exists():

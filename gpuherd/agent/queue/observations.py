@@ -101,7 +101,8 @@ def _waiting(seen: Observation, view: ClusterView) -> JobRecord:
     job = seen.record
     has_queue = view.standing(job, seen.node) in (Standing.SILENT, Standing.STOPPED)
     if seen.source is Source.STORED_QUEUE and not has_queue:
-        return lost(job, "The queue went with its node before the job had started.", seen.heard_at)
+        what = "gone on" if job["attempts"] else "started"
+        return lost(job, f"The queue went with its node before the job had {what}.", seen.heard_at)
     if job["needs"]["nodes"] > view.most_nodes:
         return {**job, **rules.too_few_nodes(job, len(view.nodes)).as_state()}
     return job

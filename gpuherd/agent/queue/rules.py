@@ -18,6 +18,7 @@ MOST_FRUITLESS = 3
 _LOSSES = ("spot", "lost", "shutdown", "network")
 """The causes of an interruption that neither the job, its owner nor the guard has asked for."""
 PAUSED = Outcome("queued", None, "The queue has been stopped.", f"Go on with: {fab('start')}", cause="paused")
+AWAITS_NODE = Outcome("queued", None, "It waits for a new spot node.", cause=SCHEDULER)
 REPLACED = Outcome("cancelled", reason="It was queued again.", cause="requested")
 Parents = Mapping[str, "JobRecord | None"]
 """For each `job:` input by name, the latest record of the job that it comes from. None if the cluster has none."""

@@ -28,10 +28,10 @@ def follow_or_detach(job: Job | Sweep, detach: bool) -> int:
         return max(follow_or_detach(each, detach) for each in job)
     if not detach:
         return wait_and_show(job, show_logs=True)
-    if job.record.get("spot"):
+    if job.record.get("spot") and job.record["secrets"]:
         console.warn(
-            "If AWS takes a spot node back, the job saves and stops, and with --detach nothing will rent another or "
-            f"resume it. Then run: {fab('up')} && {fab('resume', job=job.id)}"
+            "No node keeps a secret on its disk, so if the first spot node is lost, this job waits for: "
+            f"{fab('resume', all=True)}"
         )
     console.say(f"Follow it with: {fab('logs', follow=True, job=job.id)}")
     print(job.id)
@@ -65,8 +65,7 @@ def wait_and_show(handle: Job, show_logs: bool) -> int:
     # What went wrong is what the user should see last.
     console.say("\n".join([*closing, describe(job)] if job["exit_code"] != 0 else [describe(job), *closing]))
     if job["state"] == "interrupted":
-        renew = f"{fab('up')} && " if job.get("spot") else ""
-        console.say(f"Go on with: {renew}{fab('resume', job=handle.id)}")
+        console.say(f"Go on with: {fab('resume', job=handle.id)}")
     return status
 
 

@@ -1,7 +1,5 @@
 """The promise, on real local nodes: with no client attached they stop in time, and the results outlive them."""
 
-import http.server
-import json
 import shutil
 import signal
 import threading
@@ -26,60 +24,6 @@ run: |
   while true; do echo working; sleep 0.3 & wait; done
 timeout: 1h
 """
-TRAINER = """\
-import json, os, random, signal, time
-
-path, stop = os.environ["OUTPUT_DIR"] + "/model.json", []
-signal.signal(signal.SIGTERM, lambda *_: stop.append(1))
-slope = float(open(os.environ["DATA"]).read())
-model = json.load(open(path)) if os.path.exists(path) else {"step": 0, "weight": 0.0}
-print("from step", model["step"])
-while model["step"] < 200 and not stop:
-    x = random.Random(model["step"] + 1000 * int(os.environ["NODE_RANK"])).random()
-    model = {"step": model["step"] + 1, "weight": model["weight"] - 0.01 * (model["weight"] - slope) * x * x}
-    if os.environ["ATTEMPT"] == "1" and model["step"] == int(os.environ["WAIT_AT"]):
-        print("waiting for the notice")
-        while not stop:
-            time.sleep(0.05)
-json.dump(model, open(path + ".new", "w"))
-os.replace(path + ".new", path)
-"""
-
-
-class Metadata(http.server.ThreadingHTTPServer):
-    """A metadata service that gives `notices` spot notices, one to each node that asks."""
-
-    notices = 0
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def _answer(self, status, body=b""):
-            self.send_response(status)
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body)
-
-        def do_PUT(self):
-            self._answer(200, b"token")
-
-        def do_GET(self):
-            asked = self.path.endswith("/spot/instance-action") and self.headers["X-aws-ec2-metadata-token"] == "token"
-            if asked and self.server.notices:
-                self.server.notices -= 1
-                self._answer(200, b'{"action": "terminate", "time": "2030-01-01T00:00:00Z"}')
-            else:
-                self._answer(404)
-
-        def log_message(self, *_):
-            pass
-
-
-@pytest.fixture
-def metadata(project):
-    with Metadata(("127.0.0.1", 0), Metadata.Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        project.env["AWS_EC2_METADATA_SERVICE_ENDPOINT"] = f"http://127.0.0.1:{server.server_port}"
-        yield server
-        server.shutdown()
 
 
 def nodes(project):
@@ -162,39 +106,6 @@ run: |
     (job,) = project.json("jobs")
     assert job["state"] == "interrupted" and "its job used no GPU, CPU or disk" in job["reason"]
     assert "busy for long" in project.fab("logs").stdout
-
-
-@pytest.mark.heavy
-@pytest.mark.parametrize("attached", [False, True])
-def test_after_a_spot_notice_a_job_reaches_the_weights_of_an_unbroken_run(project, metadata, attached):
-    project.up(backend="local", nodes=2, spot="true", hourlyUsd=1)
-    yaml = f"run: python3 train.py\nvars: {{WAIT_AT: -1}}\ninputs: {{DATA: slope}}\nretries: {int(attached)}"
-    workload = project.workload("train", yaml, {"train.py": TRAINER, "slope": "3.5"})
-    project.fab("deploy", workload)
-    unbroken = [(project.last_run() / f"node{rank}/outputs/model.json").read_text() for rank in range(2)]
-
-    deploy = project.spawn("fab", "deploy", workload, "--set", "WAIT_AT=80", *["--detach"] * (not attached))
-    if not attached:
-        assert "nothing will rent another" in deploy.communicate()[0]
-    until(lambda: all("waiting for the notice" in log_of(node) for node in nodes(project)))
-    (workload / "train.py").write_text("raise SystemExit('this is not the code of the job')")
-    store = objects.Folder(nodes(project)[0].store)
-    metadata.notices = 1
-    if attached:
-        said = deploy.communicate()[0]
-        assert deploy.returncode == 0, said
-    else:
-        until(lambda: len(nodes(project)) == 1)
-        job = project.json("jobs")[-1]
-        assert (job["state"], job["reason"]) == ("interrupted", "AWS took the spot instance back.")
-        project.pulumi("up", "--yes", "--skip-preview", "--refresh")
-        said = project.fab("resume").text
-    assert said.count("from step 80") == 2
-    assert [(project.last_run() / f"node{rank}/outputs/model.json").read_text() for rank in range(2)] == unbroken
-    assert json.loads((project.last_run() / "node0/earlier/attempt1/outputs/model.json").read_text())["step"] == 80
-    ledgers = [entry.ledger for entry in read_ledgers(store).values()]
-    assert sorted(ledger.cause for ledger in ledgers) == ["", "", "spot"]
-    assert project.json("cost")["spent_usd"] >= sum(ledger.usd for ledger in ledgers)
 
 
 TEARS = """\

@@ -36,7 +36,7 @@ def quote(
         f"instance ${price.instance:.3f}, disk ${price.disk:.3f}, address ${price.address:.3f}; from {found[1]}."
     )
     if spec.spot and found is listed and (spot := prices.spot_prices(account, [kind]).get(kind, {}).get(zone)):
-        detail += f" Spot is now ${spot:.3f}; the budget counts the on-demand price, which is its ceiling."
+        detail += f" That is the most that it can cost. The budget is charged the spot price, which is now ${spot:.3f}."
     return price, [_budget(spec, price, detail, renting), *_doubts(spec, kind, listed[0] if listed else 0)]
 
 

@@ -199,7 +199,7 @@ def test_a_lone_spot_node_may_come_back_in_any_zone_and_of_any_like_type(preflig
 def test_spot_nodes_take_the_cheapest_zone_and_are_budgeted_at_their_ceiling(preflight):
     result = preflight(spot="true", nodes=2)
     assert (result.plan.zone, result.plan.price.instance) == ("us-east-1c", 0.526)
-    assert "Spot is now $0.210" in said(result, "ok")
+    assert "the spot price, which is now $0.210" in said(result, "ok")
 
 
 def test_opening_ssh_to_everyone_warns(preflight):

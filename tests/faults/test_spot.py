@@ -1,0 +1,250 @@
+"""Spot nodes that are lost with no client attached. The test plays the group, which rents another machine."""
+
+import http.server
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from gpuherd.agent.guard import takeover
+from gpuherd.agent.guard.ledgers import read_ledgers
+from gpuherd.agent.protocol import store_keys
+from gpuherd.agent.store import file_set, objects, stored_batches
+from gpuherd.agent.system import disk, processes
+from gpuherd.provision.jobs import losses
+from tests.faults.lab import work_dir
+from tests.faults.test_pipelines import call, deploy
+from tests.hooks import Hook
+from tests.rig import until
+
+pytestmark = pytest.mark.heavy
+TRAINER = """\
+import json, os, random, signal, time
+
+path, stop = os.environ["OUTPUT_DIR"] + "/model.json", []
+signal.signal(signal.SIGTERM, lambda *_: stop.append(1))
+slope, attempt = float(open(os.environ["DATA"]).read()), int(os.environ["ATTEMPT"])
+model = json.load(open(path)) if os.path.exists(path) else {"step": 0, "weight": 0.0}
+print("from step", model["step"])
+
+def save():
+    with open(path + ".new", "w") as file:
+        json.dump(model, file)
+    os.replace(path + ".new", path)
+
+while model["step"] < 200 and not stop:
+    x = random.Random(model["step"] + 1000 * int(os.environ["NODE_RANK"])).random()
+    model = {"step": model["step"] + 1, "weight": model["weight"] - 0.01 * (model["weight"] - slope) * x * x}
+    if model["step"] % 50 == 0:
+        save()
+    if attempt <= int(os.environ["V"]) and model["step"] == 50 * attempt + 10:
+        print("waiting in attempt", attempt)
+        while not stop:
+            time.sleep(0.05)
+save()
+"""
+
+
+class Metadata(http.server.ThreadingHTTPServer):
+    """A metadata service that gives `notices` spot notices, one to each node that asks."""
+
+    notices = 0
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def _answer(self, status, body=b""):
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def do_PUT(self):
+            self._answer(200, b"token")
+
+        def do_GET(self):
+            asked = self.path.endswith("/spot/instance-action") and self.headers["X-aws-ec2-metadata-token"] == "token"
+            if asked and self.server.notices:
+                self.server.notices -= 1
+                self._answer(200, b'{"action": "terminate", "time": "2030-01-01T00:00:00Z"}')
+            else:
+                self._answer(404)
+
+        def log_message(self, *_):
+            pass
+
+
+@pytest.fixture
+def metadata(monkeypatch):
+    with Metadata(("127.0.0.1", 0), Metadata.Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        yield server
+        server.shutdown()
+
+
+def train(lab, waits, **options):
+    (folder := lab.root / "workload").mkdir(exist_ok=True)
+    (folder / "train.py").write_text(TRAINER)
+    (lab.root / "slope").write_text("3.5")
+    job = deploy(lab, "python3 -u train.py", "", set={"V": waits}, input={"DATA": str(lab.root / "slope")}, **options)
+    disk.remove(folder)
+    disk.remove(lab.root / "slope")
+    return job
+
+
+def unbroken(tmp_path, rank=0):
+    (tmp_path / "slope").write_text("3.5")
+    (outputs := tmp_path / f"unbroken{rank}").mkdir()
+    env = {"OUTPUT_DIR": outputs, "DATA": tmp_path / "slope", "ATTEMPT": "1", "V": "0", "NODE_RANK": str(rank)}
+    subprocess.run([sys.executable, "-Sc", TRAINER], env=env, check=True, stdout=subprocess.DEVNULL)
+    return (outputs / "model.json").read_text()
+
+
+def stored(lab, job, path, node="node0"):
+    store, prefix = objects.Folder(lab.store), store_keys.file_set(job, node)
+    parts = file_set.contents(store, prefix).get(path, {}).get("parts", [])
+    return b"".join(store.get(file_set.part_key(prefix, digest)) or b"" for digest, _ in parts).decode()
+
+
+def await_mirror(lab, job, text, node="node0"):
+    """Until the store has that line of the log, the job's journal, and its inputs."""
+    store = objects.Folder(lab.store)
+
+    def has_all():
+        journal = [each.journal for each in stored_batches.read_all(store) if job in each.journal.members][-1:]
+        record = objects.read(store, store_keys.record(job, node))
+        if not (journal and job in journal[0].began and "bytes" in record):
+            return False
+        inputs = {source["key"] for source in journal[0].request(job)["inputs"].values()}
+        return (
+            text in stored(lab, job, "log.txt", node) and inputs <= file_set.contents(store, store_keys.INPUTS).keys()
+        )
+
+    until(has_all)
+
+
+def lose(lab, rank=0):
+    """With no notice. The machine's disk goes with it."""
+    node = lab.nodes[rank]
+    processes.kill_all(node.processes)
+    disk.remove(node.folder)
+    lab.ok("up")
+
+
+def await_end(lab, job, rank=0):
+    until(lambda: disk.read_json(lab.job_folder(job, rank) / "state.json").get("state") == "succeeded")
+
+
+def test_a_job_loses_its_node_three_times_and_ends_with_the_weights_of_an_unbroken_run(labs, metadata, tmp_path):
+    lab = labs(spot=True, hourly_usd=1)
+    job = train(lab, waits=3)
+    child = deploy(lab, 'cat "$A/model.json"', "", input={"A": f"job:{job}"})
+
+    await_mirror(lab, job, "waiting in attempt 1")
+    metadata.notices = 1
+    until(lambda: not lab.exists())
+    lab.ok("up")
+    for attempt in (2, 3):
+        await_mirror(lab, job, f"waiting in attempt {attempt}")
+        lose(lab)
+    await_end(lab, child)
+
+    assert call(lab, child, "logs") == unbroken(tmp_path)
+    log = call(lab, job, "logs").splitlines()
+    assert [line for line in log if line.startswith("from")] == [f"from step {step}" for step in (0, 60, 100, 150)]
+    record, status = lab.ok("jobs")[job], lab.ok("status")
+    assert (record["state"], record["retries"], len(record["attempts"])) == ("succeeded", 0, 4)
+    assert [(loss["job"], loss["cause"]) for loss in status["losses"]] == [(job, "spot"), (job, "lost"), (job, "lost")]
+    assert all(loss["paused_seconds"] > 0 for loss in status["losses"])
+    assert all(loss["has_saved"] for loss in record["losses"])
+    assert "It lost node0 on" in losses.sentences(record)[0] and "after a notice" in losses.sentences(record)[0]
+    assert '"step": 60' in stored(lab, job, "earlier/attempt1/outputs/model.json")
+    ledgers = sorted(
+        (entry.ledger for entry in read_ledgers(objects.Folder(lab.store)).values()), key=lambda each: each.first
+    )
+    assert [ledger.follows for ledger in ledgers] == ["", "spot", "lost", "lost"]
+
+
+def test_a_job_on_two_nodes_outlives_the_loss_of_each_and_keeps_its_secret_while_the_first_lasts(
+    labs, metadata, tmp_path, monkeypatch
+):
+    lab = labs(nodes=2, spot=True)
+    monkeypatch.setenv("TOKEN", "not on any disk")
+    first = deploy(lab, 'echo "${#TOKEN} in $ATTEMPT"; [ $ATTEMPT = 2 ] || sleep 600', "secrets: [TOKEN]")
+    job = train(lab, waits=2)
+    monkeypatch.delenv("TOKEN")
+    await_mirror(lab, first, "15 in 1", "node1")
+    lose(lab, 1)
+
+    for node in ("node0", "node1"):
+        await_mirror(lab, job, "waiting in attempt 1", node)
+    lose(lab, 0)
+    for node in ("node0", "node1"):
+        await_mirror(lab, job, "waiting in attempt 2", node)
+    metadata.notices = 1
+    until(lambda: not all(node.folder.exists() for node in lab.nodes))
+    lab.ok("up")
+    for rank in range(2):
+        await_end(lab, job, rank)
+    for rank, second_start in enumerate((50, 60)):  # The node that was not lost could save.
+        log = call(lab, job, "logs", f"node{rank}").splitlines()
+        assert [line for line in log if "from" in line] == [f"from step {step}" for step in (0, second_start, 110)]
+        assert (lab.job_folder(job, rank) / "outputs/model.json").read_text() == unbroken(tmp_path, rank)
+    assert call(lab, first, "logs", "node1").endswith("15 in 2\n") and lab.ok("jobs")[first]["state"] == "succeeded"
+
+
+def test_nothing_stays_rented_for_jobs_whose_secrets_are_gone_and_the_hook_says_so(labs, monkeypatch):
+    lab = labs(spot=True)
+    monkeypatch.setenv("TOKEN", "not on any disk")
+    script = 'echo "$TOKEN$(cat .env 2>/dev/null)" | wc -c; cat "$OUTPUT_DIR/x" && exit; echo saved > "$OUTPUT_DIR/x"; '
+    job = deploy(lab, script + "echo ready; sleep 600", "cpus: 0\nsecrets: [TOKEN]", nodes=1)
+    (lab.root / "workload/.env").write_text("API_KEY=abcdefghijklmnop")
+    with_file = deploy(lab, script + "echo ready; sleep 600", nodes=1)
+    for each in (job, with_file):
+        await_mirror(lab, each, "ready")
+    with Hook() as hook:
+        objects.write(objects.Folder(lab.store), store_keys.NOTIFY, {"url": hook.url, "stack": "lab/test"})
+        lose(lab)
+        until(lambda: not lab.nodes[0].sshd() and len(hook.events) >= 3)
+    held = {event["id"]: event["text"] for event in hook.events if event["event"] == "held"}
+    assert "It waits for TOKEN" in held[job] and "The file .env in its code is a secret" in held[with_file]
+    assert [event["state"] for event in hook.events if event["event"] == "stop"] == ["held"]
+    jobs = lab.ok("jobs")
+    assert [(jobs[each]["state"], jobs[each]["cause"]) for each in (job, with_file)] == [
+        ("queued", "secrets"),
+        ("interrupted", "secrets"),
+    ]
+    assert "nothing stays rented" in lab.ok("status")["nodes"][0]["reason"]
+    call(lab, job, "fetch")
+    assert (lab.runs / job / "node0/outputs/x").read_text() == "saved\n"
+
+    disk.remove(lab.nodes[0].folder)  # As a group's size of 0 does.
+    lab.ok("up")
+    until(lambda: takeover.is_done(work_dir(lab.nodes[0])))
+    assert lab.ok("jobs")[job]["state"] == "queued"
+    assert lab.ok("resume_all") == 0
+    assert call(lab, job, "logs").endswith("16\nsaved\n") and call(lab, with_file, "logs").endswith("25\nsaved\n")
+
+
+def test_a_sweep_goes_on_and_a_run_whose_last_files_were_not_stored_is_run_again(labs):
+    lab = labs(spot=True)
+    script = 'echo "$V in $ATTEMPT" | tee "$OUTPUT_DIR/x"; [ $V != 3 ] || [ $ATTEMPT = 2 ] || sleep 600'
+    deploy(lab, script, "cpus: 0", sweep={"V": [1, 2, 3]}, name="grid")
+    ids = {job["vars"]["V"]: name for name, job in lab.ok("jobs").items()}
+    await_mirror(lab, ids["3"], "3 in 1")
+    store = objects.Folder(lab.store)
+    until(lambda: all(lab.is_mirrored(ids[value]) for value in "12"))
+    until(lambda: len(stored_batches.read_all(store)[0].journal.ended) == 2)
+    processes.kill_all(lab.nodes[0].processes)
+    key = store_keys.record(ids["2"], "node0")
+    objects.write(store, key, objects.read(store, key) | {"complete": False})
+    lose(lab)
+    for value in "23":
+        await_end(lab, ids[value])
+    for name in ids.values():
+        call(lab, name, "fetch")
+    assert [(lab.runs / name / "node0/outputs/x").read_text() for name in ids.values()] == [
+        "1 in 1\n",
+        "2 in 2\n",
+        "3 in 2\n",
+    ]
