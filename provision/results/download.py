@@ -200,7 +200,8 @@ def _from_store(
 ) -> bool:
     copy = stored.copy_of(cluster, job["id"], name)
     here = job["cluster"] == cluster.inventory.cluster
-    state = next((found.state for found in cluster.backend.live_nodes() if here and found.node.name == name), "gone")
+    with_disks = {found.node.name: found.state for found in cluster.backend.live_nodes() if found.has_disk}
+    state = with_disks.get(name, "gone") if here else "gone"
     if why.code == "not-on-node":  # It was replaced, or the deploy never reached it.
         state = "gone"
     on_disk, start = state != "gone", fab("start")

@@ -37,9 +37,12 @@ def _status_of_all(json: bool) -> None:
         show(rows)
 
 
-@task(force="Stop even if a job is running; it gets 60 seconds to save.", yes="Do not ask before ending another's job.")
+@task(
+    force="Stop even if a job is running; it gets 60 seconds to save.",
+    yes="Do not ask before ending another's job, or losing files.",
+)
 def stop(force: bool = False, stack: str = "", yes: bool = False) -> None:
-    """Stop the nodes and keep their disks."""
+    """Stop the nodes. All but spot nodes keep their disks."""
     from ..operations import power
 
     with open_nodes(stack) as cluster:

@@ -212,6 +212,7 @@ def create_auto_scaling_group(_, self):
     arn = f"arn:aws:autoscaling:{self.region}:{key[0]}:autoScalingGroup:{uuid.uuid4()}:autoScalingGroupName/{key[2]}"
     defaults = {
         "AutoScalingGroupARN": arn,
+        "CapacityReservationSpecification": {"CapacityReservationPreference": "default"},
         "DefaultCooldown": 300,
         "HealthCheckType": "EC2",
         "TerminationPolicies": ["Default"],

@@ -195,8 +195,7 @@ def _auto_scaling(call):
         keys |= resource_tags({key: tag["Value"] for key, tag in group.tags.items()})
     if "MaxSize" in form:
         keys["autoscaling:MaxSize"] = form["MaxSize"]
-    if types := [kind for field, kind in form.items() if re.search(r"Overrides\.member\.\d+\.InstanceType$", field)]:
-        keys["autoscaling:InstanceTypes"] = types
+    types = [kind for field, kind in form.items() if re.search(r"Overrides\.member\.\d+\.InstanceType$", field)]
     template = {
         field.rpartition(".")[2]: value
         for field, value in form.items()
@@ -204,8 +203,9 @@ def _auto_scaling(call):
     }
     if template:
         keys["autoscaling:LaunchTemplateVersionSpecified"] = str(template.get("Version", "").isdigit()).lower()
-    resources = [(group.arn if group else call.arn(f"autoScalingGroup:new:autoScalingGroupName/{name}"), keys)]
-    yield call.action, resources
+    arn = group.arn if group else call.arn(f"autoScalingGroup:new:autoScalingGroupName/{name}")
+    # AWS lists this key as one string, and does not say what it holds for several types. Here each is judged.
+    yield call.action, [(arn, keys | {"autoscaling:InstanceTypes": kind}) for kind in types] or [(arn, keys)]
     if call.name == "CreateAutoScalingGroup":
         role = (
             f"arn:aws:iam::{call.account}:role/aws-service-role/autoscaling.amazonaws.com/AWSServiceRoleForAutoScaling"

@@ -10,7 +10,12 @@ import zipfile
 import pytest
 import yaml
 
-from tests.rehearsal.fixtures import instances
+from gpuherd.agent.store.mirror import Mirror
+from gpuherd.agent.system import disk
+from gpuherd.core.backends.interface import backend_for
+from gpuherd.core.inventory import Inventory
+from tests.faults.test_parsers import REQUEST, STATE
+from tests.rehearsal.fixtures import instances, leftovers
 from tests.release.releases import key_paths
 
 
@@ -34,6 +39,19 @@ def download(cloud, store, folder):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(cloud.client("s3").get_object(Bucket=bucket, Key=item["Key"])["Body"].read())
     return folder
+
+
+def mirrored_job(store, cluster, root):
+    """No node of a rehearsal runs a job, so this puts one in the store. Returns its id."""
+    job = "20261201-120000-train-ab12"
+    folder = root / "node" / "jobs" / job
+    (folder / "outputs").mkdir(parents=True)
+    (folder / "outputs" / "model.txt").write_text("weights")
+    about = {**REQUEST["about"], "id": job, "cluster": cluster, "backend": "aws"}
+    disk.write_json(folder / "request.json", {**REQUEST, "about": about})
+    disk.write_json(folder / "state.json", {**STATE, "version": 1, "exit_code": 0})
+    assert Mirror(store, root / "node", "node0", "machine", {}).copy()
+    return job
 
 
 def agent_in(archive):
@@ -78,3 +96,20 @@ def test_no_node_is_replaced_and_its_user_data_can_boot_today_s_agent(aws_projec
     script = f"import sys; sys.path.insert(0, sys.argv[1]); from gpuherd_agent import {', '.join(programs)}"
     power_off = project.run(sys.executable, "-ISc", f"{script}; print(guard_ec2.POWER_OFF)", archive).stdout.strip()
     assert f'"$$EXIT_STATUS" = {power_off} ' in units
+
+
+@pytest.mark.heavy
+@pytest.mark.checkpoints
+def test_a_spot_cluster_can_be_fetched_from_and_destroyed(aws_project, cloud, release):
+    project = aws_project
+    with release.driving(project):
+        release.init(project)
+        project.up(spot="true")
+    before, inventory = nodes(cloud), Inventory.from_output(project.inventory())
+    backend = backend_for(inventory)
+    assert [(each.node.id, each.state) for each in backend.live_nodes()] == [(before["node0"]["id"], "running")]
+    job = mirrored_job(backend.store(), inventory.cluster, project.root)
+    cloud.reclaim(before["node0"]["id"])
+    project.fab("down", "--yes")
+    assert (project.folder / "runs" / job / "node0/outputs/model.txt").read_text() == "weights"
+    assert leftovers(cloud).keys() <= {"objects"}

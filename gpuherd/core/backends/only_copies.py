@@ -32,6 +32,8 @@ def of_node(store: Store, limits: Limits, node: str, machine: str, running: bool
     """What the store may lack of a node, in words. Empty if it has everything."""
     entry = read_ledgers(store, store_keys.ledger(machine), strict=False).get(store_keys.ledger(machine))
     roster = store.listing(store_keys.roster(node).rpartition("/")[0] + "/").get(store_keys.roster(node))
+    if limits.replaces_nodes and not entry:  # A replacement that has not got as far as its guard.
+        return ""
     if not (entry and entry.ledger.boot):  # No job has run since it was last started.
         if not roster or (entry and roster.modified < entry.ledger.first):  # The list is of a machine before it.
             return ""

@@ -11,6 +11,10 @@ PREFIX = REPO / "build" / "tofu"
 _TYPES = {
     "aws:s3/bucketObjectv2:BucketObjectv2": "aws_s3_object",
 }
+_RENAMED = {
+    "aws_autoscaling_group": {"tags": "tag", "vpcZoneIdentifiers": "vpc_zone_identifier", "overrides": "override"},
+}
+"""Pulumi gives a list a plural name."""
 
 
 def install():
@@ -32,17 +36,19 @@ def translate(resources):
     """Where an input holds the id of a resource that it depends on, it becomes a reference."""
     by_urn = {each["urn"]: each for each in resources if each["type"].startswith("aws:")}
 
-    def convert(value, references, rename=True):
+    def convert(value, references, names=None, rename=True):
         if isinstance(value, dict) and "plaintext" in value:  # A secret.
             return convert(json.loads(value["plaintext"]), references)
         if isinstance(value, dict):
-            return {
-                snake(key) if rename else key: convert(item, references, not key.lower().endswith("tags"))
-                for key, item in value.items()
-                if not key.startswith("__")
-            }
+            converted = {}
+            for key, item in value.items():
+                is_tag_map = key.lower().endswith("tags") and isinstance(item, dict)
+                name = (names or {}).get(key) or snake(key) if rename else key
+                if not key.startswith("__"):
+                    converted[name] = convert(item, references, names, not is_tag_map)
+            return converted
         if isinstance(value, list):
-            return [convert(item, references) for item in value]
+            return [convert(item, references, names) for item in value]
         if isinstance(value, str):
             return references.get(value) or re.sub(r"([$%])\{", r"\1\1{", value)
         return value
@@ -58,7 +64,8 @@ def translate(resources):
             if re.fullmatch(r"[a-z]+-[0-9a-f]+", each["id"])
         }
         kind, name = address(resource)
-        blocks.setdefault(kind, {})[name] = convert(resource["inputs"], references) | {"depends_on": sorted(needs)}
+        inputs = convert(resource["inputs"], references, _RENAMED.get(kind))
+        blocks.setdefault(kind, {})[name] = inputs | {"depends_on": sorted(needs)}
     settings = next(each["inputs"] for each in resources if each["type"] == "pulumi:providers:aws")
     # `version` is the plugin's, for the engine.
     plain = {key: json.loads(value) if str(value)[0] in "[{" else value for key, value in settings.items()}

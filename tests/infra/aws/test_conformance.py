@@ -7,8 +7,9 @@ import json
 
 import pytest
 
+from gpuherd.agent.guard.stop_schedule import emptying
 from tests.infra.aws import terraform
-from tests.rehearsal.fixtures import instances, leftovers
+from tests.rehearsal.fixtures import group_sizes, instances, leftovers
 from tests.rehearsal.policy import ADMINISTRATOR
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1800)]
@@ -16,8 +17,15 @@ pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1800)]
 BOUNDARY = "arn:aws:iam::123456789012:policy/boundary"
 CLUSTERS = {
     "plain": {"preset": "course-nmt", "gpu": "L4", "notify": "https://example.org/hook"},
-    "spot": {"spot": "true", "access": "ssm", "ami": "amazon-linux", "tags": "Cost Center=a/b"},
+    "spot": {
+        "spot": "true",
+        "fallbackTypes": "g5.xlarge",
+        "access": "ssm",
+        "ami": "amazon-linux",
+        "tags": "Cost Center=a/b",
+    },
     "efa": {"efa": "true", "instanceType": "g6.8xlarge", "nodes": 2, "permissionsBoundary": BOUNDARY},
+    "ranks": {"spot": "true", "efa": "true", "instanceType": "g6.8xlarge", "nodes": 2},
 }
 PROGRAM = """
 from gpuherd.infra import GpuCluster
@@ -47,18 +55,29 @@ def test_the_real_provider_applies_the_graph_takes_later_changes_in_place_and_de
     first = graph(aws_project, CLUSTERS, **{"aws:ignoreTags": '{"keyPrefixes": ["it:"]}'})
     cloud.arrange(address="203.0.113.99", image_release=2)
     changed = {**CLUSTERS["plain"], "budget": 50, "tags": "team=3", "diskGb": 200, "permissionsBoundary": BOUNDARY}
-    second = graph(aws_project, {**CLUSTERS, "plain": changed})
+    on_spot = {**CLUSTERS["spot"], "tags": "team=3", "fallbackTypes": "g6.xlarge"}
+    second = graph(aws_project, {**CLUSTERS, "plain": changed, "spot": on_spot})
     aws_project.destroy()
 
     tofu.load(first)
     assert "deprecated" not in tofu.run("apply", "-auto-approve").lower()
+    assert len(boots(cloud)) == 3 and set(group_sizes(cloud).values()) == {0}, "a new group rents nothing"
+    scaling = cloud.client("autoscaling")
+    for group in scaling.describe_auto_scaling_groups()["AutoScalingGroups"]:
+        running = len(boots(cloud))
+        assert group["InstanceMaintenancePolicy"] == {"MinHealthyPercentage": 0, "MaxHealthyPercentage": 100}
+        scaling.set_desired_capacity(AutoScalingGroupName=group["AutoScalingGroupName"], DesiredCapacity=1)
+        scaling.execute_policy(**emptying(group["AutoScalingGroupName"]))
+        assert len(boots(cloud)) == running, "the provider has not dropped the policy's 0"
+        scaling.set_desired_capacity(AutoScalingGroupName=group["AutoScalingGroupName"], DesiredCapacity=1)
     before = boots(cloud)
-    assert len(before) == 4
+    assert len(before) == 6
     cloud.client("ec2").create_tags(Resources=[node for node, _ in before], Tags=[{"Key": "it:scanned", "Value": "1"}])
     tofu.load(second)
     planned = tofu.planned()
     assert planned["aws_instance.plain_node0"] == (["update"], {"tags", "tags_all", "volume_tags", "root_block_device"})
-    assert all("plain_" in name or "_ssh_" in name for name in planned), "the others show no drift"
+    assert planned["aws_autoscaling_group.spot_node0_spot"] == (["update"], {"tag", "mixed_instances_policy"})
+    assert all(".plain_" in name or ".spot_" in name or "_ssh_" in name for name in planned), "the others show no drift"
     tofu.run("apply", "plan")
     assert boots(cloud) == before
     tofu.run("destroy", "-auto-approve")
@@ -66,10 +85,10 @@ def test_the_real_provider_applies_the_graph_takes_later_changes_in_place_and_de
 
 
 def test_the_real_provider_refuses_a_wrong_property_a_sold_out_zone_and_another_account(aws_project, cloud, tofu):
-    resources = graph(aws_project, {"spot": CLUSTERS["spot"]})
+    resources = graph(aws_project, {"plain": {}, "spot": CLUSTERS["spot"]})
     aws_project.destroy()
-    tofu.load(json.loads(json.dumps(resources).replace("one-time", "once")))
-    assert "spot_instance_type" in tofu.run("validate", status=1)
+    tofu.load(json.loads(json.dumps(resources).replace("SimpleScaling", "Simple")))
+    assert "policy_type" in tofu.run("validate", status=1)
 
     tofu.load(resources)
     cloud.arrange(capacity={"*": 0})

@@ -24,17 +24,6 @@ def second_account(cloud):
     cloud.arrange(users={"elsewhere": {"account": "999999999999", "policies": [ADMINISTRATOR]}})
 
 
-def test_destroy_works_once_spot_nodes_are_forgotten_but_not_from_another_account(aws_project, cloud):
-    aws_project.up(spot="true", nodes=2)
-    cloud.reclaim(instances(cloud)["node1"]["InstanceId"])
-    refused = aws_project.destroy(env=ELSEWHERE, status=None)
-    cloud.advance(5 * HOUR)
-    assert not instances(cloud), "the leases have ended the nodes, which had no guards"
-    aws_project.destroy()
-    assert leftovers(cloud) == {}
-    assert refused.returncode and "not allowed: 999999999999" in refused.text
-
-
 def test_down_works_once_a_node_is_forgotten_in_a_project_that_does_not_refresh(aws_project, cloud):
     project_file = aws_project.folder / "Pulumi.yaml"
     project_file.write_text(yaml.safe_dump({**yaml.safe_load(project_file.read_text()), "options": {}}))
@@ -155,6 +144,7 @@ def test_any_history_on_spot_keeps_to_its_nodes_and_ends_with_an_empty_account(a
         step()
         cloud.advance(10)
         assert len(charged()) <= (0 if stopped else nodes)
+    assert "not allowed: 999999999999" in aws_project.destroy(env=ELSEWHERE, status=None).text
     aws_project.destroy() if chance.random() < 0.5 else aws_project.fab("down", "--force")
     cloud.advance(HOUR)
     assert leftovers(cloud) == {}

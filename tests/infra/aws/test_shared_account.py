@@ -1,6 +1,7 @@
 """The recipe for a class in docs/shared-account.md, and the rest of what someone else's account asks for."""
 
 import json
+import os
 
 import pytest
 from botocore.exceptions import ClientError
@@ -11,6 +12,7 @@ from tests.rehearsal.policy import ADMINISTRATOR, POLICY, Evaluator, published
 CLASS, BOUNDARY = published("class-policy.json"), published("class-boundary.json")
 BOUNDARY_ARN = "arn:aws:iam::123456789012:policy/class-boundary"
 BUCKET = "gpuherd-123456789012-us-east-1"
+GROUPS = "arn:aws:autoscaling:us-east-1:123456789012:autoScalingGroup"
 ANN = "ann-0123abcd"
 
 
@@ -47,6 +49,10 @@ def test_a_student_s_cluster_lives_under_the_class_policy_and_the_account_s_own_
 
     cloud.advance(3600)
     assert instances(cloud)["node0"]["State"]["Name"] == "stopped", "the boundary lets the schedule do its work"
+    project.up(spot="true")
+    assert instances(cloud)["node0"]["InstanceLifecycle"] == "spot"
+    cloud.advance(3600)
+    assert not instances(cloud), "and the lease of a spot node"
     project.fab("start")
     patching = iam.create_policy(PolicyName="patching", PolicyDocument=json.dumps(ADMINISTRATOR))["Policy"]["Arn"]
     iam.attach_role_policy(RoleName=roles[0]["RoleName"], PolicyArn=patching)
@@ -99,6 +105,52 @@ def test_a_student_cannot_rent_other_types_or_touch_what_is_a_classmate_s(cloud,
     assert len(cloud.refusals()) == len(forbidden)
 
 
+def test_a_student_s_spot_groups_hold_one_node_of_the_allowed_types_under_their_own_name(cloud, classroom):
+    admin, scaling = cloud.client("autoscaling"), cloud.client("autoscaling", key="ann")
+    ec2, own = cloud.client("ec2"), {"gpuherd:owner": "user/ann", "gpuherd:cluster": ANN}
+    subnet = ec2.describe_subnets()["Subnets"][0]["SubnetId"]
+
+    def launching(kind="g4dn.xlarge", overrides=("g4dn.xlarge", "g5.xlarge"), version="1"):
+        data = {
+            "InstanceType": kind,
+            "IamInstanceProfile": {"Name": "none"},
+            "TagSpecifications": [{"ResourceType": each, "Tags": listed(own)} for each in ("instance", "volume")],
+        }
+        made = ec2.create_launch_template(LaunchTemplateName=os.urandom(4).hex(), LaunchTemplateData=data)
+        template = {"LaunchTemplateId": made["LaunchTemplate"]["LaunchTemplateId"], "Version": version}
+        launch = {"LaunchTemplateSpecification": template, "Overrides": [{"InstanceType": each} for each in overrides]}
+        return {"MixedInstancesPolicy": {"LaunchTemplate": launch}}
+
+    def group(name, client=scaling, most=1, labels=own, **more):
+        sizes = {"MinSize": 0, "MaxSize": most, "VPCZoneIdentifier": subnet, "Tags": listed(labels)}
+        client.create_auto_scaling_group(AutoScalingGroupName=f"gpuherd-{name}", **sizes, **launching(**more))
+        return {"AutoScalingGroupName": f"gpuherd-{name}"}
+
+    mine, theirs = group(f"{ANN}-node0"), group("ann-b-0123abcd-node0", admin)
+    scaling.update_auto_scaling_group(**mine, **launching())
+    scaling.set_desired_capacity(**mine, DesiredCapacity=0)
+    with pytest.raises(ClientError, match="outside the limits"):
+        scaling.set_desired_capacity(**mine, DesiredCapacity=2)
+    forbidden = [
+        lambda: group(f"{ANN}-node1", most=2),
+        lambda: group(f"{ANN}-node1", kind="p5.48xlarge"),
+        lambda: group(f"{ANN}-node1", overrides=["g4dn.xlarge", "p5.48xlarge"]),
+        lambda: group(f"{ANN}-node1", overrides=[]),
+        lambda: group(f"{ANN}-node1", version="$Latest"),
+        lambda: group(f"{ANN}-node1", labels={"gpuherd:owner": "user/bob"}),
+        lambda: group("bob-0123abcd-node0"),
+        lambda: scaling.update_auto_scaling_group(**mine, MaxSize=2),
+        lambda: scaling.update_auto_scaling_group(**mine, **launching(overrides=["p5.48xlarge"])),
+        lambda: scaling.update_auto_scaling_group(**mine, **launching(overrides=[])),
+        lambda: scaling.set_desired_capacity(**theirs, DesiredCapacity=1),
+        lambda: scaling.delete_auto_scaling_group(**theirs),
+    ]
+    for attempt in forbidden:
+        with pytest.raises(ClientError, match="with an explicit deny"):
+            attempt()
+    assert len(cloud.refusals()) == len(forbidden)
+
+
 def test_whatever_a_student_grants_a_role_the_boundary_keeps_it_to_its_own_cluster():
     evaluator, role = Evaluator(), f"arn:aws:iam::123456789012:role/gpuherd-{ANN}-node"
 
@@ -110,6 +162,7 @@ def test_whatever_a_student_grants_a_role_the_boundary_keeps_it_to_its_own_clust
 
     instance = "arn:aws:ec2:us-east-1:123456789012:instance/i-1"
     for cluster in (ANN, "bob-0123abcd"):
+        group = f"{GROUPS}:1:autoScalingGroupName/gpuherd-{cluster}-node0"
         schedule = f"arn:aws:scheduler:us-east-1:123456789012:schedule/gpuherd-{cluster}/stop-i-1"
         assert {
             may("s3:GetObject", f"arn:aws:s3:::{BUCKET}/{cluster}/config/agent.zip"),
@@ -117,7 +170,10 @@ def test_whatever_a_student_grants_a_role_the_boundary_keeps_it_to_its_own_clust
             may("scheduler:UpdateSchedule", schedule),
             may("iam:PassRole", f"arn:aws:iam::123456789012:role/gpuherd-{cluster}-scheduler"),
             may("ec2:StopInstances", instance, **{"aws:ResourceTag/gpuherd:cluster": cluster}),
+            may("autoscaling:ExecutePolicy", group),
         } == {cluster == ANN}
+        renting = ("SetDesiredCapacity", "UpdateAutoScalingGroup", "CreateAutoScalingGroup", "PutScalingPolicy")
+        assert not any(may(f"autoscaling:{action}", group) for action in renting)
     assert not may("ec2:RunInstances", instance) and not may("iam:PutRolePolicy", role)
 
     session = [("arn:aws:ssm:us-east-1:123456789012:session/ann-1", {})]

@@ -15,10 +15,12 @@ from gpuherd.agent.guard.stop_schedule import emptying
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.store.aws_client import Client, S3Store
 from gpuherd.core.backends.aws.account import Account
+from gpuherd.core.backends.aws.planning.preflight import Preflight
 from gpuherd.core.backends.interface import backend_for
 from gpuherd.core.inventory import Inventory
+from gpuherd.core.spec import ClusterSpec
 from gpuherd.core.ssh.keys import client_public_key, ensure_key
-from tests.rehearsal.fixtures import group_sizes, groups, instances, leftovers
+from tests.rehearsal.fixtures import group_sizes, groups, instances, launch, leftovers, node_labels
 from tests.rehearsal.identities import NODE
 
 pytestmark = pytest.mark.heavy
@@ -142,3 +144,34 @@ def test_a_lone_node_comes_back_elsewhere_until_it_is_stopped(aws_project, cloud
     assert (found[0]["kind"], found[0]["verdict"]) == ("spot group", "orphan")
     aws_project.fab("audit", "--delete", "--running", "--yes")
     assert leftovers(cloud).keys() <= {"objects"}
+
+
+def test_several_nodes_are_rented_together_in_one_zone_or_not_at_all(aws_project, cloud):
+    def zones():
+        return {name: node["Placement"]["AvailabilityZone"] for name, node in instances(cloud).items()}
+
+    cloud.arrange(capacity={"* us-east-1c": 1})
+    aws_project.configure(spot="true", nodes=2, fallbackTypes="g5.xlarge")
+    assert "Giving back" in aws_project.fab("up").text
+    assert zones() == {"node0": "us-east-1b", "node1": "us-east-1b"}
+    on_demand = Preflight(Account(), ClusterSpec(nodes=2), aws_project.inventory()["cluster"])
+    assert "Changing spot deletes node" in str(on_demand.refusal())
+
+    cloud.arrange(capacity={"g4dn.xlarge us-east-1b": 0})
+    lose(cloud, "node1")
+    assert zones() == {"node0": "us-east-1b"}, "no rank gets another zone or another GPU"
+    cloud.advance(1800)
+    cloud.arrange(capacity={"g4dn.xlarge us-east-1b": 1})
+    assert "fab up" in aws_project.refused("fab", "start")
+    assert group_sizes(cloud) == {"node0": 0, "node1": 0} and not instances(cloud)
+
+    aws_project.fab("up")
+    assert zones() == {"node0": "us-east-1c", "node1": "us-east-1c"}
+    aws_project.destroy()
+    assert leftovers(cloud) == {}
+
+
+def test_a_spot_node_that_a_release_rented_is_not_changed_in_place(cloud, account):
+    assert Preflight(account, ClusterSpec(spot=True), "own-1").plan
+    launch(cloud, labels=node_labels(), InstanceMarketOptions={"MarketType": "spot"})
+    assert "fab down && fab up" in str(Preflight(account, ClusterSpec(spot=True), "own-1").refusal())

@@ -10,14 +10,13 @@ from gpuherd.agent.guard.ledgers import close_disks, close_ledgers, read_limits
 from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.protocol.advice import fab, pulumi, set_config
 from gpuherd.agent.protocol.errors import ConfigError, HerdError, PulumiError
-from gpuherd.core.backends.aws import tags
 from gpuherd.core.backends.aws.account import REMEDIES, Account, remedy_for
 from gpuherd.core.backends.aws.bucket import bucket_arguments, expiry_rules, prepare_store, store_address
 from gpuherd.core.backends.aws.instances import await_shutdowns, ended_nodes
 from gpuherd.core.backends.aws.planning.plan import RentalPlan
 from gpuherd.core.backends.aws.planning.preflight import SHORTAGE, Preflight, account_for
 from gpuherd.core.backends.aws.s3_store import Objects
-from gpuherd.core.backends.aws.stack_state import ATTEMPT_VARIABLE, INSTANCE, nodes_in, origin_of
+from gpuherd.core.backends.aws.stack_state import ATTEMPT_VARIABLE, nodes_in, origin_of, rentals_in
 from gpuherd.core.backends.interface import Progress, Resources, StackSettings, Updates
 from gpuherd.core.home import home_folder, write_atomically
 from gpuherd.core.pulumi_state import SOLD_OUT, Locked, update_failed
@@ -80,20 +79,20 @@ def _rent(
 ) -> RentalPlan:
     """In the account's region. Returns the plan that worked. `before` is the stack's state."""
     cluster = origin.cluster if (origin := origin_of(before)) else None
-    older, tried, progress = _instance_ids(before), [], stack.sink.say
+    older, tried, progress = _rental_ids(before), [], stack.sink.say
     code = SHORTAGE
     if cluster:
         await_shutdowns(account, cluster, progress)
     for plan in _plans(account, spec, cluster, progress, agree):
         known = _zone_that_worked(plan)
         for zone in sorted(plan.zones, key=lambda zone: zone != known):
-            tried.append(f"{plan.machine.name} in {zone}")
+            tried.append(f"{' or '.join(plan.instance_types)} in {plan.region if plan.roaming else zone}")
             progress(f"Trying {tried[-1]}")
             attempt = f"{plan.machine.name} {zone} {plan.region}"
             while not (failure := updates.up({ATTEMPT_VARIABLE: attempt})):
                 # A refresh keeps a node that began to shut down in the meantime.
                 ended = older & ended_nodes(account, cluster, "terminated").keys() if cluster else set()
-                if not (cluster and ended and ended & _instance_ids(stack.resources())):
+                if not (cluster and ended and ended & _rental_ids(stack.resources())):
                     write_atomically(_memory(plan), json.dumps({"version": _MEMORY_VERSION, "zone": zone}))
                     return plan
                 await_shutdowns(account, cluster, progress)
@@ -120,8 +119,8 @@ def _later(code: str) -> str:
     return f"To go on trying, run: {fab('up', wait='6h')}\n" if code == SOLD_OUT else ""
 
 
-def _instance_ids(resources: Resources) -> set[str]:
-    return {each.get("id", "") for each in resources if each["type"] == INSTANCE}
+def _rental_ids(resources: Resources) -> set[str]:
+    return {each.get("id", "") for each in rentals_in(resources)}
 
 
 def _store(account: Account, cluster: str) -> Objects:
@@ -152,7 +151,7 @@ def _plans(
     refusals = []
     types = [None, *(name for name in dict.fromkeys(spec.fallback_types) if name != spec.asked)]
     for name in types:
-        preflight = Preflight(account, spec, cluster, name)
+        preflight = Preflight(account, spec, cluster, name, waking=True)
         if preflight.plan is None:
             refusals.append(preflight.refusal())
             if len(types) > 1:
@@ -169,10 +168,12 @@ def _plans(
 
 def _give_back(stack: StackSettings, updates: Updates, account: Account, older: set[str]) -> None:
     """Destroy the nodes of a failed try. Half a cluster costs money and would tie the next try to its zone."""
-    if new := [each for each in stack.resources() if each["type"] == INSTANCE and each.get("id") not in older]:
+    resources = stack.resources()
+    origin = origin_of(resources)
+    if origin and (new := [each for each in rentals_in(resources) if each.get("id") not in older]):
         stack.sink.say("Giving back the nodes that did start")
         _destroy(updates, [each["urn"] for each in new])
-        store = _store(account, new[0]["inputs"]["tags"][tags.CLUSTER])
+        store = _store(account, origin.cluster)
         # Or the guards would count them as running for another half hour.
         ledgers = [store_keys.ledger(each.get("id", "")) for each in new]
         limits = read_limits(store)
