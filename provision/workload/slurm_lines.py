@@ -12,21 +12,29 @@ from .definition import Workload
 
 _SHELL_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm")
 _LONGEST = 1 << 18
-_MOST_SCRIPTS = 50
+_MOST_SCRIPTS, _MOST_FOLDERS = 50, 5
 _SUBMISSION = re.compile(r"(?m)(?:^|[;&|(`]|\b(?:then|do|else|exec))[ \t]*sbatch\b(?!=)(.*)")
 _WAITS = re.compile(r"\s(--wait|-W|--version|--help|--test-only)(\s|$)")
 
 
 def scripts(workload: Workload) -> dict[str, str]:
     """The text of `run`, under an empty name, and of the workload's shell scripts that it leads to."""
-    found, unread = {"": workload.run}, [workload.run]
+    found, unread = {"": workload.run}, [""]
     while unread and len(found) < _MOST_SCRIPTS:
-        uncommented = re.sub(r"(?m)^\s*#.*", "", unread.pop())
-        for word in dict.fromkeys(re.findall(r"[\w+-][\w./+-]*", uncommented)):
-            if word not in found and (text := _shell_script(workload.folder / word)):
-                found[word] = text
-                unread.append(text)
+        name = unread.pop()
+        for path in _paths_in(found[name], os.path.dirname(name)):
+            if path not in found and (text := _shell_script(workload.folder / path)):
+                found[path] = text
+                unread.append(path)
     return found
+
+
+def _paths_in(script: str, own_folder: str) -> list[str]:
+    """What its words could mean, from the workload's folder, from its own, or from one that it enters with `cd`."""
+    code = re.sub(r"(?m)^\s*#.*|\$\w+", "", script)
+    folders = dict.fromkeys(["", own_folder, *re.findall(r"\bcd +([\w.][\w./+-]*)", code)[:_MOST_FOLDERS]])
+    words = dict.fromkeys(re.findall(r"[\w.+-][\w./+-]*", code))
+    return [os.path.normpath(os.path.join(folder, word)) for folder in folders for word in words]
 
 
 def _shell_script(path: Path) -> str:

@@ -83,6 +83,7 @@ def test_a_script_saved_on_windows_reads_like_the_clean_one_and_keeps_the_rest_o
     [
         ("cd . && sbatch -p gpu one.sh", False, "calls sbatch.*\n.*fab deploy /.*/one.sh"),
         ("bash outer.sh", True, "runs one.sh as a plain script.*\n.*fab deploy /.*/one.sh"),
+        ("cd jobs && bash $PWD/first.sh", True, "runs jobs/second.sh as a plain script"),
         ("./many.sh", False, "runs many.sh as a plain script"),
         ("#SBATCH -p gpu\ntrue", True, "count only at the top of a batch script"),
         ("bash outer.sh", False, None),
@@ -92,6 +93,8 @@ def test_a_script_saved_on_windows_reads_like_the_clean_one_and_keeps_the_rest_o
 )
 def test_an_ordinary_workload_passes_over_nothing_that_is_meant_for_slurm(tmp_path, run, on_slurm, expected):
     scripts = {"outer.sh": "bash one.sh", "one.sh": "#SBATCH -c 3\ntrue", "many.sh": "#SBATCH -n 4\nsrun true"}
+    scripts |= {"jobs/first.sh": '. "$(dirname "$0")/second.sh"', "jobs/second.sh": scripts["one.sh"]}
+    (tmp_path / "jobs").mkdir()
     for name, text in scripts.items():
         (tmp_path / name).write_text(text)
     workload = definition.load(str(tmp_path), command=run)
