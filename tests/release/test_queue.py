@@ -12,6 +12,7 @@ from tests.rig import mentioning, until
 pytestmark = pytest.mark.heavy
 RELEASES = SINCE_SWEEPS
 # A job fails while NEEDS is missing and waits while GATE is. Each attempt adds a line to `saved`.
+# held3 keeps its card until its sweep is held. If it ended before held2, the release would start held4.
 WORKLOAD = """\
 cpus: 0
 vars: {LABEL: "", NEEDS: /, GATE: /}
@@ -19,6 +20,7 @@ run: |
   echo "$LABEL, attempt $ATTEMPT, rank $NODE_RANK" >> "$OUTPUT_DIR/saved"
   [ -z "${DATA:-}" ] || cat "$DATA" >> "$OUTPUT_DIR/input"
   echo "$LABEL begins"
+  [ "$LABEL" != held3 ] || until [ -e "$NEEDS.held" ]; do sleep 0.1; done
   [ -e "$NEEDS" ] || exit 3
   until [ -e "$GATE" ]; do sleep 0.1; done
 """
@@ -42,7 +44,10 @@ def fill_the_queue(cluster, workload, data, mended, gate):
     ended = sweep("ended", 2)
     assert ended.wait() == 0
     held = sweep("held", 5, {"NEEDS": mended})
-    while held[4].refresh().get("cause") != "held" or any(job.state == "running" for job in held):
+    while held[4].refresh().get("cause") != "held":
+        time.sleep(0.1)
+    open(f"{mended}.held", "w").close()
+    while any(job.refresh()["state"] == "running" for job in held):
         time.sleep(0.1)
     gated = sweep("gated", 3, {"GATE": gate})
     while not all("begins" in job.logs() for job in gated[:2]):
