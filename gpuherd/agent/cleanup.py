@@ -117,8 +117,8 @@ def _empty_bin(root: Path) -> None:
 
 def _drop_environments(root: Path) -> None:
     docker.remove_images(root)
-    for name in ("envs", "downloads", "staged", "handed"):
-        _discard(root / name)
+    for path in (*scratch.both(root, "envs"), *scratch.both(root, "downloads"), root / "staged", root / "handed"):
+        _discard(path)
     if shutil.disk_usage(root).free < disk.SPARE_BYTES:  # The rest needs room to make folders and write records.
         _empty_bin(root)
     with contextlib.suppress(OSError):
@@ -237,7 +237,7 @@ def _drop_uploads(root: Path, needed: list[JobRequest], keep_inputs: bool) -> No
     for manifest in list(digests):
         with contextlib.suppress(HerdError):
             digests.update(entry.content for entry in blobs.entries(manifest))
-    for built in root.glob("envs/*.json"):
+    for built in scratch.for_builds(root).glob("envs/*.json"):
         digests.update(fields[1] for fields in disk.read_record(built, Built).get("added", ()))
     for path in () if keep_inputs else (each for folder in scratch.both(root, "inputs") for each in folder.glob("*")):
         if path.stem not in keys:

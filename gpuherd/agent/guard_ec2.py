@@ -84,12 +84,12 @@ def serve(root: Path, node: str, boot: str, clock: Callable[[], float], going_do
     store, instance = S3Store(client, os.environ["GPUHERD_STORE"]), str(metadata("instance-id"))
     settings = objects.read_record(store, store_keys.SETTINGS, ClusterSettings)
     objects.write(store, store_keys.OWNER, {"owner": settings["owner"], "stack": settings["stack"]})
-    scratch.offer(root)
     schedules, copies = OwnSchedules(client, settings, instance, node), LedgerCopies(root / COPIES_FILE)
     price = None
     if schedules.group:
         price = functools.partial(spot_price.highest_since, client, settings["extras_hourly_usd"])
     accountant = LedgerWriter(store, node, instance, boot, clock, schedules, copies, price)
+    scratch.offer(root, for_environments=accountant.limits.spot or accountant.limits.idle_timeout is None)
     notice = (lambda: metadata("spot/instance-action")) if settings["spot"] else None
     mirror = Mirror(store, root, node, instance, {"region": client.region, "address": os.environ["GPUHERD_STORE"]})
     login = OwnLogin(22, HOST_KEY, root.parent / ".ssh" / "authorized_keys")

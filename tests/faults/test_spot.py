@@ -1,5 +1,6 @@
 """Spot nodes that are lost with no client attached. The test plays the group, which rents another machine."""
 
+import functools
 import http.server
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 
 from gpuherd.agent.guard import takeover
 from gpuherd.agent.guard.ledgers import read_ledgers
-from gpuherd.agent.protocol import store_keys
+from gpuherd.agent.protocol import manifest, store_keys
 from gpuherd.agent.store import file_set, objects, stored_batches
 from gpuherd.agent.system import disk, processes
 from gpuherd.provision.jobs import losses
@@ -115,7 +116,7 @@ def await_mirror(lab, job, text, node="node0"):
         record = objects.read(store, store_keys.record(job, node))
         if not (journal and job in journal[0].began and "bytes" in record):
             return False
-        inputs = {source["key"] for source in journal[0].request(job)["inputs"].values()}
+        inputs = {source["key"] for source in journal[0].request(job)["inputs"].values() if source["kind"] == "upload"}
         return (
             text in stored(lab, job, "log.txt", node) and inputs <= file_set.contents(store, store_keys.INPUTS).keys()
         )
@@ -226,10 +227,20 @@ def test_nothing_stays_rented_for_jobs_whose_secrets_are_gone_and_the_hook_says_
     assert call(lab, job, "logs").endswith("16\nsaved\n") and call(lab, with_file, "logs").endswith("25\nsaved\n")
 
 
-def test_a_sweep_goes_on_and_a_run_whose_last_files_were_not_stored_is_run_again(labs):
+@pytest.fixture
+def web(tmp_path):
+    (tmp_path / "rows.csv").write_text("1,2")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/rows.csv"
+        server.shutdown()
+
+
+def test_a_sweep_with_a_public_download_goes_on_and_a_run_whose_last_files_were_not_stored_runs_again(labs, web):
     lab = labs(spot=True)
     script = 'echo "$V in $ATTEMPT" | tee "$OUTPUT_DIR/x"; [ $V != 3 ] || [ $ATTEMPT = 2 ] || sleep 600'
-    deploy(lab, script, "cpus: 0", sweep={"V": [1, 2, 3]}, name="grid")
+    deploy(lab, f'test -s "$WEB"; {script}', f"cpus: 0\ninputs: {{WEB: '{web}'}}", sweep={"V": [1, 2, 3]}, name="grid")
     ids = {job["vars"]["V"]: name for name, job in lab.ok("jobs").items()}
     await_mirror(lab, ids["3"], "3 in 1")
     store = objects.Folder(lab.store)
@@ -243,6 +254,9 @@ def test_a_sweep_goes_on_and_a_run_whose_last_files_were_not_stored_is_run_again
         await_end(lab, ids[value])
     for name in ids.values():
         call(lab, name, "fetch")
+    signed = stored_batches.read_all(store)[0].journal
+    signed.batch["request"]["inputs"]["WEB"]["key"] = manifest.digest(f"{web}?signature=1".encode())
+    assert signed.needs_secrets
     assert [(lab.runs / name / "node0/outputs/x").read_text() for name in ids.values()] == [
         "1 in 1\n",
         "2 in 2\n",

@@ -40,7 +40,8 @@ class Run:
         request, rank = self.batch.journal.booked_request(self.booking), self.booking.nodes.index(node)
         request["rank"] = rank
         request["address"] = self._leader["addresses"][0] if rank else ""
-        given: Secrets = {"secrets": {}, "addresses": {}, **private, "contact": self._leader if rank else {}}
+        addresses = self.batch.journal.open_addresses
+        given: Secrets = {"secrets": {}, "addresses": addresses, **private, "contact": self._leader if rank else {}}
         cards = list(self.booking.claims[rank].cards)
         if self.crew.tell(node, Start(request, given, cards, bool(self.batch.batch.get("attempts")))):
             self._at_work.add(node)

@@ -33,7 +33,7 @@ def build(site: Site, recipe: Recipe) -> None:
 
 def _over_host(site: Site, recipe: Recipe) -> None:
     """An empty environment that sees the node's own packages, so that more can be added without touching those."""
-    path = host_path(site.prefix.parents[1])
+    path = host_path(site.tools.root)
     host = host_layer.ask(path, site.folder)
     if host is None:
         raise SetupError("The node's own Python does not work.", "Name the packages in a requirements.txt.")

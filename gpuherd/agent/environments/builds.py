@@ -72,13 +72,13 @@ def provide(recipe: Recipe, checkout: Checkout, entries: list[Entry], cards: lis
     # An editable install points into the checkout, so it serves only that one.
     bound = bool(recipe.get("editable") or recipe.get("setup")) and str(checkout.folder)
     identity = [_VERSION, {**recipe, "name": "", "torch": ""}, cuda.torch_backend(cards), bound]
-    prefix = checkout.root / "envs" / manifest.digest(json.dumps(identity, sort_keys=True).encode())[:16]
+    copy = copies.place_for(checkout)
+    prefix = copy.with_name(manifest.digest(json.dumps(identity, sort_keys=True).encode())[:16])
     record = prefix.with_suffix(".json")
     with disk.locked(prefix.with_suffix(".lock"), lambda: print("Waiting for another build of it", flush=True)):
-        copy = copies.place_for(checkout)
         current = copies.take_if_current(prefix, disk.read_record(record, Built).get("edition", ""), copy)
         if not current:
-            originals.check(prefix)
+            originals.check(checkout.root, prefix)
         built = disk.read_record(record, Built)
         edited = [each for each in built.get("own", ()) if each["digest"] != sources.digest_of(each, entries)]
         usable = (
@@ -88,7 +88,7 @@ def provide(recipe: Recipe, checkout: Checkout, entries: list[Entry], cards: lis
             and not any(each["name"] in built["from_setup"] for each in edited)
         )
         if edited or not usable:
-            originals.check_others(prefix)
+            originals.check_others(checkout.root, prefix)
             built, current = _make(recipe, prefix, checkout, entries, cards, built if usable else {}, edited), False
             checkout.update(entries)
         if not current:

@@ -19,7 +19,7 @@ from ..files.checkout import Checkout
 from ..protocol import manifest
 from ..protocol.advice import fab
 from ..protocol.errors import HerdError
-from ..system import disk
+from ..system import disk, scratch
 from . import originals
 
 _CHECK_LASTS = 600
@@ -40,7 +40,8 @@ class Copy(TypedDict, total=False):
 
 def place_for(checkout: Checkout) -> Path:
     """Beside the original and with a name as long, so that no first line of a script grows past the kernel's limit."""
-    return checkout.root / "envs" / manifest.digest(os.fsencode(f"copy for {checkout.folder.name}"))[:16]
+    name = manifest.digest(os.fsencode(f"copy for {checkout.folder.name}"))[:16]
+    return scratch.for_builds(checkout.root) / "envs" / name
 
 
 def take_if_current(original: Path, edition: str, copy: Path) -> bool:
@@ -92,7 +93,7 @@ def spoiled(checkout: Checkout) -> HerdError | None:
             disk.write_json(copy.with_suffix(".copy"), {**noted, "checked": time.time()})
         return None
     with disk.locked(original.with_suffix(".lock")):
-        originals.check(original)
+        originals.check(checkout.root, original)
     if originals.last_spoiling(original) == noted["spoiling"]:  # The job has only replaced files, as pip does.
         return None
     return HerdError(

@@ -15,7 +15,7 @@ from typing import Mapping, Sequence
 
 from ..protocol import manifest
 from ..protocol.errors import SetupError
-from ..system import disk, leases
+from ..system import disk, leases, scratch
 
 _UV_RELEASE = "https://github.com/astral-sh/uv/releases/latest/download"
 _OLDEST_UV = [0, 9]
@@ -97,9 +97,9 @@ def _without_flock(pythons: Path) -> dict[str, str]:
 
 class Installers:
     def __init__(self, root: Path) -> None:
-        self.folder = root / "tools"
+        self.root, self.folder = root, root / "tools"
         self._found: dict[str, str] = {}
-        caches = root / "downloads"
+        caches = scratch.for_builds(root) / "downloads"
         ours = {
             "UV_CACHE_DIR": caches / "uv",
             "UV_PYTHON_INSTALL_DIR": self.folder / "python",

@@ -30,7 +30,7 @@ def last_spoiling(prefix: Path) -> str:
     return str(disk.read_json(prefix.with_suffix(".spoiled")).get("mark", ""))
 
 
-def check(prefix: Path) -> None:
+def check(root: Path, prefix: Path) -> None:
     """Have a changed environment built again, from clean caches. The caller holds its lock."""
     built = disk.read_json(prefix.with_suffix(".json")).get("fingerprint")
     if built is None or not prefix.exists() or built == fingerprint(prefix):
@@ -39,10 +39,9 @@ def check(prefix: Path) -> None:
 
     print("Files of an environment have been changed or deleted, so it is built again", flush=True)
     disk.write_json(prefix.with_suffix(".spoiled"), {"mark": os.urandom(8).hex()})
-    root = prefix.parents[1]
     names = {path.name.partition("-")[0] for path in prefix.glob("lib/*/site-packages/*.dist-info")}
     if (prefix / "conda-meta").exists():
-        disk.remove(root / "downloads" / "conda" / "pkgs")
+        disk.remove(prefix.parents[1] / "downloads" / "conda" / "pkgs")
     if names:
         tools = Installers(root)
         with contextlib.suppress(Failed):
@@ -50,13 +49,13 @@ def check(prefix: Path) -> None:
     disk.remove(prefix.with_suffix(".json"))
 
 
-def check_others(prefix: Path) -> None:
+def check_others(root: Path, prefix: Path) -> None:
     """Before a build, which would take up what has been written into the caches. Only shared files can have been."""
     for mark in prefix.parent.glob("*.shared"):
         other = mark.with_suffix("")
         if other != prefix:
             with contextlib.suppress(_Busy), disk.locked(other.with_suffix(".lock"), _give_up):
-                check(other)
+                check(root, other)
 
 
 class _Busy(Exception):

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Dict, Iterable, Iterator, List, Optional, Union
 
-from ..protocol import kinds
+from ..protocol import kinds, manifest
 from ..protocol.batches import Batch, request_of
 from ..protocol.early_stopping import Reports
 from ..protocol.frames import Message
@@ -116,9 +116,21 @@ class Journal:
 
     @property
     def needs_secrets(self) -> bool:
-        """The addresses of downloads count, since they can hold a signature."""
-        inputs = self.batch["request"]["inputs"].values()
-        return bool(self.about["secrets"]) or any(source["kind"] == "download" for source in inputs)
+        """The address of a download counts if it has more than is stored, such as a signature."""
+        inputs = self.batch["request"]["inputs"]
+        downloads = {name for name, source in inputs.items() if source["kind"] == "download"}
+        return bool(self.about["secrets"] or downloads - self.open_addresses.keys())
+
+    @property
+    def open_addresses(self) -> Dict[str, Dict[str, str]]:
+        """Those of the downloads whose address is stored in full, as `Secrets` has them."""
+        found = {}
+        for name, source in self.batch["request"]["inputs"].items():
+            if source["kind"] == "download":
+                place = self.about["inputs"].get(name, "")
+                if manifest.digest(place.encode()) == source["key"]:
+                    found[name] = {source["member"]: place}
+        return found
 
     def replay(self, lines: bytes) -> int:
         """Take in events, and return how many bytes they filled. A line that a crash cut short was never acted on."""

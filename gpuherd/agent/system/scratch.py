@@ -9,12 +9,20 @@ from pathlib import Path
 
 MOUNT = Path("/opt/dlami/nvme")
 """Where the Deep Learning AMIs mount it, some time after the boot."""
+_FOR_ENVIRONMENTS = "scratch-for-environments"
 
 
-def offer(root: Path, mount: Path = MOUNT) -> None:
-    """Only nodes that we rent are offered one. On the user's own hosts nothing is written outside `root`."""
+def offer(root: Path, mount: Path = MOUNT, for_environments: bool = False) -> None:
+    """Only nodes that we rent are offered one. On the user's own hosts nothing is written outside `root`.
+
+    It is also `for_environments` on a node that is seldom stopped, or that keeps no disk through a stop anyway.
+    """
     with contextlib.suppress(OSError):
         root.mkdir(mode=0o700, exist_ok=True)
+        if for_environments:
+            (root / _FOR_ENVIRONMENTS).touch()
+        else:
+            (root / _FOR_ENVIRONMENTS).unlink(missing_ok=True)
         (root / "scratch").symlink_to(mount / "gpuherd")
 
 
@@ -44,6 +52,14 @@ def place(root: Path, name: str) -> Path:
 def cache(root: Path, setup: object = None) -> Path:
     """`CACHE_DIR`. An environment's `setup` script is not run again after a stop, so what it cached must last."""
     return root / "cache" if setup else place(root, "cache")
+
+
+def for_builds(root: Path) -> Path:
+    """The folder that has `envs` and the installers' `downloads`, which share files. They stay where they began."""
+    fast = folder(root)
+    if fast is None or any(root.glob("envs/*.json")):
+        return root
+    return fast if (root / _FOR_ENVIRONMENTS).exists() or (fast / "envs").exists() else root
 
 
 def both(root: Path, name: str) -> list[Path]:

@@ -64,7 +64,7 @@ def wait_and_show(handle: Job, show_logs: bool) -> int:
     closing = filter(None, [f"Results: {folder}", verdict.line(folder, download.summary(job))])
     # What went wrong is what the user should see last.
     console.say("\n".join([*closing, describe(job)] if job["exit_code"] != 0 else [describe(job), *closing]))
-    if job["state"] == "interrupted":
+    if job["state"] == "interrupted" and not job.get("remedy", "").startswith("Go on with"):
         console.say(f"Go on with: {fab('resume', job=handle.id)}")
     return status
 

@@ -1,6 +1,8 @@
 """A job gets what its files say: no older build of its own packages, and nothing that another job installed."""
 
 import hashlib
+import os
+import shutil
 import subprocess
 import threading
 from functools import partial
@@ -9,11 +11,13 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from gpuherd.agent.environments import activation, branches, builders, copies, install
+from gpuherd.agent.environments.installers import Installers
 from gpuherd.agent.files import sharing
 from gpuherd.agent.files.blobs import Blobs
 from gpuherd.agent.files.checkout import Checkout
 from gpuherd.agent.files.choices import Choices
 from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.agent.system import scratch
 from gpuherd.agent.system.gpus import Gpu
 from gpuherd.provision.workload.definition import load
 from gpuherd.provision.workload.package import pack
@@ -287,3 +291,26 @@ def test_a_version_from_git_tags_follows_the_tags(job, tmp_path):
         commit(folder, **{"x.py": f"# {version}"})
         git(folder, f"tag v{version}")
         assert job({}, "uv pip list -q --editable --format=freeze") == [f"x=={version}"]
+
+
+@pytest.mark.heavy
+def test_on_a_spot_node_an_environment_is_built_on_the_nvme_disk_and_again_once_that_is_erased(
+    job, tmp_path, monkeypatch
+):
+    root, mount = tmp_path / "the node", tmp_path / "nvme"
+    mount.mkdir()
+    monkeypatch.setattr(os.path, "ismount", lambda path: path == mount)
+    scratch.offer(root, mount, for_environments=True)
+    files = {**package("mine"), "requirements.txt": "./mine"}
+
+    def place():
+        return job(files, "python -c 'import mine, sys; print(sys.prefix)' | tail -1 | grep -o '[^/]*/envs/'")
+
+    for _ in range(2):
+        assert place() == ["gpuherd/envs/"] and "Building the environment" in job.said
+        assert Installers(root).variables["XDG_CACHE_HOME"] == f"{mount}/gpuherd/downloads"
+        shutil.rmtree(mount / "gpuherd")
+    scratch.offer(root, mount, for_environments=False)
+    assert place() == ["the", "node/envs/"]
+    scratch.offer(root, mount, for_environments=True)
+    assert place() == ["the", "node/envs/"] and "Building" not in job.said
