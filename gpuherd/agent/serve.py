@@ -59,21 +59,9 @@ def main(work_dir: str, server: Callable[[Path, IO[bytes], IO[bytes]], Server] |
 
 REQUESTS = (
     *("size", "offer", "enqueue", "attend", "unfinished", "await_start", "queued_request", "pause", "withdraw"),
-    *(
-        "jobs",
-        "records",
-        "request",
-        "follow",
-        "tail",
-        "glance",
-        "metrics",
-        "curves",
-        "stop_early",
-        "cancel",
-        "shell",
-        "ledgers",
-    ),
-    *("fetch", "code", "holds", "hold", "stamps_at_end", "restore", "stage", "take_blobs"),
+    *("jobs", "records", "request", "follow", "tail", "cancel", "shell", "ledgers"),
+    *("glance", "metrics", "curves", "stop_early"),
+    *("fetch", "code", "holds", "hold", "stamps_at_end", "restore", "has_outputs", "stage", "take_blobs"),
     *("sync_workspace", "has_workspace", "clean", "leave"),
     *("command", "build", "service", "start_service", "stop_services", "facts", "home_file"),
 )
@@ -117,7 +105,9 @@ class Server:
             self.blobs.receive(self.incoming, request, self.payload)
             disk.mark_busy(self.root)
         elif name == "put_results":  # Unanswered too. A `restore` follows.
-            self._take_results(self._job(request["job"]))
+            self._take_results(self._job(request["job"]), request["queued"])
+        elif name == "put_outputs":  # As `stage`, with files that the client sends.
+            self._take_outputs(request["job"])
         elif name in REQUESTS:
             self.blobs.sync()
             self._put({"reply": getattr(self, name)(*request.pop("arguments", ()), **request)})
@@ -205,12 +195,26 @@ class Server:
     def stamps_at_end(self, job: str) -> Stamps | None:
         return results.stamps_at_end(self._job(job))
 
-    def _take_results(self, job: JobFolder) -> None:
+    def _take_results(self, job: JobFolder, queued: float) -> None:
+        """Those of the job's turn at `queued`. They replace an earlier turn's, if it has been in another stack."""
+        if job.has_its_files() and (job.queued or 0) < queued and job.saved_state()["state"] in FINAL:
+            with batches.starting(self.root):
+                disk.remove(job.folder)
         with disk.locked(job.folder / "restore.lock"):
             is_wanted = not job.has_its_files()  # Or another client has been quicker, and the job may be running.
-            receiver = result_frames.NodeReceiver(self.root, lambda path: job.folder / path if is_wanted else None)
-            left = receiver.receive(self.incoming)
-        if is_wanted and left:
+            self._receive(job.folder if is_wanted else None)
+
+    def _take_outputs(self, job: JobRecord) -> None:
+        from .runner.handover import staging
+
+        self._uploading.enter_context(uploads.in_use(self.root))
+        with staging(self.root, job) as top:
+            self._receive(top)
+
+    def _receive(self, folder: Path | None) -> None:
+        """Put the files that the client sends from runs/ in that folder. With none, they are passed over."""
+        left = result_frames.NodeReceiver(self.root, lambda path: folder and folder / path).receive(self.incoming)
+        if folder and left:
             raise JobError(f"{min(left)} did not arrive from runs/: {left[min(left)]}.", "Try again.")
         disk.sync_all(self.root)
 
@@ -369,20 +373,23 @@ class Server:
 
         return prepare(JobFolder(self.root, job), plan)
 
+    def has_outputs(self, job: str, queued: float) -> bool:
+        """Whether a `job:` input can be made here of that turn of the job."""
+        from .runner.handover import outputs_here
+
+        self._uploading.enter_context(uploads.in_use(self.root))
+        found = outputs_here(self.root, job)
+        return bool(found and found["queued"] == queued)
+
     def stage(self, job: JobRecord, files: dict[str, StoredFile], addresses: dict[str, str]) -> None:
         """Download a job's results from the store, for a `job:` input."""
-        from .runner.handover import STAGED_RECORD, staged
+        from .runner.handover import staging
         from .store.restore import download_files
 
-        top = staged(self.root, job["id"])
         self._uploading.enter_context(uploads.in_use(self.root))
-        with disk.locked(top.with_suffix(".lock")):
-            if disk.read_json(top / STAGED_RECORD).get("queued") != job["queued"]:
-                disk.remove(top / STAGED_RECORD)
-                disk.remove(top)
-                (top / "outputs").mkdir(parents=True)
+        with staging(self.root, job) as top:
+            if top:
                 download_files(self.root, {top / path: entry for path, entry in files.items()}, addresses)
-                disk.write_json(top / STAGED_RECORD, job)
 
     def take_blobs(self, files: dict[str, StoredFile], addresses: dict[str, str], are_inputs: bool) -> None:
         from .store.kept_inputs import take

@@ -171,6 +171,24 @@ class Cluster:
                 submit.announce(cluster, queued[0], len(queued))
             return Sweep(self.sessions, (Job(self.sessions, each) for each in queued))
 
+    def resume_job(
+        self,
+        job: Job | str = "",
+        set: Values = (),
+        code: str | os.PathLike[str] = "",
+        timeout: str | float = "",
+        *,
+        env: Values = (),
+        args: Sequence[object] = (),
+    ) -> Job:
+        """As `Job.resume`, on this cluster. A job of another of the project's stacks moves here with what it saved."""
+        from ..jobs.resume import resume
+
+        word = job.id if isinstance(job, Job) else job
+        with self.sessions.borrow() as cluster:
+            queued = resume(cluster, find.records(cluster), word, as_changes(set, code, timeout, env, args))
+            return Job.announced(self.sessions, cluster, queued)
+
     def jobs(self, name: str = "") -> Sweep:
         """The stack's jobs, or those of that name, oldest first, also after `destroy`."""
         with self.sessions.borrow(or_destroyed=True) as cluster:

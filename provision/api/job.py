@@ -193,9 +193,8 @@ class Job:
         from ..jobs.resume import resume
 
         with self.sessions.borrow() as cluster:
-            cluster.wake(cluster.names)
-            record = find.pick(find.records(cluster, ids=[self.id]), self.id)
-            queued = resume(cluster, record, as_changes(set, code, timeout, env, args))
+            known = find.records(cluster, ids=[self.id])
+            queued = resume(cluster, known, self.id, as_changes(set, code, timeout, env, args))
             return Job.announced(self.sessions, cluster, queued)
 
 

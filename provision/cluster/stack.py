@@ -97,10 +97,14 @@ class Stack:
             command, env=pulumi_environment(), stdin=subprocess.DEVNULL, capture_output=True, text=True
         )
 
+    def names(self) -> list[str]:
+        """Of all the project's stacks."""
+        listing = self._run(Stack("", self.base).command("--non-interactive", "stack", "ls", "--json"))
+        return [stack["name"] for stack in json.loads(listing.stdout or "[]")]
+
     def _explain(self, complaint: str) -> HerdError:
         if re.search("no stack (named|selected)|no current stack|stack .* not found", complaint):
-            listing = self._run(Stack("", self.base).command("--non-interactive", "stack", "ls", "--json"))
-            names = [stack["name"] for stack in json.loads(listing.stdout or "[]")]
+            names = self.names()
             make = f"{pulumi('stack', 'init', self.given or 'dev')} && {pulumi('up')}"
             if self.given:
                 remedy = f"{suggest(self.given, names)} To make it, run: {make}"

@@ -8,24 +8,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuherd.agent.jobs import result_frames
-from gpuherd.agent.jobs.results import Listing, only_grows
+from gpuherd.agent.jobs.results import Listing
 from gpuherd.agent.protocol import manifest
 from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import HerdError, JobError
 from gpuherd.agent.protocol.records import InputSource, JobRecord, JobRequest, JobState, decode
-from gpuherd.agent.protocol.replies import FileFrame, Stamps
 from gpuherd.core.ssh.link import Link
 
-from ..cluster.destroyed import holder_of
 from ..cluster.nodes import Nodes
 from ..progress import Meter
-from ..results import code, download, receiver, stored, stored_trees
-from ..results.stored import StoredCopy
+from ..results import code, download, stored, stored_trees
 from ..results.stored_trees import StoredBlobs
 from ..workload import inputs, secret_files
 from ..workload.scan import Tree
-from . import find, pipeline
+from . import find, from_home, pipeline
 from .upload import send_tree
 
 START_ANEW = f"Start a new job with: {fab('deploy', 'WORKLOAD')}"
@@ -37,27 +33,32 @@ class _Code(NamedTuple):
     """What has the tree's files, but for the secret ones. With None, they all lie in the tree's folder."""
 
 
-def to_nodes(cluster: Nodes, job: JobRecord, names: list[str], lacking: list[str], with_code: bool) -> None:
+def to_nodes(
+    cluster: Nodes, origin: Nodes, job: JobRecord, names: list[str], lacking: list[str], with_code: bool
+) -> None:
     """Put a job on those of its nodes that lack it. They are `names` from now on.
 
-    Without `with_code`, it is about to get new code. All is found before anything is sent.
+    `origin` is the cluster of the stack that has the job, which can be another one. Without `with_code`, the job is
+    about to get new code. All is found before anything is sent.
     """
-    mirrored = stored.copies(cluster, job["id"]).get(job["id"], {})
+    is_in_reach = origin is cluster and pipeline.can_read(cluster, job)
+    if not is_in_reach:
+        from_home.bring_all(origin, job)
+    mirrored = stored.copies(origin, job["id"]).get(job["id"], {})
     earlier_name = dict(zip(names, job["nodes"], strict=True))
     first = mirrored.get(job["nodes"][0])
-    kept = StoredBlobs(first.store, first.record["code"]) if first and "code" in first.record else None
+    kept = StoredBlobs(first.store, first.record["code"]) if is_in_reach and first and "code" in first.record else None
     at_home: dict[str, Listing] = {}
     for name in lacking:
         copy = mirrored.get(earlier_name[name])
-        if copy and copy.has_all_files(job):
+        if is_in_reach and copy and copy.has_all_files(job):
             continue
-        if listing := _results_at_home(cluster, job, earlier_name[name], copy):
+        if listing := from_home.results(origin, job, earlier_name[name], copy):
             at_home[name] = listing
         elif kept is None:
             raise JobError(f"Job {job['id']} is neither on {name} nor in a store.", START_ANEW)
-    _check_reachable(cluster, job)
-    request = first.record["request"] if first else cluster.link(job["nodes"][0]).agent().request(job["id"])
-    old_code = _find_code(cluster, job, request["code"], kept, with_code)
+    request = first.record["request"] if first else origin.link(job["nodes"][0]).agent().request(job["id"])
+    old_code = _find_code(origin, job, request["code"], kept, with_code)
     request["about"]["nodes"] = names
     if old_code:
         request["code"] = old_code.tree.entries.digest
@@ -73,7 +74,8 @@ def to_nodes(cluster: Nodes, job: JobRecord, names: list[str], lacking: list[str
         copy = mirrored.get(earlier_name[link.name])
         if link.name in at_home:
             cluster.sink.say(f"Restoring the job on {link.name} from {cluster.stack.runs / job['id']}")
-            _send_results(link, job, at_home[link.name], meter)
+            opening = {"do": "put_results", "job": job["id"], "queued": job["queued"]}
+            from_home.send(link, opening, at_home[link.name], meter)
             link.agent().restore(job["id"], own, state, {}, {})
         elif copy:
             stale = "" if copy.record["complete"] else f", as mirrored {copy.age} ago"
@@ -91,63 +93,12 @@ def to_nodes(cluster: Nodes, job: JobRecord, names: list[str], lacking: list[str
 
 def never_run(cluster: Nodes, job: JobRecord, request: JobRequest, kept: StoredBlobs, with_code: bool) -> JobRequest:
     """Give the first node the files of a job that has only been in an earlier cluster's queue."""
-    _check_reachable(cluster, job)
+    if not pipeline.can_read(cluster, job):
+        raise JobError(f"Job {job['id']} has never run, and these nodes cannot reach its store.", START_ANEW)
     if old_code := _find_code(cluster, job, request["code"], kept, with_code):
         _send_code(cluster.link(cluster.names[0]), old_code, Meter("Sent", cluster.sink))
         request["code"] = old_code.tree.entries.digest
     return {**request, "inputs": request["inputs"] | _send_inputs(cluster, job, request["inputs"])}
-
-
-def _check_reachable(cluster: Nodes, job: JobRecord) -> None:
-    if not pipeline.can_read(cluster, job):
-        raise JobError(
-            f"Job {job['id']} ran on the {job['backend']} backend, whose store these nodes cannot reach.",
-            f"Give its outputs to a new job: {fab('fetch', job=job['id'])} && {_deploy_on_outputs(job)}",
-        )
-
-
-def _deploy_on_outputs(job: JobRecord) -> str:
-    return str(fab("deploy", "WORKLOAD", input=f"NAME=runs/{job['id']}/node0/outputs"))
-
-
-def _stamps_at_end(cluster: Nodes, job: JobRecord, node: str) -> Stamps | None:
-    """What the job left on one of its nodes, by the word of that node. None if it is gone, or does not know."""
-    with holder_of(cluster, job) as holder:
-        if holder.inventory.cluster != job["cluster"] or not (node in holder.running or holder.backend.allots()):
-            return None
-        return holder.link(node).agent().stamps_at_end(job["id"])
-
-
-def _results_at_home(cluster: Nodes, job: JobRecord, node: str, copy: StoredCopy | None) -> Listing:
-    """A node's results in runs/, exactly as the job left them. Empty if the store's partial copy is all there is."""
-    stamps, folder = _stamps_at_end(cluster, job, node), download.node_folder(job, node, cluster.stack.runs)
-    remedy = f"Give what you have of its outputs to a new job: {_deploy_on_outputs(job)}"
-    if stamps is None:
-        if copy and copy.is_cut_short:
-            raise JobError(f"Job {job['id']} was cleaned off {node} before a store had all its files.", remedy)
-        return {}
-    listing, lacking = receiver.as_received(folder, stamps)
-    if lacking and job["cluster"] != cluster.inventory.cluster:  # A host keeps them after a destroy.
-        with suppress(download.Incomplete):
-            download.fetch(cluster, job, only=["*"])
-        listing, lacking = receiver.as_received(folder, stamps)
-    if lacking := [path for path in lacking if not only_grows(path)]:
-        raise JobError(
-            f"Job {job['id']} is no longer on {node}, no store has all of it, and {folder / lacking[0]} is missing or "
-            "has been edited.",
-            f"Put that file back. {remedy}",
-        )
-    return listing
-
-
-def _send_results(link: Link, job: JobRecord, listing: Listing, meter: Meter) -> None:
-    def put(frame: FileFrame, data: bytes) -> None:
-        link.put(dict(frame), data)
-        meter.expect(frame.get("bytes", 0))
-        meter.advance(len(data) + frame.get("hole", 0))
-
-    link.put({"do": "put_results", "job": job["id"]})
-    result_frames.send(put, listing, {}, {})
 
 
 def _find_code(cluster: Nodes, job: JobRecord, key: str, kept: StoredBlobs | None, is_needed: bool) -> _Code | None:

@@ -15,18 +15,21 @@ from gpuherd.agent.protocol.records import (
     JobDescription,
     JobRecord,
     JobRequest,
+    JobState,
+    Outcome,
     Secrets,
     has_started,
+    record_of,
     upgraded,
 )
 
 from ..cluster.nodes import Nodes
-from ..results import stored_queue
+from ..results import download, stored_queue
 from ..results.stored_trees import StoredBlobs
 from ..workload import provenance
 from ..workload.definition import Workload, arguments_of, for_one_run, load, of_job, override, with_args
 from ..workload.package import pack
-from . import find, pipeline, queue, restore, secret_values, submit
+from . import find, other_stacks, pipeline, queue, restore, secret_values, submit
 from .restore import START_ANEW
 from .upload import send_package
 
@@ -51,13 +54,40 @@ class Amendments(NamedTuple):
 UNCHANGED = Amendments()
 
 
-def resume(cluster: Nodes, job: JobRecord, changes: Amendments = UNCHANGED) -> JobDescription:
-    """Queue another attempt of one job, or have it go on if it has stalled."""
-    follow = f"Follow it with: {fab('wait', job=job['id'])}"
+def resume(cluster: Nodes, known: list[JobRecord], word: str, changes: Amendments = UNCHANGED) -> JobDescription:
+    """Queue another attempt of the job that `word` names, or have it go on if it has stalled.
+
+    `known` are this stack's jobs. A job of another stack is moved here.
+    """
+    with other_stacks.located(cluster, known, word) as (origin, job):
+        if origin is not cluster:
+            return _move(cluster, origin, job, changes)
+    cluster.wake(cluster.names)
+    job = find.pick(find.records(cluster, ids=[job["id"]]), job["id"])  # The nodes know better than the store.
     if job["state"] not in FINAL and not is_stalled(job):
-        raise JobError(f"Job {job['id']} is {job['state']}.", follow)
-    if not (resumed := resume_all(cluster, [job], changes)):
-        raise JobError(f"Job {job['id']} has just been resumed by another command.", follow)
+        raise JobError(f"Job {job['id']} is {job['state']}.", f"Follow it with: {fab('wait', job=job['id'])}")
+    return _only(job, resume_all(cluster, [job], changes))
+
+
+def _move(cluster: Nodes, origin: Nodes, job: JobRecord, changes: Amendments) -> JobDescription:
+    """Resume here a job of the stack of `origin`. Its record in runs/ then tells that stack so."""
+    stack = origin.stack.given
+    if job["state"] not in FINAL:
+        cause = f"Job {job['id']} is {job['state']} in the stack {stack}."
+        raise JobError(cause, f"To move it here, first end it there: {fab('cancel', job=job['id'], stack=stack)}")
+    if not job["attempts"]:
+        raise JobError(f"Job {job['id']} never ran in the stack {stack}, so it has nothing to move.", START_ANEW)
+    cluster.sink.say(f"Moving job {job['id']} here from the stack {stack}")
+    moved = _only(job, queue.add(cluster, [_batch_of(cluster, origin, [job], changes, set())], go_on=True))
+    state: JobState = {**Outcome("queued").as_state(), "attempts": job["attempts"]}
+    download.write_record(record_of(moved, state), cluster.stack.runs)
+    return moved
+
+
+def _only(job: JobRecord, resumed: list[JobDescription]) -> JobDescription:
+    if not resumed:
+        cause = f"Job {job['id']} has just been resumed by another command."
+        raise JobError(cause, f"Follow it with: {fab('wait', job=job['id'])}")
     return resumed[0]
 
 
@@ -69,12 +99,14 @@ def resume_all(cluster: Nodes, jobs: Sequence[JobRecord], changes: Amendments) -
     groups: dict[object, list[JobRecord]] = {}
     waiting: list[JobDescription] = []
     for job in jobs:
-        if job["state"] in FINAL or any(changes) or job.get("cause") in _MENDED_BY_QUEUEING:
+        if stack := other_stacks.moved_to(cluster, job):
+            cluster.sink.say(f"Job {job['id']} has gone on in the stack {stack}, and is left there.")
+        elif job["state"] in FINAL or any(changes) or job.get("cause") in _MENDED_BY_QUEUEING:
             groups.setdefault(job["id"] if _has_files(job) else job["queued"], []).append(job)
         else:
             waiting.append(job)
     ids = {job["id"] for job in jobs}
-    new = [_batch_of(cluster, group, changes, ids) for group in groups.values()]
+    new = [_batch_of(cluster, cluster, group, changes, ids) for group in groups.values()]
     taken = queue.add(cluster, new, go_on=True)
     if refused := sum(map(len, groups.values())) - len(taken):
         cluster.sink.say(f"{refused:,} of the jobs had just been resumed or started, and are left as they are.")
@@ -86,8 +118,13 @@ def _has_files(job: JobRecord) -> bool:
     return bool(job["attempts"]) or not job.get("queued")
 
 
-def _batch_of(cluster: Nodes, jobs: list[JobRecord], changes: Amendments, resumed: set[str]) -> queue.NewBatch:
-    """For one job, or for several that were queued together and have never run."""
+def _batch_of(
+    cluster: Nodes, origin: Nodes, jobs: list[JobRecord], changes: Amendments, resumed: set[str]
+) -> queue.NewBatch:
+    """For one job, or for several that were queued together and have never run.
+
+    `origin` is the cluster of the stack that has them.
+    """
     job = jobs[0]
     names = _nodes_to_return_to(cluster, job)
     _check_changes(job, changes)
@@ -98,7 +135,13 @@ def _batch_of(cluster: Nodes, jobs: list[JobRecord], changes: Amendments, resume
     values, args = now.vars, arguments_of(now)
     cluster.wake(cluster.names)
     queue.check_fit(cluster, job["needs"], pinned=names)
-    request = _on_its_nodes(cluster, job, names, changes) if names else _never_run(cluster, job, changes)
+    if origin is not cluster:
+        restore.to_nodes(cluster, origin, job, names, names, with_code=not changes.code)
+        request = cluster.link(names[0]).agent().request(job["id"])
+    elif names:
+        request = _on_its_nodes(cluster, job, names, changes)
+    else:
+        request = _never_run(cluster, job, changes)
     private = Secrets(secrets=secrets, addresses=queue.addresses(cluster, job, request))
     for name, source in request["inputs"].items():
         if source["kind"] == "job" and (digest := job.get("handed", {}).get(name)):
@@ -161,7 +204,7 @@ def _nodes_to_return_to(cluster: Nodes, job: JobRecord) -> list[str]:
 def _on_its_nodes(cluster: Nodes, job: JobRecord, names: list[str], changes: Amendments) -> JobRequest:
     held = cluster.each(lambda link: link.agent().hold(job["id"]), names)
     if lacking := [name for name, holds in zip(names, held, strict=True) if not holds]:
-        restore.to_nodes(cluster, job, names, lacking, with_code=not changes.code)
+        restore.to_nodes(cluster, cluster, job, names, lacking, with_code=not changes.code)
     if not has_started(job) and (request := cluster.link(cluster.names[0]).agent().queued_request(job["id"])):
         return request  # It was resumed before, perhaps with newer code, and that turn never came.
     return cluster.link(names[0]).agent().request(job["id"])

@@ -59,11 +59,28 @@ def summary(job: JobRecord) -> JobSummary:
     return {**job, "version": JOB_JSON_VERSION, "seconds": seconds, "cost_usd": usd}
 
 
+def write_record(job: JobRecord, runs: Path) -> None:
+    folder = private_folder(runs, job["id"])
+    draft = folder / f".job.{os.urandom(8).hex()}"  # Another thread or fab may be fetching the same job.
+    draft.write_text(json.dumps(summary(job), indent=2) + "\n")
+    os.replace(draft, folder / "job.json")
+
+
+def later_cluster(job: JobRecord, runs: Path) -> str:
+    """Another cluster on which the job has gone on since this record, by the one in runs/. Empty if there is none."""
+    at_home = disk.read_record(run_folder(job["id"], runs) / "job.json", JobSummary)
+    is_later = at_home.get("queued", 0) > job["queued"] and at_home.get("cluster") != job["cluster"]
+    return at_home.get("cluster", "") if is_later else ""
+
+
 def fetch(cluster: Nodes, job: JobRecord, only: Sequence[str] = (), metrics: bool = False) -> Path:
     """Bring a job's results home: all but what it is to `leave`, or `only` some, or those that hold its `metrics`.
 
     Whatever can be had arrives, even if a file or a node cannot, which is then the error.
     """
+    if later := later_cluster(job, cluster.stack.runs):
+        cluster.sink.say(f"Job {job['id']} has gone on in the cluster {later}. Its results come from there now.")
+        return run_folder(job["id"], cluster.stack.runs)
     with holder_of(cluster, job) as holder:
         return _fetch(holder, job, _selection(job, only, metrics))
 
@@ -79,9 +96,7 @@ def _fetch(cluster: Nodes, job: JobRecord, wanted: Selection) -> Path:
     folder, meter = private_folder(cluster.stack.runs, job["id"]), Meter("Fetched", cluster.sink)
     mark = folder / ".fetched" / "attempts"
     if job.get("cause") != Damaged.code or not (folder / "job.json").exists():
-        draft = folder / f".job.{os.urandom(8).hex()}"  # Another thread or fab may be fetching the same job.
-        draft.write_text(json.dumps(summary(job), indent=2) + "\n")
-        os.replace(draft, folder / "job.json")
+        write_record(job, cluster.stack.runs)
     link_if_newest(cluster.stack.runs, job["id"])
 
     def take(name: str, source: Source) -> Left:
@@ -183,7 +198,10 @@ def _short(path: str) -> str:
 
 
 def is_fetched(job: JobRecord, runs: Path = Path("runs")) -> bool:
-    """Whether the job has ended, and all that it is not to `leave` has been brought to `runs` and is still there."""
+    """Whether the job has ended, and all that it is not to `leave` has been brought to `runs` and is still there.
+
+    A job that has moved to another stack came home on its way.
+    """
     if not job["nodes"]:  # It has never started, so it has nothing.
         return bool(job["ended"])
     with contextlib.suppress(OSError):
@@ -191,8 +209,9 @@ def is_fetched(job: JobRecord, runs: Path = Path("runs")) -> bool:
             arrived = file.readall() == _stage_of(job).encode()
         nodes = [_node_path(job, name, runs) for name in job["nodes"]]
         there = (os.path.isdir(f"{node}/outputs") and receiver.all_there(node) is not False for node in nodes)
-        return bool(job["ended"]) and arrived and all(there)
-    return False
+        if job["ended"] and arrived and all(there):
+            return True
+    return bool(job["ended"] and later_cluster(job, runs))
 
 
 def _from_store(

@@ -86,6 +86,7 @@ def deploy(
 
 
 @task(
+    job="A job's id, its end or its name (default: the latest). One of another stack moves to this one.",
     set=_SET,
     detach=_DETACH,
     code="Take the code from this folder, and keep the outputs.",
@@ -114,7 +115,7 @@ def resume(
         if sum(map(bool, (job, name, all))) > 1:
             raise UsageError("--job, --name and --all each pick jobs.", "Keep one of them.")
         if not (name or all):
-            return follow_or_detach(cluster.job(job).resume(set, code, timeout, env=env, args=args), detach)
+            return follow_or_detach(cluster.resume_job(job, set, code, timeout, env=env, args=args), detach)
         if resumed := cluster.resume(name, set, code, timeout, env=env, args=args):
             return follow_or_detach(resumed, detach)
     console.say(f"Every job named {name} has succeeded or is under way." if name else "No job is interrupted or waits.")

@@ -43,8 +43,10 @@ def _is_as_seen(member: Member, journal: Journal | None) -> bool:
     if journal is None:
         return True
     seen = member.get("follows")
-    if seen is None or seen["queued"] != journal.queued:
+    if seen is None or seen["queued"] < journal.queued:
         return False
+    if seen["queued"] > journal.queued:  # It has had a turn in another stack since.
+        return member["id"] in journal.ended
     return member["id"] in journal.waiting or not seen["waiting"]
 
 

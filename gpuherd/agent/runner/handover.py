@@ -22,11 +22,23 @@ STAGED_RECORD = "job.json"
 
 
 def staged(root: Path, job: str) -> Path:
-    """Where the results of a job that ran elsewhere, or has been cleaned away, are put from the store.
-
-    Its record is put there last.
-    """
+    """Where the results of a job that ran elsewhere, or has been cleaned away, are put."""
     return root / "staged" / job
+
+
+@contextlib.contextmanager
+def staging(root: Path, job: JobRecord) -> Iterator[Path | None]:
+    """An empty folder for a job's results, which count once it has been filled. None if they are there already."""
+    top = staged(root, job["id"])
+    with disk.locked(top.with_suffix(".lock")):
+        if disk.read_json(top / STAGED_RECORD).get("queued") == job["queued"]:
+            yield None
+            return
+        disk.remove(top / STAGED_RECORD)
+        disk.remove(top)
+        (top / "outputs").mkdir(parents=True)
+        yield top
+        disk.write_json(top / STAGED_RECORD, job)
 
 
 def outputs_here(root: Path, job: str) -> JobRecord | None:

@@ -62,6 +62,7 @@ class AgentClient:
     code = _remote(Server.code)
     tail = _remote(Server.tail)
     shell = _remote(Server.shell)
+    has_outputs = _remote(Server.has_outputs)
     stage = _remote(Server.stage)
     take_blobs = _remote(Server.take_blobs)
     stamps_at_end = _remote(Server.stamps_at_end)

@@ -101,6 +101,8 @@ def test_a_journal_read_in_pieces_or_with_a_torn_line_says_the_same(events, data
         ([ended("a")], {"queued": 5.0, "waiting": False}, True),
         ([booked("a"), Began("a")], {"queued": 5.0, "waiting": False}, True),
         ([ended("a")], {"queued": 4.0, "waiting": False}, False),
+        ([ended("a")], {"queued": 5.5, "waiting": False}, True),
+        ([booked("a"), Began("a")], {"queued": 5.5, "waiting": False}, False),
         ([], {"queued": 5.0, "waiting": True}, True),
         ([booked("a")], {"queued": 5.0, "waiting": True}, False),
         ([ended("a", "cancelled")], {"queued": 5.0, "waiting": True}, False),

@@ -1,0 +1,67 @@
+"""`resume` and `job:` with a job of another stack."""
+
+import contextlib
+import json
+
+import pytest
+
+from tests.hosts import use_hosts
+from tests.slurm import Slurm
+
+COUNTING = """
+vars: {FAIL: "yes"}
+leave: [big]
+run: |
+  echo "$ATTEMPT $(cat note) $(cat "$DATA")" >> "$OUTPUT_DIR/trail"
+  echo "$ATTEMPT" >> "$OUTPUT_DIR/big"
+  case $ATTEMPT in 1) touch scratch ;; 2) rm scratch ;; 3) test ! -e scratch ;; esac
+  cat "$OUTPUT_DIR/big"
+  [ $FAIL = no ]
+"""
+
+
+@pytest.fixture(params=["ssh", "slurm"])
+def campus(request, project, hosts):
+    """The backend of the project's selected stack, which is up."""
+    if request.param == "ssh":
+        use_hosts(project, hosts.sshd("lab").entry("lab"), "lab")
+        yield request.param
+        return
+    with contextlib.closing(Slurm(hosts)) as slurm:
+        slurm.use(project)
+        yield request.param
+
+
+@pytest.mark.heavy
+def test_a_run_moves_from_the_campus_to_local_nodes_and_back_and_feeds_a_job_there(project, campus):
+    project.pulumi("stack", "init", "cloud", "--no-select")
+    project.pulumi("up", "--yes", "--skip-preview", "--stack=cloud", "--config=backend=local")
+    folder = project.workload("count", COUNTING, {"note": "first"})
+    (data := project.root / "data").write_text("rows")
+    job = project.detach(folder, f"--input=DATA={data}", "--name=study")
+    project.fab("wait", status=1)
+    (folder / "note").write_text("edited")
+    run = project.folder / "runs" / job
+    trail = run / "node0/outputs/trail"
+
+    reader = project.workload("read", 'run: cat "$A/trail" "$A/big"')
+    assert f"fab resume --job {job} --stack test" in project.refused(
+        "fab", "deploy", reader, f"--input=A=job:{job}", "--stack=cloud"
+    )
+    assert "There is no job 'nonsense'" in project.refused("fab", "resume", "--job=nonsense", "--stack=cloud")
+    assert "1\n2\n" in project.fab("resume", f"--job={job[-4:]}", "--stack=cloud", status=1).stdout
+    assert trail.read_text() == "1 first rows\n2 first rows\n"
+
+    # The stack that it has left neither fetches over the newer results nor runs it a second time.
+    project.fab("fetch", "--all")
+    assert "gone on in the stack cloud" in project.fab("resume", "--name=study").text
+    assert trail.read_text() == "1 first rows\n2 first rows\n" and project.json("jobs")[0]["fetched"]
+
+    assert "1\n2\n3\n" in project.fab("resume", f"--job={job}", "--set=FAIL=no").stdout
+    record = json.loads((run / "job.json").read_text())
+    assert (record["state"], record["backend"], len(record["attempts"])) == ("succeeded", campus, 3)
+
+    # The other stack still has the failed turn, and the campus's is destroyed.
+    project.destroy()
+    read = project.fab("deploy", reader, "--input=A=job:study", "--stack=cloud").stdout
+    assert "1 first rows\n2 first rows\n3 first rows\n1\n2\n3\n" in read
