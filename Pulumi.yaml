@@ -34,4 +34,4 @@ config:
   hosts: {default: "", description: "For ssh: [user@]host[:port] or SSH config aliases, comma-separated. For slurm: the login node"}
   workDir: {default: "", description: "For ssh and slurm: the one folder gpuherd writes in (default ~/.gpuherd)"}
   slurmOptions: {default: "", description: "For slurm: sbatch options for every job, like partition=gpu account=nlp"}
-  hourlyUsd: {default: "", description: "The price of one node (default: list price on aws, else 0)"}
+  hourlyUsd: {default: "", description: "The price of one node, or on slurm of one GPU (default: list price on aws, else 0)"}

@@ -36,7 +36,7 @@ CONFIG_KEYS = {
     "hosts": "For ssh: [user@]host[:port] or SSH config aliases, comma-separated. For slurm: the login node",
     "workDir": "For ssh and slurm: the one folder gpuherd writes in (default ~/.gpuherd)",
     "slurmOptions": "For slurm: sbatch options for every job, like partition=gpu account=nlp",
-    "hourlyUsd": "The price of one node (default: list price on aws, else 0)",
+    "hourlyUsd": "The price of one node, or on slurm of one GPU (default: list price on aws, else 0)",
 }
 _PROGRAM = '''"""The Pulumi program."""
 

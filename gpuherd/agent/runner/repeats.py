@@ -17,9 +17,8 @@ from typing import Iterable, TypedDict
 from ..jobs import results
 from ..jobs.job_folder import JobFolder
 from ..system import disk
-from ..telemetry import tensorboard
+from ..telemetry import saved_work
 
-_LOGS = (".log", ".out", ".err")
 _COUNTER = re.compile(rb"(?<![a-z])(epoch|step|iter|iteration|batch|fold|trial)\W{0,3}(\d+)", re.I)
 _MOST_COUNTS = 50
 _MOST_LOG_BYTES = 16 << 20
@@ -60,15 +59,6 @@ class FirstUse:
         return self._is_complete and not any(mask & _USED for _, mask, _, _ in struct.iter_unpack("iIII", events))
 
 
-def saved_work(job: JobFolder) -> dict[str, list[int]]:
-    """The stamps of what the job could go on from. Logs grow even in a job that starts from zero every time."""
-    return {
-        path: results.stamp(status)
-        for path, (_, status) in results.saved(job).items()
-        if not (path.endswith(_LOGS) or tensorboard.is_event_file(path))
-    }
-
-
 def counts_in(log: Path, offset: int) -> list[str]:
     """Such as `epoch 1 step 200`, for the first lines from `offset` on that name any, each once."""
     text = b""
@@ -90,7 +80,7 @@ class RepeatWatch:
     def __init__(self, job: JobFolder) -> None:
         self.job, self._record, self._log = job, job.folder / "turn.json", job.folder / "log.txt"
         self._last = disk.read_record(self._record, Turn)
-        self._before = saved_work(job)
+        self._before = saved_work.stamps(job)
         self._logged = self._log.stat().st_size if self._log.exists() else 0
         self._first_use: FirstUse | None = None
 
@@ -102,7 +92,7 @@ class RepeatWatch:
 
     def made_progress(self) -> bool:
         """Whether the turn has saved something, and has not repeated the last. To be called once, at its end."""
-        after = saved_work(self.job)
+        after = saved_work.stamps(self.job)
         written = [path for path, stamp in after.items() if stamp != self._before.get(path)]
         written.sort(key=lambda path: after[path][1], reverse=True)
         turn = Turn(version=1, written=written[:_MOST_WATCHED], counts=counts_in(self._log, self._logged))

@@ -165,7 +165,7 @@ class SlurmSupervisor(Supervisor):
 
 
 def _own_cards(briefing: Briefing) -> list[gpus.Gpu]:
-    return site.own_cards(briefing["request"]["about"]["needs"]["gpus"], briefing["has_gres"])
+    return site.own_cards(site.gpus_wanted(briefing["request"]), briefing["has_gres"])
 
 
 def _move_in(job: JobFolder, briefing: Briefing, cards: list[gpus.Gpu], again: bool) -> None:

@@ -79,7 +79,7 @@ class Slurm(Executor):
 
             def attempt(options: dict[str, str]) -> list[str]:
                 if site.is_offline(self.root):
-                    unmanaged = not has_gres and about["needs"]["gpus"] != 0
+                    unmanaged = not has_gres and site.gpus_wanted(request) != 0
                     self.build_ahead(request, private, requests.asks_for_gpus(options) or unmanaged)
                 return self._admit(batch, private, {**options, **self._dependencies(request, options)})
 

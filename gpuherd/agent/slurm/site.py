@@ -15,10 +15,11 @@ from ..jobs import results
 from ..jobs.job_folder import JobFolder
 from ..protocol.advice import fab
 from ..protocol.errors import GpuError, HerdError
-from ..protocol.records import Outcome
+from ..protocol.records import JobRequest, Outcome
 from ..system import disk, gpus, leases
 from . import commands
 
+_AMD_DEVICE = "/dev/kfd"
 _NO_GPU_REMEDY = (
     "Leave that node out with `slurm: exclude=NODE`, and tell the site. To run on the CPU, put `gpus: 0` in "
     "workload.yaml. For a GPU of another make, write `slurm: gres=gpu:1` beside that."
@@ -50,6 +51,16 @@ def gpu_count() -> int:
     return 0 if given in ("", "NoDevFiles") else len(given.split(","))
 
 
+def gpus_wanted(request: JobRequest) -> float | str | list[int]:
+    """The job's `gpus`. A batch script whose header names none sees all that it would see under sbatch."""
+    about = request["about"]
+    if request["environment"]["kind"] == "host" and os.path.exists(_AMD_DEVICE) and not gpus.program():
+        return 0  # The site's own software uses them, and gpuherd has nothing to choose by them.
+    if "batch_script" in about and not about["needs"]["gpus"] and about["batch_script"]["options"].get("gres") != "":
+        return "all"
+    return about["needs"]["gpus"]
+
+
 def own_cards(asked: float | str | list[int], booked: bool) -> list[gpus.Gpu]:
     """The cards of a job on this node. `asked` is the workload's `gpus`, and `booked` whether Slurm was asked for any.
 
@@ -68,12 +79,12 @@ def own_cards(asked: float | str | list[int], booked: bool) -> list[gpus.Gpu]:
 def _unnamed_cards(asked: float | str | list[int], booked: bool) -> list[gpus.Gpu]:
     """Where Slurm names no card. Some sites hand out whole nodes, and know nothing of the GPUs in them."""
     node, stock = os.environ["SLURMD_NODENAME"], gpus.Stock()
-    cards = stock.usable
-    if cards and not booked and "gpu" in commands.own_node().get("Gres", ""):
-        cards = []  # They are other jobs', which not every site hides.
+    # Many sites have nvidia-smi on every node, and it fails on those that have no GPU.
+    cards, is_broken = stock.usable, bool(stock.fault) and gpus.has_device()
+    if (cards or is_broken) and not booked and "gpu" in commands.own_node().get("Gres", ""):
+        cards, is_broken = [], False  # They are other jobs', which not every site hides.
     if isinstance(asked, str):
-        # Many sites have nvidia-smi on every node, and it fails on those that have no GPU.
-        least = int(booked or (bool(stock.fault) and gpus.has_device()))
+        least = int(booked or is_broken)
         count = len(cards) if asked == "all" else 1
     else:
         least = count = len(asked) if isinstance(asked, list) else math.ceil(asked)

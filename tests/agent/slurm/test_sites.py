@@ -95,6 +95,11 @@ def test_a_job_gets_its_gpus_from_a_plugin_s_partition_from_a_node_with_no_gres_
     )
     assert (routed, whole, none) == ("gpu 1 [0]", "whole 2 [0,1]", "whole 0 []")
     assert total.count("gpu 1 [") == 2
+    own = site.workload(
+        "own", "login: false", {"job.sh": "#!/bin/sh\n#SBATCH -p whole\necho ${CUDA_VISIBLE_DEVICES-all}\n"}
+    )
+    job = site.api.deploy(own / "job.sh")
+    assert (job.wait(), job.logs(), job.record["allocation"]["gpus"]) == (0, "all\n", 2)
 
 
 def test_a_job_that_cannot_find_its_gpu_fails(site, slurm):
