@@ -6,6 +6,8 @@ from typing import TypedDict
 from gpuherd.agent.protocol.records import JobRecord
 from gpuherd.core.units import format_duration, format_usd
 
+_HOW = {"spot": "after a notice", "shutdown": "when it was shut down", "network": "when it could not be reached"}
+
 
 class LossCost(TypedDict):
     job: str
@@ -37,7 +39,7 @@ def of_job(job: JobRecord) -> list[LossCost]:
 
 def in_words(loss: LossCost) -> str:
     when = time.strftime("%b %d at %H:%M", time.localtime(loss["at"]))
-    how = "after a notice" if loss["cause"] == "spot" else "with no notice"
+    how = _HOW.get(loss["cause"], "with no notice")
     paused = loss["paused_seconds"]
     pause = "It has not gone on yet" if paused is None else f"It stood still for {format_duration(paused)}"
     work = f"{format_duration(loss['work_seconds'])} of work" if round(loss["work_seconds"]) else "no work"

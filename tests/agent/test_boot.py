@@ -3,6 +3,7 @@ import json
 import pytest
 
 from gpuherd.agent import boot
+from gpuherd.agent.guard import takeover
 from gpuherd.agent.store import aws_client
 
 
@@ -26,6 +27,13 @@ def test_the_boot_waits_for_a_driver_that_is_still_loading(programs, tmp_path, m
         {"stage": "GPU driver"},
         {"stage": "ready", "driver_problem": ""},
     ]
+
+
+@pytest.mark.heavy
+def test_a_spot_node_is_ready_only_once_it_has_taken_over_the_jobs(programs, tmp_path, monkeypatch):
+    monkeypatch.setattr(boot.time, "sleep", lambda _: takeover.note_done(tmp_path))
+    assert [each["stage"] for each in boot.stages(0, spot_root=tmp_path)] == ["cloud-init", "saved jobs", "ready"]
+    assert takeover.is_done(tmp_path)
 
 
 def test_a_broken_driver_is_reported_in_its_own_words(programs):

@@ -116,7 +116,9 @@ def await_mirror(lab, job, text, node="node0"):
         record = objects.read(store, store_keys.record(job, node))
         if not (journal and job in journal[0].began and "bytes" in record):
             return False
-        inputs = {source["key"] for source in journal[0].request(job)["inputs"].values() if source["kind"] == "upload"}
+        inputs = {
+            source["key"] for source in journal[0].request(job)["inputs"].values() if source["kind"] != "download"
+        }
         return (
             text in stored(lab, job, "log.txt", node) and inputs <= file_set.contents(store, store_keys.INPUTS).keys()
         )
@@ -262,3 +264,26 @@ def test_a_sweep_with_a_public_download_goes_on_and_a_run_whose_last_files_were_
         "2 in 2\n",
         "3 in 2\n",
     ]
+
+
+def test_a_job_that_never_saves_is_held_and_one_that_was_stopped_stays_so(labs):
+    lab = labs(spot=True)
+    parent = deploy(lab, 'echo made > "$OUTPUT_DIR/x"')
+    script = 'echo "$(cat "$A/x") in $ATTEMPT"; [ $ATTEMPT = 5 ] || sleep 600'
+    job = deploy(lab, script, input={"A": f"job:{parent}"})
+    for attempt in (1, 2, 3):
+        await_mirror(lab, job, f"made in {attempt}")
+        lose(lab)
+    until(lambda: not lab.nodes[0].sshd())
+    record = lab.ok("jobs")[job]
+    assert (record["state"], record["cause"], len(record["attempts"])) == ("queued", "held", 3)
+
+    call(lab, job, "resume")
+    await_mirror(lab, job, "made in 4")
+    lab.ok("stop")
+    lose(lab)
+    until(lambda: takeover.is_done(work_dir(lab.nodes[0])))
+    lab.ok("start")
+    assert lab.ok("jobs")[job]["state"] == "interrupted"
+    call(lab, job, "resume")
+    assert call(lab, job, "wait") == 0 and call(lab, job, "logs").endswith("made in 5\n")

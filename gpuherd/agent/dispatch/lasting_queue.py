@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Collection, Iterable, NamedTuple, TypedDict
 
+from ..guard import held_jobs
 from ..jobs import batches
 from ..jobs.batches import BatchFile
 from ..jobs.changes import changes_of
@@ -136,7 +137,7 @@ class LastingQueue:
             name, earlier = f"{self._last + 1:09}", self.latest(batch["jobs"][0]["id"])
             batch["place"] = earlier.place if earlier and batch.get("keeps_place") else int(name)
             batches.create(self.root, name, batch)
-            disk.remove(batches.aftermath_file(self.root))
+            held_jobs.forget(self.root)
             self.catch_up()
         disk.sync([batches.folder(self.root), self.root])
         changes_of(self.root).note()

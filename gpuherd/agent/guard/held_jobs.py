@@ -50,6 +50,12 @@ def note_stranded(root: Path, jobs: HeldJobs) -> None:
     disk.write_json(_stranded_file(root), {"held": [*before, jobs]})
 
 
+def forget(root: Path) -> None:
+    """The user has been told, or is at work on the cluster again."""
+    for path in (batches.aftermath_file(root), _stranded_file(root)):
+        disk.remove(path)
+
+
 def report(root: Path, waiting: Iterable[tuple[Journal, Outcome | None]], is_at_rest: bool) -> None:
     """After a loss, tell the guard which jobs wait for the user. `waiting` has each batch with its obstacle."""
     path = batches.aftermath_file(root)

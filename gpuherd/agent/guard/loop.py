@@ -209,6 +209,7 @@ class Guard:
         is_due = held_jobs.all_held_for(self.root) > 2 * outlook.limits.platform.poll
         is_due |= any(peer.ledger.cause == HELD.cause and peer.age < outlook.seen for peer in outlook.peers)
         if is_due and not any(unfinished(self.root)) and not self.activity.has_user():
+            held_jobs.forget(self.root)
             self._tell(HELD)
         return outlook.limits.platform.poll / 6
 
