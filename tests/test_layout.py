@@ -17,7 +17,7 @@ from tests.rig import REPO
 # A folder imports only from those before it. infra and provision never import each other.
 ORDER = [
     *("agent.protocol", "agent.queue", "agent.system", "agent.files", "agent.environments", "agent.containers"),
-    *("agent.jobs", "agent.telemetry", "agent.store"),
+    *("agent.jobs", "agent.telemetry", "agent.store", "agent.sbatch"),
     *("agent.runner", "agent.guard", "agent.dispatch", "agent", "agent.slurm"),
     *("core", "core.ssh", "core.backends", "core.backends.local", "core.backends.aws"),
     *("core.backends.aws.planning", "core.backends.aws.searching"),

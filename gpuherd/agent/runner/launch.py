@@ -33,8 +33,9 @@ from ..protocol.records import (
     attempts_of,
     is_concurrent,
 )
+from ..sbatch import batch_script, stand_ins
 from ..system import disk, gpus, scratch
-from . import batch_script, borrowing, exchange, handover, inputs, peers, same_inputs, spanning, stand_ins
+from . import borrowing, exchange, handover, inputs, peers, same_inputs, spanning
 
 _IN_ARGUMENTS = ("JOB_ID", "ATTEMPT", "OUTPUT_DIR", "CACHE_DIR", "NODE_RANK", "NUM_NODES", "GPUS_PER_NODE")
 """Besides a job's values, inputs and secrets, the variables that an argument can name in braces."""

@@ -23,11 +23,12 @@ from ..jobs.job_folder import JobFolder
 from ..protocol.advice import fab
 from ..protocol.errors import GpuError, HerdError, explain
 from ..protocol.records import FINAL, GRACE, Allocation, Attempt, JobRequest, Outcome, Secrets, attempts_of, folder_name
-from ..runner import hangs, steps
-from ..runner.batch_script import pass_on
+from ..runner import hangs
 from ..runner.peers import Follower, Leader, Peers
 from ..runner.repeats import RepeatWatch
 from ..runner.supervisor import Supervisor, leader_for
+from ..sbatch import steps
+from ..sbatch.batch_script import pass_on
 from ..system import disk, gpus, leases, process_runner, processes
 from . import batch_script, commands, explanations, requests, requeues, site, slots, turns
 from .allowance import USED_UP, Allowance
