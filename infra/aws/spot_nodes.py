@@ -34,7 +34,7 @@ def declare_spot_nodes(scope: Scope, network: Network, roles: Roles, store: Stor
     lifelines = [*network.lifelines, *roles.lifelines, *store.lifelines]
     nodes = {}
     for node in plan.node_names:
-        bootstrap = store.address.apply(partial(user_data, region=plan.region, login=plan.login, node=node, spot=True))
+        bootstrap = store.address.apply(partial(user_data, region=plan.region, login=plan.login, node=node))
         template = aws.ec2.LaunchTemplate(
             f"{scope.name}-{node}-template",
             name=scope.aws_name(f"-{node}"),

@@ -20,7 +20,7 @@ StartLimitBurst=60
 StartLimitAction=poweroff
 
 [Service]
-Environment=GPUHERD_STORE={store} GPUHERD_REGION={region} PYTHONPATH={folder}/agent.zip{spot_node}
+Environment=GPUHERD_STORE={store} GPUHERD_REGION={region} PYTHONPATH={folder}/agent.zip
 ExecStartPre=-/usr/bin/timeout 30 /usr/bin/python3 {folder}/fetch_agent.py {folder}/agent.zip
 ExecStart=/usr/bin/python3 -m gpuherd_agent.boot
 Restart=always
@@ -69,13 +69,11 @@ Before=gpuherd-guard.service
 """
 
 
-def user_data(store: str, region: str, login: str, node: str, spot: bool = False) -> str:
-    """Only a spot node's boot service, which brings its jobs back from the store, is told the node's name."""
-    boot = _UNIT.format(store=store, region=region, folder=_FOLDER, spot_node=f" GPUHERD_NODE={node}" if spot else "")
+def user_data(store: str, region: str, login: str, node: str) -> str:
     guard = _GUARD_UNIT.format(store=store, region=region, folder=_FOLDER, login=login, node=node, power_off=POWER_OFF)
     files = {
         f"{_FOLDER}/fetch_agent.py": Path(__file__).with_name("fetch_agent.py").read_text(),
-        "/etc/systemd/system/gpuherd.service": boot,
+        "/etc/systemd/system/gpuherd.service": _UNIT.format(store=store, region=region, folder=_FOLDER),
         "/etc/systemd/system/gpuherd-guard.service": guard,
         "/etc/systemd/system/session-.scope.d/gpuherd.conf": _SESSIONS,
     }

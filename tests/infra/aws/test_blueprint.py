@@ -175,7 +175,6 @@ def test_spot_efa_and_ssm_fit_into_a_subnet_that_someone_else_runs(aws_project, 
     assert attribute(cloud, node, "instanceInitiatedShutdownBehavior") == "terminate"
     assert {source for way, _, source in rules(cloud, node) if way == "in"} == {"peers"}
     assert "ssmmessages:OpenDataChannel" in node_policy(cloud, inventory["cluster"])[-1]["Action"]
-    assert "GPUHERD_NODE=node0" in user_data(cloud, node)
     assert (inventory["nodes"][0]["user"], inventory["nodes"][0]["host"]) == ("ec2-user", node["InstanceId"])
     aws_project.destroy()
     assert leftovers(cloud).keys() == theirs

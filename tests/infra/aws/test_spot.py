@@ -4,6 +4,7 @@ No node here has a guard, so each is one that never boots.
 """
 
 import json
+from dataclasses import replace
 
 import boto3
 import pytest
@@ -123,12 +124,16 @@ def test_a_lone_node_comes_back_elsewhere_until_it_is_stopped(aws_project, cloud
     aws_project.up(budget=50, tags="team=3")
     assert group_sizes(cloud) == {"node0": 0}, "new settings rent nothing"
 
+    spent = replace(backend.inventory, limits={**backend.inventory.limits, "budget": 0.01})
+    with pytest.raises(HerdError, match="No node was rented"):
+        backend_for(spent).start(print)
     cloud.arrange(capacity={"*": 0})
     with pytest.raises(HerdError, match="no spot instance for node0"):
         backend.start(print)
     assert group_sizes(cloud) == {"node0": 0}
-    cloud.arrange(capacity={})
+    cloud.arrange(capacity={}, boot_seconds=300, look_seconds=100)
     backend.start(print)
+    cloud.arrange(boot_seconds=0)
     cloud.advance(900)
     assert state(backend) == ("running", True), "a start renews the lease"
     check_a_job_can_rent_nothing(cloud, backend.inventory.cluster)

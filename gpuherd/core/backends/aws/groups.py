@@ -29,8 +29,17 @@ def describe_groups(account: Account, cluster: str) -> dict[str, Group]:
 
 
 def all_groups(account: Account, wanted: dict[str, str | list[str]]) -> list[Group]:
+    return _listed(account, Filters=filters(wanted))
+
+
+def named_groups(account: Account, names: list[str]) -> dict[str, Group]:
+    """Those that exist, by name. Unlike a search by tag, this does not depend on AWS having indexed a new group."""
+    return {group.name: group for group in _listed(account, AutoScalingGroupNames=names)}
+
+
+def _listed(account: Account, **wanted: Any) -> list[Group]:
     """Those that are being deleted, which alone have a `Status`, are left out."""
-    found = account.pages("autoscaling", "describe_auto_scaling_groups", "AutoScalingGroups", Filters=filters(wanted))
+    found = account.pages("autoscaling", "describe_auto_scaling_groups", "AutoScalingGroups", **wanted)
     return [_group(entry) for entry in found if not entry.get("Status")]
 
 

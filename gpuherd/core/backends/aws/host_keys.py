@@ -51,7 +51,7 @@ def verified_host_key(
         stage = record.get("stage", "the system")
         awaited = "it to admit this machine's key" if stage == "ready" else f"{stage} to start"
         waited = time.monotonic() - began
-        if waited > BOOT_SECONDS:
+        if waited > BOOT_SECONDS and stage != "saved jobs":  # That is a download, to which the node sets the limit.
             raise NodeError(
                 f"{node.name} is not ready after {format_duration(waited)} of waiting for {awaited}.",
                 f"Read its console: aws ec2 get-console-output --latest --region {account.region} "

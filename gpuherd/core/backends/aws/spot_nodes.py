@@ -9,7 +9,8 @@ from typing import Any
 
 from gpuherd.agent.guard.ledgers import LOST, close_ledgers, open_ledgers, read_ledgers
 from gpuherd.agent.protocol import store_keys
-from gpuherd.agent.protocol.advice import fab
+from gpuherd.agent.protocol.advice import fab, reconfigure
+from gpuherd.agent.protocol.budget import worth_starting
 from gpuherd.agent.protocol.errors import HerdError, NodeError
 from gpuherd.core.backends.aws import groups, stop_schedule, tags
 from gpuherd.core.backends.aws.account import Account, remedy_for
@@ -49,9 +50,14 @@ class SpotNodes:
     def _instances(self) -> list[Instance]:
         return describe_instances(self.account, {f"tag:{tags.CLUSTER}": self.inventory.cluster})
 
+    def _groups(self) -> dict[str, Group]:
+        """Those that exist, by the name of their node."""
+        found = groups.named_groups(self.account, [node.id for node in self.inventory.nodes])
+        return {node.name: found[node.id] for node in self.inventory.nodes if node.id in found}
+
     def live(self, instances: Collection[Instance]) -> list[LiveNode]:
         """Each node's state, given the cluster's instances."""
-        found = groups.describe_groups(self.account, self.inventory.cluster)
+        found = self._groups()
         return [self._live(node, found.get(node.name), instances) for node in self.inventory.nodes]
 
     def _live(self, node: Node, group: Group | None, instances: Collection[Instance]) -> LiveNode:
@@ -73,17 +79,23 @@ class SpotNodes:
 
     def rent(self, progress: Progress) -> list[LiveNode]:
         """Have every node run. If AWS cannot supply one, the groups that were empty are emptied again."""
-        found = groups.describe_groups(self.account, self.inventory.cluster)
+        found = self._groups()
         if gone := [node.name for node in self.inventory.nodes if node.name not in found]:
             raise NodeError(
                 f"Cannot start {', '.join(gone)}, whose Auto Scaling group was deleted.", f"Rent anew with: {fab('up')}"
             )
-        empty = {node.name: found[node.name] for node in self.inventory.nodes if found[node.name].size == 0}
+        empty = {name: group for name, group in found.items() if group.size == 0}
         if not empty:
             return self._await_running({}, set(), progress)
         self._await_off(empty, progress)
         await_shutdowns(self.account, self.inventory.cluster, progress)
         self._close_ledgers(empty, "lost", LOST)
+        if not worth_starting(self.inventory.guarded, list(read_ledgers(self._store, strict=False).values())):
+            raise NodeError(
+                "No node was rented, since the rest of the budget would not pay for a start and a stop.",
+                f"Raise it with: {reconfigure('budget', 'DOLLARS')}",
+                "budget",
+            )
         past = {each["InstanceId"] for each in self._instances() if not _is_on(each)}
         past.update(id_ for group in empty.values() for id_ in groups.failed_launches(self.account, group.name))
         stop_schedule.lease(self._store, self.inventory.guarded, list(empty))
@@ -116,7 +128,7 @@ class SpotNodes:
                     raise NodeError(
                         f"{name} is {each.state}: {each.reason or 'it is ending'}.", f"See: {fab('status')}"
                     )
-                if name in raised and (failures := self._new_failures(raised[name], past)):
+                if name in raised and not each.has_disk and (failures := self._new_failures(raised[name], past)):
                     failing_since = failing_since or time.monotonic()
                     overdue = time.monotonic() - failing_since > _RETRY_SECONDS
                     if overdue or _is_final(failures, raised[name]):
@@ -134,15 +146,14 @@ class SpotNodes:
 
     def release(self, reason: str, progress: Progress) -> None:
         """End the nodes' instances, with their disks. No others are rented in their place."""
-        found = groups.describe_groups(self.account, self.inventory.cluster)
-        own = {node.name: found[node.name] for node in self.inventory.nodes if node.name in found}
-        self._empty(own, reason, progress)
+        self._empty(self._groups(), reason, progress)
 
     def _empty(self, chosen: dict[str, Group], reason: str, progress: Progress) -> None:
         for group in chosen.values():
             groups.set_size(self.account, group.name, 0)
         self._await_off(chosen, progress)
-        self._close_ledgers(chosen, "shutdown", reason)
+        with suppress(HerdError):  # A store that is gone must not hold up a destroy.
+            self._close_ledgers(chosen, "shutdown", reason)
 
     def _await_off(self, names: Collection[str], progress: Progress) -> None:
         """Wait until these nodes, whose groups have size 0, have no instance that is charged for."""
@@ -163,7 +174,7 @@ class SpotNodes:
         store = self._store
         on = {store_keys.ledger(each["InstanceId"]) for each in self._instances() if _is_on(each)}
         entries = read_ledgers(store, strict=False)
-        off = [key for key, entry in entries.items() if entry.ledger.node in names and key not in on]
+        off = [key for key, (ledger, _) in entries.items() if ledger.is_open and ledger.node in names and key not in on]
         close_ledgers(store, self.inventory.guarded, off, cause, reason)
 
 
