@@ -52,7 +52,7 @@ def herd(cluster, monkeypatch):
 
 @pytest.mark.heavy
 def test_the_story_in_the_manual(project):
-    story = MANUAL[: MANUAL.index("## Change one run")]
+    story = MANUAL[: MANUAL.index("## Debug a job")]
     commands = (
         shlex.split(line) for block in re.findall(r"```sh\n(.*?)```", story, re.S) for line in block.splitlines()
     )
