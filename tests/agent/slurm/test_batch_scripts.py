@@ -45,6 +45,7 @@ srun torchrun \\
   --nnodes 2 --nproc_per_node 1 --rdzv_id $RANDOM --rdzv_backend c10d --rdzv_endpoint $address:PORT \\
   train.py "$@"
 """
+# c10d deals out the ranks. With --machine_rank 0, a launcher would refuse the port that the other has on this host.
 WITH_ACCELERATE = """#!/bin/bash
 
 #SBATCH --job-name=by-accelerate
@@ -63,7 +64,7 @@ first=$(scontrol show hostnames $SLURM_JOB_NODELIST | head -n 1)
 echo "meeting at $first"
 export START="accelerate launch --multi_gpu \\
     --num_processes $((SLURM_NNODES * GPUS_PER_NODE)) --num_machines $SLURM_NNODES \\
-    --machine_rank 0 --rdzv_backend c10d --main_process_ip $first --main_process_port PORT"
+    --machine_rank 1 --rdzv_backend c10d --main_process_ip $first --main_process_port PORT"
 srun $START train.py "$@"
 """
 
@@ -110,6 +111,7 @@ def student(site, monkeypatch):
     with gpuherd.connect(site.folder, "test") as site.api:
         yield site
     site.slurm.run("scancel", "--partition=gpu")
+    until(lambda: not site.slurm.queue())
 
 
 def batch_file(project, name, text, **files):
@@ -192,8 +194,6 @@ srun bash -c 'trap "sleep 1; cp checkpoint saved$SLURM_PROCID; exit" TERM; echo 
 touch went-on
 """
     job = student.api.deploy(batch_file(student, "signals", text))
-    (number,) = until(lambda: job.refresh()["attempts"] and student.slurm.queue("%i", "--states=PENDING"))
-    student.slurm.run("scontrol", "update", f"JobId={number}", "StartTime=now")
     until(lambda: job.logs().count("ready") == 2)
     job.cancel()
     files = job.fetch() / "node0/files"
