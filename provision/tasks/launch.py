@@ -9,7 +9,7 @@ from .connecting import connect, open_nodes, stack_named
 from .decorator import task
 from .views import console
 
-_WORKLOAD = "A bundled workload's name, a folder, or a YAML file in one."
+_WORKLOAD = "A bundled workload's name, a folder, a YAML file in one, or a batch script with #SBATCH lines."
 _SET = "NAME=VALUE: change one of the workload's variables. A name like a.b is passed as an argument. May be repeated."
 _ENV = "NAME=VALUE: set a variable, also one that the workload does not mention. May be repeated."
 _TIMEOUT = "End the job after this long, like 12h, or none."
