@@ -165,9 +165,10 @@ class Mirror:
         prefix = store_keys.file_set("code", str(day) if self.node == "node0" else f"{day}-{self.node}")
         if self._code.get(job + code) != prefix:
             blobs = Blobs(self.root)
-            with contextlib.suppress(HerdError, FileNotFoundError):  # Cleaned off the node. The results still count.
-                self._file_set(prefix).add_blobs(blobs, blobs.of_tree(code))
-            self._code[job + code] = prefix
+            # It may have yet to come from the first node, or have been cleaned away. The results still count.
+            with contextlib.suppress(HerdError, FileNotFoundError):
+                if self._file_set(prefix).add_blobs(blobs, blobs.of_tree(code)):
+                    self._code[job + code] = prefix
         return prefix
 
     def _copy_workspace(self) -> bool:

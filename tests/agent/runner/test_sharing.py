@@ -18,6 +18,7 @@ from gpuherd.agent.protocol import manifest, store_keys
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.runner import exchange, inputs, same_inputs
 from gpuherd.agent.store import file_set, objects
+from gpuherd.agent.store.mirror import Mirror
 from gpuherd.provision.workload.inputs import resolve
 from tests.provision.workload.test_scan import write
 
@@ -161,6 +162,16 @@ def test_nothing_is_stored_under_a_digest_that_it_does_not_have(node):
     os.utime(path, (seal_of(digest),) * 2)
     assert not node.keep()
     assert digest not in file_set.contents(node.store, store_keys.INPUTS)
+
+
+@pytest.mark.parametrize("late", ["manifest", "file"])
+def test_code_that_reaches_a_node_after_its_jobs_first_mirror_is_stored_by_the_next(node, late):
+    key, mirror = node.source["key"], Mirror(node.store, node.root, "node1", "machine", {})
+    blob = Path(node.blobs.path(key if late == "manifest" else manifest.digest(b"first")))
+    aside = blob.rename(node.root / "aside")
+    mirror._copy_code("job", key)
+    aside.rename(blob)
+    assert file_set.contents(node.store, mirror._copy_code("job", key)).keys() == node.blobs.of_tree(key).keys()
 
 
 @pytest.mark.parametrize(
