@@ -213,7 +213,8 @@ class Server:
 
     def _receive(self, folder: Path | None) -> None:
         """Put the files that the client sends from runs/ in that folder. With none, they are passed over."""
-        left = result_frames.NodeReceiver(self.root, lambda path: folder and folder / path).receive(self.incoming)
+        receiver = result_frames.NodeReceiver(self.root, folder or self.root, lambda path: folder and folder / path)
+        left = receiver.receive(self.incoming)
         if folder and left:
             raise JobError(f"{min(left)} did not arrive from runs/: {left[min(left)]}.", "Try again.")
         disk.sync_all(self.root)

@@ -140,7 +140,7 @@ def test_a_job_that_a_full_disk_cleaned_before_its_mirror_is_resumed_from_runs_o
     refusal = lab.do(lambda stack: Cluster(stack).job(job).resume({"V": 2}))
     assert f"{trail} is missing or has been edited" in refusal.error
     child = lab.do(lambda stack: Cluster(stack).deploy(lab.root, command=":", input={"A": f"job:{job}"}))
-    assert "in no store" in child.error
+    assert f"{trail} is missing or has been edited" in child.error
     aside.rename(trail)
     call(lab, job, "resume", {"V": 2})
     assert (call(lab, job, "wait"), call(lab, job, "logs").splitlines()[-2:]) == (0, ["late\t2", "1\t2"])

@@ -103,11 +103,14 @@ def _next_data(file: int, position: int, size: int) -> int:
 class NodeReceiver:
     """Puts whole files in their places on a node. At home, `provision.results.receiver` reads the same frames."""
 
-    def __init__(self, root: Path, place_of: Callable[[str], Path | None]) -> None:
-        """`place_of` says where a path goes, or None for one that is to be passed over."""
+    def __init__(self, root: Path, drafts: Path, place_of: Callable[[str], Path | None]) -> None:
+        """`place_of` says where a path goes, or None for one that is to be passed over.
+
+        A file lies in `drafts` until it is whole. Machines that share a disk need different ones.
+        """
         self.root, self.place_of = root, place_of
         self.placed: Stamps = {}
-        self._draft = root / f"arriving{os.getpid()}"
+        self._draft = drafts / f".arriving{os.getpid()}"
         self._header: FileFrame = {}
         self._file: IO[bytes] | None = None
 

@@ -40,7 +40,7 @@ def borrow(job: JobFolder, leader: Contact) -> None:
     for path, stamp in disk.read_json(job.borrowed).items():  # The first node may have newer ones by now.
         if os.path.lexists(place(path)) and results.stamp(place(path).lstat()) == stamp:
             place(path).unlink()
-    receiver = result_frames.NodeReceiver(job.root, free_place)
+    receiver = result_frames.NodeReceiver(job.root, job.folder, free_place)
     question = Question(job=job.request["about"]["id"], own=list(results.saved(job)))
     try:
         with peers.call(leader, "question", question) as (incoming, _):
