@@ -45,7 +45,7 @@ SHORT = {
 }
 SWITCHES = {
     *("contiguous", "exclusive", "get-user-env", "help", "hold", "ignore-pbs", "nice", "no-kill", "no-requeue"),
-    *("overcommit", "oversubscribe", "parsable", "propagate", "quiet", "reboot", "requeue", "spread-job"),
+    *("overcommit", "oversubscribe", "parsable", "propagate", "quiet", "requeue", "spread-job"),
     *("test-only", "usage", "use-min-nodes", "verbose", "version", "wait"),
 }
 """These take a value only after `=`, if at all."""
