@@ -52,13 +52,10 @@ def gpu_count() -> int:
 
 
 def gpus_wanted(request: JobRequest) -> float | str | list[int]:
-    """The job's `gpus`. A batch script whose header names none sees all that it would see under sbatch."""
-    about = request["about"]
+    """The job's `gpus`, but none where the site's own software is to use cards of AMD's, which gpuherd cannot see."""
     if request["environment"]["kind"] == "host" and os.path.exists(_AMD_DEVICE) and not gpus.program():
-        return 0  # The site's own software uses them, and gpuherd has nothing to choose by them.
-    if "batch_script" in about and not about["needs"]["gpus"] and about["batch_script"]["options"].get("gres") != "":
-        return "all"
-    return about["needs"]["gpus"]
+        return 0
+    return request["about"]["needs"]["gpus"]
 
 
 def own_cards(asked: float | str | list[int], booked: bool) -> list[gpus.Gpu]:
