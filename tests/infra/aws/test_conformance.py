@@ -77,7 +77,8 @@ def test_the_real_provider_applies_the_graph_takes_later_changes_in_place_and_de
     planned = tofu.planned()
     assert planned["aws_instance.plain_node0"] == (["update"], {"tags", "tags_all", "volume_tags", "root_block_device"})
     assert planned["aws_autoscaling_group.spot_node0_spot"] == (["update"], {"tag", "mixed_instances_policy"})
-    assert all(".plain_" in name or ".spot_" in name or "_ssh_" in name for name in planned), "the others show no drift"
+    drifted = [name for name in planned if not any(part in name for part in (".plain_", ".spot_", "_ssh_"))]
+    assert drifted == []
     tofu.run("apply", "plan")
     assert boots(cloud) == before
     tofu.run("destroy", "-auto-approve")
