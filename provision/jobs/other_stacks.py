@@ -66,5 +66,5 @@ def _search(cluster: Nodes, known: list[JobRecord], word: str) -> tuple[JobRecor
             found += [(job, name) for job in answer]
         elif not isinstance(answer, NoCluster | NoStack):
             cluster.sink.warn(f"The stack {name} could not be asked for the job. {answer.cause}")
-    latest = {job["id"]: (job, name) for job, name in sorted(found, key=lambda each: each[0]["queued"])}
+    latest = {job["id"]: (job, name) for job, name in sorted(found, key=lambda each: each[0].get("queued", 0))}
     return latest[find.pick([job for job, _ in latest.values()], word)["id"]]

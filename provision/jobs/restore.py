@@ -74,7 +74,7 @@ def to_nodes(
         copy = mirrored.get(earlier_name[link.name])
         if link.name in at_home:
             cluster.sink.say(f"Restoring the job on {link.name} from {cluster.stack.runs / job['id']}")
-            opening = {"do": "put_results", "job": job["id"], "queued": job["queued"]}
+            opening = {"do": "put_results", "job": job["id"], "queued": job.get("queued", 0)}
             from_home.send(link, opening, at_home[link.name], meter)
             link.agent().restore(job["id"], own, state, {}, {})
         elif copy:

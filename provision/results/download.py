@@ -69,7 +69,7 @@ def write_record(job: JobRecord, runs: Path) -> None:
 def later_cluster(job: JobRecord, runs: Path) -> str:
     """Another cluster on which the job has gone on since this record, by the one in runs/. Empty if there is none."""
     at_home = disk.read_record(run_folder(job["id"], runs) / "job.json", JobSummary)
-    is_later = at_home.get("queued", 0) > job["queued"] and at_home.get("cluster") != job["cluster"]
+    is_later = at_home.get("queued", 0) > job.get("queued", 0) and at_home.get("cluster") != job["cluster"]
     return at_home.get("cluster", "") if is_later else ""
 
 
