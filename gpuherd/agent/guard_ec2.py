@@ -17,7 +17,7 @@ import urllib.error
 from pathlib import Path
 from typing import Callable
 
-from .boot import HOST_KEY
+from .boot import HOST_KEY, stages
 from .guard import spot_price
 from .guard.activity import Activity
 from .guard.ledger_copies import COPIES_FILE, LedgerCopies
@@ -92,7 +92,7 @@ def serve(root: Path, node: str, boot: str, clock: Callable[[], float], going_do
     scratch.offer(root, for_environments=accountant.limits.spot or accountant.limits.idle_timeout is None)
     notice = (lambda: metadata("spot/instance-action")) if settings["spot"] else None
     mirror = Mirror(store, root, node, instance, {"region": client.region, "address": os.environ["GPUHERD_STORE"]})
-    login = OwnLogin(22, HOST_KEY, root.parent / ".ssh" / "authorized_keys")
+    login = OwnLogin(22, HOST_KEY, root.parent / ".ssh" / "authorized_keys", lambda: list(stages(settings["gpus"])))
     Vacancies(accountant, root, instance, metadata("local-ipv4") or "", login).watch(_VACANCY_SECONDS)
     guard = Guard(root, accountant, Activity(root), mirror, notice)
     stop = guard.run()

@@ -9,7 +9,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 _COMMAND = "exec python3 -Xutf8 -ISc 'import sys;exec(sys.stdin.buffer.readline())' gpuherd-agent"
 _PROGRAM = "sys.path.append({top!a}); from {package}.{module} import {function}; {function}(*{arguments!a})\n"
@@ -24,9 +24,12 @@ class OwnLogin(NamedTuple):
     host_key: Path
     """The public one."""
     authorized_keys: Path
+    await_boot: Callable[[], object] = lambda: None
+    """Returns once jobs can run. The guard is up sooner than the GPU's driver."""
 
     def call(self, root: Path, name: str, *arguments: object) -> None:
         """Call the agent's function of that dotted name, with the node's folder and these plain values."""
+        self.await_boot()
         module, _, function = name.rpartition(".")
         program = _PROGRAM.format(
             top=str(Path(__file__).parents[__name__.count(".")]),
