@@ -19,6 +19,7 @@ class LogPrinter(LogStream):
         """With a label, which tells nodes apart, only whole lines are printed."""
         self._label = f"{label} | ".encode() if label else b""
         self._held = dict.fromkeys(LOGS, b"")
+        self._in_mid_line = False
 
     def feed(self, log: str, data: bytes) -> None:
         if self._label:
@@ -37,8 +38,13 @@ class LogPrinter(LogStream):
         with _printing:
             stream.buffer.write(data)
             stream.buffer.flush()
+        if data:
+            self._in_mid_line = not data.endswith(b"\n")
 
     def close(self) -> None:
         for log in LOGS:
             if self._held[log]:
                 self.feed(log, b"\n")
+        # On a terminal, the next message would replace a last line that has no end.
+        if self._in_mid_line and sys.stderr.isatty():
+            print(file=sys.stderr)

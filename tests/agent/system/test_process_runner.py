@@ -1,5 +1,7 @@
+import sys
 from itertools import pairwise
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -32,3 +34,13 @@ def test_a_labelled_log_is_the_same_wherever_it_is_split(capsysbinary):
             printer.feed("log.txt", piece)
         printer.close()
         assert capsysbinary.readouterr().out == b"n | one\r\nn | 10%\rn | 20%\rn | done\nn | \nn | \xff end\n"
+
+
+@pytest.mark.parametrize(("data", "added"), [(b"a\nlast", b"\n"), (b"99%\r", b"\n"), (b"a\n", b""), (b"", b"")])
+def test_a_terminal_leaves_the_last_line_of_a_log_before_the_next_message(capsysbinary, monkeypatch, data, added):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    printer = LogPrinter("")
+    printer.feed("log.txt", data)
+    printer.feed("log.txt", b"")
+    printer.close()
+    assert capsysbinary.readouterr() == (data, added)
