@@ -37,6 +37,10 @@ def main():
         print(f"Rehearsing against a pretend AWS at {cloud.url}; nothing is rented.", file=sys.stderr)
         if options.new_account:
             print("The account has no GPU quota. A request for some is granted after a minute.", file=sys.stderr)
+        if Path(command[0]).name == "bash":
+            # ~/.bashrc could put another Python first, or bring back the real account and the real Pulumi state.
+            command = [command[0], "--norc", *command[1:]]
+            env["PS1"] = r"(rehearsal) \w\$ "
         signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the command to handle.
         try:
             status = subprocess.run(command, env=env).returncode

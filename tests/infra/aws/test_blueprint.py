@@ -214,12 +214,14 @@ def test_a_live_cluster_survives_what_cannot_be_done_to_it(aws_project, cloud):
 
 
 @pytest.mark.heavy
-def test_a_rehearsal_uses_the_config_of_the_selected_stack_and_not_its_state(project):
+def test_a_rehearsal_uses_the_config_of_the_selected_stack_and_not_its_state(project, tmp_path):
     project.pulumi("login", project.env.pop("PULUMI_BACKEND_URL"))
     project.configure(instanceType="g6.xlarge")
     config = (project.folder / "Pulumi.test.yaml").read_bytes()
     script = "pulumi config set nodes 3 && pulumi preview && pulumi stack init other; exit 7"
-    said = project.run(REPO / "scripts" / "rehearse-aws", "bash", "-c", script, status=7).text
+    (tmp_path / ".bashrc").write_text("PATH=/usr/bin:/bin\n")
+    shell = ["setsid", "--wait", REPO / "scripts" / "rehearse-aws", "bash", "-ic", script]
+    said = project.run(*shell, env={"HOME": str(tmp_path)}, status=7).text
     assert "g6.xlarge x 3 costs" in said
     assert (project.folder / "Pulumi.test.yaml").read_bytes() == config
     assert [(each["name"], each["current"]) for each in json.loads(project.pulumi("stack", "ls", "--json").stdout)] == [
