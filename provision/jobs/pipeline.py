@@ -99,6 +99,6 @@ def _give_outputs(cluster: Nodes, origin: Nodes, name: str, parent: JobRecord) -
             f"Input {name}: the outputs of job {job} are on no node, and in no store.",
             f"If you have fetched them: --input {name}=runs/{job}/node0/outputs",
         )
-    cluster.sink.say(f"Input {name}: sending the outputs of job {job} from {cluster.stack.runs / job}")
+    cluster.sink.say(f"Sending the outputs of job {job} from {cluster.stack.runs / job}, for the input {name}")
     outputs = {path: entry for path, entry in listing.items() if path.startswith(_OUTPUTS)}
     from_home.send(first, {"do": "put_outputs", "job": parent}, outputs, Meter("Sent", cluster.sink))

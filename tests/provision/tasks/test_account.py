@@ -147,6 +147,7 @@ def test_up_falls_back_on_types_in_order_and_plain_pulumi_keeps_the_result(aws_p
     assert "InsufficientInstanceCapacity" in aws_project.refused("pulumi", "up", "--yes", "--skip-preview")
     said = aws_project.fab("up").text
     assert "Passing over p5.4xlarge" in said and "g5.xlarge x 1 costs $1.03" in said
+    assert "quota --request" not in said
     assert places(cloud) == [("g5.xlarge", "us-east-1b")]
     aws_project.pulumi("preview", "--expect-no-changes")
 

@@ -155,7 +155,7 @@ def _plans(
         if preflight.plan is None:
             refusals.append(preflight.refusal())
             if len(types) > 1:
-                progress(f"Passing over {name or spec.asked}: {refusals[-1]}")
+                progress(f"Passing over {name or spec.asked}: {refusals[-1].cause.splitlines()[0]}")
         else:
             notable = (check for check in preflight.checks if check.name in ("gpu", "price") or check.status == "warn")
             agree("\n".join(check.detail for check in notable))
