@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 from gpuherd.agent.protocol.budget import PLATFORMS, Limits
@@ -66,7 +67,7 @@ class Inventory:
         """Its machines were there before the stack, and stay after it."""
         return PLATFORMS[self.backend].borrowed
 
-    @property
+    @cached_property
     def guarded(self) -> Limits:
         """The limits as of the last `up`."""
         return decode(Limits, {"backend": self.backend, "nodes": len(self.nodes), "hourly_usd": 0.0, **self.limits})

@@ -5,6 +5,7 @@ import getpass
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import TypeVar
 
 from gpuherd.agent.protocol import arguments
@@ -114,15 +115,22 @@ def merged(
 
 
 def records(
-    cluster: Nodes, trust_store: bool = False, ids: list[str] | None = None, copies: stored.Copies | None = None
+    cluster: Nodes,
+    trust_store: bool = False,
+    ids: list[str] | None = None,
+    listing: Future[stored.Copies] | None = None,
 ) -> list[JobRecord]:
     """All the stack's jobs or those with these ids, oldest first, whether or not their nodes still run or exist.
 
-    When no node answers, an empty store is taken to mean that there are none only with `trust_store`.
+    When no node answers, an empty store is taken to mean that there are none only with `trust_store`. `listing`
+    is that of the store, if the caller has begun one.
     """
+    if ids is None and listing is None:
+        listing = stored.list_meanwhile(cluster)
     answers = ask(cluster, ids)
     if ids and not cluster.still_connected():  # A caller that polls has to learn that a node has stopped.
         cluster.look_again()
+    copies = listing.result() if listing else None
     found, first = merged(cluster, answers, ids, copies), answers[cluster.names[0]]
     if isinstance(first, HerdError) and cluster.names[0] in cluster.running:
         believed = found or (trust_store and cluster.inventory.store)

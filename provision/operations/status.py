@@ -48,11 +48,12 @@ def of_cluster(cluster: Nodes) -> Message:
         }
         for name, found in cluster.live.items()
     ]
+    listing = stored.list_meanwhile(cluster)
     answers = find.ask(cluster, everyone=True)
     for name, answer in answers.items():
         if isinstance(answer, HerdError) and name in cluster.running:
             nodes[cluster.names.index(name)].update(state="unreachable", reason=" ".join(str(answer).split()))
-    copies = stored.copies(cluster)
+    copies = listing.result()
     known = retention.with_retention(cluster, find.merged(cluster, answers, copies=copies), copies)
     under_way, inventory = find.unfinished(known), cluster.inventory
     has_own_nodes = not destroyed and not cluster.backend.allots()

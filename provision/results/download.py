@@ -207,11 +207,20 @@ def is_fetched(job: JobRecord, runs: Path = Path("runs")) -> bool:
     with contextlib.suppress(OSError):
         with open(f"{runs}/{job['id']}/.fetched/attempts", "rb", buffering=0) as file:
             arrived = file.readall() == _stage_of(job).encode()
-        nodes = [_node_path(job, name, runs) for name in job["nodes"]]
-        there = (os.path.isdir(f"{node}/outputs") and receiver.all_there(node) is not False for node in nodes)
-        if job["ended"] and arrived and all(there):
+        if job["ended"] and arrived and all(_is_whole(_node_path(job, name, runs)) for name in job["nodes"]):
             return True
     return bool(job["ended"] and later_cluster(job, runs))
+
+
+def _is_whole(node_folder: str) -> bool:
+    listed = receiver.all_there(node_folder)
+    return os.path.isdir(f"{node_folder}/outputs") if listed is None else listed
+
+
+def is_up_to_date(job: JobRecord, runs: Path) -> bool:
+    """Whether a fetch would change nothing, not even the job's record."""
+    at_home = disk.read_json(run_folder(job["id"], runs) / "job.json")
+    return all(at_home.get(key) == job.get(key) for key in ("state", "ended", "cleaned")) and is_fetched(job, runs)
 
 
 def _from_store(
@@ -237,6 +246,8 @@ def _from_store(
         raise why
     if job.get("cause") == Damaged.code and not (copy or on_disk):
         return True
+    if why.code == "not-on-node" and not (copy or any(attempt["started"] for attempt in job["attempts"])):
+        return True  # It ended before it had reached that node.
     kept = f"these are its files as mirrored {copy.age} ago" if copy else "none of its files had been mirrored"
     rest = f" The rest is on its disk: {start}, then fetch again." if on_disk else ""
     cluster.sink.warn(f"{name} went down before job {job['id']} was mirrored in full, so {kept}.{rest}")

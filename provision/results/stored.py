@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -283,6 +283,15 @@ def copies(cluster: Nodes, job: str = "") -> Copies:
             found[copy.job][copy.node] = copy
     found.pop(store_keys.WORKSPACE, None)
     return found
+
+
+def list_meanwhile(cluster: Nodes) -> Future[Copies]:
+    """All `copies`, which are listed while the caller asks the nodes."""
+    _ = cluster.live  # Once, not in both threads.
+    pool = ThreadPoolExecutor(1)
+    listing = pool.submit(copies, cluster)
+    pool.shutdown(wait=False)
+    return listing
 
 
 def copy_of(cluster: Nodes, job: str, node: str) -> StoredCopy | None:

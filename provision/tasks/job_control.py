@@ -22,9 +22,9 @@ def jobs(json: bool = False, stack: str = "", name: str = "", state: str = "") -
 
     states = parse_states(state)
     with open_nodes(stack, or_destroyed=True) as cluster:
-        copies = stored.copies(cluster)
-        known = named(records(cluster, copies=copies), name)
-        found = with_retention(cluster, in_states(known, states), copies)
+        listing = stored.list_meanwhile(cluster)
+        known = named(records(cluster, listing=listing), name)
+        found = with_retention(cluster, in_states(known, states), listing.result())
         if json:
             console.print_json(found)
         elif found:
@@ -115,6 +115,9 @@ def fetch(
             if not each.record["nodes"]:
                 if not (name or all):
                     console.say(f"Job {each.id} has not started, so it has no results.")
+                continue
+            if all and not (code or only) and download.is_up_to_date(each.record, cluster.stack.runs):
+                print(download.run_folder(each.id, cluster.stack.runs))
                 continue
             try:
                 print(each.fetch(refresh=False, code=code, only=only))
