@@ -27,6 +27,7 @@ from .guard.own_login import OwnLogin
 from .guard.stop_schedule import Schedules, emptying
 from .guard.vacancies import Vacancies
 from .protocol import store_keys
+from .protocol.budget import FOREVER
 from .protocol.frames import Message
 from .protocol.store_records import ClusterSettings
 from .store import objects
@@ -85,10 +86,12 @@ def serve(root: Path, node: str, boot: str, clock: Callable[[], float], going_do
     settings = objects.read_record(store, store_keys.SETTINGS, ClusterSettings)
     objects.write(store, store_keys.OWNER, {"owner": settings["owner"], "stack": settings["stack"]})
     schedules, copies = OwnSchedules(client, settings, instance, node), LedgerCopies(root / COPIES_FILE)
-    price = None
+    price, on_demand = None, FOREVER
     if schedules.group:
         price = functools.partial(spot_price.highest_since, client, settings["extras_hourly_usd"])
-    accountant = LedgerWriter(store, node, instance, boot, clock, schedules, copies, price)
+        if listed := settings.get("list_prices"):
+            on_demand = listed.get(metadata("instance-type") or "", FOREVER) + settings["extras_hourly_usd"]
+    accountant = LedgerWriter(store, node, instance, boot, clock, schedules, copies, price, on_demand)
     scratch.offer(root, for_environments=accountant.limits.spot or accountant.limits.idle_timeout is None)
     notice = (lambda: metadata("spot/instance-action")) if settings["spot"] else None
     mirror = Mirror(store, root, node, instance, {"region": client.region, "address": os.environ["GPUHERD_STORE"]})

@@ -10,7 +10,7 @@ from gpuherd.agent.protocol import store_keys
 from gpuherd.agent.protocol.budget import Limits
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.core import notify
-from gpuherd.core.backends.aws import tags
+from gpuherd.core.backends.aws import prices, tags
 from gpuherd.core.backends.aws.account import Account
 from gpuherd.core.backends.aws.bucket import bucket_arguments, prepare_store, store_address
 from gpuherd.core.limits import as_stored
@@ -61,6 +61,9 @@ def declare_store(scope: Scope, account: Account, roles: Roles, limits: Limits) 
     if plan.spec.spot:
         settings["groups"] = {node: scope.aws_name(f"-{node}") for node in plan.node_names}
         settings["extras_hourly_usd"] = plan.price.disk + plan.price.address
+    if plan.stand_ins:
+        listed = {kind: prices.list_price(account, kind) for kind in (plan.machine.name, *plan.stand_ins)}
+        settings["list_prices"] = {kind: price[0] for kind, price in listed.items() if price}
 
     def upload(
         label: str, key: str, content: pulumi.Input[str] | None = None, encoded: str | None = None

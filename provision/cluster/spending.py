@@ -32,8 +32,8 @@ class Spending:
 
     @property
     def saved(self) -> float:
-        """How much less the spot nodes have cost than the on-demand price at which they were first counted."""
-        return sum(entry.ledger.saved_usd for entry in self.entries)
+        """How much less the spot nodes have cost than the same machines would have on demand."""
+        return sum(entry.ledger.spot_saved_usd for entry in self.entries)
 
     def seconds_until_stop(self, running: int) -> float | None:
         """Seconds until the cap. With so many nodes running. None if there is no cap."""

@@ -6,7 +6,7 @@ from typing import TypedDict
 from gpuherd.agent.protocol.records import JobRecord
 from gpuherd.core.units import format_duration, format_usd
 
-_HOW = {"spot": "after a notice", "shutdown": "when it was shut down", "network": "when it could not be reached"}
+_HOW = {"spot": "after a notice", "network": "when it could not be reached"}
 
 
 class LossCost(TypedDict):
@@ -21,6 +21,7 @@ class LossCost(TypedDict):
 
 
 def of_job(job: JobRecord) -> list[LossCost]:
+    """A job also goes on after its node was shut down, but that was somebody's doing, and no cost of spot."""
     if not (losses := job.get("losses")):
         return []
     moments = [attempt["started"] for attempt in job["attempts"]] + [loss["at"] for loss in losses]
@@ -34,6 +35,7 @@ def of_job(job: JobRecord) -> list[LossCost]:
             work_seconds=loss["work_seconds"],
         )
         for loss in losses
+        if loss["cause"] != "shutdown"
     ]
 
 
@@ -57,7 +59,7 @@ def saved_usd(job: JobRecord) -> float:
 
 
 def saving_in_words(usd: float) -> str:
-    return f"Spot has saved {format_usd(usd)}, against the on-demand price that the budget allows for."
+    return f"Spot has saved {format_usd(usd)}, against the on-demand price of the same instance type."
 
 
 def sentences(job: JobRecord) -> list[str]:

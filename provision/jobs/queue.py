@@ -129,6 +129,8 @@ def batch_of(cluster: Nodes, request: JobRequest, members: list[Member]) -> Batc
     request.pop("cards", None)
     request.pop("allotted_cores", None)
     request.pop("lane", None)
+    request.pop("booking", None)
+    request.pop("seconds_run", None)
     return Batch(version=batches.VERSION, request=request, jobs=members)
 
 

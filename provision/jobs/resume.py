@@ -33,7 +33,7 @@ from . import find, other_stacks, pipeline, queue, restore, secret_values, submi
 from .restore import START_ANEW
 from .upload import send_package
 
-_MENDED_BY_QUEUEING = ("held", "dependency", "too-large")
+_MENDED_BY_QUEUEING = ("held", "files", "dependency", "too-large")
 """The causes of a waiting job that goes on only if it is queued anew, in the place that it has."""
 
 

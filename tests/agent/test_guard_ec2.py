@@ -204,11 +204,13 @@ def test_a_spot_node_pays_the_spot_price_is_replaced_after_a_notice_and_not_afte
     make_node, aws_project, cloud
 ):
     cloud.arrange(spot_prices={"*": 0.3})  # A rise.
-    node = make_node(spot="true")
+    node = make_node(spot="true", instanceType="g4dn.xlarge", fallbackTypes="g5.xlarge")
     first, hourly = node.id, node.inventory["hourly_usd"]
     guard = node.boot(uptime=3900)
-    share = until(lambda: heartbeat.price_share(node.root) < 1 and heartbeat.price_share(node.root))
-    assert 0.3 < share * hourly < 0.33, "the disk and the address are not cheaper"
+    until(lambda: heartbeat.price_shares(node.root).spot < 1)
+    spot, on_demand = (share * hourly for share in heartbeat.price_shares(node.root))
+    assert 0.3 < spot < 0.33, "the disk and the address are not cheaper"
+    assert on_demand - spot == pytest.approx(0.526 - 0.3) and hourly > 1, "it is not of the dearest type"
 
     # It has wound down once it has closed its ledger, and then leaves the end to EC2.
     cloud.notice(first)
@@ -229,6 +231,9 @@ def test_a_spot_node_pays_the_spot_price_is_replaced_after_a_notice_and_not_afte
     assert group_sizes(cloud) == {"node0": 0} and not instances(cloud)
     status = aws_project.json("status")
     assert status["nodes"][0]["reason"] == "The $20 budget is used up."
-    assert status["spot_saved_usd"] >= 0.99 * (1 - share) * hourly
+    assert node.ledger(first)["spot_saved_usd"] == pytest.approx(on_demand - spot, rel=0.05)
+    assert status["spot_saved_usd"] == pytest.approx(
+        sum(node.ledger(each)["spot_saved_usd"] for each in (first, node.id))
+    )
     assert "Spot has saved $" in aws_project.fab("status").stdout
     assert uncovered(cloud.calls()) == set()

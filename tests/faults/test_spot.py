@@ -5,9 +5,11 @@ import http.server
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
+from gpuherd.agent.dispatch import cards
 from gpuherd.agent.guard import takeover
 from gpuherd.agent.guard.ledgers import read_ledgers
 from gpuherd.agent.protocol import manifest, store_keys
@@ -181,6 +183,8 @@ def test_a_job_on_two_nodes_outlives_the_loss_of_each_and_keeps_its_secret_while
 
     for node in ("node0", "node1"):
         await_mirror(lab, job, "waiting in attempt 1", node)
+    store, key = objects.Folder(lab.store), store_keys.record(first, "node0")
+    until(lambda: (kept := objects.read(store, key))["complete"] and kept["state"]["state"] == "succeeded")
     lose(lab, 0)
     for node in ("node0", "node1"):
         await_mirror(lab, job, "waiting in attempt 2", node)
@@ -215,7 +219,7 @@ def test_nothing_stays_rented_for_jobs_whose_secrets_are_gone_and_the_hook_says_
     jobs = lab.ok("jobs")
     assert [(jobs[each]["state"], jobs[each]["cause"]) for each in (job, with_file)] == [
         ("queued", "secrets"),
-        ("interrupted", "secrets"),
+        ("queued", "files"),
     ]
     assert "nothing stays rented" in lab.ok("status")["nodes"][0]["reason"]
     call(lab, job, "fetch")
@@ -224,9 +228,82 @@ def test_nothing_stays_rented_for_jobs_whose_secrets_are_gone_and_the_hook_says_
     disk.remove(lab.nodes[0].folder)  # As a group's size of 0 does.
     lab.ok("up")
     until(lambda: takeover.is_done(work_dir(lab.nodes[0])))
-    assert lab.ok("jobs")[job]["state"] == "queued"
+    assert [lab.ok("jobs")[each]["state"] for each in (job, with_file)] == ["queued", "queued"]
     assert lab.ok("resume_all") == 0
     assert call(lab, job, "logs").endswith("16\nsaved\n") and call(lab, with_file, "logs").endswith("25\nsaved\n")
+
+
+def test_jobs_whose_input_was_not_in_the_store_are_held_and_go_on_once_it_is_sent_again(labs):
+    lab = labs(spot=True)
+    (lab.root / "rows").write_text("1,2")
+    script = 'echo "$(cat "$DATA") in $ATTEMPT"; [ $V$ATTEMPT != 11 ] || sleep 600'
+    first = deploy(
+        lab,
+        script,
+        f"cpus: {cards.measure('', False).cores}",
+        sweep={"V": [1, 2]},
+        input={"DATA": str(lab.root / "rows")},
+    )
+    await_mirror(lab, first, "1,2 in 1")
+    processes.kill_all(lab.nodes[0].processes)
+    disk.remove(lab.store / store_keys.INPUTS)
+    lose(lab)
+    until(lambda: not lab.nodes[0].sshd())
+    jobs = lab.ok("jobs")
+    assert [(job["state"], job["cause"]) for job in jobs.values()] == [("queued", "files")] * 2
+    assert lab.ok("resume_all") == 0
+    assert {call(lab, job, "logs").splitlines()[-1] for job in jobs} == {"1,2 in 2", "1,2 in 1"}
+
+
+def test_a_run_whose_booking_went_with_the_first_node_is_not_started_again(labs):
+    lab = labs(nodes=2, spot=True)
+    store, starts = objects.Folder(lab.store), lab.root / "gate"
+    deploy(lab, 'touch "$GATE.$NODE_RANK"; until [ -e "$GATE" ]; do sleep 0.1; done', "")
+    until(starts.with_suffix(".1").exists)  # Both nodes take jobs, so each gets one of the runs.
+    deploy(lab, 'echo $V >> "$GATE"; until [ $(wc -l < "$GATE") -ge 2 ]; do sleep 0.1; done', sweep={"V": [1, 2]})
+    starts.touch()
+
+    def finished():
+        return next((each for each in stored_batches.read_all(store)[1:] if each.journal.is_finished), None)
+
+    def forget_booking():
+        processes.kill_all(lab.nodes[0].processes)
+        batch = finished()
+        store.put(f"{batch.key}.log", b"".join(line for line in batch.log.splitlines(True) if job.encode() not in line))
+
+    jobs = {booking.nodes[0]: name for name, booking in until(finished).journal.began.items()}
+    until(lambda: all(objects.read(store, store_keys.record(jobs[node], node)).get("complete") for node in jobs))
+    job = jobs["node1"]
+    record = store.get(key := store_keys.record(job, "node1"))
+
+    forget_booking()
+    store.delete(key)  # Only node1 knows.
+    lose(lab)
+    assert until(finished).journal.ended[job].state["state"] == "succeeded"
+    assert sorted(starts.read_text().split()) == ["1", "2"]
+
+    forget_booking()
+    processes.kill_all(lab.nodes[1].processes)
+    disk.remove(lab.nodes[1].folder)
+    store.put(key, record)  # Only the store knows.
+    lose(lab)
+    assert until(finished).journal.ended[job].state["state"] == "succeeded"
+    assert sorted(starts.read_text().split()) == ["1", "2"]
+
+
+def test_a_job_goes_on_with_what_is_left_of_its_timeout_and_a_resume_has_all_of_it(labs):
+    lab = labs(spot=True)
+    job = deploy(lab, 'echo "in $ATTEMPT"; [ $ATTEMPT = 3 ] || sleep 600', "timeout: 1h")
+    await_mirror(lab, job, "in 1")
+    processes.kill_all(lab.nodes[0].processes)
+    store, key = objects.Folder(lab.store), store_keys.record(job, "node0")
+    record = objects.read(store, key)
+    record["state"]["attempts"][0]["started"] = time.time() - 3599
+    objects.write(store, key, record)
+    lose(lab)
+    until(lambda: disk.read_json(lab.job_folder(job) / "state.json").get("cause") == "timeout")
+    call(lab, job, "resume")
+    assert call(lab, job, "wait") == 0 and "seconds_run" not in disk.read_json(lab.job_folder(job) / "request.json")
 
 
 @pytest.fixture

@@ -78,6 +78,10 @@ class Crew:
         """A node that has gone silent is asked about its jobs when it is back. Until then they hold up nothing."""
         return node in self.connections or self.is_expected(node)
 
+    def heard(self) -> set[str]:
+        """The nodes that have joined, or that are expected by name."""
+        return {*self.connections, *filter(self.is_expected, self._expected)}
+
     @property
     def is_open(self) -> bool:
         """Whether it has just been started, and has yet to hear from a client."""

@@ -89,7 +89,9 @@ class Dispatch(Executor):
 
     def request(self, job: str) -> JobRequest | None:
         batch = self.queue.latest(job)
-        return batch.journal.request_to_resume(job) if batch else None
+        if batch is None or batch.batch.get("lacks"):  # A client would take the files of the request to be here.
+            return None
+        return batch.journal.request_to_resume(job)
 
     def await_start(self, job: str, wait: bool, tell: Callable[[JobRecord], None]) -> JobRecord | None:
         began, told = time.monotonic(), None

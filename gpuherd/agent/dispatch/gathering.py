@@ -60,7 +60,9 @@ class Gatherer:
         """The caller holds the queue's lock."""
         self._asked.pop((report.batch, report.name, report.parent_queued), None)
         batch = self.queue.batch(report.batch)
-        if batch is None or batch.journal.began or batch.journal.running:
+        if batch is None:
+            return
+        if report.name in batch.journal.gathered and (batch.journal.began or batch.journal.running):
             return
         if report.source:
             batch.note(Gathered(report.name, report.source, report.parent_queued))

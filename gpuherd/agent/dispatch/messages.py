@@ -73,6 +73,14 @@ class Watch:
 
 
 @dataclass
+class Recall:
+    """Say which of these jobs the node has started."""
+
+    turns: Dict[str, float]
+    """For each job, when it was queued."""
+
+
+@dataclass
 class Stop:
     job: str
     outcome: Outcome
@@ -106,7 +114,7 @@ class Quit:
     """There is no more work."""
 
 
-Order = Union[Start, Watch, Stop, Beside, HandOver, StayAwake, Quit]
+Order = Union[Start, Watch, Recall, Stop, Beside, HandOver, StayAwake, Quit]
 
 
 @dataclass
@@ -129,6 +137,11 @@ class Missing:
 
     job: str
     queued: float
+
+
+@dataclass
+class Recalled:
+    requests: List[JobRequest]
 
 
 @dataclass
@@ -158,7 +171,7 @@ class HandedOver:
 
 
 JobReport = Union[Taken, Missing, Progress, Over]
-Report = Union[Availability, Taken, Missing, Progress, Over, HandedOver]
+Report = Union[Availability, Taken, Missing, Recalled, Progress, Over, HandedOver]
 
 
 def tell(connection: socket.socket, message: object) -> None:

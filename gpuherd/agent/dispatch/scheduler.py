@@ -27,8 +27,22 @@ from . import messages, sweep_news
 from .crew import Crew
 from .gathering import Gatherer
 from .lasting_queue import LastingQueue, Status
-from .messages import Availability, HandedOver, Join, Over, Progress, Quit, Retired, StayAwake, Taken, Wake, Woken
+from .messages import (
+    Availability,
+    HandedOver,
+    Join,
+    Over,
+    Progress,
+    Quit,
+    Recalled,
+    Retired,
+    StayAwake,
+    Taken,
+    Wake,
+    Woken,
+)
 from .planning import Plan
+from .recall import Recaller
 from .runs import Runs
 
 _ROUND = 0.5
@@ -41,6 +55,7 @@ class Scheduler:
         self.crew = Crew()
         self.runs = Runs(self.crew)
         self.gatherer = Gatherer(self.queue, self.crew)
+        self.recaller = Recaller(self.crew)
         self.secrets: dict[str, Secrets] = {}
         """By batch."""
         self.nodes: list[str] = []
@@ -120,6 +135,18 @@ class Scheduler:
         for run in self.runs:
             if call.node in run.booking.nodes:
                 run.ask(call.node)
+        self.recaller.ask(call.node, self._unfinished)
+
+    def _adopt(self, node: str, answer: Recalled) -> None:
+        """Follow the jobs that the scheduler of a lost node has started."""
+        with batches.locked(self.root):
+            self._catch_up()
+            adopted = self.recaller.hear(node, answer, self._unfinished)
+            self._catch_up()
+        for run in self.runs:
+            if run.job in adopted:
+                for each in self.crew.connections.keys() & run.booking.nodes:
+                    run.ask(each)
 
     def _hear(self, source: socket.socket) -> None:
         node = self.crew.node_of(source)
@@ -130,6 +157,8 @@ class Scheduler:
             self.crew.drop(node)
         elif isinstance(report, Availability):
             self.crew.update(node, report.size, report.paused)
+        elif isinstance(report, Recalled):
+            self._adopt(node, report)
         elif isinstance(report, HandedOver):
             with batches.locked(self.root):
                 self.gatherer.hear(report)
@@ -176,7 +205,7 @@ class Scheduler:
                 for batch in self._unfinished:
                     if batch.journal.waiting:
                         plan.look_at(batch)
-                if not self.crew.is_gathering:
+                if not (self.crew.is_gathering or self.recaller.is_waiting(self._unfinished)):
                     self._start(plan)
             self._catch_up()
         waiting = [each for each in self._unfinished if each.journal.waiting and each.name in plan.obstacles]

@@ -37,6 +37,8 @@ from .messages import (
     Over,
     Progress,
     Quit,
+    Recall,
+    Recalled,
     Start,
     StayAwake,
     Stop,
@@ -154,6 +156,8 @@ class Worker:
             self._start(order)
         elif isinstance(order, Watch):
             self._acknowledge(JobFolder(self.root, order.job), order.queued)
+        elif isinstance(order, Recall):
+            self._tell(Recalled(self._started(order.turns)))
         elif isinstance(order, Beside):
             neighbours.note(JobFolder(self.root, order.job), [order.other])
         elif isinstance(order, HandOver):
@@ -175,6 +179,15 @@ class Worker:
             return job.request["about"].get("queued", 0) >= queued
         except HerdError as error:
             return error.code != "not-on-node"  # A damaged job may well have run.
+
+    def _started(self, turns: dict[str, float]) -> list[JobRequest]:
+        found = []
+        for name, queued in turns.items():
+            job = JobFolder(self.root, name)
+            if job.queued == queued:
+                with contextlib.suppress(HerdError):
+                    found.append(job.request)
+        return found
 
     def _acknowledge(self, job: JobFolder, queued: float) -> None:
         watched = self.watched.get(job.id)

@@ -40,20 +40,9 @@ def describe(about: JobDescription, jobs: Collection[str], why: Outcome) -> Held
     return HeldJobs(id=first, count=len(jobs), name=name, queued=about["queued"], reason=why.reason, remedy=why.remedy)
 
 
-def _stranded_file(root: Path) -> Path:
-    return root / "stranded.json"
-
-
-def note_stranded(root: Path, jobs: HeldJobs) -> None:
-    """Note jobs that the node could not take over, and that therefore are not in its queue."""
-    before = disk.read_json(_stranded_file(root)).get("held", [])
-    disk.write_json(_stranded_file(root), {"held": [*before, jobs]})
-
-
 def forget(root: Path) -> None:
     """The user has been told, or is at work on the cluster again."""
-    for path in (batches.aftermath_file(root), _stranded_file(root)):
-        disk.remove(path)
+    disk.remove(batches.aftermath_file(root))
 
 
 def report(root: Path, waiting: Iterable[tuple[Journal, Outcome | None]], is_at_rest: bool) -> None:
@@ -73,10 +62,7 @@ def report(root: Path, waiting: Iterable[tuple[Journal, Outcome | None]], is_at_
 
 
 def read(root: Path) -> list[HeldJobs]:
-    found: list[HeldJobs] = []
-    if aftermath := disk.read_record(batches.aftermath_file(root), Aftermath):
-        found = [*aftermath["held"], *disk.read_json(_stranded_file(root)).get("held", [])]
-    return found
+    return disk.read_record(batches.aftermath_file(root), Aftermath).get("held", [])
 
 
 def all_held_for(root: Path) -> float:

@@ -210,11 +210,15 @@ class LedgerWriter:
         backstop: OwnStops | None = None,
         copies: LedgerCopies | None = None,
         spot_price: SpotPrice | None = None,
+        on_demand_usd: float = FOREVER,
     ) -> None:
-        """`machine` lasts as long as the node's disk. `clock` gives the seconds charged for this `boot`."""
+        """`machine` lasts as long as the node's disk. `clock` gives the seconds charged for this `boot`.
+
+        `on_demand_usd` is an hour of a spot machine's own type, where the limits count a dearer one.
+        """
         self.store, self.key, self.clock, self.backstop = store, store_keys.ledger(machine), clock, backstop
         self.copies = copies or LedgerCopies()
-        self.spot_price = spot_price
+        self.spot_price, self.on_demand_usd = spot_price, on_demand_usd
         self.price: tuple[float, float] | None = None
         """The last spot price that was read, and up to which second of the boot it is sure."""
         self.limits = read_limits(store, self.copies)
@@ -240,7 +244,7 @@ class LedgerWriter:
         now = self.clock()
         self.ledger = self.ledger.after(now - self.ledger.clock)._replace(quiet=quiet)
         if self.price:
-            self.ledger = self.ledger.at_price(*self.price)
+            self.ledger = self.ledger.at_price(*self.price, self.on_demand_usd)
         try:
             limits = self.limits = read_limits(self.store, self.copies)
             self.ledger = self.ledger.started(limits, self.ledger.boot)
@@ -326,7 +330,7 @@ class LedgerWriter:
         disk = self.disk
         ledger = self.ledger.after(self.clock() + self.limits.platform.off - self.ledger.clock)
         if self.price:
-            ledger = ledger.at_price(*self.price)
+            ledger = ledger.at_price(*self.price, self.on_demand_usd)
         return ledger._replace(
             running=False, kept_for=disk.kept_for, kept_because=disk.kept_because, stored_since=disk.stored_since
         )

@@ -214,9 +214,11 @@ class Guard:
         return outlook.limits.platform.poll / 6
 
     def _read_price(self) -> float:
-        self.accountant.read_price()
-        if self.accountant.price:
-            heartbeat.note_price_share(self.root, min(1, self.accountant.price[0] / self.accountant.ledger.hourly_usd))
+        books = self.accountant
+        books.read_price()
+        if books.price:
+            shares = (min(1, usd / books.ledger.hourly_usd) for usd in (books.price[0], books.on_demand_usd))
+            heartbeat.note_price_shares(self.root, heartbeat.PriceShares(*shares))
         return _PRICE_SECONDS
 
     def _watch_jobs(self) -> float:

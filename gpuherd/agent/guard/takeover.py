@@ -16,19 +16,17 @@ from ..jobs import batches, uploads
 from ..jobs.changes import changes_of
 from ..jobs.job_folder import JobFolder
 from ..protocol import damage, store_keys
-from ..protocol.advice import fab
 from ..protocol.batches import Batch
 from ..protocol.errors import HerdError, StoreError
 from ..protocol.records import FINAL, Attempt, JobRequest, JobState, Outcome, decode
 from ..protocol.store_records import MirrorRecord, StoredFile
 from ..queue import rules
-from ..queue.journal import Ended, Event, Journal, Lost, as_lines
+from ..queue.journal import Event, Journal, Lost, as_lines
 from ..store import file_set, objects, restore, stored_batches
 from ..store.objects import Store
 from ..store.stored_batches import StoredBatch
 from ..system import disk
 from ..telemetry import saved_work
-from . import held_jobs
 
 _FIRST = "node0"
 _DONE = "taken-over"
@@ -74,21 +72,21 @@ class Takeover:
 
     def run(self, after_loss: bool) -> str:
         """Returns the cluster's name if any job was under way."""
+        self._note_missed_starts()
         if after_loss and self.node == _FIRST:
             self._take_back_unsaved_successes()
         unfinished = [key for key in self.batches if self._jobs_of(key)]
-        taken, stranded = set(), set()
         with uploads.in_use(self.root):
             for key in unfinished:
+                batch = self.batches[key].journal.batch
+                batch["is_taken_over"], batch["lacks"] = True, ""
                 try:
                     self._bring(key)
-                    taken.add(key)
                 except HerdError as error:
-                    stranded.add(key)
-                    if self.node == _FIRST:
-                        self._strand(key, error)
+                    batch["lacks"] = error.cause
+                    self._leave_in_store(key)
             if self.node == _FIRST:
-                self._enqueue(taken | (self._related(taken) - stranded))
+                self._enqueue({*unfinished, *self._related(set(unfinished))})
         return self.batches[unfinished[-1]].journal.about["cluster"] if unfinished else ""
 
     def _jobs_of(self, key: str) -> list[str]:
@@ -99,6 +97,17 @@ class Takeover:
         return decode(
             MirrorRecord, objects.read_intact(self.store, store_keys.record(job, self.node), damage.MIRRORED_JOB)
         )
+
+    def _note_missed_starts(self) -> None:
+        """Another node can have mirrored a job whose booking the first node never did."""
+        mirrored = {key[len(store_keys.RECORDS) :].partition("/")[0] for key in self.store.listing(store_keys.RECORDS)}
+        for key in self.batches:
+            for job in mirrored.intersection(self.batches[key].journal.not_begun):
+                for name in self.store.listing(f"{store_keys.RECORDS}{job}/"):
+                    with contextlib.suppress(damage.Damaged):
+                        record = decode(MirrorRecord, objects.read_intact(self.store, name, damage.MIRRORED_JOB))
+                        if record and (events := rules.missed_start(self.batches[key].journal, record["request"])):
+                            self.batches[key] = _with_events(self.batches[key], *events)
 
     def _take_back_unsaved_successes(self) -> None:
         """A job whose last files went with the node goes on from those that the store has, and makes them again."""
@@ -166,12 +175,16 @@ class Takeover:
         if secret := next((entry.path for entry in entries if entry.is_secret), None):
             raise HerdError(f"The file {secret} in {what} is a secret, which no store keeps.", code="secrets")
 
+    def _has_saves(self, journal: Journal, job: str, record: MirrorRecord) -> bool:
+        """Whether the store has what the job's earlier turns saved on this node."""
+        if record.get("state", {}).get("unmirrored"):
+            return False
+        leads = _nodes_of(journal, job)[0] == self.node
+        return "bytes" in record or not (leads and journal.batch.get("attempts"))
+
     def _restore(self, journal: Journal, name: str) -> None:
         job, record, nodes = JobFolder(self.root, name), self._record(name), _nodes_of(journal, name)
-        leads = nodes[0] == self.node
-        if record.get("state", {}).get("unmirrored") or (
-            leads and journal.batch.get("attempts") and "bytes" not in record
-        ):
+        if not self._has_saves(journal, name, record):
             raise StoreError("The store does not have what it had saved.")
         if "code" in record:
             with contextlib.suppress(HerdError):  # Or the mirror would have to do without it.
@@ -197,22 +210,26 @@ class Takeover:
         mirrored = self.store.listing(f"{store_keys.RECORDS}{job}/").get(store_keys.record(job, self.node))
         return _as_lost(self.node, state, mirrored.modified if mirrored else time.time())
 
-    def _strand(self, key: str, error: HerdError) -> None:
-        """End a batch's jobs in the store. A client can resume them, since it has what the store lacks."""
-        batch, now = self.batches[key], time.time()
-        journal = batch.journal
-        jobs = [job for job in self._jobs_of(key) if job not in journal.running or _nodes_of(journal, job)[0] == _FIRST]
-        reason = f"It cannot go on by itself on the new node. {error.cause}"
-        outcome = Outcome("interrupted", None, reason, f"Go on with: {fab('resume', all=True)}", cause=error.code)
-        ends = []
-        for job in jobs:
-            state: JobState = {}
-            with contextlib.suppress(damage.Damaged):
-                state = self._record(job).get("state", {}) if _nodes_of(journal, job) else {}
-            state = _as_lost(self.node, state, batch.modified) if state else {}
-            ends.append(Ended(job, {**state, **outcome.as_state(now)}))
-        held_jobs.note_stranded(self.root, held_jobs.describe(journal.about, jobs, outcome))
-        self.store.put(f"{key}.log", _with_events(batch, *ends).log)
+    def _leave_in_store(self, key: str) -> None:
+        """Give the jobs that could not be restored the folders of cleaned ones, from which a client can resume them.
+
+        With no folder, the queue would not learn of their attempts, and would start them afresh over their saves.
+        """
+        journal = self.batches[key].journal
+        for name in self._jobs_of(key):
+            job = JobFolder(self.root, name)
+            with contextlib.suppress(damage.Damaged), batches.starting(self.root):
+                if self.node not in _nodes_of(journal, name) or job.queued is not None:
+                    continue
+                if record := self._record(name):
+                    state = self._state(
+                        name, record, file_set.contents(self.store, store_keys.file_set(name, self.node))
+                    )
+                    state["unmirrored"] = not self._has_saves(journal, name, record)
+                    disk.remove(job.folder)
+                    job.folder.mkdir(parents=True)
+                    disk.write_json(job.folder / "state.json", {**state, "cleaned": True})
+                    disk.write_json(job.folder / "request.json", record["request"])
 
     def _related(self, taken: set[str]) -> set[str]:
         """The finished batches without which the queue would be wrong about these: later turns, parents and sweeps."""
@@ -238,8 +255,10 @@ class Takeover:
         chosen = [each for key, each in self.batches.items() if key in keys]
         queue: list[tuple[Batch, bytes]] = [(each.journal.batch, each.log) for each in chosen]
         for each in chosen:
-            lost = (job for job in each.journal.lost if self._latest[job] == each.key)
-            queue += [(rules.next_turn(each.journal, job, time.time()), b"") for job in lost]
+            for job, event in each.journal.lost.items():
+                if self._latest[job] == each.key:
+                    # Dated now, it would be added again by a second takeover, and would outrank a client's resume.
+                    queue.append((rules.next_turn(each.journal, job, event.state["ended"] or 0), b""))
         places = {place: rank for rank, place in enumerate(sorted({batch.get("place", 0) for batch, _ in queue}), 1)}
         with batches.locked(self.root):
             names = batches.listed(self.root)

@@ -44,14 +44,22 @@ def read(root: Path) -> Beat:
     return _read(root / _NAME)
 
 
-def note_price_share(root: Path, share: float) -> None:
+class PriceShares(NamedTuple):
+    """Two prices of a spot node, each as a part of the one that the limits count."""
+
+    spot: float = 1
+    on_demand: float = 1
+    """Less than 1 if the node might have been of a dearer type."""
+
+
+def note_price_shares(root: Path, shares: PriceShares) -> None:
     with contextlib.suppress(OSError):
-        disk.write_json(root / _PRICE, {"share": share}, lasting=False)
+        disk.write_json(root / _PRICE, shares._asdict(), lasting=False)
 
 
-def price_share(root: Path) -> float:
-    """The part of the on-demand price that the node costs now, as its guard has found it."""
-    return float(disk.read_json(root / _PRICE).get("share", 1))
+def price_shares(root: Path) -> PriceShares:
+    """As the node's guard has last found them."""
+    return disk.read_record(root / _PRICE, PriceShares)
 
 
 def has_older_guard(root: Path) -> bool:

@@ -15,7 +15,7 @@ STOPPED_EARLY = "stopped-early"
 """The `cause` of a `cancelled` job that `--stop-early` ended."""
 SCHEDULER = "scheduler"
 """The `cause` of an unfinished job whose `reason` is news from a scheduler."""
-_STALLED = ("held", "secrets", "paused", "dependency", "too-large")
+_STALLED = ("held", "secrets", "files", "paused", "dependency", "too-large")
 
 
 class Predecessor(TypedDict):
@@ -44,6 +44,10 @@ class BatchOptions(TypedDict, total=False):
     """Its jobs were waiting or were interrupted, and do not go to the back."""
     follows_loss: bool
     """The queue has taken its one job again by itself, after the loss of a node."""
+    is_taken_over: bool
+    """It has come from the store, whose journal may lack the last bookings."""
+    lacks: str
+    """Says which of its files the store could not give to a new spot node. Its jobs wait for a client to send them."""
     place: int
     """In the queue, which sets it."""
 

@@ -212,6 +212,8 @@ class Ledger(NamedTuple):
     """When the oldest of the results on a stopped machine's disk went to the store. None if it has none."""
     saved_usd: float = 0
     """What has been taken off `usd`, since the spot price was below `hourly_usd`."""
+    spot_saved_usd: float = 0
+    """The part of `saved_usd` that is owed to spot, and not to the machine being of a cheaper type than it might."""
     priced: float = 0
     """How many seconds of this boot have had their spot price."""
     awaits_successor: bool = False
@@ -248,12 +250,19 @@ class Ledger(NamedTuple):
             kept_because="",
         )
 
-    def at_price(self, hourly_usd: float, until: float) -> Ledger:
+    def at_price(self, hourly_usd: float, until: float, on_demand_usd: float = FOREVER) -> Ledger:
         """The ledger of a machine that has cost no more than this from `priced` to that second of its boot."""
         if until <= self.priced:
             return self
-        saved = (until - self.priced) * max(0, self.hourly_usd - hourly_usd) / 3600
-        return self._replace(usd=self.usd - saved, saved_usd=self.saved_usd + saved, priced=until)
+        hours = (until - self.priced) / 3600
+        saved = hours * max(0, self.hourly_usd - hourly_usd)
+        by_spot = hours * max(0, min(on_demand_usd, self.hourly_usd) - hourly_usd)
+        return self._replace(
+            usd=self.usd - saved,
+            saved_usd=self.saved_usd + saved,
+            spot_saved_usd=self.spot_saved_usd + by_spot,
+            priced=until,
+        )
 
     def after_rest(self, seconds: float) -> Ledger:
         """The ledger after so long a stop."""

@@ -31,7 +31,7 @@ MIRRORED_WORKSPACE = {"node": str, "newest": NUMBER, "complete": bool}
 INDEX = {"files": dict}
 LEDGER = {"node": str, "boot": str, "running": bool, "quiet": MAYBE_NUMBER, "first": NUMBER}
 LEDGER.update(dict.fromkeys(("clock", "seconds", "usd", "hourly_usd"), AMOUNT))
-LEDGER.update(dict.fromkeys(("stopped_hourly_usd?", "disk_usd?", "saved_usd?", "priced?"), AMOUNT))
+LEDGER.update(dict.fromkeys(("stopped_hourly_usd?", "disk_usd?", "saved_usd?", "spot_saved_usd?", "priced?"), AMOUNT))
 LEDGER.update(dict.fromkeys(("kept_for?", "stored_since?"), MAYBE_NUMBER))
 LIMITS = {"backend": set(PLATFORMS), "nodes": range(1, 1 << 20), "hourly_usd": AMOUNT, "disk_hourly_usd?": AMOUNT}
 LIMITS.update(dict.fromkeys(("budget", "idle_timeout", "delete_after?", "keep_results?"), MAYBE_NUMBER))

@@ -397,6 +397,10 @@ class BuildOptions(TypedDict, total=False):
     """The cores that Slurm has given the job on this node. Only a job in an allocation has this key."""
     lane: int
     """No other running job has this number, so none picks the same ports."""
+    booking: dict[str, Any]
+    """On spot, the journal's event that gave the job its nodes, in case that is lost with the first node."""
+    seconds_run: float
+    """The part of its timeout that it had used when it lost a spot node."""
     asks: Scheduling
     """For a server that has to ask a scheduler for its place."""
     elsewhere: bool

@@ -90,6 +90,8 @@ class ClusterSettings(TypedDict):
     """The Auto Scaling group of each spot node, by the node's name. Absent on demand, and in the releases."""
     extras_hourly_usd: float
     """What a spot node's disk and address cost. It is there when `groups` is."""
+    list_prices: dict[str, float]
+    """The on-demand price of each type that a spot node may be. Absent if it can be of only one."""
 
 
 class Hook(TypedDict):

@@ -110,6 +110,11 @@ class Journal:
         return not self.waiting and not self.running
 
     @property
+    def not_begun(self) -> List[str]:
+        """The jobs that wait, or that are on their way to their nodes."""
+        return [job for job in (*self.running, *self.waiting) if job not in self.began]
+
+    @property
     def job_inputs(self) -> Dict[str, InputSource]:
         inputs = self.batch["request"]["inputs"]
         return {name: source for name, source in inputs.items() if source["kind"] == "job"}
@@ -194,6 +199,8 @@ class Journal:
         about["node_share"] = sum(booking.shares)
         about["hourly_usd"] *= about["node_share"]
         request["lane"] = booking.lane
+        if about.get("spot"):
+            request["booking"] = kinds.encode(booking)
         request["machines"] = [claim.machine for claim in booking.claims]
         return request
 

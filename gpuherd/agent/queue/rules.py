@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Callable, Mapping
 
-from ..protocol import early_stopping
+from ..protocol import early_stopping, kinds
 from ..protocol.advice import Command, fab, reconfigure
 from ..protocol.batches import SCHEDULER, STOPPED_EARLY, Batch, Member, is_stalled
 from ..protocol.early_stopping import Reports
-from ..protocol.records import FINAL, JobDescription, JobRecord, JobState, Loss, Outcome, record_of
-from .journal import Ended, Journal, Lost
+from ..protocol.records import FINAL, Attempt, JobDescription, JobRecord, JobRequest, JobState, Loss, Outcome, record_of
+from .journal import Began, Ended, Event, Journal, Lost
 
 SEVERAL = 3
 """If so many of a sweep's first jobs fail alike, and none has succeeded, the rest are held."""
@@ -50,6 +50,17 @@ def _is_as_seen(member: Member, journal: Journal | None) -> bool:
     return member["id"] in journal.waiting or not seen["waiting"]
 
 
+def missed_start(journal: Journal, request: JobRequest) -> list[Event]:
+    """The events that a journal lacks, given that a node has started a job with this request."""
+    job = request["about"]["id"]
+    if "booking" not in request or request["about"].get("queued") != journal.queued or job in journal.began:
+        return []
+    booked = kinds.decode(Event, request["booking"])
+    if job in journal.waiting or (job in journal.running and journal.running[job].nodes != booked.nodes):
+        return [booked, Began(job)]
+    return []
+
+
 def goes_on(job: JobRecord) -> bool:
     """Whether the queue takes a job that has ended so again by itself. That spends none of its `retries`."""
     return bool(job.get("spot")) and job["state"] == "interrupted" and job.get("cause") in _LOSSES
@@ -73,14 +84,28 @@ def next_turn(journal: Journal, job: str, now: float) -> Batch:
         "queued": max(now, journal.queued + 0.001),
         "losses": [*journal.about.get("losses", []), _loss(event.state, has_run=len(attempts) > len(before))],
     }
+    request = journal.request(job)
+    seconds_run = _seconds_run(request.get("seconds_run", 0), attempts[len(before) :])
     return Batch(
         version=journal.batch["version"],
-        request={**journal.request(job), "about": about},
+        request={**request, "about": about, "seconds_run": seconds_run},
         jobs=[Member(id=job, vars=journal.members[job]["vars"])],
         attempts=attempts,
         place=journal.batch.get("place", 0),
         follows_loss=True,
+        lacks=journal.batch.get("lacks", ""),
     )
+
+
+def _seconds_run(before: float, attempts: list[Attempt]) -> float:
+    """How much of its timeout a job has used after these attempts. Each stage of a rerun has the whole of it."""
+    seconds = before
+    for attempt in attempts:
+        if attempt.get("succeeded"):
+            seconds = 0
+        elif attempt["started"] and attempt["ended"]:
+            seconds += max(0, attempt["ended"] - attempt["started"])
+    return seconds
 
 
 def _loss(state: JobState, has_run: bool) -> Loss:
@@ -97,6 +122,9 @@ def _loss(state: JobState, has_run: bool) -> Loss:
 
 def hold(journal: Journal) -> Outcome | None:
     """Why a batch's waiting jobs are held, if they are."""
+    if lack := journal.batch.get("lacks"):
+        reason = f"Held, since it cannot go on by itself on the new node. {lack}"
+        return Outcome("queued", None, reason, f"Go on with: {fab('resume', all=True)}", cause="files")
     if journal.released or journal.has_succeeded:
         return None
     return _fruitless(journal) or _failing_alike(journal)

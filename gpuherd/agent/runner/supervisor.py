@@ -78,6 +78,7 @@ class Supervisor:
         self.checkout = Checkout(job.root, self.request["checkout"])
         self.attempts: list[Attempt] = job.state()["attempts"]
         self.time_left: float = self.request["about"]["timeout"] or float("inf")
+        self.time_left -= self.request.get("seconds_run", 0)
         self.grace = GRACE
         self.port = 0
         self.workers: list[str] = []
@@ -242,10 +243,10 @@ class Supervisor:
     def _note_price(self) -> None:
         """On spot, the attempt is counted at the highest price that the guard had found at its start or its end."""
         attempt, about = self.attempts[-1], self.request["about"]
-        if about.get("spot") and (share := heartbeat.price_share(self.job.root)) < 1:
+        if about.get("spot") and (shares := heartbeat.price_shares(self.job.root)).spot < 1:
             before = attempt["hourly_usd"] if "on_demand_usd" in attempt else 0
-            attempt["hourly_usd"] = max(before, about["hourly_usd"] * share)
-            attempt["on_demand_usd"] = about["hourly_usd"]
+            attempt["hourly_usd"] = max(before, about["hourly_usd"] * shares.spot)
+            attempt["on_demand_usd"] = max(attempt["hourly_usd"], about["hourly_usd"] * shares.on_demand)
 
     def _try(self, part: Callable[[], None]) -> None:
         try:

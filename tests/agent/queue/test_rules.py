@@ -13,6 +13,7 @@ from gpuherd.agent.protocol.records import Outcome
 from gpuherd.agent.queue import rules
 from gpuherd.agent.queue.booking import Claim
 from gpuherd.agent.queue.journal import Began, Booked, Ended, Gathered, Journal, Lost, Released, Unbooked
+from gpuherd.provision.jobs import losses
 
 CLAIM = Claim("node1", "m", [0], 1000, 1000, 0)
 INPUT = {"kind": "job", "job": "parent", "path": ""}
@@ -233,3 +234,12 @@ def test_a_lost_job_goes_back_to_its_nodes_unless_it_was_stopped_or_keeps_saving
     assert [cause for cause in causes if after_losses(70, cause=cause)] == ["spot", "lost", "shutdown"]
     on_demand = Ended("a", Outcome("interrupted", cause="lost").as_state(9))
     assert not isinstance(rules.ending(journal(booked("a")), on_demand), Lost)
+
+
+def test_the_time_that_a_lost_job_has_run_adds_up():
+    assert after_losses(70, 70, 70).request("a")["seconds_run"] == 300
+
+
+@pytest.mark.parametrize(("cause", "listed"), [("spot", 1), ("lost", 1), ("shutdown", 0)])
+def test_a_shutdown_is_not_listed_as_a_loss(cause, listed):
+    assert len(losses.of_job(after_losses(70, cause=cause).record("a"))) == listed

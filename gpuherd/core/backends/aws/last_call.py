@@ -10,7 +10,7 @@ from gpuherd.core.backends.aws.mirrors import await_mirror
 from gpuherd.core.backends.interface import Progress
 from gpuherd.core.inventory import Inventory
 
-_ENDED = Outcome("interrupted", reason="The node was about to be destroyed.", cause="shutdown")
+_ENDED = Outcome("interrupted", reason="The node was about to be destroyed.", cause="requested")
 
 
 def let_go(inventory: Inventory, progress: Progress) -> None:
