@@ -17,6 +17,11 @@ from .job_list import scheduler_news, stalls
 _SHOWN = 5
 
 
+def _address(node: Message) -> str:
+    """Empty for a spot node that has no instance."""
+    return f"{node['host']}:{node['port']}" if node["host"] else ""
+
+
 def _kept(item: Retention) -> str:
     if item["mirrored"] is None:
         return "not mirrored"
@@ -49,7 +54,7 @@ def show(found: Message) -> None:
     else:
         price = f", {format_usd(found['hourly_usd'])} an hour while it runs" if found["hourly_usd"] else ""
         console.show(title + price)
-        rows = [(one["name"], one["state"], f"{one['host']}:{one['port']}", one["reason"]) for one in found["nodes"]]
+        rows = [(one["name"], one["state"], _address(one), one["reason"]) for one in found["nodes"]]
         console.print_table(["Node", "State", "Address", "Why"], rows, drop=["Address"], fold=["Why"])
     for one in found["nodes"]:
         if seconds := one["seconds_until_deletion"]:
