@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 
+from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import JobError, UsageError
 from gpuherd.core.errors import explained
 
@@ -161,7 +162,11 @@ class Cluster:
         from ..jobs.resume import resume_all
 
         with self.sessions.borrow() as cluster:
-            find.named(find.records(cluster), name)  # A wrong name starts no node.
+            try:
+                find.named(find.records(cluster), name)  # A wrong name starts no node.
+            except JobError as error:
+                moving = f"To move one here from another stack: {fab('resume', job=name)}"
+                raise JobError(error.cause, f"{error.remedy}\n{moving}") from None
             cluster.wake(cluster.names)
             states = ("failed", "cancelled", "interrupted", "queued") if name else ("interrupted", "queued")
             chosen = [job for job in find.named(find.records(cluster), name) if job["state"] in states]

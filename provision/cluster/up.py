@@ -1,9 +1,10 @@
 """`fab up`: `pulumi up`, tried in as many ways as the stack's backend knows."""
 
 import random
+import re
 import subprocess
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from gpuherd.agent.protocol.errors import HerdError
@@ -18,6 +19,25 @@ from .stack import Stack
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 60.0, 600.0
 """Seconds between two rounds of tries. The pause doubles."""
+_STEP = re.compile(r" [-+~*<=> ]{2} \S+:\S+ (?P<name>\S+) (?:(?P<act>[a-z ]+) \([\d.]+m?s\))? ?(?P<message>.*)")
+"""A line of Pulumi's progress, with the resource's latest message."""
+_TALLY = re.compile(r"(\d+ (warning|error|message)s?(; )?)*")
+
+
+def worth_showing(lines: Iterable[str]) -> Iterator[str]:
+    """Pulumi's output, without the steps of anything but nodes. A message among them is shown once."""
+    heard, is_summary = set(), False
+    for line in lines:
+        is_summary |= line in ("Diagnostics:", "Outputs:", "Resources:")
+        step = None if is_summary else _STEP.fullmatch(line)
+        if not step:
+            if line and not line.startswith("@ "):
+                yield line
+        elif step["message"] not in heard and not _TALLY.fullmatch(step["message"]):
+            heard.add(step["message"])
+            yield step["message"]
+        elif re.search(r"-node\d+$", step["name"]) and not (step["act"] or "refresh").startswith("refresh"):
+            yield f"{step['name'].rpartition('-')[2]}: {step['act']}"
 
 
 @dataclass(frozen=True)
@@ -34,13 +54,18 @@ class PulumiUpdates:
         return self.run(["destroy", *targets], {})
 
     def run(self, words: list[str], variables: Mapping[str, str]) -> str:
-        """Run a Pulumi command and pass its output on to the sink. Returns that output if it fails, else nothing."""
+        """Run a Pulumi command and tell the sink how it goes. Returns its output if it fails, else nothing."""
         stack = self.stack
         options = ["--non-interactive", "--yes", "--skip-preview", "--suppress-outputs", "--color=never"]
         command = Stack(stack.name, stack.base).command(*words, *options)
 
         def attempt() -> str:
-            said = []
+            said: list[str] = []
+
+            def noted(line: bytes) -> str:
+                said.append(line.decode(errors="replace").rstrip())
+                return said[-1]
+
             with subprocess.Popen(
                 command,
                 env={**pulumi_environment(), **variables},
@@ -48,9 +73,8 @@ class PulumiUpdates:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
             ) as pulumi:
-                for line in pulumi.stdout or ():
-                    said.append(line.decode(errors="replace").rstrip())
-                    stack.sink.say(said[-1])
+                for line in worth_showing(map(noted, pulumi.stdout or ())):
+                    stack.sink.say(line)
             return "\n".join([*said, "It failed."]) if pulumi.returncode else ""
 
         return locks.update(stack.folder, stack.name, attempt)

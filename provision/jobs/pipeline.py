@@ -30,6 +30,11 @@ def with_full_ids(cluster: Nodes, workload: Workload) -> Workload:
             if not word or ".." in path.split("/") or path.startswith("/"):
                 raise JobError(f"Input {name}: cannot use {place}.", "Write job:ID, or job:ID/PATH in its outputs.")
             with other_stacks.located(cluster, known, word) as (_, parent):
+                if "sweep" in parent and word == parent.get("name"):
+                    raise JobError(
+                        f"Input {name}: {word} is a sweep, and job: takes one of its runs.",
+                        f"Write that run's id or number in its place. To see which won: {fab('compare', name=word)}",
+                    )
                 full[name] = f"job:{parent['id']}{slash}{path}"
     return replace(workload, inputs=full)
 

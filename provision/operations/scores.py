@@ -25,7 +25,7 @@ class Score(NamedTuple):
 
 def scores(cluster: Nodes, jobs: Sequence[KeptJob]) -> dict[str, Score]:
     """By job id. Nothing is fetched for it, and a job whose metrics cannot be read has none."""
-    started = [job for job in jobs if job["nodes"]][-_MOST_READ:]
+    started = [job for job in jobs if job["nodes"] and not job["moved"]][-_MOST_READ:]
     on_nodes = _ask_nodes(cluster, [job for job in started if not job["fetched"]][-_MOST_ASKED:])
     by_workload = defaultdict(list)
     for job in started:

@@ -27,6 +27,8 @@ class KeptJob(JobSummary, Retention):
     """What `fab jobs --json` shows."""
 
     fetched: bool
+    moved: bool
+    """It has gone on in another stack, and what runs/ has of it comes from there."""
     left_behind: LeftBehind
 
 
@@ -41,6 +43,7 @@ def with_retention(cluster: Nodes, known: list[JobRecord], copies: stored.Copies
         return {
             **download.summary(job),
             "fetched": fetched,
+            "moved": fetched and job["state"] != "succeeded" and bool(download.later_cluster(job, runs)),
             "left_behind": left,
             "mirrored": min(copy.modified for copy in own) if mirrored else None,
             "expires": min(expiries, default=None),

@@ -88,7 +88,7 @@ def show(jobs: list[KeptJob], among: Sequence[JobRecord], scores: Mapping[str, S
             job.get("name"),
             job.get("owner") if is_shared else "",
             job["workload"],
-            shown_state(job) + ", probably hung" * bool(job.get("hung_since")),
+            "moved" if job["moved"] else shown_state(job) + ", probably hung" * bool(job.get("hung_since")),
             job["exit_code"] or "",
             time.strftime("%b %d %H:%M", time.localtime(job["submitted"])),
             format_duration(job["seconds"]) if job["nodes"] else "",

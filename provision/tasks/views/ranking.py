@@ -40,7 +40,7 @@ def print_ranking(found: Ranking, most: int | None = None) -> None:
         seeds.append(f"... and {len(groups) - MOST_GROUPS:,} more such groups, on the page of `fab compare`.")
     metric = f"{found.metric}, {found.order}" if found.question else found.metric
     console.print_table(
-        ["", "Job", "Name", "State", metric, "Values", "Time", "Cost"],
+        ["Rank", "Job", "Name", "State", metric, "Values", "Time", "Cost"],
         rows[:most],
         drop=["Name", "Cost", "Time", "State"],
         fold=["Values"],

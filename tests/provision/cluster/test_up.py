@@ -1,4 +1,4 @@
-"""`fab up --wait`, on a clock that only its own naps move."""
+"""`fab up`: what it shows of Pulumi's output, and `--wait` on a clock that only its own naps move."""
 
 import itertools
 from types import SimpleNamespace
@@ -13,6 +13,38 @@ from gpuherd.provision.cluster import up
 from gpuherd.provision.cluster.stack import Stack
 from tests.hooks import Hook
 from tests.rehearsal.fixtures import instances, leftovers
+
+OUTPUT = """Updating (dev):
+@ updating....
+    pulumi:pulumi:Stack thesis-dev  warning: the quota is nearly used up
+
+ +  pulumi:pulumi:Stack thesis-dev creating (0s) warning: the quota is nearly used up
+ ~  aws:ec2:Instance gpuherd-node1 refreshing (0s)
+ +  aws:ec2:Vpc gpuherd-vpc created (0.66s)
+ +  aws:ec2:Instance gpuherd-node0 creating (0s)
+ +  aws:ec2:Instance gpuherd-node0 **creating failed** error: InsufficientInstanceCapacity
+ +  pulumi:pulumi:Stack thesis-dev created (10s) 1 error; 2 warnings
+Diagnostics:
+  aws:ec2:Instance (gpuherd-node0):
+    aws:ec2:Instance gpuherd-node0 was refused
+
+Resources:
+    + 2 created
+"""
+
+
+def test_of_pulumi_s_steps_only_those_of_nodes_and_each_message_are_shown():
+    assert list(up.worth_showing(OUTPUT.splitlines())) == [
+        "Updating (dev):",
+        "warning: the quota is nearly used up",
+        "node0: creating",
+        "**creating failed** error: InsufficientInstanceCapacity",
+        "Diagnostics:",
+        "  aws:ec2:Instance (gpuherd-node0):",
+        "    aws:ec2:Instance gpuherd-node0 was refused",
+        "Resources:",
+        "    + 2 created",
+    ]
 
 
 class Clock:

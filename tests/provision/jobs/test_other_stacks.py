@@ -56,6 +56,7 @@ def test_a_run_moves_from_the_campus_to_local_nodes_and_back_and_feeds_a_job_the
     project.fab("fetch", "--all")
     assert "gone on in the stack cloud" in project.fab("resume", "--name=study").text
     assert trail.read_text() == "1 first rows\n2 first rows\n" and project.json("jobs")[0]["fetched"]
+    assert " moved " in project.fab("jobs").stdout
 
     assert "1\n2\n3\n" in project.fab("resume", f"--job={job}", "--set=FAIL=no").stdout
     record = json.loads((run / "job.json").read_text())
@@ -65,3 +66,10 @@ def test_a_run_moves_from_the_campus_to_local_nodes_and_back_and_feeds_a_job_the
     project.destroy()
     read = project.fab("deploy", reader, "--input=A=job:study", "--stack=cloud").stdout
     assert "1 first rows\n2 first rows\n3 first rows\n1\n2\n3\n" in read
+
+
+def test_a_sweep_s_name_stands_for_none_of_its_runs(cluster):
+    folder = cluster.workload("swept", 'vars: {N: 0, A: }\nrun: echo $N > "$OUTPUT_DIR/n"')
+    cluster.fab("deploy", folder, "--sweep=N=1,2", "--name=grid-of-two")
+    said = cluster.refused("fab", "deploy", folder, "--input=A=job:grid-of-two")
+    assert "is a sweep" in said and "fab compare --name grid-of-two" in said
