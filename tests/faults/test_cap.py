@@ -18,7 +18,7 @@ from gpuherd.agent.protocol.budget import Limits
 from gpuherd.agent.protocol.damage import Damaged
 from gpuherd.agent.store import objects
 from gpuherd.agent.system import processes
-from gpuherd.core.ssh import link
+from gpuherd.core.ssh import bootstrap
 from gpuherd.core.ssh.agent_bundle import bundle
 from gpuherd.provision.cluster import spending
 from gpuherd.provision.tasks.views.status import show
@@ -148,7 +148,7 @@ def short_hours(monkeypatch):
         for name in real.namelist():
             more = b"\nREPORTED_AFTER, ENDED_AFTER = 2.0, 4.0\n" if name.endswith("/hangs.py") else b""
             quick.writestr(name, real.read(name) + more)
-    monkeypatch.setattr(link, "cached_bundle", changed.getvalue)
+    monkeypatch.setattr(bootstrap, "cached_bundle", changed.getvalue)
 
 
 @pytest.mark.heavy
