@@ -140,6 +140,8 @@ class Guard:
         if self.mirror:
             self._repeat(self._copy)
             self._repeat(self._keep_inputs)
+        if self.mirror and self.accountant.limits.spot:
+            self._repeat(self._copy_queue)
         if self.spot_notice:
             self._repeat(self._listen)
         while not (stop := self._news or self._limit_reached()):
@@ -257,6 +259,12 @@ class Guard:
             now = time.monotonic()
             # Files that change all the time must not keep the node copying all the time.
             self._mirror_due = now + max(limits.platform.mirror, min(60, 4 * (now - began)))
+        return 1
+
+    def _copy_queue(self) -> float:
+        """The node that replaces this one knows only of the jobs that the store's journals have."""
+        assert self.mirror
+        self.mirror.copy_queue()
         return 1
 
     def _keep_inputs(self) -> float:

@@ -29,6 +29,8 @@ class Mirror:
         """Of an object in the store."""
         self.inputs = KeptInputs(store, root)
         self._lock = threading.Lock()
+        self._queue_lock = threading.RLock()
+        """Held while batches or code are copied, which can happen during a pass."""
         self._file_sets: dict[str, FileSet] = {}
         self._seen: dict[str, int] = {}
         self._done: dict[str, int] = {}
@@ -46,6 +48,11 @@ class Mirror:
     def has_news(self) -> bool:
         """Whether a job has been queued, begun, moved on or ended since the last copy."""
         return stamps(self.root) != self._seen or batches.journal_sizes(self.root) != self._batches
+
+    def copy_queue(self) -> None:
+        """Copy what is new in the journals. It does not wait for a pass, whose uploads can take long."""
+        with self._queue_lock:
+            self._copy_batches()
 
     def _copy_batches(self) -> None:
         """With their code, so that jobs which never began can be resumed on another cluster."""
@@ -76,7 +83,7 @@ class Mirror:
             self._seen, self._is_settled, complete, failures = stamps(self.root), False, True, []
             objects.note_for_node(self.root, self.origin)
             self._keep_roster()
-            self._copy_batches()
+            self.copy_queue()
             for name, stamp in sorted(self._seen.items(), reverse=True):
                 try:
                     is_done = self._done.get(name) == stamp and name not in self._in_shell
@@ -100,8 +107,9 @@ class Mirror:
         """If the store has lost it, it may have lost anything, so everything is gone through again."""
         stored = objects.read(self.store, store_keys.roster(self.node))
         if not stored:
-            self._file_sets, self._done, self._code, self._workspace, self._batches = {}, {}, {}, {}, {}
-            self._batches_with_code = set()
+            with self._queue_lock:
+                self._file_sets, self._done, self._code, self._workspace, self._batches = {}, {}, {}, {}, {}
+                self._batches_with_code = set()
             for name in self._seen:
                 disk.remove(self.root / "jobs" / name / "mirrored.json")
         jobs = [name for name in sorted(self._seen) if name in self._roster or JobFolder(self.root, name).has_begun()]
@@ -166,7 +174,7 @@ class Mirror:
         if self._code.get(job + code) != prefix:
             blobs = Blobs(self.root)
             # It may have yet to come from the first node, or have been cleaned away. The results still count.
-            with contextlib.suppress(HerdError, FileNotFoundError):
+            with self._queue_lock, contextlib.suppress(HerdError, FileNotFoundError):
                 if self._file_set(prefix).add_blobs(blobs, blobs.of_tree(code)):
                     self._code[job + code] = prefix
         return prefix
