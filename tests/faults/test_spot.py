@@ -2,6 +2,7 @@
 
 import functools
 import http.server
+import os
 import subprocess
 import sys
 import threading
@@ -328,6 +329,11 @@ def test_a_sweep_with_a_public_download_goes_on_and_a_run_whose_last_files_were_
     processes.kill_all(lab.nodes[0].processes)
     key = store_keys.record(ids["2"], "node0")
     objects.write(store, key, objects.read(store, key) | {"complete": False})
+    batch = stored_batches.read_all(store)[0]
+    lines = batch.log.splitlines(True)
+    store.put(
+        f"{batch.key}.log", b"".join(line for line in lines if not (b"Ended" in line and ids["2"].encode() in line))
+    )
     lose(lab)
     for value in "23":
         await_end(lab, ids[value])
@@ -341,6 +347,55 @@ def test_a_sweep_with_a_public_download_goes_on_and_a_run_whose_last_files_were_
         "2 in 2\n",
         "3 in 2\n",
     ]
+
+
+def test_a_success_on_the_second_node_frees_its_room_and_is_made_again_if_its_last_files_go_with_the_node(labs):
+    lab = labs(nodes=2, spot=True)
+    store, gate, cores = objects.Folder(lab.store), lab.root / "gate", cards.measure("", False).cores
+    wait = 'until [ -e "$GATE" ]; do sleep 0.1; done'
+    deploy(lab, f'touch "$GATE.$NODE_RANK"; {wait}', "")
+    until(gate.with_suffix(".1").exists)  # Both nodes take jobs, so each gets one of the runs.
+    script = 'until [ -e "$GATE.runs" ]; do sleep 0.1; done; echo "made in $ATTEMPT" > "$OUTPUT_DIR/x"'
+    first = deploy(lab, script, f"cpus: {cores / 2}", sweep={"V": [1, 2]})
+    gate.touch()
+
+    def on_second_node():
+        began = (each.journal.began for each in stored_batches.read_all(store) if first in each.journal.members)
+        return next((job for each in began for job, booking in each.items() if booking.nodes == ["node1"]), None)
+
+    job = until(on_second_node)
+    unwritable = lab.store / file_set.part_key(store_keys.file_set(job, "node1"), manifest.digest(b"made in 1\n"))
+    unwritable.mkdir(parents=True)
+    gate.with_suffix(".runs").touch()
+    await_end(lab, deploy(lab, "true", f"cpus: {cores}", nodes=1))
+    processes.kill_all(lab.nodes[1].processes)
+    unwritable.rmdir()
+    lose(lab, 1)
+    until(lambda: stored(lab, job, "outputs/x", "node1") == "made in 2\n")
+    until(lambda: all(each.journal.is_finished for each in stored_batches.read_all(store)))
+    assert lab.ok("jobs")[job]["state"] == "succeeded"
+
+
+def stall_upload(lab, job, node):
+    """Have the node's mirror hang once it comes to the job's files, as it does during a long upload."""
+    index = lab.store / file_set.index_key(store_keys.file_set(job, node))
+    index.parent.mkdir(parents=True)
+    os.mkfifo(index)
+    return index
+
+
+def test_a_deploy_that_comes_during_a_long_upload_reaches_the_store(labs):
+    lab = labs(spot=True)
+    store, cores = objects.Folder(lab.store), f"cpus: {cards.measure('', False).cores}"
+    deploy(lab, 'until [ -e "$GATE" ]; do sleep 0.1; done', cores)
+    slow = deploy(lab, "true", cores)
+    stall_upload(lab, slow, "node0")
+    (lab.root / "gate").touch()
+    until(lambda: objects.read(store, store_keys.record(slow, "node0")))
+    late = deploy(lab, "true", cores)
+    until(lambda: any(late in each.journal.began for each in stored_batches.read_all(store)))
+    assert not objects.read(store, store_keys.record(late, "node0"))
+    processes.kill_all(lab.nodes[0].processes)
 
 
 def test_a_job_that_never_saves_is_held_and_one_that_was_stopped_stays_so(labs):

@@ -152,6 +152,14 @@ class Progress:
 
 
 @dataclass
+class Storing:
+    """The job has succeeded and needs its room no more, but is not over until the store has its last files."""
+
+    job: str
+    queued: float
+
+
+@dataclass
 class Over:
     job: str
     queued: float
@@ -170,8 +178,8 @@ class HandedOver:
     failure: Optional[Outcome] = None
 
 
-JobReport = Union[Taken, Missing, Progress, Over]
-Report = Union[Availability, Taken, Missing, Recalled, Progress, Over, HandedOver]
+JobReport = Union[Taken, Missing, Progress, Storing, Over]
+Report = Union[Availability, Taken, Missing, Recalled, Progress, Storing, Over, HandedOver]
 
 
 def tell(connection: socket.socket, message: object) -> None:

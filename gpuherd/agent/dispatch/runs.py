@@ -13,7 +13,7 @@ from ..queue import rules
 from ..queue.booking import Claim
 from ..queue.journal import Began, Booked, Ended, Unbooked
 from .crew import Crew
-from .messages import Beside, JobReport, Missing, Over, Progress, Start, Stop, Taken, Watch
+from .messages import Beside, JobReport, Missing, Over, Progress, Start, Stop, Storing, Taken, Watch
 
 
 class Run:
@@ -30,10 +30,16 @@ class Run:
         self._at_work: set[str] = set()
         """Those that have been given an order, and have not said that they are done with it."""
         self._ends: dict[str, Over] = {}
+        self._is_storing = False
 
     @property
     def has_begun(self) -> bool:
         return self.job in self.batch.journal.began
+
+    @property
+    def takes_room(self) -> bool:
+        """False once it only waits for the store to have its last files."""
+        return not (self._is_storing and self._at_work.intersection(self.crew.connections) <= {self.first})
 
     def start(self, node: str, private: Secrets) -> None:
         """A worker starts a job only once, however often it is told to."""
@@ -56,7 +62,9 @@ class Run:
         if isinstance(report, Progress):
             self.curve = report.curve
             return
-        if isinstance(report, Taken):
+        if isinstance(report, Storing):
+            self._is_storing = True
+        elif isinstance(report, Taken):
             self._taken.add(node)
             self._at_work.add(node)
             if node == self.first:
@@ -121,9 +129,12 @@ class Runs:
         """Those on nodes that are in touch."""
         return [run for run in self if any(map(self.crew.is_heard, run.booking.nodes))]
 
+    def taking_room(self) -> list[Run]:
+        return [run for run in self.heard() if run.takes_room]
+
     def begin(self, batch: BatchFile, job: str, claims: list[Claim], shares: list[float], private: Secrets) -> None:
         """Note a booking, and only then tell the job's first node. `shares` are what the claims take of their nodes."""
-        others = self.heard()
+        others = self.taking_room()
         paid: dict[str, float] = {}
         for run in others:
             for node, share in zip(run.booking.nodes, run.booking.shares):
@@ -138,7 +149,7 @@ class Runs:
     def introduce(self, run: Run, node: str) -> None:
         """Tell a job that a node has just taken, and those that share its cards, of each other."""
         own = run.booking.claims[run.booking.nodes.index(node)]
-        for other in self:
+        for other in (each for each in self if each.takes_room):
             for claim in other.booking.claims:
                 if other is not run and claim.machine == own.machine and {*claim.cards} & {*own.cards}:
                     self.crew.tell(node, Beside(run.job, other.job))

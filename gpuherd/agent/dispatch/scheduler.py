@@ -224,7 +224,7 @@ class Scheduler:
 
     def _start(self, plan: Plan) -> None:
         sizes, due = self.crew.sizes, [each for each in self._unfinished if each.name in plan.wishes]
-        booked = [claim for run in self.runs.heard() for claim in run.booking.claims]
+        booked = [claim for run in self.runs.taking_room() for claim in run.booking.claims]
         started = booking.decide(sizes, booked, itertools.chain.from_iterable(plan.wishes[each.name] for each in due))
         for batch in due:
             for wish in plan.wishes[batch.name]:
@@ -233,7 +233,7 @@ class Scheduler:
                     self.runs.begin(batch, wish.job, claims, shares, self.secrets.get(batch.name, {}))
 
     def _publish(self, plan: Plan, waiting: list[BatchFile]) -> None:
-        ahead = next((run.job for run in self.runs.heard()), None)
+        ahead = next((run.job for run in self.runs.taking_room()), None)
         status = Status(obstacles={}, behind={})
         for batch in waiting:
             if obstacle := plan.obstacles[batch.name]:

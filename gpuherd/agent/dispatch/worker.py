@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ..environments import builds  # noqa: F401  Every job's set-up then finds it loaded.
 from ..guard import on_host
-from ..jobs import batches, heartbeat, job_folder, log_tail, neighbours, queue, results
+from ..jobs import batches, heartbeat, job_folder, last_files, log_tail, neighbours, queue, results
 from ..jobs.job_folder import JobFolder
 from ..protocol import kinds
 from ..protocol.advice import fab
@@ -42,6 +42,7 @@ from .messages import (
     Start,
     StayAwake,
     Stop,
+    Storing,
     Taken,
     Watch,
 )
@@ -68,6 +69,8 @@ class _Watched:
     """A descriptor that turns readable when its supervisor exits, if this worker started that."""
     reports: int = 0
     """Of its curve, when that was last passed on."""
+    end: Over | None = None
+    """Once it has ended here."""
 
 
 class Worker:
@@ -166,7 +169,7 @@ class Worker:
             disk.mark_busy(self.root)
         elif isinstance(order, Stop):
             job, outcome = JobFolder(self.root, order.job), order.outcome
-            if job.id in self.watched and not job.stop_request():
+            if job.id in self.watched and not self.watched[job.id].end and not job.stop_request():
                 with contextlib.suppress(OSError):
                     job.ask_to_stop(outcome.state, f"{outcome.reason} {outcome.remedy}".strip(), cause=outcome.cause)
 
@@ -193,6 +196,8 @@ class Worker:
         watched = self.watched.get(job.id)
         if watched and watched.queued == queued:
             self._tell(Taken(job.id, queued, watched.contact))
+            if watched.end:
+                self._tell(Storing(job.id, queued))
         elif not self._has(job, queued):
             self._tell(Missing(job.id, queued))
         elif (job.queued or queued) > queued:  # It has been resumed since, and that has the folder now.
@@ -291,13 +296,25 @@ class Worker:
 
     def _look_at(self, name: str) -> None:
         job, watched = JobFolder(self.root, name), self.watched[name]
+        has_told = watched.end is not None
+        watched.end = watched.end or self._end_of(job, watched)
+        if watched.end is None:
+            return
+        if not last_files.are_awaited(job, watched.end.state):
+            del self.watched[name]
+            self._tell(watched.end)
+        elif not has_told:
+            self._tell(Storing(name, watched.queued))
+
+    def _end_of(self, job: JobFolder, watched: _Watched) -> Over | None:
+        """None if the job is still under way. Then what is new of its curve is passed on."""
         state, curve = job.state(), disk.read_record(job.folder / _CURVE, Reports)
         if state.get("state", "unknown") not in FINAL:
             if curve and curve["reports"] != watched.reports:
                 watched.reports = curve["reports"]
-                self._tell(Progress(name, watched.queued, curve))
-            return
-        self._stop_listening(self.watched.pop(name))
+                self._tell(Progress(job.id, watched.queued, curve))
+            return None
+        self._stop_listening(watched)
         state = state or job_folder.LOST.as_state(time.time())
         if state.get("cause") == "unguarded" and (state["ended"] or 0) > self._began:
             batches.pause(self.root)  # Or job after job would end so.
@@ -305,7 +322,7 @@ class Worker:
         self._tell_availability()
         self._ensure_guard()  # It tells the hook.
         last_line = log_tail.last_line(job.folder) if state["state"] == "failed" else ""
-        self._tell(Over(name, watched.queued, state, last_line, curve or None))
+        return Over(job.id, watched.queued, state, last_line, curve or None)
 
     def _hand_over(self, order: HandOver) -> None:
         """In a process of its own, since outputs can be large."""

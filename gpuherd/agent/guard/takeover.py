@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..files.blobs import Blobs
@@ -21,7 +20,7 @@ from ..protocol.errors import HerdError, StoreError
 from ..protocol.records import FINAL, Attempt, JobRequest, JobState, Outcome, decode
 from ..protocol.store_records import MirrorRecord, StoredFile
 from ..queue import rules
-from ..queue.journal import Event, Journal, Lost, as_lines
+from ..queue.journal import Event, Journal, as_lines
 from ..store import file_set, objects, restore, stored_batches
 from ..store.objects import Store
 from ..store.stored_batches import StoredBatch
@@ -30,8 +29,6 @@ from ..telemetry import saved_work
 
 _FIRST = "node0"
 _DONE = "taken-over"
-_MIRROR_LAG = 3600
-"""Seconds. The files of a job that ended so long before the queue's last event are taken to be in the store."""
 
 
 def is_done(root: Path) -> bool:
@@ -70,11 +67,9 @@ class Takeover:
         """For each job, the key of the batch in which it was last queued."""
         self._file_sets: dict[str, dict[str, StoredFile]] = {}
 
-    def run(self, after_loss: bool) -> str:
+    def run(self) -> str:
         """Returns the cluster's name if any job was under way."""
         self._note_missed_starts()
-        if after_loss and self.node == _FIRST:
-            self._take_back_unsaved_successes()
         unfinished = [key for key in self.batches if self._jobs_of(key)]
         with uploads.in_use(self.root):
             for key in unfinished:
@@ -108,27 +103,6 @@ class Takeover:
                         record = decode(MirrorRecord, objects.read_intact(self.store, name, damage.MIRRORED_JOB))
                         if record and (events := rules.missed_start(self.batches[key].journal, record["request"])):
                             self.batches[key] = _with_events(self.batches[key], *events)
-
-    def _take_back_unsaved_successes(self) -> None:
-        """A job whose last files went with the node goes on from those that the store has, and makes them again."""
-        since = max((each.modified for each in self.batches.values()), default=0) - _MIRROR_LAG
-
-        def loss(job: str) -> Lost | None:
-            journal = self.batches[self._latest[job]].journal
-            end, nodes = journal.ended[job].state, _nodes_of(journal, job)
-            if end["state"] != "succeeded" or (end["ended"] or 0) < since or nodes[:1] != [self.node]:
-                return None
-            with contextlib.suppress(damage.Damaged):
-                record = self._record(job)
-                if not _has_last_files(record, journal.queued):
-                    return Lost(job, _as_lost(self.node, end, end["ended"] or 0), nodes=nodes)
-            return None
-
-        ended = [job for job, key in self._latest.items() if job in self.batches[key].journal.ended]
-        with ThreadPoolExecutor(file_set.THREADS) as pool:
-            for event in list(filter(None, pool.map(loss, ended))):
-                key = self._latest[event.job]
-                self.batches[key] = _with_events(self.batches[key], event)
 
     def _bring(self, key: str) -> None:
         """Bring all that a batch's jobs need of this node. Raises HerdError if the store does not have it."""
@@ -278,10 +252,8 @@ def _identity(batch: Batch | dict[str, object]) -> object:
     return None
 
 
-def _has_last_files(record: MirrorRecord, queued: float | None = None) -> bool:
-    """Whether the store has all that it will ever have of a job that has succeeded, in the turn at `queued`."""
-    if not record or queued not in (None, record["request"]["about"].get("queued")):
-        return False
+def _has_last_files(record: MirrorRecord) -> bool:
+    """Whether the store has all that it will ever have of a job that has succeeded."""
     return bool(record["complete"] or record.get("left") or "by_hand" in record["state"])
 
 

@@ -64,7 +64,7 @@ class Vacancies:
     def _take_over(self) -> None:
         """If the owner asked for this machine, the queue waits for their word, as on a node that was stopped."""
         after_loss = bool(self.books.ledger.follows)
-        cluster = takeover.Takeover(self.store, self.root, self.node).run(after_loss)
+        cluster = takeover.Takeover(self.store, self.root, self.node).run()
         if cluster and after_loss and self.node == _FIRST and not batches.is_paused(self.root):
             self.login.call(self.root, "dispatch.losses.go_on", self._seat(cluster), self.books.limits.nodes)
         takeover.note_done(self.root)

@@ -8,7 +8,7 @@ import threading
 from pathlib import Path
 
 from ..files.blobs import Blobs
-from ..jobs import batches, by_hand, results, torn
+from ..jobs import batches, by_hand, last_files, results, torn
 from ..jobs.job_folder import JobFolder, stamps
 from ..protocol import damage, store_keys
 from ..protocol.errors import HerdError
@@ -148,6 +148,8 @@ class Mirror:
         )
         complete &= ended and not left
         objects.write(self.store, key, {**record, **_tally(files, left), "complete": complete})
+        if succeeded and (complete or left or files.left or in_shell):
+            last_files.note_stored(job, state)
         if in_shell:
             self._in_shell.add(job.id)
         elif complete:
