@@ -33,8 +33,13 @@ def keep(root: Path, key: str) -> None:
     draft.replace(root / KEY_FILE)
 
 
-@functools.lru_cache(maxsize=1)
 def server_context(root: Path) -> ssl.SSLContext:
+    return _server_context(root, certificate(root))
+
+
+@functools.lru_cache(maxsize=1)
+def _server_context(root: Path, _certificate: str) -> ssl.SSLContext:
+    """It is kept for as long as the node's certificate is the same."""
     import ssl
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

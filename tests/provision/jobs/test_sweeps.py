@@ -10,6 +10,7 @@ from collections import Counter
 import pytest
 
 import gpuherd
+from gpuherd.core.ssh import multiplexing
 from tests.hooks import Hook
 from tests.rig import Project, mentioning, until
 
@@ -238,4 +239,5 @@ def test_on_a_host_of_ones_own_a_sweep_shares_an_environment_and_leaves_no_proce
     runs = sorted(project.folder.glob("runs/20*/node0"))
     assert [(run / "log.txt").read_text() for run in runs] == ["a\n", "b\n", "c\n"]
     assert sum("Building the environment" in (run / "setup.txt").read_text() for run in runs) == 1
+    multiplexing.end_all(project.inventory()["cluster"])  # As five minutes later.
     until(lambda: not any("gpuherd" in line for line in mentioning(str(host.home)).values()))
