@@ -57,7 +57,8 @@ def _load() -> None:
     if not gc.get_freeze_count():
         for name in _LOADED:
             importlib.import_module(f"{__package__}.{name}")
-        importlib.import_module("ssl")
+        for name in ("ssl", "encodings.idna"):
+            importlib.import_module(name)
         gc.freeze()  # Or every fork would copy the pages that a collection touches.
 
 
