@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from gpuherd.agent import cleanup
+from gpuherd.agent.jobs.job_folder import JobFolder
 from gpuherd.agent.system import disk
 from gpuherd.provision.api import Cluster
 from gpuherd.provision.results import receiver
@@ -121,9 +122,14 @@ def test_a_job_that_is_cleaned_as_soon_as_it_ends_is_resumed_with_its_files(lab)
 
 
 def test_a_job_that_a_full_disk_cleaned_before_its_mirror_is_resumed_from_runs_or_not_at_all(lab, monkeypatch):
+    older = deploy(lab, ":")
     job = deploy(lab, 'echo $V >> "$OUTPUT_DIR/trail"; echo $V >> mine; paste -s "$OUTPUT_DIR/trail" mine')
     assert call(lab, job, "wait") == 0
-    until(lambda: lab.is_mirrored(job))
+    until(lambda: lab.is_mirrored(job) and lab.is_mirrored(older))
+    # A job that ends during a pass is looked at once more. A pass takes the newest first, so this waits that out.
+    (lab.job_folder(older) / "mirrored.json").unlink()
+    JobFolder(lab.job_folder(older).parents[1], older).update(by_hand=1)
+    until(lambda: lab.is_mirrored(older))
     folder, trail = lab.job_folder(job), lab.runs / job / "node0/outputs/trail"
     (folder / "outputs/trail").write_text("late\n")
     (folder / "mirrored.json").unlink()  # The mirror looks again only when the state changes.
