@@ -39,8 +39,8 @@ def test_an_upload_that_never_ends_does_not_hold_up_the_stop(tmp_path, stalled, 
     accountant.look()
     guard = Guard(root, accountant, Activity(root), Mirror(store, root, "node0", "machine", {}))
     store.stalled, began = stalled, time.monotonic()
-    guard.wind_down(NodeStop("budget", "It is used up.", 2))
-    assert time.monotonic() - began >= 1.5 and not guard.mirrored
+    guard.wind_down(NodeStop("budget", "It is used up.", 10))  # A twentieth of that is for closing the ledger.
+    assert time.monotonic() - began >= 7.5 and not guard.mirrored
     (entry,) = read_ledgers(store).values()
     assert entry.ledger.running != closed
     store.released.set()
