@@ -36,8 +36,10 @@ def worth_showing(lines: Iterable[str]) -> Iterator[str]:
         elif step["message"] not in heard and not _TALLY.fullmatch(step["message"]):
             heard.add(step["message"])
             yield step["message"]
-        elif re.search(r"-node\d+$", step["name"]) and not (step["act"] or "refresh").startswith("refresh"):
-            yield f"{step['name'].rpartition('-')[2]}: {step['act']}"
+        elif step["act"] and not step["act"].startswith("refresh"):
+            node = re.search(r"-(node\d+)$", step["name"])
+            if node:
+                yield f"{node[1]}: {step['act']}"
 
 
 @dataclass(frozen=True)

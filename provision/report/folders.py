@@ -49,10 +49,6 @@ def may_hold_curves(path: str) -> bool:
     return tensorboard.is_event_file(path) or path.endswith((".csv", ".jsonl", "trainer_state.json"))
 
 
-def event_files(node: Path) -> list[Path]:
-    return sorted(Path(source) for path, source in saved_files(node).items() if tensorboard.is_event_file(path))
-
-
 def locate(stack: Stack, wanted: Sequence[str]) -> list[Path]:
     """The folders of the jobs that `--job` names; with none, of the running or latest job."""
     given = {word: stack.base / word for word in wanted if word and Path(stack.base, word, "job.json").is_file()}

@@ -1,4 +1,4 @@
-"""Connect for `fab deploy`. The node's agent takes as long to start as the API takes to load, so both begin at once."""
+"""Connect for `fab deploy`. The SSH session to the first node opens while the API is being loaded."""
 
 from contextlib import suppress
 from typing import TYPE_CHECKING

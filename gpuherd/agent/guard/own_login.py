@@ -11,7 +11,8 @@ import sys
 from pathlib import Path
 from typing import Callable, NamedTuple
 
-_COMMAND = "exec python3 -Xutf8 -ISc 'import sys;exec(sys.stdin.buffer.readline())' gpuherd-agent"
+from ..protocol.frames import SSH_COMMAND
+
 _PROGRAM = "sys.path.append({top!a}); from {package}.{module} import {function}; {function}(*{arguments!a})\n"
 _ALIAS = "gpuherd-itself"
 _SECONDS = 120
@@ -51,7 +52,7 @@ class OwnLogin(NamedTuple):
         options += [f"IdentityFile=./{key.name}", f"UserKnownHostsFile=./{known_hosts.name}"]
         command = ["ssh", "-F", os.devnull, "-p", str(self.port), *(f"-o{each}" for each in options)]
         subprocess.run(
-            [*command, "127.0.0.1", _COMMAND],
+            [*command, "127.0.0.1", SSH_COMMAND],
             input=program.encode(),
             stdout=sys.stderr,
             cwd=root,

@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from gpuherd.agent.system import tls
 from gpuherd.core.ssh.agent_bundle import cached_bundle, sources
 
-COMMAND = "exec python3 -Xutf8 -ISc 'import sys;exec(sys.stdin.buffer.readline())' gpuherd-agent"
-"""Means the same in sh, csh and fish. The last word labels the process in `ps`."""
 UNFIT = 78
 """The exit status of a bootstrap that cannot work on the node."""
 _SOURCE = """

@@ -110,7 +110,7 @@ class Link:
             self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
             self._reused = self.has_login
             self._ssh = subprocess.Popen(
-                [*ssh_command(self.route, **_PLAIN, **self.kept), bootstrap.COMMAND],
+                [*ssh_command(self.route, **_PLAIN, **self.kept), wire.SSH_COMMAND],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._complaints,
