@@ -10,6 +10,7 @@ from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.frames import Message
 from gpuherd.agent.protocol.records import FINAL, GRACE, JobDescription, JobRecord
 from gpuherd.agent.protocol.replies import LogFrame
+from gpuherd.agent.protocol.store_records import STORING
 from gpuherd.core.ssh.link import Link, Unreachable
 from gpuherd.core.units import format_duration
 
@@ -113,6 +114,8 @@ class _Watch:
             news = probably_hung(self.job, since)
         if record["phase"] == "stopping":
             news = f"Stopping {self.link.name}; the job has up to {GRACE:.0f} seconds to save"
+        if record["phase"] == STORING:
+            news = "The script has succeeded. Waiting for the store to have its results"
         if news and news != self.news:
             self.cluster.sink.say(news)
         self.news = news

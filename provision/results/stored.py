@@ -17,7 +17,7 @@ from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import HerdError, StoreError
 from gpuherd.agent.protocol.records import JobDescription, JobRecord, decode, record_of
 from gpuherd.agent.protocol.replies import FileFrame, Stamps
-from gpuherd.agent.protocol.store_records import MirrorRecord, StoredFile
+from gpuherd.agent.protocol.store_records import STORING, MirrorRecord, StoredFile, state_of
 from gpuherd.agent.queue.observations import ClusterView, Observation, Source, resolve
 from gpuherd.agent.selection import Selection
 from gpuherd.agent.store import objects
@@ -68,13 +68,17 @@ class StoredCopy:
             return {"complete": False, "node": self.node, "newest": 1 << 63}
         return self._read
 
-    def observation(self) -> Observation:
+    def observation(self, others: Iterable["StoredCopy"] = ()) -> Observation:
+        """`others` are the job's copies from all of its nodes."""
         if self.damage:
             about: JobDescription = {**damage.unknown_description(self.job), "cluster": self.inventory.cluster}
             about["nodes"] = [node.name for node in self.inventory.nodes]
             job = record_of(about, damage.unknown_state(self.damage, self.modified))
         else:
-            job = record_of(self.record["request"]["about"], self.record["state"])
+            state = self.record["state"]
+            if state.get("phase") == STORING:
+                state = state_of(self.record, {each.node: each.record for each in (self, *others)})
+            job = record_of(self.record["request"]["about"], state)
         return Observation(job, Source.STORED_FOLDER, self.node, self.modified)
 
     def is_complete(self, job: JobRecord) -> bool:
@@ -317,7 +321,7 @@ def observations(found: Copies, skip: set[str], only: Collection[str] | None = N
         for copy in by_node.values()
     ]
     with ThreadPoolExecutor(_THREADS) as pool:
-        return list(in_order(pool, StoredCopy.observation, wanted))
+        return list(in_order(pool, lambda copy: copy.observation(found[copy.job].values()), wanted))
 
 
 def check_here(cluster: Nodes, job: JobDescription) -> None:

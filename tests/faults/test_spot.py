@@ -13,6 +13,7 @@ import pytest
 from gpuherd.agent.dispatch import cards
 from gpuherd.agent.guard import takeover
 from gpuherd.agent.guard.ledgers import read_ledgers
+from gpuherd.agent.jobs.job_folder import JobFolder
 from gpuherd.agent.protocol import manifest, store_keys
 from gpuherd.agent.store import file_set, objects, stored_batches
 from gpuherd.agent.system import disk, processes
@@ -327,13 +328,13 @@ def test_a_sweep_with_a_public_download_goes_on_and_a_run_whose_last_files_were_
     until(lambda: all(lab.is_mirrored(ids[value]) for value in "12"))
     until(lambda: len(stored_batches.read_all(store)[0].journal.ended) == 2)
     processes.kill_all(lab.nodes[0].processes)
-    key = store_keys.record(ids["2"], "node0")
-    objects.write(store, key, objects.read(store, key) | {"complete": False})
+    for value, is_stored in (("1", True), ("2", False)):  # Both were lost before they could say that they had ended.
+        record = objects.read(store, key := store_keys.record(ids[value], "node0"))
+        record["state"] |= {"state": "running", "phase": "storing", "ended": None}
+        objects.write(store, key, record | {"complete": is_stored, "has_last_files": is_stored})
     batch = stored_batches.read_all(store)[0]
-    lines = batch.log.splitlines(True)
-    store.put(
-        f"{batch.key}.log", b"".join(line for line in lines if not (b"Ended" in line and ids["2"].encode() in line))
-    )
+    store.put(f"{batch.key}.log", b"".join(line for line in batch.log.splitlines(True) if b"Ended" not in line))
+    assert [lab.ok("jobs")[ids[value]]["state"] for value in "12"] == ["succeeded", "interrupted"]
     lose(lab)
     for value in "23":
         await_end(lab, ids[value])
@@ -364,16 +365,52 @@ def test_a_success_on_the_second_node_frees_its_room_and_is_made_again_if_its_la
         return next((job for each in began for job, booking in each.items() if booking.nodes == ["node1"]), None)
 
     job = until(on_second_node)
-    unwritable = lab.store / file_set.part_key(store_keys.file_set(job, "node1"), manifest.digest(b"made in 1\n"))
-    unwritable.mkdir(parents=True)
+    obstacle = refuse(lab, job, "node1", "made in 1\n")
     gate.with_suffix(".runs").touch()
     await_end(lab, deploy(lab, "true", f"cpus: {cores}", nodes=1))
     processes.kill_all(lab.nodes[1].processes)
-    unwritable.rmdir()
+    obstacle.rmdir()
     lose(lab, 1)
     until(lambda: stored(lab, job, "outputs/x", "node1") == "made in 2\n")
     until(lambda: all(each.journal.is_finished for each in stored_batches.read_all(store)))
     assert lab.ok("jobs")[job]["state"] == "succeeded"
+
+
+def refuse(lab, job, node, content):
+    """Have the store refuse a file with this content, until the folder that is returned is removed."""
+    obstacle = lab.store / file_set.part_key(store_keys.file_set(job, node), manifest.digest(content.encode()))
+    obstacle.mkdir(parents=True)
+    return obstacle
+
+
+def test_a_job_on_two_nodes_has_not_succeeded_until_the_store_has_the_files_of_both(labs):
+    lab = labs(nodes=2, spot=True)
+    store, wait = objects.Folder(lab.store), 'until [ -e "$GATE" ]; do sleep 0.1; done'
+    job = deploy(lab, f'{wait}; echo "rank $NODE_RANK in $ATTEMPT" > "$OUTPUT_DIR/x"', "")
+    obstacle = refuse(lab, job, "node1", "rank 1 in 1\n")
+    (lab.root / "gate").touch()
+    until(lambda: objects.read(store, store_keys.record(job, "node0")).get("complete"))
+    assert lab.ok("jobs")[job]["state"] == "running"
+
+    processes.kill_all(lab.nodes[1].processes)
+    obstacle.rmdir()
+    lose(lab, 1)
+    await_end(lab, job)
+    assert [stored(lab, job, "outputs/x", f"node{rank}") for rank in (0, 1)] == ["rank 0 in 2\n", "rank 1 in 2\n"]
+
+
+def test_a_job_whose_results_the_store_refuses_keeps_no_node_awake_and_does_not_succeed(labs):
+    lab = labs(spot=True)
+    job = deploy(lab, 'until [ -e "$GATE" ]; do sleep 0.1; done; echo made > "$OUTPUT_DIR/x"')
+    folder = JobFolder(work_dir(lab.nodes[0]), job)
+    refuse(lab, job, "node0", "made\n")
+    (lab.root / "gate").touch()
+    until(lambda: folder.saved_state().get("phase") == "storing")
+    objects.write(objects.Folder(lab.store), store_keys.LIMITS, lab.limits._replace(idle_timeout=1)._asdict())
+    asked = until(folder.stop_request)[0]
+    folder.ask_to_stop(asked.state, asked.reason, 0, asked.cause)  # As when its minute to save is over.
+    until(lambda: folder.saved_state()["phase"] == "ended")
+    assert (folder.state()["state"], folder.state()["cause"]) == ("interrupted", "idle")
 
 
 def stall_upload(lab, job, node):
@@ -384,18 +421,25 @@ def stall_upload(lab, job, node):
     return index
 
 
-def test_a_deploy_that_comes_during_a_long_upload_reaches_the_store(labs):
+def test_a_deploy_that_comes_during_a_long_upload_reaches_the_store_and_no_attempt_of_it_starts_twice(labs):
     lab = labs(spot=True)
     store, cores = objects.Folder(lab.store), f"cpus: {cards.measure('', False).cores}"
     deploy(lab, 'until [ -e "$GATE" ]; do sleep 0.1; done', cores)
     slow = deploy(lab, "true", cores)
-    stall_upload(lab, slow, "node0")
+    stalled, starts = stall_upload(lab, slow, "node0"), lab.root / "gate.starts"
     (lab.root / "gate").touch()
-    until(lambda: objects.read(store, store_keys.record(slow, "node0")))
-    late = deploy(lab, "true", cores)
-    until(lambda: any(late in each.journal.began for each in stored_batches.read_all(store)))
-    assert not objects.read(store, store_keys.record(late, "node0"))
+    until(lambda: slow in objects.read(store, store_keys.roster("node0")).get("jobs", ()))
+    late = deploy(lab, 'echo $ATTEMPT >> "$GATE.starts"; [ $(wc -l < "$GATE.starts") = 2 ] || sleep 600', cores)
+    batch = until(lambda: next((each for each in stored_batches.read_all(store) if late in each.journal.began), None))
+    until(lambda: starts.exists() and starts.read_text())
     processes.kill_all(lab.nodes[0].processes)
+    assert "bytes" not in objects.read(store, store_keys.record(late, "node0"))
+
+    store.put(f"{batch.key}.log", b"")  # Nor had its booking been mirrored.
+    stalled.unlink()
+    lose(lab)
+    await_end(lab, late)
+    assert starts.read_text().split() == ["1", "2"]
 
 
 def test_a_job_that_never_saves_is_held_and_one_that_was_stopped_stays_so(labs):

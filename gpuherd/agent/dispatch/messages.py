@@ -153,7 +153,7 @@ class Progress:
 
 @dataclass
 class Storing:
-    """The job has succeeded and needs its room no more, but is not over until the store has its last files."""
+    """The job's script has succeeded. It needs its room no more, and only waits for the store."""
 
     job: str
     queued: float

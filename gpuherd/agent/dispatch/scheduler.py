@@ -205,7 +205,7 @@ class Scheduler:
                 for batch in self._unfinished:
                     if batch.journal.waiting:
                         plan.look_at(batch)
-                if not (self.crew.is_gathering or self.recaller.is_waiting(self._unfinished)):
+                if not (self.crew.is_gathering or self.recaller.is_waiting(self._unfinished) or self._awaits_store()):
                     self._start(plan)
             self._catch_up()
         waiting = [each for each in self._unfinished if each.journal.waiting and each.name in plan.obstacles]
@@ -221,6 +221,11 @@ class Scheduler:
         held_jobs.report(self.root, ((each.journal, plan.obstacles[each.name]) for each in waiting), is_at_rest)
         self._keep_awake(bool(under_way))
         return bool(under_way or self.runs.heard() or self.crew.is_open)
+
+    def _awaits_store(self) -> bool:
+        """Whether the store lacks the new turn of a lost job. The next first node would give the job another."""
+        turns = {each.name for each in self._unfinished if each.batch.get("follows_loss") and each.journal.waiting}
+        return bool(turns and turns - batches.mirrored_sizes(self.root).keys())
 
     def _start(self, plan: Plan) -> None:
         sizes, due = self.crew.sizes, [each for each in self._unfinished if each.name in plan.wishes]

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ..environments import builds  # noqa: F401  Every job's set-up then finds it loaded.
 from ..guard import on_host
-from ..jobs import batches, heartbeat, job_folder, last_files, log_tail, neighbours, queue, results
+from ..jobs import batches, heartbeat, job_folder, log_tail, neighbours, queue, results
 from ..jobs.job_folder import JobFolder
 from ..protocol import kinds
 from ..protocol.advice import fab
@@ -22,6 +22,7 @@ from ..protocol.batches import Seat
 from ..protocol.early_stopping import Reports
 from ..protocol.errors import HerdError, explain
 from ..protocol.records import FINAL, Contact, JobRequest, Outcome, Secrets
+from ..protocol.store_records import STORING
 from ..runner import handover, peers, supervisor
 from ..system import disk, process_runner
 from ..system.gpus import Gpu
@@ -50,6 +51,8 @@ from .messages import (
 _ROUND = 0.25
 _PATIENCE = 10.0
 """Seconds for which a scheduler that has gone is tried again."""
+_MOST_STORING = 32
+"""Jobs that have given up their room and wait for the store. Any more keep it, so the queue cannot outrun the store."""
 _CURVE = "curve.json"
 _CLEANED = Outcome(
     "interrupted",
@@ -66,11 +69,11 @@ class _Watched:
     queued: float
     contact: Contact = field(default_factory=Contact)
     ended: int | None = None
-    """A descriptor that turns readable when its supervisor exits, if this worker started that."""
+    """A descriptor that turns readable when its supervisor gives up its room, if this worker started that."""
     reports: int = 0
     """Of its curve, when that was last passed on."""
-    end: Over | None = None
-    """Once it has ended here."""
+    is_storing: bool = False
+    """The scheduler has been told that it only waits for the store."""
 
 
 class Worker:
@@ -169,7 +172,7 @@ class Worker:
             disk.mark_busy(self.root)
         elif isinstance(order, Stop):
             job, outcome = JobFolder(self.root, order.job), order.outcome
-            if job.id in self.watched and not self.watched[job.id].end and not job.stop_request():
+            if job.id in self.watched and not self.watched[job.id].is_storing and not job.stop_request():
                 with contextlib.suppress(OSError):
                     job.ask_to_stop(outcome.state, f"{outcome.reason} {outcome.remedy}".strip(), cause=outcome.cause)
 
@@ -196,7 +199,7 @@ class Worker:
         watched = self.watched.get(job.id)
         if watched and watched.queued == queued:
             self._tell(Taken(job.id, queued, watched.contact))
-            if watched.end:
+            if watched.is_storing:
                 self._tell(Storing(job.id, queued))
         elif not self._has(job, queued):
             self._tell(Missing(job.id, queued))
@@ -276,7 +279,9 @@ class Worker:
 
     def _for_here(self, job: JobFolder, request: JobRequest, cards: list[Gpu]) -> JobRequest:
         """The request with its cards, and a folder that no running job is in."""
-        base, taken = request["checkout"].partition(".")[0], {each["checkout"] for each in queue.requests(self.root)}
+        storing = {name for name, each in self.watched.items() if each.is_storing}
+        taken = {each["checkout"] for each in queue.requests(self.root) if each["about"]["id"] not in storing}
+        base = request["checkout"].partition(".")[0]
         choices = itertools.chain([request["checkout"], base], (f"{base}.{slot}" for slot in itertools.count(1)))
         checkout = next(name for name in choices if name not in taken)
         if job.queued is not None and (left := results.checkout_of(job)) and (lock := disk.try_lock(left.lock)):
@@ -296,15 +301,16 @@ class Worker:
 
     def _look_at(self, name: str) -> None:
         job, watched = JobFolder(self.root, name), self.watched[name]
-        has_told = watched.end is not None
-        watched.end = watched.end or self._end_of(job, watched)
-        if watched.end is None:
-            return
-        if not last_files.are_awaited(job, watched.end.state):
+        if end := self._end_of(job, watched):
             del self.watched[name]
-            self._tell(watched.end)
-        elif not has_told:
-            self._tell(Storing(name, watched.queued))
+            self._tell(end)
+
+    def _free_room(self, job: JobFolder, watched: _Watched) -> None:
+        if not watched.is_storing and sum(each.is_storing for each in self.watched.values()) < _MOST_STORING:
+            watched.is_storing = True
+            self.cards.look_again()
+            self._tell_availability()
+            self._tell(Storing(job.id, watched.queued))
 
     def _end_of(self, job: JobFolder, watched: _Watched) -> Over | None:
         """None if the job is still under way. Then what is new of its curve is passed on."""
@@ -313,6 +319,8 @@ class Worker:
             if curve and curve["reports"] != watched.reports:
                 watched.reports = curve["reports"]
                 self._tell(Progress(job.id, watched.queued, curve))
+            if state.get("phase") == STORING:
+                self._free_room(job, watched)
             return None
         self._stop_listening(watched)
         state = state or job_folder.LOST.as_state(time.time())

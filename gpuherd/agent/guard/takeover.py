@@ -18,7 +18,7 @@ from ..protocol import damage, store_keys
 from ..protocol.batches import Batch
 from ..protocol.errors import HerdError, StoreError
 from ..protocol.records import FINAL, Attempt, JobRequest, JobState, Outcome, decode
-from ..protocol.store_records import MirrorRecord, StoredFile
+from ..protocol.store_records import MirrorRecord, StoredFile, state_of
 from ..queue import rules
 from ..queue.journal import Event, Journal, as_lines
 from ..store import file_set, objects, restore, stored_batches
@@ -66,6 +66,11 @@ class Takeover:
         self._latest = {job: key for key, each in self.batches.items() for job in each.journal.members}
         """For each job, the key of the batch in which it was last queued."""
         self._file_sets: dict[str, dict[str, StoredFile]] = {}
+        self._mirrored: dict[str, dict[str, float]] = {}
+        """By job and by node, when its record was last written."""
+        for key, item in store.listing(store_keys.RECORDS).items():
+            job, _, name = key[len(store_keys.RECORDS) :].partition("/")
+            self._mirrored.setdefault(job, {})[name[: -len(".json")]] = item.modified
 
     def run(self) -> str:
         """Returns the cluster's name if any job was under way."""
@@ -88,21 +93,24 @@ class Takeover:
         """Those that are under way in this batch, and have not been queued again since."""
         return [job for job in _under_way(self.batches[key].journal) if self._latest[job] == key]
 
-    def _record(self, job: str) -> MirrorRecord:
-        return decode(
-            MirrorRecord, objects.read_intact(self.store, store_keys.record(job, self.node), damage.MIRRORED_JOB)
-        )
+    def _record(self, job: str, node: str) -> MirrorRecord:
+        return decode(MirrorRecord, objects.read_intact(self.store, store_keys.record(job, node), damage.MIRRORED_JOB))
+
+    def _records(self, job: str) -> dict[str, MirrorRecord]:
+        """By node, those that are not damaged."""
+        found = {}
+        for node in self._mirrored.get(job, ()):
+            with contextlib.suppress(damage.Damaged):
+                found[node] = self._record(job, node)
+        return found
 
     def _note_missed_starts(self) -> None:
-        """Another node can have mirrored a job whose booking the first node never did."""
-        mirrored = {key[len(store_keys.RECORDS) :].partition("/")[0] for key in self.store.listing(store_keys.RECORDS)}
+        """The store has the record of each job that has started anything, but may lack its booking."""
         for key in self.batches:
-            for job in mirrored.intersection(self.batches[key].journal.not_begun):
-                for name in self.store.listing(f"{store_keys.RECORDS}{job}/"):
-                    with contextlib.suppress(damage.Damaged):
-                        record = decode(MirrorRecord, objects.read_intact(self.store, name, damage.MIRRORED_JOB))
-                        if record and (events := rules.missed_start(self.batches[key].journal, record["request"])):
-                            self.batches[key] = _with_events(self.batches[key], *events)
+            for job in self.batches[key].journal.not_begun:
+                for record in self._records(job).values():
+                    if record and (events := rules.missed_start(self.batches[key].journal, record["request"])):
+                        self.batches[key] = _with_events(self.batches[key], *events)
 
     def _bring(self, key: str) -> None:
         """Bring all that a batch's jobs need of this node. Raises HerdError if the store does not have it."""
@@ -157,7 +165,7 @@ class Takeover:
         return "bytes" in record or not (leads and journal.batch.get("attempts"))
 
     def _restore(self, journal: Journal, name: str) -> None:
-        job, record, nodes = JobFolder(self.root, name), self._record(name), _nodes_of(journal, name)
+        job, record, nodes = JobFolder(self.root, name), self._record(name, self.node), _nodes_of(journal, name)
         if not self._has_saves(journal, name, record):
             raise StoreError("The store does not have what it had saved.")
         if "code" in record:
@@ -176,13 +184,12 @@ class Takeover:
 
     def _state(self, job: str, record: MirrorRecord, files: dict[str, StoredFile]) -> JobState:
         """That of a restored job. If it had not ended, it has now, at the time of its last mirror."""
-        state = record.get("state") or JobState(attempts=[])
+        state = state_of(record, self._records(job)) if record else JobState(attempts=[])
         state["saved_at"] = saved_work.newest({path: entry["stamp"] for path, entry in files.items() if entry["whole"]})
-        has_ended = state.get("state") in FINAL
-        if has_ended and (state["state"] != "succeeded" or _has_last_files(record)):
+        lacks_results = state.get("state") == "succeeded" and not (record["complete"] or record.get("has_last_files"))
+        if state.get("state") in FINAL and not lacks_results:
             return state
-        mirrored = self.store.listing(f"{store_keys.RECORDS}{job}/").get(store_keys.record(job, self.node))
-        return _as_lost(self.node, state, mirrored.modified if mirrored else time.time())
+        return _as_lost(self.node, state, self._mirrored.get(job, {}).get(self.node, time.time()))
 
     def _leave_in_store(self, key: str) -> None:
         """Give the jobs that could not be restored the folders of cleaned ones, from which a client can resume them.
@@ -195,7 +202,7 @@ class Takeover:
             with contextlib.suppress(damage.Damaged), batches.starting(self.root):
                 if self.node not in _nodes_of(journal, name) or job.queued is not None:
                     continue
-                if record := self._record(name):
+                if record := self._record(name, self.node):
                     state = self._state(
                         name, record, file_set.contents(self.store, store_keys.file_set(name, self.node))
                     )
@@ -250,11 +257,6 @@ def _identity(batch: Batch | dict[str, object]) -> object:
         known = decode(Batch, batch)
         return known["jobs"][0]["id"], known["request"]["about"]["queued"]
     return None
-
-
-def _has_last_files(record: MirrorRecord) -> bool:
-    """Whether the store has all that it will ever have of a job that has succeeded."""
-    return bool(record["complete"] or record.get("left") or "by_hand" in record["state"])
 
 
 def _as_lost(node: str, state: JobState, at: float) -> JobState:

@@ -62,6 +62,15 @@ def starting(root: Path) -> ContextManager[object]:
     return disk.locked(folder(root) / "start.lock")
 
 
+def mirrored_file(root: Path) -> Path:
+    return folder(root) / "mirrored"
+
+
+def mirrored_sizes(root: Path) -> dict[str, int]:
+    """The `journal_sizes` of the batches as the store has them."""
+    return dict(disk.read_json(mirrored_file(root)).get("sizes", {}))
+
+
 def journal_sizes(root: Path) -> dict[str, int]:
     """For each batch by name, a number that grows with each event."""
     return changes_of(root).kept(_journal_sizes)

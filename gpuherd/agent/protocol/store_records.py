@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, Mapping, NamedTuple, TypedDict
 
-from .records import JobRequest, JobState
+from .records import JobRequest, JobState, Outcome
+
+STORING = "storing"
+"""The phase of a spot job whose script has succeeded, until the store has the last files of all its nodes."""
 
 
 class Item(NamedTuple):
@@ -34,6 +37,8 @@ class MirrorRecord(TypedDict, total=False):
     """What one node has mirrored: a job's `request`, `state` and `code`, or the `newest` notebook of a `node`."""
 
     complete: bool
+    has_last_files: bool
+    """The store has all that can be read of what a spot job's script left when it succeeded."""
     bytes: int
     files: int
     left: dict[str, str]
@@ -43,6 +48,21 @@ class MirrorRecord(TypedDict, total=False):
     code: str
     node: str
     newest: int
+
+
+def state_of(record: MirrorRecord, by_node: Mapping[str, MirrorRecord]) -> JobState:
+    """A job's state on one node, given the records of all its nodes.
+
+    It has succeeded as soon as the store has all their last files, even if they were lost before they could say so.
+    """
+    about, state = record["request"]["about"], record["state"]
+    if state.get("phase") != STORING:
+        return state
+    for node in about["nodes"]:
+        other = by_node.get(node, {})
+        if not (other.get("has_last_files") and other["request"]["about"]["queued"] == about["queued"]):
+            return state
+    return {**state, **Outcome("succeeded", 0).as_state(state["attempts"][-1]["ended"]), "phase": "ended"}
 
 
 class LeftBehind(TypedDict):

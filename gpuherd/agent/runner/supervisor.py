@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import Any, Callable, Sequence
 
 from ..files.checkout import Checkout
-from ..jobs import failure_causes, heartbeat, job_folder, neighbours, results
+from ..jobs import failure_causes, heartbeat, job_folder, last_files, neighbours, results
 from ..jobs.job_folder import JobFolder
 from ..protocol.advice import fab, pulumi
 from ..protocol.errors import DISK_FULL, HerdError, SetupError, explain
 from ..protocol.records import GRACE, Attempt, Contact, JobRequest, Outcome, Secrets, Stage
+from ..protocol.store_records import STORING
 from ..system import disk, process_runner
 from ..system.process_runner import ProcessRunner
 from ..telemetry.sampler import Sampler
@@ -28,13 +29,27 @@ _TIMED_OUT = 124
 _JOIN_SECONDS = 30
 GUARD_PATIENCE = 60.0
 """Seconds for which a paid job waits for its node's guard."""
+STORE_PATIENCE = 3600.0
+"""Seconds for which a spot job waits for the store, at its start and at its end."""
+_UNANNOUNCED = Outcome(
+    "interrupted",
+    reason="The job was not started, since the results store could not be written to. See setup.txt.",
+    remedy=f"Once it can, run: {fab('resume')}",
+    cause="store",
+)
+_UNSTORED = Outcome(
+    "interrupted",
+    reason="The script succeeded, but the store has not taken its results within an hour. They would go with the node.",
+    remedy=f"Bring them home now with: {fab('fetch')}",
+    cause="store",
+)
 
 
 def start(root: Path, request: JobRequest, private: Secrets, keep: Sequence[int], warnings: Sequence[str]) -> Contact:
     """Start a detached supervisor, and return what followers need to reach it.
 
     `private` (secrets, signed addresses, the leader's contact) is never written to disk. The supervisor holds the
-    descriptors in `keep` open until it exits, and `warnings` go to the job's set-up log.
+    descriptors in `keep` open until it needs its room no more, and `warnings` go to the job's set-up log.
     """
     job, names = JobFolder(root, request["about"]["id"]), request["about"]["nodes"]
     lock = job.claim(request)
@@ -51,8 +66,8 @@ def start(root: Path, request: JobRequest, private: Secrets, keep: Sequence[int]
         if warnings:
             with (job.folder / "setup.txt").open("a") as log:
                 log.writelines(f"Warning: {warning}\n" for warning in warnings)
+        supervisor = Supervisor(job, peers, private, room=keep)
         keep = [*keep, lock.fileno(), *(each.fileno() for each in peers.sockets())]
-        supervisor = Supervisor(job, peers, private)
         process_runner.detach(supervisor.run, keep, str(job.folder / "supervisor.log"))
     for each in peers.sockets():
         each.close()
@@ -71,8 +86,11 @@ def leader_for(root: Path, request: JobRequest) -> Leader:
 
 
 class Supervisor:
-    def __init__(self, job: JobFolder, peers: Peers, private: Secrets) -> None:
-        self.job, self.peers, self.private = job, peers, private
+    def __init__(self, job: JobFolder, peers: Peers, private: Secrets, room: Sequence[int] = ()) -> None:
+        """`room` are the descriptors that book the job's cards, and that tell its worker when they are closed."""
+        self.job, self.peers, self.private, self.room = job, peers, private, room
+        self.storing_until: float | None = None
+        """Once its script has succeeded on spot, the time at which it stops waiting for the store."""
         self.request = job.request
         self.node = self.request["about"]["nodes"][self.request["rank"]]
         self.checkout = Checkout(job.root, self.request["checkout"])
@@ -111,13 +129,26 @@ class Supervisor:
             is_last_stage = not self._stages_left()
             trouble, self.output = self._attempt(), None
             if trouble is None and is_last_stage:
-                return Outcome("succeeded", 0) if self.contacts.seen else spanning.ALONE
+                success = Outcome("succeeded", 0) if self.contacts.seen else spanning.ALONE
+                return self._store_last_files() or success
             if trouble and not (trouble.retry and retries):
                 return trouble
             if trouble:
                 retries -= 1
             else:
                 self.time_left = self.request["about"]["timeout"] or float("inf")
+
+    def _store_last_files(self) -> Outcome | None:
+        """On spot, wait until the store has the files of all nodes. Returns the trouble that came first, if any."""
+        if not self.request["about"].get("spot"):
+            return None
+        self.storing_until = time.monotonic() + STORE_PATIENCE
+        self.job.update(phase=STORING, hung_since=None)
+        with open(os.devnull, "rb") as nothing:
+            for descriptor in self.room:  # Not closed, since the worker's objects still name these numbers here.
+                os.dup2(nothing.fileno(), descriptor, inheritable=False)
+        self._wait(lambda: self.peers.trouble or last_files.are_stored(self.job, {"attempts": self.attempts}), tick=0.1)
+        return self._meet()
 
     def _stages_left(self) -> list[Stage]:
         """For a rerun, the values of the attempts that have yet to succeed before the one with the job's own."""
@@ -146,8 +177,15 @@ class Supervisor:
                     self.peers.hear(source)
 
     def _reason_to_stop(self) -> tuple[Outcome, float] | None:
-        """With the seconds that the job has to save."""
-        return self.job.stop_request() or self._cap_reached()
+        """With the seconds that the job has to save. One that only waits for the store has those for that."""
+        asked = self.job.stop_request() or self._cap_reached()
+        if self.storing_until is None:
+            return asked
+        if asked:
+            self.storing_until = min(self.storing_until, time.monotonic() + asked[1])
+        if time.monotonic() < self.storing_until:
+            return None
+        return asked or (_UNSTORED, 0)
 
     def _cap_reached(self) -> tuple[Outcome, float] | None:
         """By the last word of a guard that has gone silent. One that is alive asks for the stop itself."""
@@ -293,10 +331,19 @@ class Supervisor:
 
     def _set_up(self) -> None:
         self._await_guard()
+        if self.request["about"].get("spot") and not self.peers.trouble:
+            self._announce_attempt()
         if self.peers.trouble:
             return
         disk.remove(self.job.folder / "launch.json")
         self._prepare(lambda: launch.prepare(self.job, self.private, len(self.attempts)))
+
+    def _announce_attempt(self) -> None:
+        from ..store.job_records import announce_attempt
+
+        status = self._step(lambda: announce_attempt(self.job, self.node, STORE_PATIENCE), "setup.txt")
+        if status and not self.peers.trouble:
+            self.peers.alarm(_UNANNOUNCED._replace(node=self.node))
 
     def _prepare(self, body: Callable[[], int]) -> None:
         code = self._step(body, "setup.txt")

@@ -14,9 +14,9 @@ from ..protocol import damage, store_keys
 from ..protocol.errors import HerdError
 from ..protocol.frames import Message
 from ..protocol.records import FINAL, JobState
-from ..protocol.store_records import MirrorRecord, Roster, StoreAddress
+from ..protocol.store_records import STORING, MirrorRecord, Roster, StoreAddress
 from ..system import disk
-from . import objects
+from . import job_records, objects
 from .file_set import FileSet
 from .kept_inputs import KeptInputs
 from .objects import Store
@@ -39,7 +39,7 @@ class Mirror:
         self._code: dict[str, str] = {}
         self._workspace: MirrorRecord = {}
         self._roster: set[str] = set()
-        self._batches: dict[str, int] = disk.read_json(_journals_note(root)).get("sizes", {})
+        self._batches: dict[str, int] = batches.mirrored_sizes(root)
         """The size of each journal that the store has, so that a guard which starts need not copy thousands."""
         self._batches_with_code: set[str] = set()
         self._is_settled = False
@@ -73,7 +73,7 @@ class Mirror:
                 self._batches[name] = size
         self._batches = dict(sizes)
         with contextlib.suppress(OSError):
-            disk.write_json(_journals_note(self.root), {"version": objects.VERSION, "sizes": sizes})
+            disk.write_json(batches.mirrored_file(self.root), {"version": objects.VERSION, "sizes": sizes})
 
     def copy(self) -> bool:
         """One pass, the newest job first. True if the store then has everything."""
@@ -124,8 +124,7 @@ class Mirror:
         return self._file_sets[prefix]
 
     def _copy_job(self, job: JobFolder) -> bool:
-        prefix, key = store_keys.file_set(job.id, self.node), store_keys.record(job.id, self.node)
-        note = job.folder / "mirrored.json"
+        prefix, note = store_keys.file_set(job.id, self.node), job.folder / "mirrored.json"
         if job.record().get("cause") == damage.Damaged.code:  # What the store has of its record is better.
             self._file_set(prefix).update(results.listing(job), ended=False, final=False, add_only=True)
             return False
@@ -133,38 +132,35 @@ class Mirror:
         ended = state["state"] in FINAL
         if ended and disk.read_json(note) == _as_mirrored(state):
             return True
-        record: MirrorRecord = {"request": request, "state": state, "complete": False}
-        if ended or prefix not in self._file_sets:  # How it ended is known even if its files take too long.
-            objects.write(self.store, key, {**self._earlier_record(key), **record})
+        is_storing, has_last_files = state.get("phase") == STORING, last_files.are_stored(job, state)
+        if (ended or prefix not in self._file_sets) and not has_last_files:  # Its files may take too long.
+            job_records.write_state(self.store, job, self.node, request, state)
+        record: MirrorRecord = {"request": request, "state": state}
         if not request["rank"]:
             record["code"] = self._copy_code(job.id, request["code"])
         left: results.Left = {}
         files, listing = self._file_set(prefix), results.listing(job, left)
         add_only = bool(state.get("cleaned") or left)  # What cannot be listed has not been deleted.
         in_shell, succeeded = by_hand.is_open(job.folder), state["state"] == "succeeded"
-        half_written = [] if succeeded else torn.among(job.folder, listing)
+        half_written = [] if succeeded or is_storing else torn.among(job.folder, listing)
+        has_stopped_writing = ended or is_storing
         complete = files.update(
-            listing, ended=ended and not in_shell, final=succeeded, add_only=add_only, torn=half_written
+            listing, ended=has_stopped_writing and not in_shell, final=succeeded, add_only=add_only, torn=half_written
         )
-        complete &= ended and not left
-        objects.write(self.store, key, {**record, **_tally(files, left), "complete": complete})
-        if succeeded and (complete or left or files.left or in_shell):
+        complete &= has_stopped_writing and not left
+        has_last_files |= is_storing and bool(complete or left or files.left or in_shell)
+        record.update({**_tally(files, left), "complete": complete, "has_last_files": has_last_files})
+        job_records.write(self.store, job, self.node, record)
+        if is_storing and has_last_files:
             last_files.note_stored(job, state)
         if in_shell:
             self._in_shell.add(job.id)
-        elif complete:
+        elif complete and ended:
             self._in_shell.discard(job.id)
             del self._file_sets[prefix]
             with contextlib.suppress(OSError):
                 disk.write_json(note, _as_mirrored(state))
         return complete
-
-    def _earlier_record(self, key: str) -> Message:
-        try:
-            return objects.read_intact(self.store, key, damage.MIRRORED_JOB)
-        except damage.Damaged:
-            objects.set_aside(self.store, key)
-            return {}
 
     def _copy_code(self, job: str, code: str) -> str:
         """Store a job's code.
@@ -195,10 +191,6 @@ class Mirror:
             objects.write(self.store, store_keys.record(store_keys.WORKSPACE, self.machine), record)
             self._workspace = record
         return complete
-
-
-def _journals_note(root: Path) -> Path:
-    return batches.folder(root) / "mirrored"
 
 
 def _as_mirrored(state: JobState) -> Message:
