@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 from typing import Mapping
 
+from ..environments import originals
 from ..protocol import manifest
 from ..protocol.errors import SetupError
 from ..protocol.records import LaunchPlan, Recipe
@@ -41,16 +42,21 @@ def search_path(program: str) -> str:
 
 
 def obtain(program: str, root: Path, recipe: Recipe, folder: Path) -> str:
-    """Make the image unless another job has, and return its folder. `folder` is the workload's."""
+    """Make the image unless it is there and whole, and return its folder. `folder` is the workload's."""
     source, version = _source(recipe, folder)
     if os.path.isdir(source):
         return source
     image = root / "envs" / f"image-{manifest.digest(os.fsencode(version))[:16]}"
     with disk.locked(image.with_suffix(".lock"), lambda: print("Waiting for another build of it", flush=True)):
+        record = image.with_suffix(".built")
+        if image.exists() and disk.read_json(record).get("fingerprint") != originals.fingerprint(image):
+            print("Files of the image have been changed or deleted, so it is built again", flush=True)
+            image.rename(image.with_suffix(f".{os.urandom(4).hex()}"))  # A job may still be running in it.
         if not image.exists():
             print(f"Building the environment from {recipe['name']}, with {os.path.basename(program)}", flush=True)
             began = time.monotonic()
             _build(program, source, recipe.get("lines", []), image, folder)
+            disk.write_json(record, {"version": 1, "fingerprint": originals.fingerprint(image)})
             print(f"Built it in {time.monotonic() - began:.0f} s", flush=True)
     return str(image)
 

@@ -8,7 +8,7 @@ import sysconfig
 
 import pytest
 
-from gpuherd.agent.containers import docker
+from gpuherd.agent.containers import apptainer, docker
 from gpuherd.agent.system.gpus import Gpu
 from tests.agent.system.test_gpus import FOUR
 from tests.engines import Docker, Registry, installed, make_image
@@ -185,6 +185,24 @@ def test_an_ordinary_user_s_docker_image_trains_on_two_nodes_of_a_slurm_under_ap
         assert "holding with cards 0\n" in hold_and_cancel(project, image + "nodes: 1\ngpus: 1", {}, STUDENT)
         assert registry.downloads == 1
         until(lambda: not slurm.queue())
+
+
+@pytest.mark.parametrize("purged", [None, "image-*/lib/libc.so", "image-*.built"])
+def test_an_image_that_a_purge_has_thinned_is_unpacked_again_and_a_running_job_keeps_the_old(tmp_path, purged):
+    program, recipe = tmp_path / "apptainer", {"kind": "docker", "name": "small", "image": "small"}
+    program.write_text('#!/bin/sh\necho >> "$0.calls"; mkdir -p "$5/lib"; touch "$5/lib/libc.so" "$5/lib/libm.so"')
+    program.chmod(0o755)
+    image = apptainer.obtain(str(program), tmp_path, recipe, tmp_path)
+    in_use = os.open(image, os.O_RDONLY)
+    for path in list(tmp_path.glob(f"envs/{purged}")):
+        path.unlink()
+
+    for _ in range(2):
+        assert apptainer.obtain(str(program), tmp_path, recipe, tmp_path) == image
+        assert sorted(os.listdir(f"{image}/lib")) == ["libc.so", "libm.so"]
+    assert (tmp_path / "apptainer.calls").read_text().count("\n") == (2 if purged else 1)
+    assert os.listdir(in_use) == ["lib"]
+    os.close(in_use)
 
 
 @pytest.mark.parametrize(
