@@ -6,6 +6,7 @@ import subprocess
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.core import notify
@@ -16,6 +17,9 @@ from gpuherd.core.units import format_duration
 from ..progress import QUIET
 from . import locks
 from .stack import Stack
+
+if TYPE_CHECKING:
+    from gpuherd.core.spec import ClusterSpec
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 60.0, 600.0
 """Seconds between two rounds of tries. The pause doubles."""
@@ -90,7 +94,8 @@ def bring_up(stack: Stack, agree: Callable[[str], None]) -> None:
 
 def bring_up_within(seconds: float, stack: Stack, agree: Callable[[str], None]) -> None:
     """As `bring_up`, again and again while all is sold out. The stack's hook is told how that ends."""
-    hook = stack.spec(secrets=True).notify
+    spec = stack.spec(secrets=True)
+    hook = spec.notify
 
     def tell(state: str, text: str) -> None:
         if hook:
@@ -100,7 +105,7 @@ def bring_up_within(seconds: float, stack: Stack, agree: Callable[[str], None]) 
                 stack.sink.warn(str(error))
 
     try:
-        _keep_trying(seconds, stack, agree)
+        _keep_trying(seconds, stack, spec, agree)
     except HerdError as error:
         tell("failed", f"The cluster did not come up. {error.cause.splitlines()[0]}")
         raise
@@ -109,9 +114,9 @@ def bring_up_within(seconds: float, stack: Stack, agree: Callable[[str], None]) 
     tell("up", f"The cluster is up{price}.")
 
 
-def _keep_trying(seconds: float, stack: Stack, agree: Callable[[str], None]) -> None:
+def _keep_trying(seconds: float, stack: Stack, spec: "ClusterSpec", agree: Callable[[str], None]) -> None:
     """Only the first round asks, and shows Pulumi's output. It has been through every type and region."""
-    spec, updates = stack.spec(), PulumiUpdates(stack)
+    updates = PulumiUpdates(stack)
     deadline = time.time() + seconds  # By the wall clock, so that a laptop which wakes the next day rents nothing.
     pause = _FIRST_PAUSE
     while True:
