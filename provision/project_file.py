@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from gpuherd.agent.protocol.advice import pulumi
 from gpuherd.core.pulumi_state import project_file
 
 _WHY_PIP = "Without this, a uv.lock or poetry.lock makes Pulumi choose another environment."
@@ -86,5 +87,8 @@ def needed_by_hand(folder: Path) -> list[str]:
     if (virtualenv := options.get("virtualenv")) and not (path.parent / str(virtualenv)).exists():
         needed.append(f"Remove `virtualenv`. There is no {virtualenv} here, so Pulumi would make one without gpuherd.")
     if "refresh" not in (settings.get("options") or {}):
-        needed.append(f"Add the line `options: {{refresh: always}}`. {_WHY_REFRESH}")
+        needed.append(
+            f"Add the line `options: {{refresh: always}}`. {_WHY_REFRESH} A refresh in the wrong AWS account "
+            f"would forget the nodes, so for each stack that is up, first record its account with: {pulumi('up')}"
+        )
     return needed

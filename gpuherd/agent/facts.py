@@ -8,8 +8,9 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from .dispatch import older_release
 from .environments import activation
-from .protocol.errors import HerdError
+from .protocol.errors import HerdError, VersionError
 from .protocol.replies import NodeFacts
 from .system import gpus
 
@@ -23,6 +24,10 @@ def gather(root: Path) -> NodeFacts:
         "gpus": [],
     }
     facts["ends_jobs"] = _kills_at_logout()
+    try:
+        older_release.check(root)
+    except VersionError as refusal:
+        facts["older_release"] = [refusal.cause, refusal.remedy]
     nvcc = shutil.which("nvcc", path=activation.host_path(root))
     if nvcc:
         facts["nvcc"] = _find(r"release ([\d.]+)", subprocess.run([nvcc, "-V"], capture_output=True, text=True).stdout)

@@ -89,8 +89,10 @@ def _nodes(cluster: Nodes) -> Iterator[Check]:
     for name, answer in zip(cluster.names, answers, strict=True):
         if isinstance(answer, HerdError):
             yield Check(name, "fail" if name in cluster.running else "warn", answer.cause, answer.remedy)
-        else:
-            yield from judge(name, answer)
+            continue
+        if "older_release" in answer and name == cluster.names[0]:  # It has the queue.
+            yield Check("upgrade", "fail", *answer["older_release"])
+        yield from judge(name, answer)
 
 
 def judge(node: str, facts: NodeFacts) -> Iterator[Check]:

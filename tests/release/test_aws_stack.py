@@ -6,14 +6,17 @@ import json
 import re
 import sys
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
 from gpuherd.agent.store.mirror import Mirror
 from gpuherd.agent.system import disk
+from gpuherd.core.backends.aws.backend import AwsBackend
 from gpuherd.core.backends.interface import backend_for
 from gpuherd.core.inventory import Inventory
+from gpuherd.core.spec import ClusterSpec
 from tests.faults.test_parsers import REQUEST, STATE
 from tests.rehearsal.fixtures import instances, leftovers
 from tests.release.releases import key_paths
@@ -54,6 +57,14 @@ def mirrored_job(store, cluster, root):
     return job
 
 
+def upgrade_advice(inventory):
+    """The commands that `fab doctor` gives for it, before it asks any node."""
+    checks = AwsBackend.preflight(
+        SimpleNamespace(aws_profile=lambda: None), ClusterSpec.from_config({}), Inventory.from_output(inventory)
+    )
+    return [check.remedy.partition("run: ")[2] for check in checks if check.name == "upgrade"]
+
+
 def agent_in(archive):
     with zipfile.ZipFile(io.BytesIO(archive.read_bytes())) as opened:
         return {name.removeprefix("gpuherd_agent/"): opened.read(name) for name in opened.namelist()}
@@ -70,12 +81,14 @@ def test_no_node_is_replaced_and_its_user_data_can_boot_today_s_agent(aws_projec
     before, first = nodes(cloud), download(cloud, inventory["store"], tmp_path / "released store")
     assert len(before) == 2 and agent_in(first / "config/agent.zip") == release.agent()
 
+    assert upgrade_advice(inventory) == ["pulumi up && fab stop --force && fab start"]
+
     project.configure(budget=50)
     steps = json.loads(project.pulumi("preview", "--json", "--show-sames").stdout)["steps"]
     planned = [step["op"] for step in steps if "aws:ec2/instance:Instance::" in step["urn"] and step["op"] != "refresh"]
     assert len(planned) == 2 and set(planned) <= {"same", "update"}
     project.pulumi("up", "--yes", "--skip-preview")
-    assert nodes(cloud) == before
+    assert nodes(cloud) == before and not upgrade_advice(project.inventory())
     assert key_paths(inventory) <= key_paths(project.inventory()) and quota_keys <= key_paths(project.json("quota"))
     store = download(cloud, inventory["store"], tmp_path / "store")
     old, new = (json.loads((folder / "config/cluster.json").read_text()) for folder in (first, store))
@@ -106,6 +119,7 @@ def test_a_spot_cluster_can_be_fetched_from_and_destroyed(aws_project, cloud, re
         release.init(project)
         project.up(spot="true")
     before, inventory = nodes(cloud), Inventory.from_output(project.inventory())
+    assert upgrade_advice(project.inventory()) == ["fab down && fab up"]
     backend = backend_for(inventory)
     assert [(each.node.id, each.state) for each in backend.live_nodes()] == [(before["node0"]["id"], "running")]
     job = mirrored_job(backend.store(), inventory.cluster, project.root)

@@ -45,6 +45,12 @@ def test_a_stopped_cluster_with_its_jobs_is_carried_on(project, release, release
         running = queue("running", f"GATE={gate}", f"DIARY={diary}")
         until(lambda: diary.exists() and diary.read_text().count("running begins") == 2)
         released_keys = json_keys(project, released["tasks"], finished)
+    as_released = (project.folder / "Pulumi.yaml").read_bytes()
+    advice = " ".join(project.fab("doctor", status=1).stdout.split())
+    (project.folder / "Pulumi.yaml").write_bytes(as_released)
+    assert "An older gpuherd is still running" in advice and "pulumi up && fab stop --force && fab start" in advice
+    assert "first record its account with: pulumi up" in advice.partition("refresh: always")[2]
+    with release.driving(project):
         project.fab("stop", "--force")
     key = (project.home / "keys/id_ed25519").read_bytes()
 

@@ -20,7 +20,7 @@ def check(root: Path) -> None:
     if has_older_scheduler or has_older_job or heartbeat.has_older_guard(root):
         restart = f"{pulumi('up')} && {fab('stop', force=True)} && {fab('start')}"
         raise VersionError(
-            "An older gpuherd is still running on this cluster, so nothing was queued.",
+            "An older gpuherd is still running on this cluster, so no job can be queued.",
             f"Restart it, now or once its jobs have ended: {restart}\n"
             f"Running jobs get their time to save, and go on with: {fab('resume', all=True)}",
         )

@@ -48,6 +48,8 @@ class NodeFacts(TypedDict, total=False):
     gpus: list[GpuRecord]
     occupants: list[str]
     driver_fault: list[str]
+    older_release: list[str]
+    """The cause and the remedy, if processes of an older release run there."""
     faults: list[str]
     """Of single cards."""
     ends_jobs: bool

@@ -20,7 +20,7 @@ from gpuherd.core.backends.aws.account import Account, remedy_for
 from gpuherd.core.backends.aws.bandwidth import BASELINE_GBPS
 from gpuherd.core.backends.aws.host_keys import verified_host_key
 from gpuherd.core.backends.aws.instances import describe_instances, is_spot
-from gpuherd.core.backends.aws.inventory import AwsFacts
+from gpuherd.core.backends.aws.inventory import AwsFacts, upgrade_checks
 from gpuherd.core.backends.aws.mirrors import await_mirror
 from gpuherd.core.backends.aws.s3_store import Objects
 from gpuherd.core.backends.aws.spot_nodes import SpotNodes
@@ -63,7 +63,8 @@ class AwsBackend(Backend):
 
         if inventory is None:
             return checklist(spec, None, stack.aws_profile())
-        return checklist(spec.model_copy(update={"region": inventory.region}), inventory.cluster, stack.aws_profile())
+        spec = spec.model_copy(update={"region": inventory.region})
+        return [*checklist(spec, inventory.cluster, stack.aws_profile()), *upgrade_checks(inventory)]
 
     @classmethod
     def bring_up(cls, stack: StackSettings, spec: "ClusterSpec", updates: Updates, agree: Progress) -> None:

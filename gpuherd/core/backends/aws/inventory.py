@@ -4,6 +4,8 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
+from gpuherd.agent.protocol.advice import fab, pulumi
+from gpuherd.core.checks import Check
 from gpuherd.core.inventory import Inventory
 
 
@@ -34,3 +36,16 @@ class AwsFacts(BaseModel):
 
     def host(self, instance_id: str, public_address: str | None, private_address: str) -> str:
         return instance_id if self.access == "ssm" else public_address or private_address
+
+
+def upgrade_checks(inventory: Inventory) -> list[Check]:
+    """A failure if a release made the cluster's last `up`, since the nodes boot the agent which that has stored."""
+    facts = AwsFacts.of(inventory)
+    if "auto_scaling" in facts.model_fields_set:
+        return []
+    if facts.spot:
+        steps = f"{fab('down')} && {fab('up')}"
+    else:
+        steps = f"{pulumi('up')} && {fab('stop', force=True)} && {fab('start')}"
+    cause = "An older gpuherd brought this cluster up. Its nodes boot that one's guard, so no job can be queued."
+    return [Check("upgrade", "fail", cause, f"Now or once its jobs have ended, run: {steps}")]
