@@ -12,8 +12,11 @@ Message = Dict[str, Any]
 """JSON that has not been given a type yet, or that one module keeps to itself."""
 CHUNK = 1 << 20
 """The most file content in one frame."""
-SSH_COMMAND = "exec python3 -Xutf8 -ISc 'import sys;exec(sys.stdin.buffer.readline())' gpuherd-agent"
-"""Runs the first line of its input. It means the same in sh, csh and fish, and its last word is a label in `ps`."""
+SSH_COMMAND = "exec python3 -Xutf8 -ISc 'import sys;exec(sys.stdin.buffer.raw.readline())' gpuherd-agent"
+"""Runs the first line of its input, and reads no further. It means the same in sh, csh and fish.
+
+Its last word is a label in `ps`.
+"""
 GREETING = b"gpuherd-agent-ready\n"
 """The agent's first line. Whatever comes before it was printed by the user's shell."""
 LARGEST = 1 << 29

@@ -9,14 +9,17 @@ from pathlib import Path
 
 import gpuherd.agent
 from gpuherd.agent.protocol import manifest
+from gpuherd.agent.system import disk
 from gpuherd.core.home import home_folder, write_atomically
 
 _FOLDER = Path(gpuherd.agent.__file__).parent
 
 
 @functools.cache
-def sources() -> list[Path]:
-    return sorted(_FOLDER.rglob("*.py"))
+def sources() -> dict[str, int]:
+    """The agent's modules in order, each with the time at which it was last touched."""
+    found = disk.walk(_FOLDER, lambda folder: not folder.endswith("__pycache__"))
+    return dict(sorted((path, status.st_ctime_ns) for path, status in found if path.endswith(".py")))
 
 
 @functools.cache
@@ -25,24 +28,23 @@ def bundle() -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for path in sources():
-            member = zipfile.ZipInfo(f"gpuherd_agent/{path.relative_to(_FOLDER).as_posix()}")
+            member = zipfile.ZipInfo(f"gpuherd_agent/{path}")
             member.external_attr = 0o644 << 16
-            archive.writestr(member, path.read_bytes(), zipfile.ZIP_DEFLATED, compresslevel=1)
+            archive.writestr(member, (_FOLDER / path).read_bytes(), zipfile.ZIP_DEFLATED, compresslevel=1)
     return buffer.getvalue()
 
 
 @functools.cache
 def cached_bundle() -> bytes:
     """The same, kept between commands for as long as no source file is touched."""
-    stamps = [(str(path), path.stat().st_ctime_ns) for path in sources()]
     with contextlib.suppress(OSError):
         kept = home_folder("cache", "agent") / manifest.digest(os.fsencode(_FOLDER))
         key, _, code = kept.read_bytes().partition(b"\n") if kept.exists() else (b"", b"", b"")
-        if key == _key(stamps, code):
+        if key == _key(code):
             return code
-        write_atomically(kept, _key(stamps, bundle()) + b"\n" + bundle())
+        write_atomically(kept, _key(bundle()) + b"\n" + bundle())
     return bundle()
 
 
-def _key(stamps: object, code: bytes) -> bytes:
-    return manifest.digest(repr(stamps).encode() + code).encode()
+def _key(code: bytes) -> bytes:
+    return manifest.digest(repr(sources()).encode() + code).encode()

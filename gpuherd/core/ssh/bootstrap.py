@@ -1,6 +1,7 @@
-"""What an SSH session is sent first: a line of Python that unpacks the agent and starts it, and then the agent.
+"""What an SSH session is sent first: a little Python that unpacks the agent and starts it, and then the agent.
 
-That line runs on whatever `python3` the node has, and leaves a key for TLS on a node that has none.
+That runs on whatever `python3` the node has, and leaves a key for TLS on a node that has none. The agent is left
+out for a node that is likely to have it, since it takes a third of a second on a slow uplink.
 """
 
 import hashlib
@@ -11,12 +12,20 @@ from gpuherd.core.ssh.agent_bundle import cached_bundle, sources
 
 UNFIT = 78
 """The exit status of a bootstrap that cannot work on the node."""
+NO_AGENT = 79
+"""That of one which came without the agent, and did not find it there."""
+_FIRST_LINE = """
+def read(size, data=b""):
+    while len(data) < size:
+        data += sys.stdin.buffer.raw.read(size - len(data)) or sys.exit(1)
+    return data
+exec(read({size}))
+"""
+"""Nothing may be read ahead, since a resident may take the stream over."""
 _SOURCE = """
 import gc, os
 gc.set_threshold(100_000)  # A manifest is many small objects, and none of them is garbage.
-work_dir, code = {work_dir!r}, b""
-while len(code) < {size}:  # Nothing may be read ahead, since a resident may take the stream over.
-    code += sys.stdin.buffer.read1({size} - len(code)) or sys.exit(1)
+work_dir, code = {work_dir!a}, read({size})
 def unfit(why):
     sys.stderr.write(why)
     sys.exit({unfit})
@@ -31,6 +40,8 @@ folder = os.path.join(root, "agent", {name!r})
 def whole():  # A site's purge takes old files and leaves their folders.
     return sum(name.endswith(".py") for _, _, names in os.walk(folder) for name in names) >= {files}
 if not whole():
+    if not code:
+        sys.exit({no_agent})
     import io, shutil, tempfile, zipfile
     try:
         top = os.path.dirname(os.path.dirname(root))
@@ -57,18 +68,10 @@ try:
         os.rename(draft, key)
 except OSError:
     pass  # A node with a full disk must still give its results.
-if sys.version_info < (3, 8):  # What has been read ahead would be lost in an exec, so the input is passed on.
-    import subprocess, threading
+if sys.version_info < (3, 8):
     serve = "import sys; sys.path.insert(0, %a); from gpuherd_agent.{module} import main; main(*%a)"
     serve %= (folder, [work_dir] + {arguments!a})
-    agent = subprocess.Popen([python, "-Xutf8", "-ISc", serve, "gpuherd-agent"], stdin=subprocess.PIPE)
-    def pass_on():
-        for data in iter(lambda: sys.stdin.buffer.read1(1 << 16), b""):
-            agent.stdin.write(data)
-            agent.stdin.flush()
-        agent.stdin.close()
-    threading.Thread(target=pass_on, daemon=True).start()
-    os._exit(agent.wait())
+    os.execv(python, [python, "-Xutf8", "-ISc", serve, "gpuherd-agent"])
 def hand_over(address):
     import _socket, marshal, _struct
     line = _socket.socket(_socket.AF_UNIX)
@@ -101,22 +104,26 @@ os._exit(0)  # Taking the interpreter apart would cost more than most requests.
 """
 
 
-def first_bytes(work_dir: str, key: str, module: str, arguments: Sequence[object], login: str) -> bytes:
+def first_bytes(
+    work_dir: str, key: str, module: str, arguments: Sequence[object], login: str, with_agent: bool
+) -> bytes:
     """The `main` of the agent's `module` is given the work folder and the `arguments`.
 
     `login` names a kept login, beside which a loaded agent is to stay. It is empty for none.
     """
-    code = cached_bundle()
+    agent = cached_bundle()
+    code = agent if with_agent else b""
     source = _SOURCE.format(
         work_dir=work_dir,
         size=len(code),
-        name=hashlib.sha256(code).hexdigest()[:16],
+        name=hashlib.sha256(agent).hexdigest()[:16],
         files=len(sources()),
         unfit=UNFIT,
+        no_agent=NO_AGENT,
         key_file=tls.KEY_FILE,
         key=key,
         module=module,
         arguments=list(arguments),
         login=login,
-    )
-    return f"exec({source!a})\n".encode() + code
+    ).encode()
+    return f"exec({_FIRST_LINE.format(size=len(source))!a})\n".encode() + source + code

@@ -40,6 +40,10 @@ class Unreachable(HerdError):
     code = "unreachable"
 
 
+class _NoAgent(Unreachable):
+    """The node has not kept the agent, or has that of another version."""
+
+
 def ssh_command(route: Route, **settings: str) -> list[str]:
     """`ssh` and its options, up to the destination."""
     config = login.config_file() if route.own_config else os.devnull
@@ -71,7 +75,7 @@ class Link:
         """`remedy` says what to do if the node does not answer. `keep_for` is a cluster's id, to keep the login."""
         self.name, self.route, self.work_dir, self._remedy = name, route, work_dir, remedy
         self._ssh: subprocess.Popen[bytes] | None = None
-        self._greeted = self._hung_up = self._reused = False
+        self._greeted = self._hung_up = self._reused = self._lacked_agent = False
         self._control = multiplexing.control_path(keep_for, route)
         self._asked_ahead: list[Message] = []
         """The requests that went with an earlier one, and whose replies have yet to be read."""
@@ -135,7 +139,8 @@ class Link:
     def _first_bytes(self) -> bytes:
         key = key_for(f"{self.route.destination} {self.work_dir}")
         kept = self._control.name if self._control and self.may_stay else ""
-        return bootstrap.first_bytes(self.work_dir, key, self.module, self.arguments, kept)
+        with_agent = self._lacked_agent or not self._reused  # A kept login has brought it, and costs little to try.
+        return bootstrap.first_bytes(self.work_dir, key, self.module, self.arguments, kept, with_agent)
 
     def _end_if_stale(self) -> None:
         """End a kept connection that has not answered.
@@ -154,6 +159,13 @@ class Link:
             wire.send(self.open(), message, payload)
         except BrokenPipeError:
             self._reply(None)  # Raises the reason.
+
+    def hint(self, message: Message) -> None:
+        """Send at once a frame that has no reply, and without which all still works."""
+        if not self._asked_ahead:
+            with contextlib.suppress(BrokenPipeError):
+                wire.send(self.open(), message)
+                self._outgoing.flush()
 
     def agent(self, frames: Frames | None = None, payload: bytes = b"", then: Sequence[Message] = ()) -> "AgentClient":
         """The agent's requests. `frames` is given what comes before a reply, and `payload` goes with the request."""
@@ -184,6 +196,9 @@ class Link:
                     self._outgoing.flush()
                 self._asked_ahead, self._payload_ahead = list(then), payload
             return self._reply(frames)
+        except _NoAgent:
+            self._lacked_agent = True
+            return self.call(do, payload, frames, then, **arguments)
         except Unreachable:
             if self._greeted or not (self._reused and self._control):
                 raise
@@ -234,6 +249,8 @@ class Link:
         last = said.splitlines()[-1] if said else "the connection ended"
         if self._greeted:
             return Unreachable(f"{self.name} is unreachable: {last}", self._remedy())
+        if status == bootstrap.NO_AGENT and not self._lacked_agent:
+            return _NoAgent(f"{self.name} no longer has gpuherd's agent.", "Try again.")
         if status == bootstrap.UNFIT:
             return NodeError(f"{self.name}: {last}.", "Put that right on the node, or choose another `workDir`.")
         if "python3" in said:

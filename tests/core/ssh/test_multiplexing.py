@@ -10,6 +10,7 @@ import gpuherd
 from gpuherd.core.backends.hosts import HostsBackend
 from gpuherd.core.inventory import Inventory
 from gpuherd.core.ssh import multiplexing
+from gpuherd.core.ssh.agent_bundle import bundle
 from gpuherd.core.ssh.keys import ensure_key
 from gpuherd.core.ssh.link import settings
 from tests.hosts import use_hosts
@@ -38,7 +39,12 @@ def test_commands_share_a_login_until_it_breaks_and_destroy_ends_it(project, hos
     assert (logins(host), masters(cluster)) == (1, {}), "the API closes what it opened"
 
     project.fab("deploy", project.workload("w", "run: 'true'"))
+    sent = relay.moved["up"]
     project.fab("jobs")
+    assert relay.moved["up"] - sent < len(bundle()) / 10, "the agent has come with the login"
+    (agents,) = host.home.glob("**/node0/agent")
+    shutil.rmtree(agents)
+    project.fab("deploy", project.workload("w", "run: 'true'"))
     assert logins(host) == 2
     relay.cut()
     assert (project.fab("run", "echo again").stdout, logins(host)) == ("again\n", 3)
