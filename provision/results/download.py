@@ -205,8 +205,7 @@ def is_fetched(job: JobRecord, runs: Path = Path("runs")) -> bool:
     if not job["nodes"]:  # It has never started, so it has nothing.
         return bool(job["ended"])
     with contextlib.suppress(OSError):
-        with open(f"{runs}/{job['id']}/.fetched/attempts", "rb", buffering=0) as file:
-            arrived = file.readall() == _stage_of(job).encode()
+        arrived = disk.read_small(f"{runs}/{job['id']}/.fetched/attempts") == _stage_of(job).encode()
         if job["ended"] and arrived and all(_is_whole(_node_path(job, name, runs)) for name in job["nodes"]):
             return True
     return bool(job["ended"] and later_cluster(job, runs))

@@ -36,18 +36,18 @@ _OPEN = "open"
 """In the ledger, of a file that the job had not finished."""
 _COARSEST_TIME = 2 * 10**9
 """The nanoseconds to which a disk may round the time of a file, as FAT does."""
+_parse = json.JSONDecoder().raw_decode
 _WRITE = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
 
 
 def _notes(folder: str | Path) -> str:
     """Paths are text here, which halves the time of a listing that looks into thousands of folders."""
-    parent, name = os.path.split(folder)
+    parent, _, name = str(folder).rpartition("/")
     return f"{parent or '.'}/.fetched/{name}"
 
 
 def _note(folder: str | Path, name: str) -> bytes:
-    with open(f"{_notes(folder)}/{name}", "rb", buffering=0) as file:
-        return file.readall()
+    return disk.read_small(f"{_notes(folder)}/{name}")
 
 
 def _lines(folder: str | Path) -> list[str]:
@@ -70,8 +70,8 @@ class _Ledger(NamedTuple):
 def _recall(folder: str | Path) -> _Ledger:
     have, begun, unfinished = {}, {}, set()
     for line in _lines(folder):
-        with contextlib.suppress(ValueError, TypeError, OSError, RecursionError):
-            path, (size, modified), whole = json.loads(line)
+        try:
+            path, (size, modified), whole = _parse(line)[0]
             if not isinstance(path, str):
                 continue
             if whole == _OPEN:
@@ -86,6 +86,8 @@ def _recall(folder: str | Path) -> _Ledger:
                 begun[path] = [*stamp, os.stat(_part(folder, path)).st_size]
             elif whole == _NOT_KEPT or not _is_torn(os.lstat(f"{folder}/{path}"), stamp):
                 have[path] = stamp
+        except (ValueError, TypeError, OSError, RecursionError):  # The line is torn, or the file is gone.
+            continue
     return _Ledger(have, begun, unfinished)
 
 

@@ -64,11 +64,20 @@ def _content(path: Path) -> bytes:
     """Over NFS, a read fails if another machine replaces the file meanwhile. The next one finds the new file."""
     for _ in range(5):
         try:
-            return path.read_bytes()
+            return read_small(path)
         except OSError as error:
             if error.errno != errno.ESTALE:
                 raise
-    return path.read_bytes()
+    return read_small(path)
+
+
+def read_small(path: str | Path) -> bytes:
+    """A file's bytes, with half the system calls of `open`. A listing of jobs reads tens of thousands."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return b"".join(iter(lambda: os.read(descriptor, 1 << 16), b""))
+    finally:
+        os.close(descriptor)
 
 
 def read_record(path: Path, kind: type[Record]) -> Record:
