@@ -29,8 +29,11 @@ def side_by_side(work: Callable[[Item], Result], items: Iterable[Item]) -> list[
                 crashes.append(error)
             progress.release()
 
-    for first in range(min(len(items), MOST_THREADS)):
-        threading.Thread(target=run, args=(first,), daemon=True).start()
+    if len(items) == 1:
+        run(0)
+    else:
+        for first in range(min(len(items), MOST_THREADS)):
+            threading.Thread(target=run, args=(first,), daemon=True).start()
     for _ in items:
         progress.acquire()
         if crashes:

@@ -33,6 +33,11 @@ def git(folder: Path, *words: str, feed: Iterable[str] = (), **variables: str) -
     return None if done.returncode else os.fsdecode(done.stdout)
 
 
+def holds(folder: Path) -> bool:
+    """Whether some repository holds the folder."""
+    return any((each / ".git").exists() for each in (folder, *folder.parents))
+
+
 def is_committed(file: Path) -> bool:
     """Whether the present commit has this file just as it is, so that whoever has the repository has the file."""
     if not shutil.which("git"):
@@ -44,7 +49,7 @@ def is_committed(file: Path) -> bool:
 def snapshot(folder: Path) -> Path | None:
     """The `.git` for this folder, which may lie below the top of its repository. None if there is no commit."""
     asked = ("--show-prefix", "--absolute-git-dir", "HEAD", "--symbolic-full-name", "HEAD")
-    if not shutil.which("git") or not (found := git(folder, "rev-parse", *asked)):
+    if not (holds(folder) and shutil.which("git")) or not (found := git(folder, "rev-parse", *asked)):
         return None
     _, home, head, branch = found.removesuffix("\n").rsplit("\n", 3)
     listing = ("for-each-ref", "--sort=-creatordate", f"--count={MAX_TAGS}", "refs/tags")

@@ -88,6 +88,8 @@ def _call(body: Body, arguments: dict[str, Any]) -> int | None:
     except BrokenPipeError:  # As in `fab logs | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    finally:
+        gc.freeze()
 
 
 def _check_words(name: str, positionals: list[str], alone: Task[Any] | None) -> None:

@@ -4,6 +4,7 @@ Each pass streams from one packed list to the next, so that a folder's size hard
 """
 
 import contextlib
+import itertools
 import os
 import stat
 import time
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuherd.agent.protocol import credentials, manifest
-from gpuherd.agent.protocol.manifest import Entry, Manifest
+from gpuherd.agent.protocol.manifest import Entry
 from gpuherd.core.home import home_folder, write_atomically
 
 from ..progress import QUIET, Meter, Sink
@@ -22,6 +23,8 @@ Found = tuple[str, os.stat_result]
 Row = list[Any]
 """Path, mode, size, modification time, change time, a file's digest if it is known, and whether it holds secrets."""
 _ROW_VERSION = b"2"
+_UNPACKED_ROWS = 20_000
+"""So many take little memory as they are, and packing them would only take time."""
 _SETTLING_NS = 2 * 10**9
 """A file can change again within one tick of a coarse clock, so the digest of a younger one is not kept."""
 
@@ -33,10 +36,10 @@ def describe(
     with_times: bool,
     sink: Sink = QUIET,
     is_public: Callable[[Path], bool] = lambda file: False,
-) -> Manifest:
-    """The manifest of these files.
+) -> Iterator[Entry]:
+    """The entries of a manifest for these files.
 
-    `found` comes depth first and by name. It is gone through to its end before any file is read.
+    `found` comes depth first and by name. It is gone through to its end before this returns or any file is read.
     `is_public` is asked about each file that looks like a secret.
     """
     kept = home_folder("cache", "digests") / manifest.digest(_ROW_VERSION + os.fsencode(key))
@@ -56,11 +59,17 @@ def describe(
                 row[4:] = row[4] if row[4] < settled else None, *_examine(f"{folder}/{row[0]}", row[2], meter)
             yield row
 
-    rows: Iterable[Row] = read(manifest.unpack(manifest.pack(listed())))
+    rows: Iterable[Row] = read(_collected(listed()))
     if worth_keeping:
         write_atomically(kept, packed := manifest.pack(rows))
         rows = manifest.unpack(packed)
-    return Manifest(manifest.pack(_entry(folder, row, with_times, is_public) for row in rows))
+    return (_entry(folder, row, with_times, is_public) for row in rows)
+
+
+def _collected(rows: Iterator[Row]) -> Iterator[Row]:
+    """The same rows, all of which have been made by the time that this returns."""
+    first = list(itertools.islice(rows, _UNPACKED_ROWS))
+    return itertools.chain(first, manifest.unpack(manifest.pack(rows)))
 
 
 def _examine(path: str, size: int, meter: Meter) -> tuple[str, bool]:

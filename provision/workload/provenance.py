@@ -8,6 +8,7 @@ from pathlib import Path
 from gpuherd.agent.protocol import manifest
 from gpuherd.agent.protocol.records import Experiment, GitState
 
+from ..git import repository
 from ..git.repository import git
 from . import slurm_lines
 from .definition import Workload
@@ -49,7 +50,7 @@ def git_state(folder: Path) -> GitState | None:
 
     None outside a repository. Only changes within the folder make it dirty, new files among them.
     """
-    if not any((each / ".git").exists() for each in (folder, *folder.parents)):
+    if not repository.holds(folder):
         return None
     options = ("--porcelain=v2", "--branch", "--no-ahead-behind", "--untracked-files=normal", "--ignored=matching")
     try:

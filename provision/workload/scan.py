@@ -6,6 +6,7 @@ import re
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -51,17 +52,19 @@ class Tree:
 
 def scan_code(folder: Path, leave_out: Iterable[str] = (), sink: Sink = QUIET) -> Tree:
     """What git would keep, less results, virtual environments and the relative paths in `leave_out`."""
-    ignored, leave_out = _ignored(folder, ""), set(leave_out)
-    skipped = ignored | leave_out
-    if home().is_relative_to(folder):
-        skipped.add(home().relative_to(folder).as_posix())
-    tops = [""]
-    found = _limit_code(folder, _walk_code(folder, "", skipped, tops, sink))
-    entries = describe(folder, folder, found, with_times=True, sink=sink, is_public=repository.is_committed)
-    made = {top: each for top in tops if (each := repository.snapshot(folder / top))}
-    if made:
-        added = (entry for top, each in made.items() for entry in repository.entries(each, top))
-        entries = Manifest(manifest.pack(itertools.chain(entries, added)))
+    with ThreadPoolExecutor(1) as meanwhile:
+        own_repository = meanwhile.submit(repository.snapshot, folder)
+        ignored, leave_out = _ignored(folder, ""), set(leave_out)
+        skipped = ignored | leave_out
+        if home().is_relative_to(folder):
+            skipped.add(home().relative_to(folder).as_posix())
+        nested: list[str] = []
+        found = _limit_code(folder, _walk_code(folder, "", skipped, nested, sink))
+        files = describe(folder, folder, found, with_times=True, sink=sink, is_public=repository.is_committed)
+    snapshots = {"": own_repository.result(), **{top: repository.snapshot(folder / top) for top in nested}}
+    made = {top: each for top, each in snapshots.items() if each}
+    added = (entry for top, each in made.items() for entry in repository.entries(each, top))
+    entries = Manifest(manifest.pack(itertools.chain(files, added)))
     left = sorted({path.rstrip("/") for path in ignored} - leave_out, key=lambda path: (len(path), path))
     return Tree(folder, entries, tuple(left[:100]), {f"{top}.git/": each for top, each in made.items()})
 
@@ -76,7 +79,7 @@ def scan_input(path: Path, sink: Sink = QUIET) -> Tree:
     else:
         raise WorkloadError(f"{path} is neither a file nor a folder.", "Save it to a file, and give that as the input.")
     # Without times, so that an input keeps its name on the node for as long as its content is the same.
-    return Tree(folder, describe(folder, path, found, with_times=False, sink=sink))
+    return Tree(folder, Manifest(manifest.pack(describe(folder, path, found, with_times=False, sink=sink))))
 
 
 def _ignored(folder: Path, prefix: str) -> set[str]:
@@ -93,8 +96,8 @@ def _ask_git(folder: Path) -> set[str] | None:
     """git itself is asked, so that every rule means exactly what it means there. None if it will not say."""
     place: tuple[str, ...] = ()
     listing = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
-    output = git(folder, *listing)
-    if output is None and any((each / ".git").exists() for each in (folder, *folder.parents)):
+    output = None
+    if repository.holds(folder) and (output := git(folder, *listing)) is None:
         return None  # It does not trust a repository that belongs to another account.
     if output is None or output.startswith(("./", "../")):  # In no repository, or itself ignored by the one around it.
         empty = home_folder("cache", "empty.git")
