@@ -28,8 +28,8 @@ _ONE_NODE = "or put `nodes: 1` in workload.yaml."
 class LauncherWatch:
     """Looks, ever less often, at the processes of a job that runs on several nodes."""
 
-    def __init__(self, marker: str, rank: int, nodes: int) -> None:
-        self.marker, self.rank, self.nodes = marker, rank, nodes
+    def __init__(self, family: processes.NewFamily, rank: int, nodes: int) -> None:
+        self.family, self.rank, self.nodes = family, rank, nodes
         self._due: float | None = None
         self._pause = 0.3
 
@@ -40,7 +40,7 @@ class LauncherWatch:
             return None
         self._pause = min(self._pause * 1.1, 5)
         self._due = time.monotonic() + self._pause
-        for process in processes.family(self.marker):
+        for process in self.family.members():
             words = os.fsdecode(processes.read(process.pid, "cmdline")).split("\0")[:-1]
             if _launcher(words):
                 pairs = (

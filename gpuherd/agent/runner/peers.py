@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import hmac
 import os
-import re
 import socket
 import time
 from pathlib import Path
@@ -366,7 +365,8 @@ class Follower(Peers):
 
 
 def _with_port(address: str, port: int) -> str:
-    address = re.sub(r"^::ffff:(?=[0-9.]+$)", "", address)
+    if address.startswith("::ffff:") and "." in address:
+        address = address.rpartition(":")[2]
     return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import ipaddress
 import os
 import socket
@@ -67,9 +68,9 @@ def _interfaces_of(text: str) -> list[str]:
 class ContactWatch:
     """Looks, ever less often, for a TCP connection between a job on its first node and any of the others."""
 
-    def __init__(self, marker: str, port: int, others: Iterable[socket.socket]) -> None:
+    def __init__(self, family: processes.NewFamily, port: int, others: Iterable[socket.socket]) -> None:
         """`port` is MASTER_PORT, and `others` the supervisor's own connections to them."""
-        self.marker, self.port = marker, port
+        self.family, self.port = family, port
         self.peers = set()
         for each in others:
             with contextlib.suppress(OSError):  # The listener has no peer.
@@ -94,13 +95,18 @@ class ContactWatch:
         ends = [(near, far, inode) for near, far, inode in ends if far[0] in self.peers]
         if any(self.port in (near[1], far[1]) for near, far, _ in ends):
             return True
-        held = sockets.held_by(process.pid for process in processes.family(self.marker))
+        held = sockets.held_by(process.pid for process in self.family.members())
         own = {(near, far) for near, far, inode in ends if int(inode) in held}
         return any((far, near) not in own for near, far in own)
 
 
 def _end(text: str) -> tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int]:
-    """The kernel prints an address as 32-bit words in this machine's byte order."""
     words, port = text.split(":")
+    return _host(words), int(port, 16)
+
+
+@functools.lru_cache(maxsize=1024)
+def _host(words: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    """The kernel prints an address as 32-bit words in this machine's byte order."""
     packed = b"".join(struct.pack("=I", int(words[at : at + 8], 16)) for at in range(0, len(words), 8))
-    return _address(packed), int(port, 16)
+    return _address(packed)

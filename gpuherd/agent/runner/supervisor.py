@@ -19,7 +19,7 @@ from ..protocol.advice import fab, pulumi
 from ..protocol.errors import DISK_FULL, HerdError, SetupError, explain
 from ..protocol.records import GRACE, Attempt, Contact, JobRequest, Outcome, Secrets, Stage
 from ..protocol.store_records import STORING
-from ..system import disk, process_runner
+from ..system import disk, process_runner, processes
 from ..system.process_runner import ProcessRunner
 from ..telemetry.sampler import Sampler
 from . import borrowing, hangs, launch, launchers, spanning
@@ -101,9 +101,10 @@ class Supervisor:
         self.port = 0
         self.workers: list[str] = []
         self.sampler = Sampler(job)
-        self.contacts = spanning.ContactWatch(job.marker, 0, ())
+        self.family = processes.NewFamily(job.marker)
+        self.contacts = spanning.ContactWatch(self.family, 0, ())
         self.output: hangs.HangWatch | None = None
-        self.launchers = launchers.LauncherWatch(job.marker, self.request["rank"], len(self.request["about"]["nodes"]))
+        self.launchers = launchers.LauncherWatch(self.family, self.request["rank"], len(self.request["about"]["nodes"]))
         self.guarded = self.hung = False
         self.curve = None
         if not self.request["rank"] and (rule := self.request["about"].get("stop_early")):
@@ -375,7 +376,7 @@ class Supervisor:
         meeting_point = (self.peers.address, self.port)
         own = next((each.getsockname()[0] for each in reversed(self.peers.sockets())), "")
         self.contacts = spanning.ContactWatch(
-            self.job.marker, self.port, () if self.request["rank"] else self.peers.sockets()
+            self.family, self.port, () if self.request["rank"] else self.peers.sockets()
         )
         secrets = {"JOB_SECRET": self.peers.secret, **self.private["secrets"]}
         began = time.monotonic()

@@ -144,9 +144,8 @@ class Mirror:
         in_shell, succeeded = by_hand.is_open(job.folder), state["state"] == "succeeded"
         half_written = [] if succeeded or is_storing else torn.among(job.folder, listing)
         has_stopped_writing = ended or is_storing
-        complete = files.update(
-            listing, ended=has_stopped_writing and not in_shell, final=succeeded, add_only=add_only, torn=half_written
-        )
+        is_quiet = (has_stopped_writing or _has_rested_since(job, state)) and not in_shell
+        complete = files.update(listing, ended=is_quiet, final=succeeded, add_only=add_only, torn=half_written)
         complete &= has_stopped_writing and not left
         has_last_files |= is_storing and bool(complete or left or files.left or in_shell)
         record.update({**_tally(files, left), "complete": complete, "has_last_files": has_last_files})
@@ -191,6 +190,12 @@ class Mirror:
             objects.write(self.store, store_keys.record(store_keys.WORKSPACE, self.machine), record)
             self._workspace = record
         return complete
+
+
+def _has_rested_since(job: JobFolder, state: JobState) -> bool:
+    """Whether no script has run here since the job was in that state, as while it waits for its other nodes."""
+    attempts = state["attempts"]
+    return bool(attempts and attempts[-1]["ended"] and len(job.saved_state()["attempts"]) == len(attempts))
 
 
 def _as_mirrored(state: JobState) -> Message:

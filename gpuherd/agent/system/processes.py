@@ -38,23 +38,27 @@ def read(pid: int, name: str) -> bytes:
     return b""
 
 
+def every_id() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
 def with_argument(*words: str) -> list[Process]:
     """The processes that have all these in their command lines, oldest first."""
     found = []
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        line = read(int(pid), "cmdline")
+    for pid in every_id():
+        line = read(pid, "cmdline")
         if all(os.fsencode(word) in line for word in words):
-            found.append(inspect(int(pid)))
+            found.append(inspect(pid))
     return sorted(filter(None, found), key=lambda process: process.started)
 
 
-def family(marker: str | None, roots: Iterable[int] = ()) -> list[Process]:
+def family(marker: str | None, roots: Iterable[int] = (), among: Iterable[int] | None = None) -> list[Process]:
     """`roots`, the processes with `NAME=VALUE` marker in their environment, and all their descendants.
 
     Descent finds children that cleared their environment; the marker finds those whose parent has died.
-    The caller is never included.
+    The caller is never included. With `among`, no other processes are looked at.
     """
-    table = [found for name in os.listdir("/proc") if name.isdigit() for found in [inspect(int(name))] if found]
+    table = list(filter(None, map(inspect, every_id() if among is None else among)))
     members = set(roots)
     if marker:
         members.update(each.pid for each in table if os.fsencode(marker) in read(each.pid, "environ").split(b"\0"))
@@ -63,10 +67,22 @@ def family(marker: str | None, roots: Iterable[int] = ()) -> list[Process]:
     return [process for process in table if process.pid in members and process.pid != os.getpid()]
 
 
+class NewFamily:
+    """The `family` of a marker that no process has yet. A shared machine's thousands of older ones are never read."""
+
+    def __init__(self, marker: str) -> None:
+        self._marker, self._older = marker, set(every_id())
+
+    def members(self) -> list[Process]:
+        present = every_id()
+        self._older.intersection_update(present)  # The ids of the others can be given out again.
+        return family(self._marker, among=[pid for pid in present if pid not in self._older])
+
+
 def open_for_writing(pids: Iterable[int] | None = None, appending: bool = True) -> set[tuple[int, int]]:
     """The device and inode of each file that these processes, or any, have open for writing."""
     found = set()
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))) if pids is None else pids:
+    for pid in every_id() if pids is None else pids:
         with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
             for descriptor in descriptors:
                 with contextlib.suppress(OSError):

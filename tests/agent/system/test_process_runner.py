@@ -1,3 +1,5 @@
+import os
+import subprocess
 import sys
 from itertools import pairwise
 
@@ -5,8 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpuherd.agent.system import processes
 from gpuherd.agent.system.process_runner import Mask
 from gpuherd.provision.tasks.views.logs import LogPrinter
+from tests.rig import until
 
 
 def chopped(data, cuts):
@@ -44,3 +48,11 @@ def test_a_terminal_leaves_the_last_line_of_a_log_before_the_next_message(capsys
     printer.feed("log.txt", b"")
     printer.close()
     assert capsysbinary.readouterr() == (data, added)
+
+
+def test_a_new_family_is_found_without_a_look_at_older_processes(monkeypatch):
+    family, looked_at, inspect = processes.NewFamily("OWN_MARKER=yes"), [], processes.inspect
+    monkeypatch.setattr(processes, "inspect", lambda pid: looked_at.append(pid) or inspect(pid))
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={**os.environ, "OWN_MARKER": "yes"}) as child:
+        assert [each.pid for each in until(family.members)] == [child.pid]
+    assert os.getpid() not in looked_at
