@@ -18,6 +18,7 @@ import socket
 import struct
 from typing import Callable
 
+from .protocol import credentials
 from .system import process_runner, processes
 
 _LOADED = ("dispatch.executor", "dispatch.daemons", "dispatch.scheduler", "dispatch.older_release", "guard.on_host")
@@ -59,6 +60,7 @@ def _load() -> None:
             importlib.import_module(f"{__package__}.{name}")
         for name in ("ssl", "encodings.idna"):
             importlib.import_module(name)
+        credentials.is_credential("NAME", "value")  # Compiles the patterns that each job would.
         gc.freeze()  # Or every fork would copy the pages that a collection touches.
 
 

@@ -12,6 +12,7 @@ from typing import IO, TYPE_CHECKING, Any, Callable, Mapping
 
 from .files import trees
 from .files.blobs import Blobs
+from .files.checkout import Checkout
 from .jobs import batches, log_tail, result_frames, results, torn, uploads
 from .jobs.changes import changes_of
 from .jobs.executor import Executor
@@ -67,6 +68,20 @@ REQUESTS = (
 )
 
 
+_LOOK_SECONDS = 0.5
+"""After so long a job that is followed is looked at, though its files seem unchanged. Its supervisor may have died."""
+
+
+def _stamps(paths: list[str]) -> list[tuple[int, int, int]]:
+    """Something that changes whenever one of these files does."""
+    found = []
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            status = os.stat(path)
+            found.append((status.st_ino, status.st_size, status.st_mtime_ns))
+    return found
+
+
 def _chosen(files: results.Listing, have: Stamps, wanted: Selection | None) -> tuple[results.Listing, FileFrame | None]:
     """The files that are `wanted`, and what the last frame is to say of the others."""
     if not wanted:
@@ -86,6 +101,8 @@ class Server:
         self.node = "node0"
         """Which of a job's nodes the request is about, where one agent answers for all."""
         self._uploading = contextlib.ExitStack()
+        self._just_checked: set[str] = set()
+        """The blobs that the next offer need not look at again."""
 
     def _executor(self) -> Executor:
         from .dispatch.executor import Dispatch
@@ -108,6 +125,9 @@ class Server:
             self._take_results(self._job(request["job"]), request["queued"])
         elif name == "put_outputs":  # As `stage`, with files that the client sends.
             self._take_outputs(request["job"])
+        elif name == "expect_deploy":  # Unanswered too.
+            with contextlib.suppress(HerdError, OSError):  # The deploy meets the same trouble, and explains it.
+                self._expect_deploy(request["seat"], request["checkout"])
         elif name in REQUESTS:
             self.blobs.sync()
             self._put({"reply": getattr(self, name)(*request.pop("arguments", ()), **request)})
@@ -130,6 +150,12 @@ class Server:
         if select.select([self.incoming], [], [], seconds)[0]:
             raise EOFError
 
+    def _expect_deploy(self, seat: Seat, checkout: str) -> None:
+        """While the client reads a workload's folder, do what does not depend on it."""
+        self._uploading.enter_context(self.executor.expecting_jobs(seat))
+        self._uploading.enter_context(uploads.in_use(self.root))
+        self._just_checked = self.blobs.intact(Checkout(self.root, checkout).placed().values())
+
     def size(self, machine: str, with_cards: bool) -> NodeSize | None:
         return self.executor.size(machine, with_cards)
 
@@ -138,7 +164,8 @@ class Server:
         disk.mark_busy(self.root)
         self._uploading.enter_context(uploads.in_use(self.root))
         self.blobs.add(self.payload)
-        return self.blobs.missing(manifest.Manifest(self.payload))
+        checked, self._just_checked = self._just_checked, set()
+        return self.blobs.missing(entry for entry in manifest.Manifest(self.payload) if entry.content not in checked)
 
     def enqueue(self, order: Enqueuing) -> Admission:
         disk.mark_busy(self.root)
@@ -270,7 +297,9 @@ class Server:
         last, began = None, time.monotonic()
         quiet_since = began
         nodes = len(found.record()["nodes"])  # Refuses a job that is not here.
+        watched = [f"{found.folder}/{name}" for name in ("state.json", *offsets)]
         while True:
+            seen = _stamps(watched)
             state = found.state()  # Read first: once it is final, the logs are complete.
             for name in offsets:
                 with contextlib.suppress(FileNotFoundError), (found.folder / name).open("rb") as log:
@@ -285,9 +314,12 @@ class Server:
             if state != last:
                 self._put(LogFrame(record=found.record()))
                 last, quiet_since = state, time.monotonic()
-            now = time.monotonic()
-            nap = min(0.01 + (now - quiet_since) / 5, 0.002 + (now - began) / 30)
-            self._nap(min(0.25, nap * nodes**0.5))  # Nodes that have to meet are not done as soon as one is.
+            patience = time.monotonic() + _LOOK_SECONDS
+            while (now := time.monotonic()) < patience:
+                nap = min(0.01 + (now - quiet_since) / 5, 0.001 + (now - began) / 50)
+                self._nap(min(0.25, nap * nodes))  # Nodes that have to meet are not done as soon as one is.
+                if _stamps(watched) != seen:
+                    break
 
     def cancel(self, ids: list[str], outcome: Outcome) -> list[int]:
         return self.executor.cancel(set(ids), Outcome(*outcome))

@@ -21,8 +21,8 @@ from ..jobs.upload import send_tree
 from ..progress import Meter
 from ..results import download
 from ..results.runs_folder import private_folder
-from ..workload.definition import Workload, bundled
-from ..workload.package import checkout_name, scan_workload
+from ..workload.definition import Workload, bundled, checkout_name
+from ..workload.package import scan_workload
 from ..workload.scan import Tree
 
 _SHORTEST_PAUSE, _PAUSE_AFTER_TROUBLE = 1.0, 5.0

@@ -23,6 +23,7 @@ from gpuherd.agent.protocol.records import (
     upgraded,
 )
 from gpuherd.agent.protocol.replies import LogFrame
+from gpuherd.agent.protocol.store_records import Hook
 from gpuherd.agent.queue import booking
 from gpuherd.agent.queue.booking import NodeSize, Wish
 from gpuherd.core.ssh.link import Link
@@ -57,6 +58,12 @@ def nodes_for(cluster: Nodes, needs: Needs, pinned: Sequence[str] = ()) -> list[
     if not needs.get("whole"):
         return cluster.names
     return [name for rank, name in enumerate(cluster.names) if rank < needs["nodes"] or name in pinned]
+
+
+def expect_deploy(cluster: Nodes, checkout: str) -> None:
+    """Have the first node get ready for jobs of the workload with that folder, and do not wait for it."""
+    first = cluster.link(cluster.names[0])
+    first.hint({"do": "expect_deploy", "seat": _seat(cluster, first.name), "checkout": checkout})
 
 
 def check_fit(cluster: Nodes, needs: Needs, count: int = 1, pinned: Sequence[str] = (), manifest: bytes = b"") -> None:
@@ -150,10 +157,11 @@ def add(
     abouts = [each.batch["request"]["about"] for each in new]
     usable = {name for about in abouts for name in nodes_for(cluster, about["needs"], about["nodes"])}
     spending.check_guarded(cluster, [name for name in cluster.running if waiting or name in usable])
+    hook = cluster.stack.hook() if cluster.inventory.sends_hook else None
     order = Enqueuing(
         batches=list(new),
         secrets={name: found for name, request in waiting.items() if (found := _private(cluster, request))},
-        seat=_seat(cluster, first.name),
+        seat=_seat(cluster, first.name, hook),
         nodes=cluster.names,
         running=cluster.running,
     )
@@ -166,7 +174,7 @@ def add(
         for member in each.batch["jobs"]
         if member["id"] not in refused
     ]
-    _attend(cluster, admission, taken)
+    _attend(cluster, admission, taken, hook)
     if waiting:
         cluster.say_once(f"The queue goes on. See: {fab('jobs')}")
     return taken
@@ -199,11 +207,11 @@ def addresses(cluster: Nodes, job: JobDescription, request: JobRequest) -> dict[
     return {name: inputs.resolve(name, job["inputs"][name], source, cluster.sink, profile).addresses for name in names}
 
 
-def _seat(cluster: Nodes, name: str) -> Seat:
+def _seat(cluster: Nodes, name: str, hook: Hook | None = None) -> Seat:
     node, inventory = cluster.node(name), cluster.inventory
     limits = cluster.backend.limits_to_send(cluster.names.index(name))
-    if limits and inventory.sends_hook:
-        limits |= {"notify": cluster.stack.hook()}
+    if limits and hook:
+        limits |= {"notify": hook}
     can_have_peers = len(cluster.names) > 1 or inventory.store  # Through the store, a new node finds the queue.
     address = node.private_address if can_have_peers else ""
     return Seat(
@@ -211,10 +219,10 @@ def _seat(cluster: Nodes, name: str) -> Seat:
     )
 
 
-def _attend(cluster: Nodes, admission: Admission, taken: list[JobDescription]) -> None:
+def _attend(cluster: Nodes, admission: Admission, taken: list[JobDescription], hook: Hook | None) -> None:
     """Have the nodes that the queue has use for take jobs. A job that cannot do without one that will not, ends."""
     names = admission["wanted"]
-    seats = {name: _seat(cluster, name) for name in names}
+    seats = {name: _seat(cluster, name, hook) for name in names}
     answers = cluster.attempt(lambda link: link.agent().attend(seats[link.name], admission["scheduler"]), names)
     failures = {name: answer for name, answer in zip(names, answers, strict=True) if isinstance(answer, HerdError)}
     if not failures:

@@ -14,7 +14,7 @@ from ..cluster import spending
 from ..cluster.destroyed import remember
 from ..cluster.nodes import Nodes
 from ..workload import slurm_lines, sweep
-from ..workload.definition import Workload, arguments_of
+from ..workload.definition import Workload, arguments_of, checkout_name
 from . import find, pipeline, queue, secret_values
 
 
@@ -89,6 +89,7 @@ def submit_all(cluster: Nodes, workload: Workload, wait_next: bool = False) -> l
         workload = pipeline.with_full_ids(cluster, workload)
     if set(names) <= set(cluster.running):  # The agents start while the rest is imported and the folder is read.
         cluster.each(Link.open, names)
+        queue.expect_deploy(cluster, checkout_name(workload))
     from ..workload import inputs, provenance, recipes
     from ..workload.package import pack
     from .ahead import first_requests

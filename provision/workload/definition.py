@@ -1,12 +1,13 @@
 """A workload: its folder, its `workload.yaml`, and what the command line changes."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from gpuherd.agent.protocol import arguments
+from gpuherd.agent.protocol import arguments, manifest
 from gpuherd.agent.protocol.advice import fab
 from gpuherd.agent.protocol.errors import WorkloadError
 from gpuherd.agent.protocol.records import BatchScript, JobDescription, StopEarly
@@ -477,3 +478,9 @@ _READERS: dict[str, tuple[Callable[[object], object], str]] = {
     "version": (lambda value: _whole(value, 1), "version: 1"),
 }
 """For each key of workload.yaml, the function that reads its value, and an example."""
+
+
+def checkout_name(workload: Workload) -> str:
+    """The name of its folder on a node."""
+    label = re.sub(r"[^A-Za-z0-9_-]+", "-", workload.name).strip("-")[:40]
+    return f"{label}-{manifest.digest(os.fsencode(workload.folder))[:6]}".lstrip("-")

@@ -4,13 +4,13 @@ import os
 import re
 from dataclasses import dataclass, field
 
-from gpuherd.agent.protocol import credentials, manifest
+from gpuherd.agent.protocol import credentials
 from gpuherd.agent.protocol.errors import WorkloadError
 from gpuherd.agent.protocol.records import BuildOptions, BuildRequest, JobDescription, JobRequest, Recipe
 
 from ..progress import QUIET, Sink
 from . import inputs
-from .definition import Workload
+from .definition import Workload, checkout_name
 from .recipes import recipe_for
 from .scan import Tree, scan_code
 
@@ -54,11 +54,6 @@ def scan_workload(workload: Workload, sink: Sink = QUIET) -> Tree:
     """The files that travel as its code."""
     inside = (inputs.inside(place, workload.folder) for place in workload.inputs.values())
     return scan_code(workload.folder, [*filter(None, inside), *_file_with_credential(workload)], sink)
-
-
-def checkout_name(workload: Workload) -> str:
-    label = re.sub(r"[^A-Za-z0-9_-]+", "-", workload.name).strip("-")[:40]
-    return f"{label}-{manifest.digest(os.fsencode(workload.folder))[:6]}".lstrip("-")
 
 
 def pack(

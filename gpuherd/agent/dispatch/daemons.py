@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import time
 from pathlib import Path
-from typing import Callable, Iterable, TypedDict
+from typing import Callable, Iterator, Sequence, TypedDict
 
 from ..guard import on_host
 from ..jobs import batches
@@ -36,17 +37,21 @@ def read_contacts(root: Path) -> Contacts:
     return disk.read_record(batches.folder(root) / "scheduler.contact", Contacts)
 
 
-def _keep_alive(root: Path, lock: str, body: Callable[[], None], keep: Iterable[int] = ()) -> None:
-    def parent() -> None:
-        with disk.locked(batches.folder(root) / lock) as held:
-            deaths: list[float] = []
-            while os.waitpid(process_runner.fork(body, [held.fileno(), *keep]), 0)[1]:
-                deaths = [*(each for each in deaths if each > time.monotonic() - 2), time.monotonic()]
-                if len(deaths) >= _QUICK_DEATHS:
-                    return
-                time.sleep(0.1)
+def _keep_alive(root: Path, lock: str, body: Callable[[], None], keep: Sequence[int] = ()) -> None:
+    """The lock is held from before this returns, by the new daemon or by the one that has yet to make way for it."""
 
-    process_runner.detach(parent, keep, str(batches.folder(root) / "dispatch.txt"))
+    def parent() -> None:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        deaths: list[float] = []
+        while os.waitpid(process_runner.fork(body, [held.fileno(), *keep]), 0)[1]:
+            deaths = [*(each for each in deaths if each > time.monotonic() - 2), time.monotonic()]
+            if len(deaths) >= _QUICK_DEATHS:
+                return
+            time.sleep(0.1)
+
+    path = batches.folder(root) / lock
+    with disk.try_lock(path) or path.open("ab") as held:
+        process_runner.detach(parent, [held.fileno(), *keep], str(batches.folder(root) / "dispatch.txt"))
 
 
 def _save_privately(path: Path, contact: Contact | Contacts) -> None:
@@ -61,10 +66,35 @@ def _call(contact: Contact, wake: Wake) -> messages.Answer | None:
     return None
 
 
-def wake_scheduler(root: Path, seat: Seat, wake: Wake) -> tuple[Contact, list[str]]:
-    """Have the queue go on, with this node's worker. Returns how others reach the scheduler, and whom it wants."""
+def _start_scheduler(root: Path, seat: Seat, early_client: int | None = None) -> Contacts:
     from .scheduler import Scheduler  # Only the first node pays for loading it.
 
+    listener, public = peers.listen(seat["address"], root)
+    contacts = Contacts(protocol=PROTOCOL, here=peers.from_own_node(listener, public), public=public)
+
+    def schedule() -> None:
+        Scheduler(root, listener, public, is_public=bool(seat["address"])).run(early_client)
+
+    keep = [listener.fileno()] if early_client is None else [listener.fileno(), early_client]
+    with listener:
+        _save_privately(batches.folder(root) / "scheduler.contact", contacts)
+        _keep_alive(root, "scheduler.lock", schedule, keep)
+    return contacts
+
+
+@contextlib.contextmanager
+def started_early(root: Path, seat: Seat) -> Iterator[None]:
+    """Start a scheduler and this node's worker ahead of `wake_scheduler`. Without that, they end with the context."""
+    reading, writing = os.pipe()
+    with open(writing, "wb"):
+        with open(reading, "rb"), disk.locked(batches.folder(root) / "wake.lock"):
+            if not disk.is_locked(batches.folder(root) / "scheduler.lock"):
+                _start_worker(root, seat, _start_scheduler(root, seat, reading)["here"])
+        yield
+
+
+def wake_scheduler(root: Path, seat: Seat, wake: Wake) -> tuple[Contact, list[str]]:
+    """Have the queue go on, with this node's worker. Returns how others reach the scheduler, and whom it wants."""
     batches.unpause(root)
     with disk.locked(batches.folder(root) / "wake.lock"):
         contacts, answer = read_contacts(root), None
@@ -73,16 +103,7 @@ def wake_scheduler(root: Path, seat: Seat, wake: Wake) -> tuple[Contact, list[st
         if isinstance(answer, Retired):
             wake.secrets = {**answer.secrets, **wake.secrets}
         if not isinstance(answer, Woken):
-            listener, public = peers.listen(seat["address"], root)
-            contacts = Contacts(protocol=PROTOCOL, here=peers.from_own_node(listener, public), public=public)
-            with listener:
-                _save_privately(batches.folder(root) / "scheduler.contact", contacts)
-                _keep_alive(
-                    root,
-                    "scheduler.lock",
-                    lambda: Scheduler(root, listener, public, wake.is_public).run(),
-                    [listener.fileno()],
-                )
+            contacts = _start_scheduler(root, seat)
             answer = _call(contacts["here"], wake)
         if not isinstance(answer, Woken):
             remedy = f"See {batches.folder(root)}/dispatch.txt on the node."

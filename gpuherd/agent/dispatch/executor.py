@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Callable, Collection
+from typing import TYPE_CHECKING, Callable, Collection, ContextManager
 
 from ..jobs import batches, job_folder
 from ..jobs.executor import Executor, Nap
 from ..jobs.job_folder import JobFolder
-from ..protocol.batches import Admission, Enqueuing, KnownJobs, is_stalled
+from ..protocol.batches import Admission, Enqueuing, KnownJobs, Seat, is_stalled
 from ..protocol.records import FINAL, JobRecord, JobRequest, Outcome
 from ..queue.booking import NodeSize
 from .ended_records import every_record
@@ -42,6 +42,13 @@ class Dispatch(Executor):
         from .cards import measure
 
         return measure(machine, with_cards)
+
+    def expecting_jobs(self, seat: Seat) -> ContextManager[object]:
+        from . import daemons
+
+        if batches.is_paused(self.root) or self.queue.unfinished():  # A scheduler would set other jobs going.
+            return super().expecting_jobs(seat)
+        return daemons.started_early(self.root, seat)
 
     def enqueue(self, order: Enqueuing) -> Admission:
         from ..guard import on_host

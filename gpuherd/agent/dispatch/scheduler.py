@@ -67,20 +67,34 @@ class Scheduler:
         self._has_retired = False
         self._next_reminder = 0.0
 
-    def run(self) -> None:
+    def run(self, early_client: int | None = None) -> None:
+        """`early_client` is a pipe from a client that is about to queue jobs. It turns readable if that gives up."""
         with batches.locked(self.root):
             self._catch_up()
         has_work = True
+        if early_client is not None and not self._unfinished:
+            has_work = self._await_wake(early_client)
         while has_work:
-            for source in select.select([self.listener, *self.crew.connections.values()], [], [], _ROUND)[0]:
-                with contextlib.suppress(OSError):  # The worker says it again when it next joins.
-                    if source is self.listener:
-                        self._accept()
-                    else:
-                        self._hear(source)
+            self._listen()
             has_work = not self._has_retired and self._schedule()
         for node in self.crew.connections:
             self.crew.tell(node, Quit())
+
+    def _await_wake(self, client: int) -> bool:
+        """Whether it came. Until then a new batch is left alone, since its secrets and nodes come with that call."""
+        while not (self.nodes or self._has_retired or process_runner.readable(client)):
+            self._listen(client)
+        return bool(self.nodes)
+
+    def _listen(self, *interrupting: int) -> None:
+        """Deal with what comes within a round."""
+        sources: list[socket.socket | int] = [self.listener, *self.crew.connections.values(), *interrupting]
+        for source in select.select(sources, [], [], _ROUND)[0]:
+            with contextlib.suppress(OSError):  # The worker says it again when it next joins.
+                if source is self.listener:
+                    self._accept()
+                elif isinstance(source, socket.socket):
+                    self._hear(source)
 
     def _accept(self) -> None:
         connection = self.listener.accept()[0]

@@ -133,8 +133,11 @@ class Worker:
         messages.tell(self.scheduler, report)
 
     def _make_round(self) -> None:
-        for name in list(self.watched):
-            self._look_at(name)
+        for name, watched in list(self.watched.items()):
+            if watched.ended is None:
+                self._look_at(name)
+            else:
+                self._pass_curve_on(JobFolder(self.root, name), watched)
         deferred, self.deferred = self.deferred, []
         for order in deferred:
             self._start(order)
@@ -314,11 +317,9 @@ class Worker:
 
     def _end_of(self, job: JobFolder, watched: _Watched) -> Over | None:
         """None if the job is still under way. Then what is new of its curve is passed on."""
-        state, curve = job.state(), disk.read_record(job.folder / _CURVE, Reports)
+        state = job.state()
         if state.get("state", "unknown") not in FINAL:
-            if curve and curve["reports"] != watched.reports:
-                watched.reports = curve["reports"]
-                self._tell(Progress(job.id, watched.queued, curve))
+            self._pass_curve_on(job, watched)
             if state.get("phase") == STORING:
                 self._free_room(job, watched)
             return None
@@ -330,7 +331,13 @@ class Worker:
         self._tell_availability()
         self._ensure_guard()  # It tells the hook.
         last_line = log_tail.last_line(job.folder) if state["state"] == "failed" else ""
-        return Over(job.id, watched.queued, state, last_line, curve or None)
+        return Over(job.id, watched.queued, state, last_line, disk.read_record(job.folder / _CURVE, Reports) or None)
+
+    def _pass_curve_on(self, job: JobFolder, watched: _Watched) -> None:
+        curve = disk.read_record(job.folder / _CURVE, Reports)
+        if curve and curve["reports"] != watched.reports:
+            watched.reports = curve["reports"]
+            self._tell(Progress(job.id, watched.queued, curve))
 
     def _hand_over(self, order: HandOver) -> None:
         """In a process of its own, since outputs can be large."""

@@ -69,6 +69,10 @@ class Blobs:
             return False
         return True
 
+    def intact(self, entries: Iterable[manifest.Entry]) -> set[str]:
+        """The digests of those of these files whose blobs are here and right."""
+        return {entry.content for entry in entries if entry.is_file and self.has(entry.content, entry.size)}
+
     def lacking(self, entries: Iterable[manifest.Entry]) -> list[manifest.Entry]:
         """Those of these files whose blobs are not here and right."""
         return [entry for entry in entries if entry.is_file and not self.has(entry.content, entry.size)]

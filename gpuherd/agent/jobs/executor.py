@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
-from typing import Callable, Collection
+from typing import Callable, Collection, ContextManager
 
-from ..protocol.batches import Admission, Enqueuing, KnownJobs
+from ..protocol.batches import Admission, Enqueuing, KnownJobs, Seat
 from ..protocol.records import JobRecord, JobRequest, Outcome
 from ..queue.booking import NodeSize
 from .job_folder import JobFolder
@@ -18,6 +19,10 @@ class Executor(ABC):
     @abstractmethod
     def size(self, machine: str, with_cards: bool) -> NodeSize | None:
         """What jobs can book on this node. None where that is not ours to decide."""
+
+    def expecting_jobs(self, seat: Seat) -> ContextManager[object]:
+        """Be ready for `enqueue` for as long as the context lasts, if that makes it quicker."""
+        return contextlib.nullcontext()
 
     @abstractmethod
     def enqueue(self, order: Enqueuing) -> Admission:
