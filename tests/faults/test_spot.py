@@ -13,6 +13,7 @@ import pytest
 from gpuherd.agent.dispatch import cards
 from gpuherd.agent.guard import takeover
 from gpuherd.agent.guard.ledgers import read_ledgers
+from gpuherd.agent.jobs import batches
 from gpuherd.agent.jobs.job_folder import JobFolder
 from gpuherd.agent.protocol import manifest, store_keys
 from gpuherd.agent.store import file_set, objects, stored_batches
@@ -463,3 +464,17 @@ def test_a_job_that_never_saves_is_held_and_one_that_was_stopped_stays_so(labs):
     assert lab.ok("jobs")[job]["state"] == "interrupted"
     call(lab, job, "resume")
     assert call(lab, job, "wait") == 0 and call(lab, job, "logs").endswith("made in 5\n")
+
+
+def test_a_lost_job_does_not_go_on_until_the_store_has_its_new_turn(labs):
+    lab = labs(spot=True)
+    job = deploy(lab, 'echo "in $ATTEMPT"; [ $ATTEMPT = 2 ] || sleep 600')
+    await_mirror(lab, job, "in 1")
+    folder, stored_queue = JobFolder(work_dir(lab.nodes[0]), job), lab.store / store_keys.BATCHES
+    stored_queue.chmod(0o500)
+    folder.ask_to_stop("interrupted", "It lost a peer.", cause="lost")
+    until(lambda: len(batches.listed(folder.root)) == 2)
+    deploy(lab, "true")  # By its end the scheduler has started all that it would.
+    assert job in batches.BatchFile(folder.root, batches.listed(folder.root)[1]).journal.waiting
+    stored_queue.chmod(0o700)
+    await_end(lab, job)
