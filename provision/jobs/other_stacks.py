@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
 from gpuherd.agent.protocol.errors import HerdError, JobError
 from gpuherd.agent.protocol.records import JobRecord
@@ -18,9 +19,14 @@ from ..results import download
 from . import find
 
 
-@contextmanager
-def located(cluster: Nodes, known: list[JobRecord], word: str) -> Iterator[tuple[Nodes, JobRecord]]:
-    """The job that `word` names, and the cluster to ask for its files. `known` are jobs of the stack of `cluster`.
+class Located(NamedTuple):
+    job: JobRecord
+    stack: str
+    """The other stack that has its latest turn. Empty for this one."""
+
+
+def locate(cluster: Nodes, known: list[JobRecord], word: str) -> Located:
+    """The job that `word` names. `known` are jobs of the stack of `cluster`.
 
     The other stacks are asked only for a job that this one does not know, or that has gone on elsewhere.
     """
@@ -30,7 +36,13 @@ def located(cluster: Nodes, known: list[JobRecord], word: str) -> Iterator[tuple
         if not word:
             raise
         job, stack = _search(cluster, known, word)
-    stack = moved_to(cluster, job) or stack
+    return Located(job, moved_to(cluster, job) or stack)
+
+
+@contextmanager
+def opened(cluster: Nodes, located: Located) -> Iterator[tuple[Nodes, JobRecord]]:
+    """The cluster to ask for a job's files, and the job's record there."""
+    job, stack = located
     if not stack:
         yield cluster, job
         return

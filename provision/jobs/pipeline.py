@@ -1,6 +1,6 @@
 """`job:` inputs: find the job that is meant, and see that the queue can reach its outputs."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -14,29 +14,33 @@ from ..progress import Meter
 from ..results import stored
 from ..workload.definition import Workload
 from . import find, from_home, other_stacks
+from .other_stacks import Located
 
 _OUTPUTS = ("outputs/", "files/")
 
 
-def with_full_ids(cluster: Nodes, workload: Workload) -> Workload:
-    """The workload with whole ids in its `job:` inputs.
+def with_full_ids(cluster: Nodes, workload: Workload) -> tuple[Workload, dict[str, Located]]:
+    """The workload with whole ids in its `job:` inputs, and by id those of these jobs that other stacks have.
 
     The user may give the end of an id, or a job's name, which stands for its latest job.
     """
     known, full = find.records(cluster), dict(workload.inputs)
+    elsewhere = {}
     for name, place in workload.inputs.items():
         if place.startswith("job:"):
             word, slash, path = place.removeprefix("job:").partition("/")
             if not word or ".." in path.split("/") or path.startswith("/"):
                 raise JobError(f"Input {name}: cannot use {place}.", "Write job:ID, or job:ID/PATH in its outputs.")
-            with other_stacks.located(cluster, known, word) as (_, parent):
-                if "sweep" in parent and word == parent.get("name"):
-                    raise JobError(
-                        f"Input {name}: {word} is a sweep, and job: takes one of its runs.",
-                        f"Write that run's id or number in its place. To see which won: {fab('compare', name=word)}",
-                    )
-                full[name] = f"job:{parent['id']}{slash}{path}"
-    return replace(workload, inputs=full)
+            parent, stack = located = other_stacks.locate(cluster, known, word)
+            if "sweep" in parent and word == parent.get("name"):
+                raise JobError(
+                    f"Input {name}: {word} is a sweep, and job: takes one of its runs.",
+                    f"Write that run's id or number in its place. To see which won: {fab('compare', name=word)}",
+                )
+            full[name] = f"job:{parent['id']}{slash}{path}"
+            if stack:
+                elsewhere[parent["id"]] = located
+    return replace(workload, inputs=full), elsewhere
 
 
 def can_read(cluster: Nodes, job: JobRecord) -> bool:
@@ -45,10 +49,16 @@ def can_read(cluster: Nodes, job: JobRecord) -> bool:
     return not is_at_client or cluster.inventory.guarded.platform.store_at_client
 
 
-def stage(cluster: Nodes, sources: dict[str, InputSource], resumed: Collection[str] = ()) -> None:
+def stage(
+    cluster: Nodes,
+    sources: dict[str, InputSource],
+    resumed: Collection[str] = (),
+    elsewhere: Mapping[str, Located] | None = None,
+) -> None:
     """Give the first node the outputs that no node of the cluster has, from the store or from runs/.
 
     Whether to wait for a parent of this cluster is for the queue to decide. `resumed` are about to become such.
+    `elsewhere` are those that have been found in other stacks already.
     """
     wanted = {name: source for name, source in sources.items() if source["kind"] == "job"}
     if not wanted:
@@ -58,16 +68,17 @@ def stage(cluster: Nodes, sources: dict[str, InputSource], resumed: Collection[s
         if source["job"] in resumed:
             continue
         try:
-            _stage(cluster, name, source["job"], known)
+            _stage(cluster, name, source["job"], known, (elsewhere or {}).get(source["job"]))
         except JobError:
             if "member" not in source:  # Or an earlier attempt has read it, and the node may still have those bytes.
                 raise
 
 
-def _stage(cluster: Nodes, name: str, job: str, known: list[JobRecord]) -> None:
+def _stage(cluster: Nodes, name: str, job: str, known: list[JobRecord], located: Located | None) -> None:
     with ExitStack() as closing:
         try:
-            origin, parent = closing.enter_context(other_stacks.located(cluster, known, job))
+            located = located or other_stacks.locate(cluster, known, job)
+            origin, parent = closing.enter_context(other_stacks.opened(cluster, located))
         except JobError:
             raise JobError(
                 f"Input {name} comes from job {job}, which no stack of this project knows.",

@@ -59,7 +59,7 @@ def resume(cluster: Nodes, known: list[JobRecord], word: str, changes: Amendment
 
     `known` are this stack's jobs. A job of another stack is moved here.
     """
-    with other_stacks.located(cluster, known, word) as (origin, job):
+    with other_stacks.opened(cluster, other_stacks.locate(cluster, known, word)) as (origin, job):
         if origin is not cluster:
             return _move(cluster, origin, job, changes)
     cluster.wake(cluster.names)

@@ -84,9 +84,10 @@ def submit_all(cluster: Nodes, workload: Workload, wait_next: bool = False) -> l
     needs, runs = needs_of(workload, cluster), sweep.runs(workload)
     args = arguments_of(workload)
     names = queue.nodes_for(cluster, needs)
+    elsewhere = None
     if any(place.startswith("job:") for place in workload.inputs.values()):
         cluster.wake(cluster.names)  # The store's word on a job may be old.
-        workload = pipeline.with_full_ids(cluster, workload)
+        workload, elsewhere = pipeline.with_full_ids(cluster, workload)
     if set(names) <= set(cluster.running):  # The agents start while the rest is imported and the folder is read.
         cluster.each(Link.open, names)
         queue.expect_deploy(cluster, checkout_name(workload))
@@ -98,7 +99,7 @@ def submit_all(cluster: Nodes, workload: Workload, wait_next: bool = False) -> l
     package = pack(workload, sink=cluster.sink, profile=cluster.stack.aws_profile)
     cluster.sink.say(recipes.describe(workload, package.environment))
     cluster.wake(names)
-    pipeline.stage(cluster, package.build_request()["inputs"])
+    pipeline.stage(cluster, package.build_request()["inputs"], elsewhere=elsewhere)
     queue.check_fit(cluster, needs, len(runs), manifest=package.code.entries.packed)
     now = time.time()
     about: JobDescription = {

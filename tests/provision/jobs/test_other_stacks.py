@@ -2,9 +2,13 @@
 
 import contextlib
 import json
+from unittest import mock
 
 import pytest
 
+import gpuherd
+from gpuherd.agent.protocol.errors import HerdError
+from gpuherd.provision.jobs import other_stacks
 from tests.hosts import use_hosts
 from tests.slurm import Slurm
 
@@ -33,7 +37,7 @@ def campus(request, project, hosts):
 
 
 @pytest.mark.heavy
-def test_a_run_moves_from_the_campus_to_local_nodes_and_back_and_feeds_a_job_there(project, campus):
+def test_a_run_moves_from_the_campus_to_local_nodes_and_back_and_feeds_a_job_there(project, campus, monkeypatch):
     project.pulumi("stack", "init", "cloud", "--no-select")
     project.pulumi("up", "--yes", "--skip-preview", "--stack=cloud", "--config=backend=local")
     folder = project.workload("count", COUNTING, {"note": "first"})
@@ -45,9 +49,12 @@ def test_a_run_moves_from_the_campus_to_local_nodes_and_back_and_feeds_a_job_the
     trail = run / "node0/outputs/trail"
 
     reader = project.workload("read", 'run: cat "$A/trail" "$A/big"')
-    assert f"fab resume --job {job} --stack test" in project.refused(
-        "fab", "deploy", reader, f"--input=A=job:{job}", "--stack=cloud"
-    )
+    project.enter(monkeypatch)
+    with mock.patch.object(other_stacks, "_search", wraps=other_stacks._search) as search:
+        unfinished = pytest.raises(HerdError, match=f"fab resume --job {job} --stack test")
+        with gpuherd.connect(project.folder, "cloud") as cloud, unfinished:
+            cloud.deploy(reader, input={"A": f"job:{job}"})
+    assert search.call_count == 1
     assert "There is no job 'nonsense'" in project.refused("fab", "resume", "--job=nonsense", "--stack=cloud")
     assert "1\n2\n" in project.fab("resume", f"--job={job[-4:]}", "--stack=cloud", status=1).stdout
     assert trail.read_text() == "1 first rows\n2 first rows\n"
