@@ -101,9 +101,11 @@ def _stages(cluster: Nodes, job: JobRecord) -> list[Stage]:
 
     An attempt that failed or was cut short cannot be repeated to the same point. The next one went on with its work.
     """
-    stages = []
-    for number, attempt in enumerate(job["attempts"][:-1], 1):
-        following = job["attempts"][number]
+    stages, attempts = [], job["attempts"]
+    followers = [Stage(vars=each["vars"], args=each["args"]) for each in attempts[1:]]
+    if _has_unstarted_changes(job):
+        followers.append(Stage(vars=job["vars"], args=job.get("args", [])))
+    for number, (attempt, following) in enumerate(zip(attempts, followers, strict=False), 1):
         if attempt["succeeded"]:
             stages.append(Stage(vars=attempt["vars"], args=attempt["args"]))
             if attempt.get("code_digest") != job.get("code_digest"):
@@ -112,11 +114,22 @@ def _stages(cluster: Nodes, job: JobRecord) -> list[Stage]:
             cluster.sink.warn(
                 f"Attempt {number} had other values, and did not run to its end. Its part is done with the next one's."
             )
+    stages += job.get("stages", [])[
+        sum(each["succeeded"] for each in attempts) :
+    ]  # Of a rerun that has not got so far.
     if stages:
         cluster.sink.say(
             f"The job was taken further after it had succeeded, so the rerun makes {len(stages) + 1} attempts."
         )
     return stages
+
+
+def _has_unstarted_changes(job: JobRecord) -> bool:
+    """Whether it has been resumed with other values or code, and no attempt has begun with those."""
+    if job["state"] == "succeeded" or not job["attempts"]:
+        return False
+    last, code = job["attempts"][-1], job.get("code_digest")
+    return (last["vars"], last["args"], last.get("code_digest", code)) != (job["vars"], job.get("args", []), code)
 
 
 def _same_input(
