@@ -15,7 +15,7 @@ from ..environments import accelerate, activation, branches, copies, login, pack
 from ..files.blobs import Blobs
 from ..files.checkout import Checkout
 from ..files.choices import Choices
-from ..jobs import batches, results, torn
+from ..jobs import batches, results, torn, uploads
 from ..jobs.job_folder import MARKER, JobFolder
 from ..protocol import arguments, credentials
 from ..protocol.advice import fab
@@ -47,7 +47,8 @@ def prepare(job: JobFolder, private: Secrets, attempt: int) -> int:
     """The set-up step. Leaves in launch.json what `start` needs, or why the job cannot start."""
 
     def ready() -> LaunchPlan:
-        plan = _outlast_schedulers(job, private)
+        with uploads.in_use(job.root):  # Or `fab clean` would take what is arriving for litter.
+            plan = _outlast_schedulers(job, private)
         same_inputs.check(job, plan)
         if torn.are_noted(job.folder):
             from ..store.restore import mend

@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from gpuherd.agent.runner import spanning
-from tests.lone_job import supervised
+from gpuherd.agent import cleanup
+from gpuherd.agent.jobs.job_folder import MARKER, JobFolder
+from gpuherd.agent.protocol.errors import SetupError
+from gpuherd.agent.runner import launch, spanning
+from tests.lone_job import request_for, supervised
 
 MEET = """
 import os, socket, time
@@ -73,3 +76,21 @@ def test_a_host_whose_name_is_loopback_tells_gloo_and_torchrun_its_real_address(
 
 def test_an_address_is_traced_to_its_interface():
     assert spanning._interfaces_of("127.0.0.1") == ["lo"]
+
+
+def test_a_clean_leaves_what_a_set_up_is_writing(tmp_path, monkeypatch):
+    drafts = [tmp_path / "inputs/.draft", tmp_path / "blobs/arriving.part"]
+
+    def make_ready(*_):
+        for draft in drafts:
+            draft.parent.mkdir()
+            draft.touch()
+        cleanup.clean(tmp_path, {}, {"jobs": [], "checkouts": []}, cache=False, unfetched=False)
+        raise SetupError("That is enough.")
+
+    monkeypatch.setattr(launch, "make_ready", make_ready)
+    monkeypatch.setenv(MARKER, "")
+    job = JobFolder(tmp_path, "j")
+    with job.claim(request_for({})):
+        assert launch.prepare(job, {"secrets": {}}, 1) == 1
+    assert job.launch_plan()["cause"] == "That is enough." and all(draft.exists() for draft in drafts)
