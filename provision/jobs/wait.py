@@ -2,10 +2,9 @@
 
 from time import monotonic, sleep
 
-from gpuherd.agent.protocol.batches import STOPPED_EARLY
+from gpuherd.agent.protocol.batches import STOPPED_EARLY, goes_on
 from gpuherd.agent.protocol.errors import HerdError
 from gpuherd.agent.protocol.records import JobDescription, JobRecord, has_started
-from gpuherd.agent.queue.rules import goes_on
 
 from ..cluster.nodes import Nodes
 from . import find, queue

@@ -1,5 +1,6 @@
 """Connect for `fab deploy`. The SSH session to the first node opens while the API is being loaded."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -13,11 +14,12 @@ if TYPE_CHECKING:
 
 
 def connect_for_job(stack: Stack) -> "Cluster":
-    session = _early_session(stack)
-    from ..api import Cluster
+    with ThreadPoolExecutor(1) as meanwhile:
+        opening = meanwhile.submit(_early_session, stack)
+        from ..api import Cluster
 
     cluster = Cluster(stack)
-    if session:
+    if session := opening.result():
         cluster.sessions.keep(session)
     return cluster
 

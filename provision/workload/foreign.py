@@ -9,7 +9,6 @@ import os
 import re
 import subprocess
 import sys
-import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,6 +44,8 @@ _LOCAL = re.compile(r"(?P<editable>-e )?(?:[\w.-]+(?P<extras>\[.*?\])? @ )?file:
 
 
 def read_toml(file: Path) -> dict[str, Any]:
+    import tomllib  # Slow to load, and many workloads have no such file.
+
     try:
         return tomllib.loads(read_text(file))
     except tomllib.TOMLDecodeError as error:

@@ -129,7 +129,9 @@ def _walk_code(top: Path, prefix: str, skipped: set[str], repositories: list[str
         path = prefix + item.name
         if path in skipped or item.name == ".git":
             continue
-        if item.is_symlink() and Path(os.path.realpath(item.path)).is_relative_to(top):
+        if item.is_file(follow_symlinks=False):
+            yield path, item.stat()
+        elif item.is_symlink() and Path(os.path.realpath(item.path)).is_relative_to(top):
             yield path, item.stat(follow_symlinks=False)
         elif f"{path}/" in skipped and item.name == "runs" and os.path.exists(f"{item.path}/.gitignore"):
             continue  # It holds only results, and its coming must not make the code differ from the first job's.

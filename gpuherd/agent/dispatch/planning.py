@@ -7,7 +7,7 @@ import time
 
 from ..jobs.batches import BatchFile
 from ..protocol.advice import fab
-from ..protocol.batches import SCHEDULER, is_stalled
+from ..protocol.batches import SCHEDULER, cancelling, is_stalled
 from ..protocol.records import JobDescription, JobRecord, Outcome
 from ..queue import booking, rules
 from ..queue.booking import Wish
@@ -93,7 +93,7 @@ class Plan:
             return rules.PAUSED._replace(reason=f"It cannot start while no jobs are taken by {which}.")
         gone = [node for node in wish.pinned if node not in self.nodes]
         lack = f"the cluster has no {', '.join(gone)}" if gone else "no node has the GPUs, cores or memory for it"
-        remedy = f"Give the cluster what it had and run: {fab('start')}. To give up: {rules.cancelling(about)}"
+        remedy = f"Give the cluster what it had and run: {fab('start')}. To give up: {cancelling(about)}"
         return Outcome("queued", None, f"It no longer fits: {lack}.", remedy, cause="too-large")
 
     def is_under_way(self, name: str) -> bool:

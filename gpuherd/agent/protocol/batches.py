@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TypedDict
 
 from . import arguments
+from .advice import Command, fab
 from .frames import Message
 from .records import Attempt, Contact, JobDescription, JobRecord, JobRequest, JobState, Secrets
 
@@ -15,6 +16,8 @@ STOPPED_EARLY = "stopped-early"
 """The `cause` of a `cancelled` job that `--stop-early` ended."""
 SCHEDULER = "scheduler"
 """The `cause` of an unfinished job whose `reason` is news from a scheduler."""
+_LOSSES = ("spot", "lost", "shutdown", "network")
+"""The causes of an interruption that neither the job, its owner nor the guard has asked for."""
 _STALLED = ("held", "secrets", "files", "paused", "dependency", "too-large")
 
 
@@ -123,6 +126,16 @@ class KnownJobs(TypedDict):
 def is_stalled(job: JobState | Message) -> bool:
     """Whether it waits, and will not start until the user acts."""
     return job["state"] == "queued" and job.get("cause") in _STALLED
+
+
+def goes_on(job: JobRecord) -> bool:
+    """Whether the queue takes a job that has ended so again by itself. That spends none of its `retries`."""
+    return bool(job.get("spot")) and job["state"] == "interrupted" and job.get("cause") in _LOSSES
+
+
+def cancelling(about: JobDescription) -> Command:
+    """The command that ends a job, with the rest of its sweep."""
+    return fab("cancel", name=about["name"]) if "sweep" in about else fab("cancel", job=about["id"])
 
 
 def shown_state(job: JobRecord | Message) -> str:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import enum
 from typing import Mapping, NamedTuple, Sequence
 
+from ..protocol.advice import fab, reconfigure
+from ..protocol.batches import cancelling
 from ..protocol.damage import Damaged
-from ..protocol.records import FINAL, Attempt, JobRecord
-from . import rules
+from ..protocol.records import FINAL, Attempt, JobDescription, JobRecord, Outcome
 
 
 class Source(enum.Enum):
@@ -104,8 +105,15 @@ def _waiting(seen: Observation, view: ClusterView) -> JobRecord:
         what = "gone on" if job["attempts"] else "started"
         return lost(job, f"The queue went with its node before the job had {what}.", seen.heard_at)
     if job["needs"]["nodes"] > view.most_nodes:
-        return {**job, **rules.too_few_nodes(job, len(view.nodes)).as_state()}
+        return {**job, **_too_few_nodes(job, len(view.nodes)).as_state()}
     return job
+
+
+def _too_few_nodes(about: JobDescription, there: int) -> Outcome:
+    wanted = about["needs"]["nodes"]
+    reason = f"It no longer fits: it needs {wanted} nodes, and the cluster has {there}."
+    remedy = f"Run: {reconfigure('nodes', wanted)} && {fab('start')}. To give up: {cancelling(about)}"
+    return Outcome("queued", None, reason, remedy, cause="too-large")
 
 
 def lost(job: JobRecord, reason: str, last_heard: float) -> JobRecord:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Callable, Mapping
 
 from ..protocol import early_stopping, kinds
-from ..protocol.advice import Command, fab, reconfigure
-from ..protocol.batches import SCHEDULER, STOPPED_EARLY, Batch, Member, is_stalled
+from ..protocol.advice import fab
+from ..protocol.batches import SCHEDULER, STOPPED_EARLY, Batch, Member, goes_on, is_stalled
 from ..protocol.early_stopping import Reports
 from ..protocol.records import FINAL, Attempt, JobDescription, JobRecord, JobRequest, JobState, Loss, Outcome, record_of
 from .journal import Began, Ended, Event, Journal, Lost
@@ -15,8 +15,6 @@ SEVERAL = 3
 """If so many of a sweep's first jobs fail alike, and none has succeeded, the rest are held."""
 MOST_FRUITLESS = 3
 """A job is held once it has lost its node so many times in a row with nothing new saved."""
-_LOSSES = ("spot", "lost", "shutdown", "network")
-"""The causes of an interruption that neither the job, its owner nor the guard has asked for."""
 PAUSED = Outcome("queued", None, "The queue has been stopped.", f"Go on with: {fab('start')}", cause="paused")
 AWAITS_NODE = Outcome("queued", None, "It waits for a new spot node.", cause=SCHEDULER)
 REPLACED = Outcome("cancelled", reason="It was queued again.", cause="requested")
@@ -59,11 +57,6 @@ def missed_start(journal: Journal, request: JobRequest) -> list[Event]:
     if job in journal.waiting or (job in journal.running and journal.running[job].nodes != booked.nodes):
         return [booked, Began(job)]
     return []
-
-
-def goes_on(job: JobRecord) -> bool:
-    """Whether the queue takes a job that has ended so again by itself. That spends none of its `retries`."""
-    return bool(job.get("spot")) and job["state"] == "interrupted" and job.get("cause") in _LOSSES
 
 
 def ending(journal: Journal, end: Ended) -> Ended:
@@ -166,18 +159,6 @@ def lacking_secrets(about: JobDescription) -> Outcome:
 def without_scheduler(journal: Journal) -> Outcome:
     """Why a batch waits while no scheduler runs. Secrets go with it."""
     return lacking_secrets(journal.about) if journal.needs_secrets else PAUSED
-
-
-def too_few_nodes(about: JobDescription, there: int) -> Outcome:
-    wanted = about["needs"]["nodes"]
-    reason = f"It no longer fits: it needs {wanted} nodes, and the cluster has {there}."
-    remedy = f"Run: {reconfigure('nodes', wanted)} && {fab('start')}. To give up: {cancelling(about)}"
-    return Outcome("queued", None, reason, remedy, cause="too-large")
-
-
-def cancelling(about: JobDescription) -> Command:
-    """The command that ends a job, with the rest of its sweep."""
-    return fab("cancel", name=about["name"]) if "sweep" in about else fab("cancel", job=about["id"])
 
 
 def to_gather(journal: Journal, parents: Parents) -> list[str]:
