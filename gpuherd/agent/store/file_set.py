@@ -116,19 +116,28 @@ class FileSet:
             self._since = self.store.now()
 
     def update(
-        self, listing: Listing, *, ended: bool, final: bool, add_only: bool = False, torn: Collection[str] = ()
+        self,
+        listing: Listing,
+        *,
+        ended: bool,
+        final: bool,
+        add_only: bool = False,
+        torn: Collection[str] = (),
+        began: float = 0,
     ) -> bool:
         """Store what has changed, and say whether the file set now has it all.
 
         With `ended` nothing writes to the files any more. With `final`, no previous version is of use. A file in
-        `torn` is stored under another name if there is a whole version, which stays.
+        `torn` is stored under another name if there is a whole version, which stays. Only processes that started
+        after the time `began` can be writing to the files.
         """
         self._keeps_previous = not final
         listing, spared = self._set_torn_aside(listing, torn)
         changed = [path for path, (_, status) in listing.items() if not self._has(path, status)]
         # What an earlier attempt saved goes first, and then the newest, since time may run out.
         changed.sort(key=lambda path: (not path.startswith("earlier/"), -listing[path][1].st_mtime_ns))
-        writing = set() if ended or all(map(only_grows, changed)) else processes.open_for_writing()
+        is_quiet = ended or all(map(only_grows, changed))
+        writing = set() if is_quiet else processes.open_for_writing(processes.ids_since(began))
         complete, turn, due = True, time.time(), time.monotonic() + 1
         newest_unfinished, self.left = 0.0, {}
         with ThreadPoolExecutor(THREADS) as self._senders, ThreadPoolExecutor(THREADS) as readers:

@@ -145,7 +145,10 @@ class Mirror:
         half_written = [] if succeeded or is_storing else torn.among(job.folder, listing)
         has_stopped_writing = ended or is_storing
         is_quiet = (has_stopped_writing or _has_rested_since(job, state)) and not in_shell
-        complete = files.update(listing, ended=is_quiet, final=succeeded, add_only=add_only, torn=half_written)
+        began = state["attempts"][-1]["began"] if state["attempts"] else 0
+        complete = files.update(
+            listing, ended=is_quiet, final=succeeded, add_only=add_only, torn=half_written, began=began
+        )
         complete &= has_stopped_writing and not left
         has_last_files |= is_storing and bool(complete or left or files.left or in_shell)
         record.update({**_tally(files, left), "complete": complete, "has_last_files": has_last_files})

@@ -10,6 +10,9 @@ import stat
 import time
 from typing import Callable, Iterable, NamedTuple
 
+_CLOCK_SLACK = 0.1
+"""Seconds. Files are dated by a coarse clock."""
+
 
 class Process(NamedTuple):
     pid: int
@@ -40,6 +43,16 @@ def read(pid: int, name: str) -> bytes:
 
 def every_id() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def ids_since(moment: float) -> list[int]:
+    """Of the processes that may have started since then. A process's folder is dated when somebody first sees it."""
+    found = []
+    for pid in every_id():
+        with contextlib.suppress(OSError):
+            if os.stat(f"/proc/{pid}").st_ctime > moment - _CLOCK_SLACK:
+                found.append(pid)
+    return found
 
 
 def with_argument(*words: str) -> list[Process]:

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import time
 from itertools import pairwise
 
 import pytest
@@ -56,3 +57,10 @@ def test_a_new_family_is_found_without_a_look_at_older_processes(monkeypatch):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={**os.environ, "OWN_MARKER": "yes"}) as child:
         assert [each.pid for each in until(family.members)] == [child.pid]
     assert os.getpid() not in looked_at
+
+
+def test_a_process_that_starts_later_is_among_those_since_then_and_one_seen_long_ago_is_not():
+    began = time.time()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        assert child.pid in processes.ids_since(began)
+        assert child.pid not in processes.ids_since(time.time() + 60)
