@@ -10,6 +10,7 @@ from typing import Any
 
 WORKLOADS = Path(__file__).resolve().parents[1] / "workloads"
 PEERS_TARGET = 0.9
+NO_SLOWER = 0.97  # within the noise of starting Python
 FEW_CORES = 4  # as the cheapest GPU instances have
 
 

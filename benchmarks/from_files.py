@@ -5,28 +5,39 @@ those corpora; without them each run downloads its own. The photos are made up.
 """
 
 import argparse
+import csv
 import os
 import tempfile
 import time
 from pathlib import Path
 
-from comparison import FEW_CORES, report, run_workload, use_cores
+from comparison import FEW_CORES, NO_SLOWER, report, run_workload, use_cores
 from photos import write_photos
 
-TARGET = 0.97  # no slower, within the noise of starting Python
+
+def logged(output: Path, column: str) -> list[float]:
+    """A figure of each step."""
+    with (output / "iterations.csv").open() as file:
+        return [float(row[column]) for row in csv.DictReader(file)]
 
 
-def compare(folder: Path, name: str, unit: str, **settings: object) -> None:
-    runs_an_hour = []
+def compare(folder: Path, name: str, unit: str, **settings: object) -> bool:
+    """Say whether the run with COMPILE=auto compiled."""
+    runs_an_hour, compiled = [], False
     for mode in "auto", "0":
         place = folder / name / mode
         caches = {cache: place / cache for cache in ("CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
         began = time.perf_counter()
         metrics = run_workload(name, place, COMPILE=mode, **settings, **caches)
         seconds = time.perf_counter() - began
-        print(f"{name}, COMPILE={mode}: {seconds:.1f} s in all; {metrics[f'{unit}_per_s']:,.0f} {unit}/s in training")
+        waiting = sum(logged(place, "data_wait")) / sum(logged(place, "seconds"))
+        training = f"{metrics[f'{unit}_per_s']:,.0f} {unit}/s in training, of which {waiting:.1%} waits for data"
+        print(f"{name}, COMPILE={mode}: {seconds:.1f} s in all; {training}")
         runs_an_hour.append(3600 / seconds)
-    report(f"{name}, {settings['STEPS']} steps from start to end, beside COMPILE=0", "runs/hour", TARGET, *runs_an_hour)
+        compiled |= metrics["compiled"]
+    title = f"{name}, {settings['STEPS']:,} steps from start to end, beside COMPILE=0"
+    report(title, "runs/hour", NO_SLOWER, *runs_an_hour)
+    return compiled
 
 
 def main() -> None:

@@ -180,6 +180,15 @@ def test_compiling_waits_for_a_run_that_it_would_shorten(bert, seconds, waited, 
     assert pace.repays(bert.trainer.Model(), steps_left, 60 * minutes_left) == pays
 
 
+@pytest.mark.parametrize(("steps_left", "passes", "captures"), [(40, 1, False), (40, 4, True), (100, 1, True)])
+def test_a_graph_is_captured_only_if_it_will_be_replayed_often(bert, steps_left, passes, captures):
+    model, captured = bert.model.Bert(bert.settings.SIZES["debug"], 128), []
+    trainer = new_trainer(bert, model, bert.lamb.Lamb, {"COMPILE": 0}, fewest_passes=passes)
+    trainer.captures, trainer.capture = True, captured.append
+    trainer.prepare(bert.batches.sample([torch.randint(4, 128, [500]).numpy()], 128, 4, 32, [0]), steps_left)
+    assert bool(captured) == captures
+
+
 @pytest.mark.heavy
 def test_a_run_that_compiles_midway_goes_on_as_an_uncompiled_one(bert, tmp_path, monkeypatch, capsys):
     """A CPU is told that it may compile, and what would be compiled is only counted."""

@@ -108,7 +108,7 @@ class Run:
             self.exchange = None  # a shorter step hides less of it, so it is planned anew
         if [tensor.shape for tensor in batch] != trainer.shapes:
             self.save()  # compiling may outlast the time that SIGTERM allows
-            trainer.prepare(batch)
+            trainer.prepare(batch, self.steps - self.step)
             if self.world.distributed and not self.exchange:
                 self.plan_exchange()
             if trainer.on_gpu:

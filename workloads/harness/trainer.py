@@ -22,6 +22,7 @@ from .options import Options
 
 FIRST_LOSS_SCALE = 2.0**14
 STEPS_TO_DOUBLE_SCALE = 1000
+FEWEST_REPLAYS = 100  # of a CUDA graph; fewer do not win back the time that capturing it takes
 MEMORY_SHARE = 0.75  # of what is free; the rest is for the backward pass's temporaries and for validation
 
 
@@ -151,7 +152,7 @@ class Trainer:
         for buffer, value in before:
             buffer.copy_(value)
 
-    def prepare(self, batch: Batch) -> None:
+    def prepare(self, batch: Batch, steps_left: float = math.inf) -> None:
         """Choose the size of a pass, compile, and capture."""
         self.shapes, self.backward.graph = [tensor.shape for tensor in batch], None
         with self.trial():
@@ -164,10 +165,15 @@ class Trainer:
             if self.compiled:
                 self.world.print("Compiling")
                 self.compiled = self.backward.compile()
-            if self.captures:
-                if not self.compiled:
-                    self.backward.run()  # libraries set themselves up in their first pass, which a graph cannot hold
-                self.backward.capture()
+            replays = steps_left * self.passes
+            if self.captures and (self.compiled or replays >= FEWEST_REPLAYS):
+                self.capture(replays)
+
+    def capture(self, replays: float) -> None:
+        """Record the pass as a CUDA graph. A subclass may judge by the number of `replays` whether that pays."""
+        if not self.compiled:
+            self.backward.run()  # libraries set themselves up in their first pass, which a graph cannot hold
+        self.backward.capture()
 
     def fit(self, batch: Batch, rows: int) -> int:
         """Rows for a pass, from what one row keeps for the backward pass."""
