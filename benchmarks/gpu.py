@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-BENCHMARKS = ("nmt", "multi30k", "bert", "resnet", "from_files", "llm", "cuda_kernels")
+BENCHMARKS = ("nmt", "multi30k", "bert", "resnet", "from_files", "long_run", "llm", "llm_memory", "cuda_kernels")
 FIELDS = {"name", "ratio", "target", "unit", "ours", "peer"}
 
 

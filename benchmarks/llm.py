@@ -3,6 +3,7 @@
 All train LoRA of rank 16 on the same files of llm_inputs.py, with 8,192 tokens a step. Padding counts for none.
 Ours runs the last feed-forward part and the output layer only where there is a label, which is half of these tokens.
 Its attention skips the pairs that lie in different examples, which Liger's rows only mask.
+On an H100 our 8B model's frozen products are in 8-bit integers, and Unsloth's in bf16.
 The peers must be installed: `pip install liger-kernel unsloth`.
 """
 
@@ -22,7 +23,7 @@ from llm_inputs import LONGEST, WORKLOAD, examples, model_folder, run_cold
 sys.path.insert(0, str(WORKLOAD))
 
 from batches import Rows
-from comparison import report, report_peers
+from comparison import NO_SLOWER, report, report_peers
 from harness.distributed import World
 from loading import Source
 from settings import Settings
@@ -82,6 +83,8 @@ def main() -> None:
     )
     epochs_an_hour = 3600 / cold["seconds"], 3600 / COLD_SECONDS
     report(f"finetune-llm, an epoch from a cold start, beside {COLD_SECONDS} s", "epochs/hour", 1, *epochs_an_hour)
+    plain = 3600 / run_cold("1b", COMPILE=0)["seconds"]
+    report("finetune-llm, that epoch beside COMPILE=0", "epochs/hour", NO_SLOWER, epochs_an_hour[0], plain)
     world, liger = world_of_one(), peer("liger", "1b")
     small, with_peers = ours("1b", world)
     report("finetune-llm, 1B, beside Liger", "tokens/s", LIGER_TARGET, small, liger)

@@ -29,17 +29,11 @@ def trained(llm, tmp_path_factory, request):
     """The outputs of a run, with its model and data beside them."""
     folder = tmp_path_factory.mktemp("a run")
     values = {"MODEL": write_model(folder / "model"), "DATA": write_rows(folder / "colours.jsonl", questions())}
-    train(
-        llm,
-        folder / "out",
-        **values,
-        STEPS=60,
-        BATCH_TOKENS=256,
-        LR=0.01,
-        MAX_LENGTH=128,
-        SAMPLES=1,
-        QUANTIZE=request.param,
-    )
+    values |= {"STEPS": 60, "BATCH_TOKENS": 256, "LR": 0.01, "MAX_LENGTH": 128, "SAMPLES": 1}
+    with pytest.MonkeyPatch.context() as patch:  # so that a GPU keeps its graph, however short or disturbed the run
+        patch.setattr(llm.trainer, "FEWEST_REPLAYS", 0)
+        patch.setattr(llm.training.LoraTrainer, "pass_seconds", lambda _: 0)
+        train(llm, folder / "out", **values, QUANTIZE=request.param)
     return folder / "out"
 
 

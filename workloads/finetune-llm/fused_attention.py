@@ -102,6 +102,20 @@ def constants(query: Tensor, key: Tensor) -> dict[str, int]:
     return shape | {"num_warps": 4, "num_stages": 3}
 
 
+def gradient_of_queries(query: Tensor, key: Tensor, *others: Tensor, scale: float) -> Tensor:
+    """`others` are the kernel's further inputs."""
+    d_query, grid = torch.empty_like(query), (query.size(1), len(query) // BLOCK)
+    query_gradients[grid](query, key, *others, d_query, scale, **constants(query, key))
+    return d_query
+
+
+def gradients_of_keys(query: Tensor, key: Tensor, *others: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """And of the values."""
+    d_key, d_value, grid = torch.empty_like(key), torch.empty_like(key), (key.size(1), len(key) // BLOCK)
+    key_gradients[grid](query, key, *others, d_key, d_value, scale, **constants(query, key))
+    return d_key, d_value
+
+
 class Attention(torch.autograd.Function):
     """`firsts` and `ends` have, for each token, where its example begins and where the next does."""
 
@@ -119,12 +133,7 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, firsts, out, log_sums, ends = ctx.saved_tensors
-        d_query, d_key, d_value, means = map(torch.empty_like, (query, key, value, log_sums))
-        known, blocks = (log_sums, d_out.contiguous(), means), len(query) // BLOCK
-        query_gradients[query.size(1), blocks](
-            query, key, value, firsts, out, *known, d_query, ctx.scale, **constants(query, key)
-        )
-        key_gradients[key.size(1), blocks](
-            query, key, value, ends, *known, d_key, d_value, ctx.scale, **constants(query, key)
-        )
+        known = log_sums, d_out.contiguous(), torch.empty_like(log_sums)
+        d_query = gradient_of_queries(query, key, value, firsts, out, *known, scale=ctx.scale)
+        d_key, d_value = gradients_of_keys(query, key, value, ends, *known, scale=ctx.scale)
         return d_query, d_key, d_value, None, None, None

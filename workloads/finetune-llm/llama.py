@@ -7,16 +7,18 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 import torch
 from batches import NO_LABEL, Batch
+from int8 import Int8Products
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from weights import dense_weight, is_4bit
+from weights import dense_weight, has_usual_4_bits, is_4bit
 
 FAMILY = ("llama", "mistral", "qwen2", "qwen3")
 HEAD_SIZES = (16, 32, 64, 128)
@@ -39,7 +41,7 @@ def suits(config: Any, longest: int) -> bool:
 @contextmanager
 def compiling_kernels(config: Any, dtype: torch.dtype, device: torch.device) -> Iterator[None]:
     """Run each kernel once in a thread of its own meanwhile, so that the first pass need not compile them in turn."""
-    kernels, tokens = import_module("fused"), TOKENS_MULTIPLE
+    kernels, attention, tokens = import_module("fused"), import_module("fused_attention"), TOKENS_MULTIPLE
     size, heads, key_heads = head_size(config), config.num_attention_heads, config.num_key_value_heads
 
     def blank(*shape: int) -> Tensor:
@@ -53,10 +55,14 @@ def compiling_kernels(config: Any, dtype: torch.dtype, device: torch.device) -> 
                 output.backward(torch.zeros_like(output))
 
     stream, inner = blank(tokens, config.hidden_size), config.intermediate_size
-    queries, keys, angles = blank(tokens, heads, size), blank(tokens, key_heads, size), blank(tokens, size)
+    queries, keys = blank(tokens, heads, size).detach(), blank(tokens, key_heads, size).detach()
+    angles, figures = blank(tokens, size), torch.zeros(heads, tokens, device=device)
     firsts = torch.zeros(tokens, dtype=torch.int32, device=device)
+    ends, known = firsts + tokens, (figures, queries, figures)
     calls = [
-        (kernels.attention, queries, keys, keys, firsts, firsts + tokens, 1.0),
+        (kernels.attention, queries, keys, keys, firsts, ends, 1.0),
+        (partial(attention.gradient_of_queries, scale=1.0), queries, keys, keys, firsts, queries, *known),
+        (partial(attention.gradients_of_keys, scale=1.0), queries, keys, keys, ends, *known),
         (kernels.add_and_norm, stream, stream, blank(config.hidden_size), 1e-6),
         (kernels.rotate, blank(tokens, heads, size), angles, angles),
         (kernels.gate, blank(tokens, inner), blank(tokens, inner)),
@@ -84,6 +90,12 @@ def has_plain_lora(decoder: Any) -> bool:
     return learning == 2 * len(projections) and len(kinds) == 1
 
 
+def int8_products(decoder: Any) -> Int8Products | None:
+    """None unless every projection is in 4 bits, in the layout that their kernels read."""
+    layers = [module.base_layer for module in decoder.layers.modules() if isinstance(module, LoraLayer)]
+    return Int8Products(layers, decoder.dtype) if all(map(has_usual_4_bits, layers)) else None
+
+
 class Projections(torch.autograd.Function):
     """LoRA layers that share their input. `matrices` are their A matrices, then their B matrices.
 
@@ -92,13 +104,19 @@ class Projections(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bases: list[Any], scale: float, *matrices: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, x: Tensor, bases: list[Any], scale: float, int8: Int8Products | None, *matrices: Tensor
+    ) -> tuple[Tensor, ...]:
         down, ups = torch.cat(matrices[: len(bases)]).mul_(scale), matrices[len(bases) :]
         low, outputs = x @ down.T, []
-        for base, part, up in zip(bases, low.chunk(len(bases), dim=1), ups, strict=True):
-            outputs.append(nn.functional.linear(part, up, base.bias).addmm_(x, dense_weight(base).T))
+        parts = low.chunk(len(bases), dim=1)
+        if int8:
+            outputs = int8.outputs(x, bases, parts, ups)
+        else:
+            for base, part, up in zip(bases, parts, ups, strict=True):
+                outputs.append(nn.functional.linear(part, up, base.bias).addmm_(x, dense_weight(base).T))
         ctx.save_for_backward(x, low, down, *ups)
-        ctx.bases, ctx.scale = bases, scale
+        ctx.bases, ctx.scale, ctx.int8 = bases, scale, int8
         return tuple(outputs)
 
     @staticmethod
@@ -110,19 +128,21 @@ class Projections(torch.autograd.Function):
             torch.mm(d_output, up, out=d_part)
             d_ups.append(d_output.T @ part)
         d_downs = (d_low.T @ x).mul_(ctx.scale).chunk(len(ups))
-        if ctx.needs_input_grad[0]:
+        if ctx.needs_input_grad[0] and ctx.int8:
+            d_x = ctx.int8.input_gradient(d_outputs, ctx.bases, d_parts, down.chunk(len(ups)))
+        elif ctx.needs_input_grad[0]:
             d_x = d_low @ down
             for d_output, base in zip(d_outputs, ctx.bases, strict=True):
                 d_x.addmm_(d_output, dense_weight(base))
-        return d_x, None, None, *d_downs, *d_ups
+        return d_x, None, None, None, *d_downs, *d_ups
 
 
-def project(x: Tensor, *layers: Any) -> tuple[Tensor, ...]:
+def adapted(int8: Int8Products | None, x: Tensor, *layers: Any) -> tuple[Tensor, ...]:
     scale = 0.0 if layers[0].disable_adapters else layers[0].scaling["default"]
     downs = [layer.lora_A["default"].weight.to(x.dtype) for layer in layers]
     ups = [layer.lora_B["default"].weight.to(x.dtype) for layer in layers]
     bases = [layer.base_layer for layer in layers]
-    outputs: tuple[Tensor, ...] = Projections.apply(x, bases, scale, *downs, *ups)  # type: ignore[no-untyped-call]
+    outputs: tuple[Tensor, ...] = Projections.apply(x, bases, scale, int8, *downs, *ups)  # type: ignore[no-untyped-call]
     return outputs
 
 
@@ -157,8 +177,11 @@ class Sequence:
         return cls(ids, positions, firsts, ends, answers, labels[answers])
 
 
-def answer_states(kernels: ModuleType, decoder: Any, sequence: Sequence, recomputed: int) -> Tensor:
+def answer_states(
+    kernels: ModuleType, int8: Int8Products | None, decoder: Any, sequence: Sequence, recomputed: int
+) -> Tensor:
     """The final hidden states at the places that have a label. The first `recomputed` layers keep only their input."""
+    project = partial(adapted, int8)
 
     def add_and_norm(stream: Tensor, update: Tensor, norm: Any) -> Any:
         return kernels.add_and_norm(stream, update, norm.weight, norm.variance_epsilon)

@@ -79,6 +79,11 @@ class Source:
         suits = llama.suits(self.pretrained.config, longest) and self.pretrained.stored_bits != 8
         return suits and runs_triton(torch.empty(0, dtype=dtype, device=device))
 
+    def allows_int8(self, device: torch.device) -> bool:
+        """On an H100 or H200, whose instructions the int8 kernels need, unless PRECISION names another."""
+        hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+        return hopper and self.settings.task == "train" and self.settings.precision == "auto"
+
     def optimizer_bytes(self, dtype: torch.dtype) -> int:
         trains = self.settings.task == "train"
         return self.pretrained.adapter_parameters(self.rank) * (OPTIMIZER_BYTES * trains + dtype.itemsize)
@@ -143,7 +148,7 @@ class Source:
         with llama.compiling_kernels(self.pretrained.config, dtype, device) if fused else nullcontext():
             base = self.pretrained.load(dtype, device, quantized)
             torch.manual_seed(settings.seed)
-            model = Lora(self.with_adapter(base), fused)
+            model = Lora(self.with_adapter(base), fused, self.allows_int8(device))
         if dtype == torch.float16 and any(world.gather(overflows(base, self.pretrained.tokenizer))):
             if settings.precision != "auto":
                 raise UserError(f"{TOO_LARGE_FOR_FP16} Set PRECISION=fp32.")

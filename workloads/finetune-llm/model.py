@@ -33,12 +33,17 @@ def new_adapter(base: Any, rank: int, alpha: int) -> Any:
 class Lora(Model):
     """Set `budget` and `row_width` before training."""
 
-    capturable = False  # until `fix_shapes`, since the number of tokens with a label differs from pass to pass
+    capturable = (
+        False  # unless `most_answers` is set, since the number of tokens with a label differs from pass to pass
+    )
     compile_seconds, compile_saving = 40.0, 0.25
-    most_answers: int | None = None
+    most_answers: int | None = None  # labels in a row. It gives the fused pass the fixed shapes that a graph needs.
 
-    def __init__(self, peft: Any, fused: bool = False) -> None:
-        """`fused` asks for llama.py's pass. An adapter that it cannot compute gets the model's own."""
+    def __init__(self, peft: Any, fused: bool = False, int8: bool = False) -> None:
+        """`fused` asks for llama.py's pass. An adapter that it cannot compute gets the model's own.
+
+        With `int8`, that pass multiplies by 4-bit weights in int8 while it trains, but not when it validates.
+        """
         super().__init__()
         self.peft = peft
         base = self.base
@@ -50,6 +55,7 @@ class Lora(Model):
         elif base.supports_gradient_checkpointing:
             base.gradient_checkpointing_enable({"use_reentrant": False})
             base.disable_input_require_grads()
+        self.int8 = llama.int8_products(base.model) if int8 and self.kernels else None
         footprint = Footprint.of(base.config.get_text_config(), base.dtype.itemsize, self.kernels is not None)
         self.budget, self.row_width, self.answers_per_row = Budget(footprint, torch.inf), WIDEST_SHARED_ROW, 1.0
         self.packs, self.own_logits = (True, False) if self.kernels else self.examine()
@@ -77,10 +83,6 @@ class Lora(Model):
         ours = logits_of(self.base, states.to(self.base.dtype)).float()
         return apart, bool((ours - logits).norm() > 0.01 * logits.norm())
 
-    def fix_shapes(self, most_answers: int) -> None:
-        """Let the fused pass train as a CUDA graph, on rows of one width that have at most so many labels."""
-        self.capturable, self.most_answers = True, most_answers
-
     def compile_parts(self) -> None:
         for layer in self.layers:
             layer.compile(dynamic=False)
@@ -104,7 +106,9 @@ class Lora(Model):
     def fused_loss(self, kernels: ModuleType, batch: Batch) -> Tensor:
         sequence = llama.Sequence.of(batch, self.most_answers if self.training else None)
         recomputed = self.recomputed(len(sequence.ids), self.row_width)
-        states = llama.answer_states(kernels, self.base.model, sequence, recomputed)
+        states = llama.answer_states(
+            kernels, self.int8 if self.training else None, self.base.model, sequence, recomputed
+        )
         return self.chunked_loss(states, sequence.labels, partial(fused_score, kernels, self.base.lm_head.weight))
 
     def plain_loss(self, batch: Batch) -> Tensor:

@@ -14,7 +14,7 @@ from harness.distributed import World
 from harness.errors import UserError
 from harness.files import write_json, writing
 from harness.run import Run
-from harness.trainer import Trainer
+from harness.trainer import Timestamp, Trainer
 from loading import Source
 from model import OPTIMIZER, Lora
 from settings import Settings
@@ -24,6 +24,8 @@ from validation import Samples, validation_loss
 
 WARM_UP = 0.05  # of the run
 GRAPH_SHARE = 0.75  # of the free memory, at most
+QUEUEING_SECONDS = 0.006  # that the host needs for a layer, at most; a graph gains little where the GPU needs more
+MANY_REPLAYS = 1000  # over which even that little repays the passes that try it
 
 
 def schedule(done: float, steps: int) -> float:
@@ -40,15 +42,31 @@ class LoraTrainer(Trainer):
         # Compiled code and graphs have one shape. A graph also keeps its memory while the model validates.
         uniform = rows.widest == rows.width and not self.recomputed
         roomy = replace(model.budget, room=GRAPH_SHARE * model.budget.room).fits(per_pass * rows.width, rows.width, 0)
-        if model.kernels and uniform and roomy and settings.compile:
-            model.fix_shapes(rows.most_answers())
         compiles = all(world.gather(uniform and not model.kernels and not getattr(model.base, "is_quantized", False)))
         settings.compile_at_once &= compiles
         super().__init__(model, OPTIMIZER, settings, world, max_grad_norm=1.0, fewest_passes=rows_per_step // per_pass)
         self.may_compile &= compiles
+        self.captures = bool(model.kernels and uniform and roomy and settings.compile)
+        self.lora, self.rows = model, rows
 
     def fit(self, batch: Tensors, rows: int) -> int:
         return rows
+
+    def capture(self, replays: float) -> None:
+        """Keep a graph only if it is faster. It gives every row the work of the one with the most labels."""
+        self.backward.run()  # the first pass also compiles kernels
+        without = self.pass_seconds()
+        if without > QUEUEING_SECONDS * len(self.lora.layers) and replays < MANY_REPLAYS:
+            return
+        self.lora.most_answers = self.rows.most_answers()
+        super().capture(replays)
+        if not self.backward.graph or min(self.pass_seconds(), self.pass_seconds()) > without:
+            self.backward.graph = self.lora.most_answers = None
+
+    def pass_seconds(self) -> float:
+        began = Timestamp(self.device)
+        self.backward(self.backward.inputs)
+        return began.until(Timestamp(self.device))
 
 
 def identity(source: Source, splits: Splits) -> dict[str, object]:
@@ -77,6 +95,8 @@ def train(source: Source, splits: Splits) -> None:
 
     # Model
     model, quantized = source.load(world, data.longest)
+    if model.int8:
+        world.print("Training multiplies by them in 8 bits, which is faster. PRECISION=bf16 keeps to 16 bits.")
     if not (packed := all(world.gather(model.packs))):
         world.print("This model would let packed examples see each other, so each gets a row of its own")
     model.row_width = row_width(data.longest, limit.tokens, packed)
@@ -151,6 +171,7 @@ def train(source: Source, splits: Splits) -> None:
             "left_out_examples": data.left_out,
             "quantized": quantized,
             "fused": model.kernels is not None,
+            "int8": model.int8 is not None,
             "packed": packed,
             "recomputed": bool(trainer.recomputed),
         }

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import BitsAndBytesConfig
 
 BYTES_IN_4_BITS = 0.516  # for each parameter, with the scales
+BLOCK = 64  # weights that share a scale
 
 
 def four_bits(dtype: torch.dtype | None) -> BitsAndBytesConfig:
@@ -17,6 +18,15 @@ def four_bits(dtype: torch.dtype | None) -> BitsAndBytesConfig:
 
 def is_4bit(layer: Any) -> bool:
     return hasattr(getattr(layer, "weight", None), "quant_state")
+
+
+def has_usual_4_bits(layer: Any) -> bool:
+    """Whether it is stored as `four_bits` asks, with no block of weights that spans two rows."""
+    if not is_4bit(layer) or layer.weight.dtype != torch.uint8:
+        return False
+    state = layer.weight.quant_state
+    usual = state.quant_type == "nf4" and state.nested and state.blocksize == BLOCK
+    return usual and all(side % BLOCK == 0 for side in state.shape)
 
 
 def compute_in(model: torch.nn.Module, dtype: torch.dtype) -> None:

@@ -27,7 +27,7 @@ vars:                  # an empty value means "not set"
   SAMPLES: "3"         # held-out prompts to answer before and after
   MAX_NEW_TOKENS: "1024"  # of an answer, for TASK=generate
   SEED: "1"
-  PRECISION: auto      # bf16, fp16 or fp32; auto suits the hardware
+  PRECISION: auto      # bf16, fp16 or fp32; auto suits the hardware, and on an H100 multiplies by 4-bit weights in 8 bits
   COMPILE: auto        # on GPUs: auto compiles once that shortens the run, 1 at once, and 0 never
   EXCHANGE: auto       # of gradients: fp32, bf16, accumulate, powersgd or local; auto suits the link
   EXCHANGE_STEPS: ""   # between exchanges, for accumulate and local
