@@ -56,7 +56,7 @@ class Chat:
         prompt = self.text(self.messages[:turn], prompting=True)
         for tool in self.tools or ():
             if not appears(tool.get("function", {}).get("name", ""), prompt):
-                raise LeftOut("the tools, which its tool calls need")
+                raise LeftOut("the tools that the row declares, with the arguments that each tool call takes")
         for number, message in enumerate(self.messages[:turn], start=1):
             self.check(message, number, prompt)
         return prompt
