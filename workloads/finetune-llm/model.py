@@ -33,9 +33,7 @@ def new_adapter(base: Any, rank: int, alpha: int) -> Any:
 class Lora(Model):
     """Set `budget` and `row_width` before training."""
 
-    capturable = (
-        False  # unless `most_answers` is set, since the number of tokens with a label differs from pass to pass
-    )
+    capturable = False  # unless `most_answers` is set, since the number of labels differs from pass to pass
     compile_seconds, compile_saving = 40.0, 0.25
     most_answers: int | None = None  # labels in a row. It gives the fused pass the fixed shapes that a graph needs.
 
