@@ -7,6 +7,7 @@ Until its job succeeds, a file that is replaced moves to `previous/`, since the 
 """
 
 import contextlib
+import functools
 import json
 import os
 import stat
@@ -121,12 +122,17 @@ def as_received(folder: Path, stamps: Stamps) -> tuple[Listing, list[str]]:
 def all_there(folder: str | Path) -> bool | None:
     """Whether all that the sender last listed is in the folder. None if the first release fetched it, with no list."""
     try:
-        listed, have = _note(folder, "listed"), received(folder)
-        return all(path in have for (path,) in manifest.unpack(listed))
+        return _paths_in(_note(folder, "listed")) <= received(folder).keys()
     except FileNotFoundError:
         return None
     except (OSError, ValueError, TypeError, zlib.error):
         return False
+
+
+@functools.lru_cache(maxsize=1)
+def _paths_in(listed: bytes) -> frozenset[str]:
+    """The runs of a sweep mostly have the same."""
+    return frozenset(path for (path,) in manifest.unpack(listed))
 
 
 def receive(folder: Path, source: Source, meter: Meter, keep_previous: bool = False) -> Left:

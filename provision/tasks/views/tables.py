@@ -56,8 +56,11 @@ def layout(
     if width:
         columns = _those_that_fit(columns, width, drop)
     widths = _share(columns, width) if width else [column.width for column in columns]
-    lines = []
+    lines, all_fit = [], widths == [column.width for column in columns]
     for row in zip(*([column.heading, *column.cells] for column in columns), strict=True):
+        if all_fit:
+            lines.append(_GAP.join(map(_Column.padded, columns, row, widths)).rstrip())
+            continue
         parts = [_folded(text, room) for text, room in zip(row, widths, strict=True)]
         for index in range(max(map(len, parts))):
             texts = (part[index] if index < len(part) else "" for part in parts)

@@ -137,7 +137,7 @@ def test_a_job_that_will_never_start_is_told_from_one_that_waits_its_turn(reason
 
 
 def test_a_record_that_another_machine_replaces_during_the_read_is_read_again(monkeypatch):
-    monkeypatch.setattr(Path, "read_bytes", Mock(side_effect=[OSError(errno.ESTALE, "Stale"), b'{"state": "running"}']))
+    monkeypatch.setattr(disk, "read_small", Mock(side_effect=[OSError(errno.ESTALE, "Stale"), b'{"state": "running"}']))
     assert disk.read_intact(Path("state.json")) == {"state": "running"}
 
 
