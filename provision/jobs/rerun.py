@@ -114,9 +114,8 @@ def _stages(cluster: Nodes, job: JobRecord) -> list[Stage]:
             cluster.sink.warn(
                 f"Attempt {number} had other values, and did not run to its end. Its part is done with the next one's."
             )
-    stages += job.get("stages", [])[
-        sum(each["succeeded"] for each in attempts) :
-    ]  # Of a rerun that has not got so far.
+    successes = sum(each["succeeded"] for each in attempts)
+    stages += job.get("stages", [])[successes:]  # A job that is itself a rerun may not have got through its own.
     if stages:
         cluster.sink.say(
             f"The job was taken further after it had succeeded, so the rerun makes {len(stages) + 1} attempts."

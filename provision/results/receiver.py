@@ -38,6 +38,7 @@ _OPEN = "open"
 _COARSEST_TIME = 2 * 10**9
 """The nanoseconds to which a disk may round the time of a file, as FAT does."""
 _parse = json.JSONDecoder().raw_decode
+"""For a line of the ledger. It is quicker than `json.loads`, and a listing of jobs reads tens of thousands."""
 _WRITE = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
 
 

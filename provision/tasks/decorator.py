@@ -89,7 +89,7 @@ def _call(body: Body, arguments: dict[str, Any]) -> int | None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     finally:
-        gc.freeze()
+        gc.freeze()  # Or the collector walks through all that the task has loaded, at exit.
 
 
 def _check_words(name: str, positionals: list[str], alone: Task[Any] | None) -> None:

@@ -9,7 +9,6 @@ from gpuherd.agent.protocol import manifest
 from gpuherd.agent.protocol.records import Experiment, GitState
 
 from ..git import repository
-from ..git.repository import git
 from . import slurm_lines
 from .definition import Workload
 from .package import Package
@@ -54,7 +53,7 @@ def git_state(folder: Path) -> GitState | None:
         return None
     options = ("--porcelain=v2", "--branch", "--no-ahead-behind", "--untracked-files=normal", "--ignored=matching")
     try:
-        said = git(folder, "--no-optional-locks", "status", *options, "--", ".")
+        said = repository.git(folder, "--no-optional-locks", "status", *options, "--", ".")
     except OSError:
         return None
     if said is None:

@@ -97,8 +97,10 @@ def _ask_git(folder: Path) -> set[str] | None:
     place: tuple[str, ...] = ()
     listing = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
     output = None
-    if repository.holds(folder) and (output := git(folder, *listing)) is None:
-        return None  # It does not trust a repository that belongs to another account.
+    if repository.holds(folder):
+        output = git(folder, *listing)
+        if output is None:  # It does not trust a repository that belongs to another account.
+            return None
     if output is None or output.startswith(("./", "../")):  # In no repository, or itself ignored by the one around it.
         empty = home_folder("cache", "empty.git")
         if not (empty / "objects").exists():

@@ -62,7 +62,7 @@ class Activity:
         self.quiet = 0 if is_active(before, self._last) else self.quiet + self._when - began
 
     def _pids(self) -> set[int]:
-        return set(self.own() if self.own else map(int, filter(str.isdigit, os.listdir("/proc"))))
+        return set(self.own() if self.own else processes.every_id())
 
     def has_user(self) -> bool:
         """Whether somebody has a shell or a notebook server open on the node."""
